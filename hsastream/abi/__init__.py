@@ -1,0 +1,1 @@
+"""Binary formats, parameter types and launch geometry: pure functions that need no device."""

@@ -1,0 +1,154 @@
+"""What a backend supplies: memory, code, and the consumer of a ring (`native/core/ring.h`).
+
+Each backend's package exports `discover() -> list[DeviceInfo]`, which raises `DeviceUnavailable`
+with the reason when it finds none; `hardware_present() -> bool`, which loads no vendor library;
+and `open_backend(info, wake_fd, rings) -> Backend`, where `rings` is the most that will be opened.
+
+Methods marked *blocking* are called on worker threads, possibly several at once. The others are
+called on the event loop and never wait for a running kernel.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from hsastream.abi.info import KernelInfo
+from hsastream.abi.packet import Geometry, Triple
+
+# The host can read and write "host" and "kernarg" memory at the device's own addresses, and sees
+# a running kernel's writes to it.
+Memory = Literal["device", "host", "kernarg"]
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    backend: str
+    index: int
+    name: str
+    arch: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    block: Triple  # work-items in a group, by dimension
+    groups: Triple
+    items: Triple  # work-items in a grid, by dimension
+    shared_bytes: int  # static and dynamic together
+    warp_size: int
+    compute_units: int
+    memory_bytes: int
+    cache_bytes: int  # the last level
+
+
+@dataclass(frozen=True)
+class Image:
+    """Loadable code. `probes` maps a kernel's `info.name` to what `abi.probe` made of its type."""
+
+    code: bytes
+    probes: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why a ring halted. A fatal fault loses the device, and halts every ring."""
+
+    reason: str
+    fatal: bool
+
+
+class Compiler(ABC):
+    @property
+    @abstractmethod
+    def identity(self) -> str:
+        """*Blocking.* Changes with all that shapes the output: compiler, target, our headers."""
+
+    @abstractmethod
+    def compile(self, source: str, options: Sequence[str]) -> Image:
+        """*Blocking.* Raises `CompileError`, whose log gives the user's own line numbers."""
+
+
+class Entry(ABC):
+    """A loaded kernel."""
+
+    info: KernelInfo
+    partial_groups: bool = False  # whether the grid may end in a group that is not full
+
+    @abstractmethod
+    def plan(self, geometry: Geometry) -> tuple[bytes, bytes]:
+        """The dispatch packet, and the whole kernarg block: zeros, but for hidden arguments.
+
+        The geometry is checked and not empty. The core writes the explicit arguments.
+        """
+
+
+class Program(ABC):
+    """Loaded code."""
+
+    entries: Sequence[Entry]
+
+    @abstractmethod
+    def variable(self, name: str) -> tuple[int, int] | None:
+        """The address and size of a device global, if there is one of that name."""
+
+    @abstractmethod
+    def unload(self) -> None:
+        """*Blocking.* None of its kernels is in flight."""
+
+
+class Consumer(ABC):
+    """What runs one ring's packets."""
+
+    @abstractmethod
+    def times(self, position: int) -> tuple[float, float]:
+        """The device's start and end of a timed packet, in seconds on the `time.monotonic` scale.
+
+        Called once, after the packet completed and before its slot is reused.
+        """
+
+    @abstractmethod
+    def fault(self) -> Fault:
+        """Why the ring is halted."""
+
+    @abstractmethod
+    def restart(self) -> None:
+        """Go on after a fault that was not fatal, from the first position not completed.
+
+        The core has emptied the packet that failed and those that depended on it. It may have
+        published more since the fault.
+        """
+
+
+class Backend(ABC):
+    """An open device."""
+
+    info: DeviceInfo
+    limits: Limits
+    compiler: Compiler
+    unified_memory: bool = False  # whether the host can also reach "device" memory
+    waits_on_device: bool = False  # whether its rings take HS_WAIT packets
+
+    @abstractmethod
+    def allocate(self, size: int, memory: Memory) -> int:
+        """A page-aligned address, or `OutOfMemory`. `size` is a multiple of 64 KiB. Any thread."""
+
+    @abstractmethod
+    def free(self, address: int, size: int, memory: Memory) -> None:
+        """*Blocking.* Also works after `close`: NumPy views of a buffer may outlive the device."""
+
+    @abstractmethod
+    def load(self, image: Image) -> Program:
+        """*Blocking.* Raises `LoadError`."""
+
+    @abstractmethod
+    def consume(self, ring: int) -> Consumer:
+        """Serve the `hs_ring` at this address until `close`, or raise `DeviceUnavailable`."""
+
+    @abstractmethod
+    def close(self, *, stuck: bool) -> None:
+        """*Blocking.* Stop the threads and release the queues; the runtime stays initialised.
+
+        With `stuck`, a kernel may still run or the device is lost: return promptly, start no more
+        packets, never write to the wake descriptor again, and leak what cannot be released safely.
+        The core then leaks its rings, memory and programs.
+        """

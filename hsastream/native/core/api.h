@@ -1,0 +1,36 @@
+/* The producer's side of a ring. Only the event loop's thread calls these. */
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct hs_ring hs_ring;
+
+/* A kernel with its geometry. `image` is the packet, then the kernarg block with its hidden
+ * arguments in place; each launch supplies the block's first `explicit_size` bytes. */
+typedef struct {
+    const char *image;
+    uint32_t kernarg_size, explicit_size, alignment;
+} hs_plan;
+
+hs_ring *hs_ring_create(uint64_t capacity, uint64_t slab, uint64_t slab_size, int wake_fd);
+void hs_ring_destroy(hs_ring *ring);
+
+/* Each returns the packet's position, or 0 with nothing written when there is no room. */
+uint64_t hs_launch(hs_ring *ring, const hs_plan *plan, const char *arguments);
+uint64_t hs_launch_timed(hs_ring *ring, const hs_plan *plan, const char *arguments);
+uint64_t hs_copy(hs_ring *ring, uint64_t target, uint64_t source, uint64_t size, bool timed);
+uint64_t hs_fill(hs_ring *ring, uint64_t target, uint64_t size, const char *pattern,
+                 uint32_t pattern_size, bool timed);
+uint64_t hs_wait(hs_ring *ring, hs_ring *other, uint64_t position);
+
+/* Frees the slots and slab blocks of completed packets, and returns the last completed position. */
+uint64_t hs_reap(hs_ring *ring);
+/* Asks for a wake-up when `position` completes, in place of any earlier request. */
+void hs_wake_at(hs_ring *ring, uint64_t position);
+/* Whether `position` completed within the time. */
+bool hs_spin(hs_ring *ring, uint64_t position, uint64_t nanoseconds);
+
+bool hs_halted(hs_ring *ring);
+/* Empties a packet that cannot have started: it is behind a fault, or behind a wait for one. */
+void hs_cancel(hs_ring *ring, uint64_t position);
+uint64_t hs_slab_used(hs_ring *ring);
