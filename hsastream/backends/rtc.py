@@ -1,0 +1,126 @@
+"""Run-time compilation through hiprtc or NVRTC, whose interfaces differ only in their prefix."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from cffi import FFI
+
+from hsastream.abi import probe
+from hsastream.backends.base import Compiler, Image
+from hsastream.errors import CompileError
+
+_DECLARATIONS = """
+int rtcVersion(int *major, int *minor);
+const char *rtcGetErrorString(int status);
+int rtcCreateProgram(void **program, const char *source, const char *name, int count,
+                     const char **headers, const char **names);
+int rtcDestroyProgram(void **program);
+int rtcAddNameExpression(void *program, const char *expression);
+int rtcCompileProgram(void *program, int count, const char **options);
+int rtcGetLoweredName(void *program, const char *expression, const char **name);
+"""
+_GETTER = "int rtcGet{0}Size(void *program, size_t *size); int rtcGet{0}(void *program, char *out);"
+_SIGNATURE_KERNEL = "template <class T> __global__ void hs_probe_signature() {}\n"
+
+
+class RtcCompiler(Compiler):
+    """Compiles once for the code and the kernels' names, then again with probes for their types."""
+
+    prefix: str  # "hiprtc" or "nvrtc"
+    output: str  # what follows "Get" in the call that returns the code: "Code", "CUBIN" or "PTX"
+    headers: Mapping[str, str] = {}  # what `#include` finds, by name
+    prelude: str = ""  # goes before the user's source
+
+    @abstractmethod
+    def library_path(self) -> str:
+        """What to `dlopen`. Raises `CompileError` with advice if there is nothing."""
+
+    @abstractmethod
+    def target_options(self, options: Sequence[str]) -> list[str]:
+        """The whole command line, given the user's options."""
+
+    @abstractmethod
+    def kernel_names(self, code: bytes) -> list[str]:
+        """The linker names of the kernels in the compiler's output."""
+
+    @property
+    def identity(self) -> str:
+        ffi, _ = self._library
+        version = ffi.new("int[2]")
+        self._call("Version", version, version + 1)
+        ours = (self.prelude, sorted(self.headers.items()), probe.PREAMBLE)
+        return repr((self.library_path(), list(version), self.target_options(()), ours))
+
+    def compile(self, source: str, options: Sequence[str]) -> Image:
+        source = f'{self.prelude}\n#line 1 "kernel.hip"\n{source}\n'
+        command = self.target_options(options)
+        code, _ = self._run(source, command, [])
+        probed = source + probe.PREAMBLE + _SIGNATURE_KERNEL
+        return Image(code, self._probe(probed, command, self.kernel_names(code)))
+
+    def _probe(self, source: str, command: list[str], names: list[str]) -> dict[str, str]:
+        """A kernel that C++ cannot name from outside (extern "C" in a namespace) is left out."""
+        if not names:
+            return {}
+        expressions = [f"hs_probe_signature<{probe.type_expression(name)}>" for name in names]
+        try:
+            return dict(zip(names, self._run(source, command, expressions)[1], strict=True))
+        except CompileError:
+            if len(names) == 1:
+                return {}
+        first, second = names[: len(names) // 2], names[len(names) // 2 :]
+        return self._probe(source, command, first) | self._probe(source, command, second)
+
+    @cached_property
+    def _library(self) -> tuple[Any, Any]:
+        ffi = FFI()
+        getters = _GETTER.format("ProgramLog") + _GETTER.format(self.output)
+        ffi.cdef((_DECLARATIONS + getters).replace("rtc", self.prefix))
+        try:
+            return ffi, ffi.dlopen(self.library_path(), ffi.RTLD_NOW | ffi.RTLD_NODELETE)
+        except OSError as error:
+            raise CompileError(f"compiling for this device needs {self.prefix}: {error}") from None
+
+    def _function(self, name: str) -> Any:
+        return getattr(self._library[1], self.prefix + name)
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if status := self._function(name)(*arguments):
+            reason = self._library[0].string(self._function("GetErrorString")(status)).decode()
+            raise CompileError(f"{self.prefix}{name} failed: {reason}")
+
+    def _get(self, program: Any, what: str) -> bytes:
+        ffi, _ = self._library
+        size = ffi.new("size_t *")
+        self._call(f"Get{what}Size", program, size)
+        data = ffi.new("char[]", size[0] + 1)
+        if size[0]:
+            self._call(f"Get{what}", program, data)
+        return bytes(ffi.buffer(data, size[0]))
+
+    def _run(
+        self, source: str, command: list[str], expressions: list[str]
+    ) -> tuple[bytes, list[str]]:
+        """The code, and the mangled name of each expression."""
+        ffi, _ = self._library
+        texts, names, options = (
+            [ffi.new("char[]", text.encode()) for text in group]
+            for group in (self.headers.values(), self.headers, command)
+        )
+        handle, lowered = ffi.new("void **"), ffi.new("const char **")
+        self._call("CreateProgram", handle, source.encode(), b"main.hip", len(names), texts, names)
+        try:
+            for expression in dict.fromkeys(expressions):
+                self._call("AddNameExpression", handle[0], expression.encode())
+            if self._function("CompileProgram")(handle[0], len(options), options):
+                log = self._get(handle[0], "ProgramLog").decode(errors="replace").strip("\0\n")
+                raise CompileError(log or f"{self.prefix} refused the options {command}")
+            mangled = []
+            for expression in expressions:
+                self._call("GetLoweredName", handle[0], expression.encode(), lowered)
+                mangled.append(ffi.string(lowered[0]).decode())
+            return self._get(handle[0], self.output), mangled
+        finally:
+            self._call("DestroyProgram", handle)
