@@ -1,0 +1,34 @@
+"""Run a command on the virtual GPU."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from . import ARCHS, RigError, environment
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tests.vgpu", description=__doc__)
+    add = parser.add_argument
+    add("--arch", choices=ARCHS, default="gfx942")
+    add("--gpus", type=int, default=1, metavar="N")
+    add("--small-bar", action="store_true", help="hide device memory from the host")
+    add("--retire-only", action="store_true", help="complete dispatches without running them")
+    add("--record", type=Path, metavar="FILE", help="append a line of JSON for each dispatch")
+    add("--rocm", type=Path, metavar="PREFIX", help="default: $ROCM_PATH, else .rocm")
+    add("command", nargs="+", metavar="COMMAND", help="put -- before it")
+    options = vars(parser.parse_args())
+    command = options.pop("command")
+    try:
+        variables = environment(**options)
+    except (RigError, ValueError) as error:
+        sys.exit(f"vgpu: {error}")
+    try:
+        os.execvpe(command[0], command, variables)
+    except OSError as error:
+        sys.exit(f"vgpu: cannot run {command[0]}: {error.strerror}")
+
+
+if __name__ == "__main__":
+    main()
