@@ -16,6 +16,7 @@ SOURCES = Path(__file__).resolve().parent
 ROOT = SOURCES.parent.parent
 BUILD = ROOT / "build" / "vgpu"
 LIBRARY = BUILD / "libvgpu.so"
+CXX_LIBRARY = "libstdc++.so.6"
 
 # Registers are viewed as several types, and a multiply-add must be fused only where the ISA says.
 CFLAGS = [
@@ -67,7 +68,7 @@ def environment(
         sysfs = _write_sysfs(files)
     variables = dict(
         os.environ,
-        LD_PRELOAD=_preload_list(),
+        LD_PRELOAD=_preload_list(prefix),
         ROCM_PATH=str(prefix),
         VGPU_SYSFS=str(sysfs),
         VGPU_ARCH=arch,
@@ -82,13 +83,16 @@ def environment(
     return variables
 
 
-def _preload_list() -> str:
-    if " " in str(LIBRARY) or ":" in str(LIBRARY):
-        raise RigError(f"LD_PRELOAD cannot hold a path with a space or a colon: {LIBRARY}")
+def _preload_list(prefix: Path) -> str:
+    # A prefix may bring a newer C++ library than the system's, which NumPy would load first.
+    ours = [path for path in (prefix / "lib" / CXX_LIBRARY, LIBRARY) if path.exists()]
+    for path in map(str, ours):
+        if " " in path or ":" in path:
+            raise RigError(f"LD_PRELOAD cannot hold a path with a space or a colon: {path}")
     inherited = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
-    # Ours goes last, because a sanitizer's runtime insists on being first.
-    others = [entry for entry in inherited if Path(entry).name != LIBRARY.name]
-    return ":".join([*others, str(LIBRARY)])
+    others = [entry for entry in inherited if Path(entry).name not in (CXX_LIBRARY, LIBRARY.name)]
+    # Ours go last, because a sanitizer's runtime insists on being first.
+    return ":".join([*others, *map(str, ours)])
 
 
 @contextmanager
