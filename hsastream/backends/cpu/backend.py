@@ -1,0 +1,97 @@
+"""The open device: its memory, and the native threads that serve its rings."""
+
+import os
+import platform
+from typing import Any
+
+from hsastream.backends.base import Backend, Consumer, DeviceInfo, Fault, Image, Limits, Memory
+from hsastream.backends.cpu import host
+from hsastream.backends.cpu.compiler import HostCompiler
+from hsastream.backends.cpu.program import MAX_GROUP, SHARED_BYTES, WARP_SIZE, HostProgram
+from hsastream.errors import DeviceUnavailable, OutOfMemory
+from hsastream.native._cpu import ffi, lib
+
+
+def hardware_present() -> bool:
+    return True
+
+
+def discover() -> list[DeviceInfo]:
+    arch = platform.machine()
+    return [DeviceInfo("cpu", 0, host.model().get("model name", f"{arch} processor"), arch)]
+
+
+def open_backend(info: DeviceInfo, wake_fd: int, rings: int) -> Backend:
+    # Each ring carries the descriptor, and gets its thread when it is opened.
+    return HostBackend(info)
+
+
+class HostConsumer(Consumer):
+    def __init__(self, queue: Any) -> None:
+        self._queue = queue
+
+    def times(self, position: int) -> tuple[float, float]:
+        times = lib.hs_cpu_times(self._queue, position)
+        return times[0] / 1e9, times[1] / 1e9
+
+    def fault(self) -> Fault:
+        reason = ffi.string(lib.hs_cpu_fault(self._queue)).decode(errors="replace")
+        return Fault(reason, fatal=False)
+
+    def restart(self) -> None:
+        lib.hs_cpu_restart(self._queue)
+
+
+class HostBackend(Backend):
+    unified_memory = True
+    waits_on_device = True
+
+    def __init__(self, info: DeviceInfo) -> None:
+        self.info = info
+        self.compiler = HostCompiler()
+        self.limits = Limits(
+            block=(MAX_GROUP, MAX_GROUP, MAX_GROUP),
+            groups=(2**32 - 1, 2**16 - 1, 2**16 - 1),  # their product fits 64 bits
+            items=(2**32 - 1, 2**32 - 1, 2**32 - 1),
+            shared_bytes=SHARED_BYTES,
+            warp_size=WARP_SIZE,
+            compute_units=host.cores(),
+            memory_bytes=host.memory_bytes(),
+            cache_bytes=host.cache_bytes(),
+        )
+        self._device = lib.hs_cpu_open(self.limits.compute_units)
+        if not self._device:
+            raise DeviceUnavailable(f"cannot open the cpu device: {os.strerror(ffi.errno)}")
+
+    def allocate(self, size: int, memory: Memory) -> int:
+        total = self.limits.memory_bytes
+        # Linux may promise more than it has, and kill the process when that is touched.
+        address = lib.hs_cpu_allocate(size) if size <= total else ffi.NULL
+        if not address:
+            raise OutOfMemory(
+                f"cannot allocate {size:,} bytes on a host with {total:,}; "
+                "drop some buffers or use smaller ones"
+            )
+        return int(ffi.cast("uintptr_t", address))
+
+    def free(self, address: int, size: int, memory: Memory) -> None:
+        lib.hs_cpu_free(address, size)
+
+    def load(self, image: Image) -> HostProgram:
+        return HostProgram(image.code)
+
+    def consume(self, ring: int) -> Consumer:
+        if not self._device:
+            raise DeviceUnavailable("the cpu device is closed; open another")
+        queue = lib.hs_cpu_consume(self._device, ring)
+        if not queue:
+            raise DeviceUnavailable(
+                f"cannot start a queue's thread: {os.strerror(ffi.errno)}; "
+                "open the device with fewer queues, or raise the limit on threads"
+            )
+        return HostConsumer(queue)
+
+    def close(self, *, stuck: bool) -> None:
+        device, self._device = self._device, ffi.NULL
+        if device:
+            lib.hs_cpu_close(device, stuck)

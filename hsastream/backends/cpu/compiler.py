@@ -1,0 +1,172 @@
+"""Compiles HIP and CUDA source with the system's C++ compiler.
+
+A quick first pass surveys the kernels. The second adds a table that describes and runs each.
+"""
+
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from hsastream.abi import probe
+from hsastream.backends.base import Compiler, Image
+from hsastream.backends.cpu import host
+from hsastream.backends.cpu.program import MAX_GROUP, SHARED_BYTES, TABLE, HostProgram
+from hsastream.backends.cpu.survey import Survey, SurveyedKernel, annotated_bounds
+from hsastream.errors import CompileError
+
+_HERE = Path(__file__).parent
+_INCLUDE, _NATIVE = _HERE / "include", _HERE.parents[1] / "native" / "cpu"
+
+_FLAGS = (
+    *("-std=gnu++17", "-O3", "-fPIC", "-pipe", "-fno-exceptions", "-fno-semantic-interposition"),
+    "-mcpu=native" if platform.machine() == "aarch64" else "-march=native",
+    *("-fno-trapping-math", "-fno-math-errno"),  # or guarded arithmetic is not vectorised
+    "-fno-strict-aliasing",  # kernels habitually read floats as float4
+    *("-fno-finite-loops", "-fno-delete-null-pointer-checks"),  # a bug hangs or faults as written
+    "-fstack-clash-protection",  # a large frame cannot step over a stack's guard
+    *("-fno-stack-protector", "-ftls-model=local-dynamic", "-fdiagnostics-color=never"),
+)
+_GCC_FLAGS = (
+    "-fno-gnu-unique",  # or loads would share the statics of templates, and never unload
+    "-fno-extern-tls-init",
+    *("-ftree-vectorize", "-fvect-cost-model=dynamic", "-fsplit-loops"),  # under -O2 as well
+    "--param=vect-max-version-for-alias-checks=40",
+)
+_SURVEY_FLAGS = (
+    "-DHS_CPU_SURVEY",
+    "-O0",
+    "-g0",
+    "-fno-lto",
+    "-ffunction-sections",
+    "-fdata-sections",
+)
+_LINK_FLAGS = (
+    *("-shared", "-Wl,-Bsymbolic"),
+    "-nostartfiles",  # with -ffast-math they would change the process's rounding
+    *("-Wl,-z,defs", "-g1"),  # a missing function is reported at the line that calls it
+)
+# Ahead of the user's source, whose macros could break them.
+_TEMPLATES = f"#include <hs_cpu/launch.hpp>\n#include <typeinfo>\n{probe.PREAMBLE}\n"
+
+
+class HostCompiler(Compiler):
+    def __init__(self) -> None:
+        self._name = os.environ.get("CXX", "").strip() or "c++"
+
+    @cached_property
+    def identity(self) -> str:
+        digest = hashlib.sha256(repr((self._name, self._version, host.model())).encode())
+        ours = [*_INCLUDE.rglob("*.h*"), *_NATIVE.glob("*.h"), *_HERE.glob("*.py")]
+        for path in [*sorted(ours), Path(probe.__file__)]:
+            digest.update(path.read_bytes())
+        return f"cpu-{digest.hexdigest()}"
+
+    def compile(self, source: str, options: Sequence[str]) -> Image:
+        macros, options = _split_macros(options)
+        opening = (
+            f'#include <hs_cpu/language.hpp>\n{macros}#include <assert.h>\n#include "kernel.hip"\n'
+        )
+        with tempfile.TemporaryDirectory(prefix="hsastream-") as name:
+            folder = Path(name)
+            (folder / "kernel.hip").write_text(source + "\n", encoding="utf-8", errors="replace")
+            survey = Survey(self._build(folder, opening, [*options, *_SURVEY_FLAGS, "-c"]))
+            if survey.runs_initialisers:
+                raise CompileError(
+                    "kernel.hip: a global variable needs code to initialise it, which a device "
+                    "does not run; give it a constant initialiser"
+                )
+            bounds = survey.bounds
+            if survey.has_annotations:
+                flags = [*options, *_SURVEY_FLAGS, "-S", "-emit-llvm"]
+                bounds = annotated_bounds(self._build(folder, opening, flags).decode())
+            text = _TEMPLATES + opening + _closing(survey, bounds)
+            code = self._build(folder, text, [*options, *_LINK_FLAGS])
+        program = HostProgram(code)
+        program.unload()
+        return Image(code, {entry.info.name: entry.probe for entry in program.entries})
+
+    @cached_property
+    def _version(self) -> str:
+        return self._run(["--version"])
+
+    def _build(self, folder: Path, text: str, flags: Sequence[str]) -> bytes:
+        main, output = folder / "module.cpp", folder / "module.out"
+        main.write_text(text, encoding="utf-8")
+        paths = ["-I", str(_INCLUDE), "-idirafter", str(_NATIVE), f"-ffile-prefix-map={folder}/="]
+        family = () if "clang" in self._version else _GCC_FLAGS
+        self._run([*_FLAGS, *family, *paths, str(main), *flags, "-o", str(output)], f"{folder}/")
+        if not output.exists():
+            raise CompileError(f"{self._name} wrote no output; remove the option that stops it")
+        return output.read_bytes()
+
+    def _run(self, arguments: Sequence[str], hidden_prefix: str = "") -> str:
+        try:
+            result = subprocess.run(
+                [*shlex.split(self._name), *arguments],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+            )
+        except (OSError, ValueError) as error:
+            raise CompileError(
+                f"the cpu backend needs a C++ compiler, and cannot run {self._name!r}: {error}; "
+                "install g++ or clang++, or name one in the CXX environment variable"
+            ) from error
+        if result.returncode:
+            log = result.stderr.replace(hidden_prefix, "").strip()
+            raise CompileError(log or f"{self._name} ended with status {result.returncode}")
+        return result.stdout
+
+
+def _split_macros(options: Sequence[str]) -> tuple[str, list[str]]:
+    """Turns -D and -U into directives, to follow our headers: -DT=float would break those."""
+    directives, others = [], []
+    remaining = iter(options)
+    for option in remaining:
+        if option.startswith("-D"):
+            name, equals, value = (option[2:] or next(remaining, "")).partition("=")
+            directives.append(f"#define {name} {value if equals else 1}\n")
+        elif option.startswith("-U"):
+            directives.append(f"#undef {option[2:] or next(remaining, '')}\n")
+        else:
+            others.append(option)
+    return "".join(directives), others
+
+
+def _closing(survey: Survey, bounds: Mapping[str, int]) -> str:
+    """What follows the user's source."""
+    kernels = survey.kernels
+    probes = (
+        f"static const char *hs_probe_{index}() "
+        f"{{ return typeid({probe.type_expression(kernel.symbol)}).name(); }}"
+        for index, kernel in enumerate(kernels)
+    )
+    rows = (
+        _table_row(kernel, index, min(bounds.get(kernel.symbol) or MAX_GROUP, MAX_GROUP))
+        for index, kernel in enumerate(kernels)
+    )
+    table = [f"hs_cpu_kernel {TABLE}[] = {{", *rows, "{}};"]
+    return "\n".join([*probes, *table, _dynamic_shared(survey.dynamic_shared), ""])
+
+
+def _table_row(kernel: SurveyedKernel, index: int, bound: int) -> str:
+    function = probe.function_expression(kernel.symbol)
+    runner = f"decltype(hs_cpu::plain_type({function})), {function}, {int(kernel.uses_fibers)}"
+    facts = f'"{kernel.symbol}", hs_probe_{index}, {kernel.shared_bytes}, {bound}'
+    return f"hs_cpu::describe<{runner}>({facts}),"
+
+
+def _dynamic_shared(symbols: Sequence[str]) -> str:
+    """Defines every `extern __shared__` array at the start of one thread-local block."""
+    if not symbols:
+        return ""
+    labels = "".join(f".type {name}, %tls_object\n{name}:\n" for name in symbols)
+    block = f'.pushsection .tbss,"awT",%nobits\n.balign 128\n{labels}.zero {SHARED_BYTES}\n'
+    return f'asm(R"({block}.popsection)");'

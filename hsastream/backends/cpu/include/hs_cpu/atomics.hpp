@@ -1,0 +1,63 @@
+// Atomics, which are relaxed as on a GPU, and fences. Every scope is the system's.
+#pragma once
+#include "traits.hpp"
+
+namespace hs_cpu {
+
+template <class T, class Change> HS_INLINE T update(T *address, Change change) {
+    T old, changed;
+    __atomic_load(address, &old, __ATOMIC_RELAXED);
+    do
+        changed = change(old);
+    while (!__atomic_compare_exchange(address, &old, &changed, true, __ATOMIC_RELAXED,
+                                      __ATOMIC_RELAXED));
+    return old;
+}
+
+// Integers, which have a remainder, have an instruction for it.
+template <class T> HS_INLINE auto add(T *address, T value, int) -> decltype(T(value % 2)) {
+    return __atomic_fetch_add(address, value, __ATOMIC_RELAXED);
+}
+template <class T> HS_INLINE T add(T *address, T value, long) {
+    return update(address, [=](T old) { return T(old + value); });
+}
+
+template <class T> HS_INLINE T compare_exchange(T *address, T expected, T value) {
+    __atomic_compare_exchange(address, &expected, &value, false, __ATOMIC_RELAXED,
+                              __ATOMIC_RELAXED);
+    return expected;
+}
+
+} // namespace hs_cpu
+
+// Templates, so that source which supplies its own overload, say for double, gets that.
+#define HS_ATOMIC(name, result)                                                                    \
+    template <class T> HS_INLINE T name(T *address, hs_cpu::converted<T> value) { return result; }
+#define HS_ATOMIC_UPDATE(name, changed)                                                            \
+    HS_ATOMIC(name, hs_cpu::update(address, [=](T old) { return T(changed); }))
+
+#define HS_ATOMICS(scope)                                                                          \
+    HS_ATOMIC(atomicAdd##scope, hs_cpu::add(address, value, 0))                                    \
+    HS_ATOMIC(atomicSub##scope, hs_cpu::add(address, T(-value), 0))                                \
+    HS_ATOMIC(atomicAnd##scope, __atomic_fetch_and(address, value, __ATOMIC_RELAXED))              \
+    HS_ATOMIC(atomicOr##scope, __atomic_fetch_or(address, value, __ATOMIC_RELAXED))                \
+    HS_ATOMIC(atomicXor##scope, __atomic_fetch_xor(address, value, __ATOMIC_RELAXED))              \
+    HS_ATOMIC_UPDATE(atomicExch##scope, value)                                                     \
+    HS_ATOMIC_UPDATE(atomicMin##scope, value < old ? value : old)                                  \
+    HS_ATOMIC_UPDATE(atomicMax##scope, value > old ? value : old)                                  \
+    HS_ATOMIC_UPDATE(atomicInc##scope, old >= value ? 0 : old + 1)                                 \
+    HS_ATOMIC_UPDATE(atomicDec##scope, old == 0 || old > value ? value : old - 1)                  \
+    template <class T>                                                                             \
+    HS_INLINE T atomicCAS##scope(T *address, hs_cpu::converted<T> expected,                        \
+                                 hs_cpu::converted<T> value) {                                     \
+        return hs_cpu::compare_exchange(address, expected, value);                                 \
+    }
+
+HS_ATOMICS()
+HS_ATOMICS(_block)
+HS_ATOMICS(_system)
+HS_ATOMIC(unsafeAtomicAdd, atomicAdd(address, value))
+
+HS_INLINE void __threadfence_block() { __atomic_signal_fence(__ATOMIC_SEQ_CST); }
+HS_INLINE void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+HS_INLINE void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }

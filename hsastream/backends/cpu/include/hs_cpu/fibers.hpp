@@ -1,0 +1,207 @@
+// Work-items as fibers, for kernels that reach a barrier or a warp operation.
+//
+// One thread runs a whole group, so nothing here is atomic. The scheduler chains the lanes of a
+// warp that can go on. Each runs until it must wait and jumps to the next, and the last jumps back.
+#pragma once
+#include "state.hpp"
+
+namespace hs_cpu {
+
+struct alignas(64) Fiber {
+    void *stack, *frame, *resume; // jump() knows these offsets
+    Fiber *next;
+    uint3 index;
+    unsigned lane;
+    unsigned mask, site; // of the warp operation that it waits in
+};
+
+// The site of an operation that names its lanes, and so may meet them anywhere in the source.
+constexpr unsigned any_site = ~0u;
+
+struct Group {
+    Fiber scheduler, fibers[HS_CPU_MAX_GROUP];
+    // Of the running warp, a bit or an element for each lane.
+    unsigned live, waiting, offered_votes;
+    uint64_t offered[warpSize];
+    // The warp operation that was last released.
+    unsigned active, votes;
+    uint64_t values[warpSize];
+    // The barrier being reached, and the one last passed.
+    struct Tally {
+        int yes, no;
+    } counting, counted;
+};
+
+static __thread Group *group;
+static __thread Fiber *running;
+
+// Every register is declared lost, so the compiler saves only the live ones, and no return address
+// is left to be mispredicted. Returns `from` when it resumes. A new fiber gets `to` as its
+// argument.
+HS_INLINE Fiber *jump(Fiber *from, Fiber *to) {
+#if defined(__x86_64__)
+    asm volatile("lea 1f(%%rip), %%rax\n"
+                 "mov %%rsp, (%1)\n mov %%rbp, 8(%1)\n mov %%rax, 16(%1)\n"
+                 "mov (%0), %%rsp\n mov 8(%0), %%rbp\n jmp *16(%0)\n"
+                 "1:"
+                 : "+D"(to), "+S"(from)
+                 :
+                 : "rax", "rbx", "rcx", "rdx", "r8", "r9", "r10", "r11", "r12", "r13", "r14", "r15",
+                   "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9",
+                   "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15",
+#ifdef __AVX512F__
+                   "xmm16", "xmm17", "xmm18", "xmm19", "xmm20", "xmm21", "xmm22", "xmm23", "xmm24",
+                   "xmm25", "xmm26", "xmm27", "xmm28", "xmm29", "xmm30", "xmm31", "k0", "k1", "k2",
+                   "k3", "k4", "k5", "k6", "k7",
+#endif
+#ifdef __APX_F__
+                   "r16", "r17", "r18", "r19", "r20", "r21", "r22", "r23", "r24", "r25", "r26",
+                   "r27", "r28", "r29", "r30", "r31",
+#endif
+                   "st", "st(1)", "st(2)", "st(3)", "st(4)", "st(5)", "st(6)", "st(7)", "cc",
+                   "memory");
+    return to;
+#elif defined(__aarch64__)
+    register Fiber *x0 asm("x0") = to;
+    register Fiber *x1 asm("x1") = from;
+    asm volatile("adr x16, 1f\n mov x17, sp\n stp x17, x29, [x1]\n str x16, [x1, 16]\n"
+                 "ldp x17, x29, [x0]\n ldr x16, [x0, 16]\n mov sp, x17\n br x16\n"
+                 "1: hint 36" // bti j
+                 : "+r"(x0), "+r"(x1)
+                 :
+                 : "x2", "x3", "x4", "x5", "x6", "x7", "x8", "x9", "x10", "x11", "x12", "x13",
+                   "x14", "x15", "x16", "x17", "x18", "x19", "x20", "x21", "x22", "x23", "x24",
+                   "x25", "x26", "x27", "x28", "x30", "v0", "v1", "v2", "v3", "v4", "v5", "v6",
+                   "v7", "v8", "v9", "v10", "v11", "v12", "v13", "v14", "v15", "v16", "v17", "v18",
+                   "v19", "v20", "v21", "v22", "v23", "v24", "v25", "v26", "v27", "v28", "v29",
+                   "v30", "v31",
+#ifdef __ARM_FEATURE_SVE
+                   "p0", "p1", "p2", "p3", "p4", "p5", "p6", "p7", "p8", "p9", "p10", "p11", "p12",
+                   "p13", "p14", "p15",
+#endif
+                   "cc", "memory");
+    return x0;
+#else
+#error "the cpu backend needs x86-64 or aarch64"
+#endif
+}
+
+// A kernel gets fibers if the survey finds a path from it to this symbol.
+extern "C" void hs_cpu_needs_fibers();
+
+HS_INLINE Fiber *this_fiber() {
+#ifdef HS_CPU_SURVEY
+    hs_cpu_needs_fibers();
+#endif
+    if (!running) fail("a barrier or warp operation behind a function pointer from another kernel");
+    return running;
+}
+
+HS_INLINE void become(Fiber *fiber) {
+    running = fiber;
+    threadIdx.x = fiber->index.x;
+    threadIdx.y = fiber->index.y;
+    threadIdx.z = fiber->index.z;
+}
+
+HS_INLINE void suspend(Fiber *fiber) { become(jump(fiber, fiber->next)); }
+
+#define HS_EACH_LANE(lane, lanes)                                                                  \
+    for (unsigned rest_ = (lanes), lane; rest_ && (lane = __builtin_ctz(rest_), true);             \
+         rest_ &= rest_ - 1)
+
+struct Warp {
+    Fiber *lanes;
+    unsigned live, chained;
+};
+
+static inline void run_lanes(Group &g, Warp &warp, unsigned lanes) {
+    if (lanes != warp.chained) {
+        Fiber **link = &g.scheduler.next;
+        HS_EACH_LANE(lane, lanes) {
+            *link = &warp.lanes[lane];
+            link = &warp.lanes[lane].next;
+        }
+        *link = &g.scheduler;
+        warp.chained = lanes;
+    }
+    jump(&g.scheduler, &warp.lanes[__builtin_ctz(lanes)]);
+}
+
+// Which waiting lanes go on together: a set whose mask is complete, or else the one that is
+// earliest in the source, since the others have probably skipped a branch and wait beyond it.
+static inline unsigned choose_lanes(const Group &g, const Warp &warp) {
+    unsigned earliest = 0, earliest_site = any_site;
+    for (unsigned left = g.waiting; left;) {
+        const Fiber &leader = warp.lanes[__builtin_ctz(left)];
+        unsigned alike = 0;
+        HS_EACH_LANE(lane, left) {
+            const Fiber &fiber = warp.lanes[lane];
+            alike |= unsigned(fiber.mask == leader.mask && fiber.site == leader.site) << lane;
+        }
+        if (!(leader.mask & g.live & ~alike)) return alike;
+        if (!earliest || leader.site < earliest_site) earliest = alike, earliest_site = leader.site;
+        left &= ~alike;
+    }
+    return earliest;
+}
+
+// Runs a warp until each of its lanes is at a barrier or has returned.
+static inline void run_warp(Group &g, Warp &warp) {
+    g.live = warp.live;
+    run_lanes(g, warp, warp.live);
+    while (g.waiting) {
+        g.active = choose_lanes(g, warp);
+        g.votes = g.offered_votes & g.active;
+        g.waiting &= ~g.active;
+        g.offered_votes &= ~g.active;
+        __builtin_memcpy(g.values, g.offered, sizeof g.values);
+        run_lanes(g, warp, g.active);
+    }
+    warp.live = g.live;
+}
+
+static inline void run_group(Group &g, unsigned size) {
+    Warp warps[HS_CPU_MAX_GROUP / warpSize];
+    unsigned count = 0;
+    for (unsigned first = 0; first < size; first += warpSize)
+        warps[count++] = {g.fibers + first, size - first < 32 ? (1u << (size - first)) - 1 : ~0u,
+                          0};
+    for (bool unfinished = true; unfinished;) {
+        unfinished = false;
+        g.counted = g.counting;
+        g.counting = {};
+        for (unsigned i = 0; i < count; i++) {
+            if (warps[i].live) run_warp(g, warps[i]);
+            unfinished |= warps[i].live != 0;
+        }
+    }
+}
+
+static inline void create_fibers(Group &g, uint3 extent, void (*main)(Fiber *)) {
+    unsigned i = 0;
+    for (unsigned z = 0; z < extent.z; z++)
+        for (unsigned y = 0; y < extent.y; y++)
+            for (unsigned x = 0; x < extent.x; x++, i++) {
+                // Staggered, or the tops of all stacks would compete for one set of the cache.
+                char *top = work->stacks + (i + 1ul) * HS_CPU_STACK_SIZE - i % 16 * 256 - 64;
+#ifdef __x86_64__
+                top -= sizeof(void *); // as if a call had pushed its return address
+#endif
+                g.fibers[i] = {top, nullptr, (void *)main, nullptr, {x, y, z}, i % warpSize, 0, 0};
+            }
+}
+
+HS_INLINE Group::Tally count_at_barrier(bool predicate) {
+    Fiber *fiber = this_fiber();
+    (predicate ? group->counting.yes : group->counting.no)++;
+    suspend(fiber);
+    return group->counted;
+}
+
+} // namespace hs_cpu
+
+HS_INLINE void __syncthreads() { hs_cpu::suspend(hs_cpu::this_fiber()); }
+HS_INLINE int __syncthreads_count(int predicate) { return hs_cpu::count_at_barrier(predicate).yes; }
+HS_INLINE int __syncthreads_and(int predicate) { return !hs_cpu::count_at_barrier(predicate).no; }
+HS_INLINE int __syncthreads_or(int predicate) { return !!hs_cpu::count_at_barrier(predicate).yes; }

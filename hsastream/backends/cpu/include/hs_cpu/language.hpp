@@ -1,0 +1,71 @@
+// The HIP and CUDA kernel language for a host compiler. It comes before the user's source, and
+// includes no heavy standard header: those would double the time of a compile.
+#pragma once
+#include "atomics.hpp"
+#include "half.hpp"
+#include "intrinsics.hpp"
+#include "math.hpp"
+#include "warp.hpp"
+
+#define __HSASTREAM_CPU__ 1
+
+// The survey's object file is read and never run. Its alignments mark kernels, and its bounds ride
+// on the one attribute of each compiler that takes a template's constant. See survey.py.
+#ifndef HS_CPU_SURVEY
+#define __global__
+#define __launch_bounds__(...)
+#else
+#define __global__ __attribute__((used, aligned(512)))
+#define __launch_bounds__(...) HS_CPU_BOUND(__VA_ARGS__, 0)
+#ifdef __clang__
+#define HS_CPU_BOUND(size, ...) __attribute__((aligned(1024), annotate("hs_bound", (int)(size))))
+#else
+#define HS_CPU_BOUND(size, ...) __attribute__((constructor(1000 + (int)(size))))
+#endif
+#endif
+
+#define __device__
+#define __host__
+#define __managed__
+#define __grid_constant__
+#define __constant__ __attribute__((used))
+// A group runs on one thread from start to end.
+#define __shared__ thread_local
+#define HIP_DYNAMIC_SHARED(type, name) extern __shared__ type name[];
+#define __forceinline__ inline __attribute__((always_inline))
+#define __noinline__ __attribute__((noinline))
+#define __align__(bytes) __attribute__((aligned(bytes)))
+
+#define hipThreadIdx_x threadIdx.x
+#define hipThreadIdx_y threadIdx.y
+#define hipThreadIdx_z threadIdx.z
+#define hipBlockIdx_x blockIdx.x
+#define hipBlockIdx_y blockIdx.y
+#define hipBlockIdx_z blockIdx.z
+#define hipBlockDim_x blockDim.x
+#define hipBlockDim_y blockDim.y
+#define hipBlockDim_z blockDim.z
+#define hipGridDim_x gridDim.x
+#define hipGridDim_y gridDim.y
+#define hipGridDim_z gridDim.z
+
+extern "C" {
+int printf(const char *, ...);
+void *malloc(size_t) noexcept;
+void free(void *) noexcept;
+void *memcpy(void *, const void *, size_t) noexcept;
+void *memset(void *, int, size_t) noexcept;
+
+// The module binds to these two in place of libc's, which would end the process.
+__attribute__((noreturn)) void __assert_fail(const char *condition, const char *file, unsigned line,
+                                             const char *function) noexcept {
+    hs_cpu::work->fail("%s:%u: %s: block [%u,%u,%u], thread [%u,%u,%u]: assertion `%s` failed",
+                       file, line, function, blockIdx.x, blockIdx.y, blockIdx.z, threadIdx.x,
+                       threadIdx.y, threadIdx.z, condition);
+    __builtin_unreachable();
+}
+
+__attribute__((noreturn)) void abort() noexcept { hs_cpu::fail("trap (abort)"); }
+}
+
+[[noreturn]] static inline void __trap() { hs_cpu::fail("trap"); }

@@ -1,0 +1,156 @@
+// Turns a kernel into the function that the device calls for a run of groups.
+#pragma once
+#include "fibers.hpp"
+
+namespace hs_cpu {
+
+template <class T> constexpr bool is_pointer(T **) { return true; }
+constexpr bool is_pointer(const void *) { return false; }
+
+// Each parameter sits at its natural alignment, as on a GPU.
+template <size_t Count> struct Layout {
+    hs_cpu_parameter parameters[Count + 1];
+    uint32_t size, alignment;
+};
+
+template <class... Parameters> constexpr Layout<sizeof...(Parameters)> lay_out() {
+    const uint32_t sizes[] = {sizeof(Parameters)..., 0}, alignments[] = {alignof(Parameters)..., 0};
+    const bool pointers[] = {is_pointer((Parameters *)nullptr)..., false};
+    Layout<sizeof...(Parameters)> layout = {{}, 0, 16};
+    for (size_t i = 0; i < sizeof...(Parameters); i++) {
+        uint32_t offset = (layout.size + alignments[i] - 1) & -alignments[i];
+        layout.parameters[i] = {offset, sizes[i], pointers[i]};
+        layout.size = offset + sizes[i];
+        if (alignments[i] > layout.alignment) layout.alignment = alignments[i];
+    }
+    return layout;
+}
+
+template <size_t... Each> struct Indices {};
+template <size_t Count, size_t... Each> struct CountTo : CountTo<Count - 1, Count - 1, Each...> {};
+template <size_t... Each> struct CountTo<0, Each...> {
+    using type = Indices<Each...>;
+};
+
+HS_INLINE uint3 enter_launch(const hs_cpu_work *launch, uint64_t first) {
+    work = launch;
+    running = nullptr;
+    blockDim = {launch->block[0], launch->block[1], launch->block[2]};
+    gridDim = {launch->groups[0], launch->groups[1], launch->groups[2]};
+    if (first < gridDim.x) return {unsigned(first), 0, 0};
+    uint64_t row = first / gridDim.x;
+    return {unsigned(first % gridDim.x), unsigned(row % gridDim.y), unsigned(row / gridDim.y)};
+}
+
+HS_INLINE unsigned extent_of(unsigned items, unsigned index, unsigned size) {
+    unsigned left = items - index * size;
+    return left < size ? left : size;
+}
+
+// Enters the group `next` and moves that on. Returns its size, which is less at a partial edge.
+HS_INLINE uint3 enter_group(uint3 &next) {
+    blockIdx.x = next.x, blockIdx.y = next.y, blockIdx.z = next.z;
+    if (++next.x == gridDim.x) {
+        next.x = 0;
+        if (++next.y == gridDim.y) next.y = 0, next.z++;
+    }
+    return {extent_of(work->items[0], blockIdx.x, blockDim.x),
+            extent_of(work->items[1], blockIdx.y, blockDim.y),
+            extent_of(work->items[2], blockIdx.z, blockDim.z)};
+}
+
+static inline void run_fibers(const hs_cpu_work *launch, uint64_t first, uint64_t end,
+                              void (*main)(Fiber *)) {
+    Group g;
+    g.waiting = g.offered_votes = 0;
+    g.counting = {};
+    group = &g;
+    uint3 next = enter_launch(launch, first), created = {};
+    for (; first < end; first++) {
+        uint3 extent = enter_group(next);
+        if (extent != created) create_fibers(g, created = extent, main);
+        run_group(g, extent.x * extent.y * extent.z);
+    }
+}
+
+template <class Pointer> struct Signature {
+    static_assert(!sizeof(Pointer), "a __global__ function returns void");
+};
+
+template <class... Parameters> struct Signature<void (*)(Parameters...)> {
+    using Pointer = void (*)(Parameters...);
+    using Each = typename CountTo<sizeof...(Parameters)>::type;
+    static constexpr uint32_t count = sizeof...(Parameters);
+    static constexpr Layout<count> layout = lay_out<Parameters...>();
+};
+#if __cplusplus < 201703L
+template <class... Parameters>
+constexpr Layout<Signature<void (*)(Parameters...)>::count>
+    Signature<void (*)(Parameters...)>::layout;
+#endif
+
+// Drops `noexcept` from a kernel's type.
+template <class Result, class... Parameters>
+auto plain_type(Result (*)(Parameters...)) -> Result (*)(Parameters...);
+
+template <class Pointer, Pointer Function, bool Fibers, class = typename Signature<Pointer>::Each>
+struct Runner;
+
+#define HS_ARGUMENTS(kernarg)                                                                      \
+    *(Parameters *)(kernarg + Signature<void (*)(Parameters...)>::layout.parameters[Each].offset)...
+
+template <class... Parameters, void (*Function)(Parameters...), size_t... Each>
+struct Runner<void (*)(Parameters...), Function, false, Indices<Each...>> {
+    __attribute__((flatten)) static void loop(const hs_cpu_work *launch, uint64_t first,
+                                              uint64_t end, Parameters... arguments) {
+        uint3 next = enter_launch(launch, first);
+        for (; first < end; first++) {
+            uint3 extent = enter_group(next);
+            if (extent.x - 1 >= HS_CPU_MAX_GROUP) __builtin_unreachable();
+            for (unsigned z = 0; z < extent.z; z++)
+                for (unsigned y = 0; y < extent.y; y++)
+                    for (unsigned x = 0; x < extent.x; x++) {
+                        threadIdx.x = x, threadIdx.y = y, threadIdx.z = z;
+                        Function(arguments...);
+                    }
+        }
+    }
+
+    static void run(const hs_cpu_work *launch, uint64_t first, uint64_t end) {
+        loop(launch, first, end, HS_ARGUMENTS(launch->kernarg));
+    }
+};
+
+template <class... Parameters, void (*Function)(Parameters...), size_t... Each>
+struct Runner<void (*)(Parameters...), Function, true, Indices<Each...>> {
+    // A fiber plays the same work-item in one group after another, and is then abandoned.
+    __attribute__((flatten)) static void main(Fiber *fiber) {
+        for (become(fiber);; suspend(running)) {
+            Function(HS_ARGUMENTS(work->kernarg));
+            group->live &= ~(1u << running->lane);
+        }
+    }
+
+    static void run(const hs_cpu_work *launch, uint64_t first, uint64_t end) {
+        run_fibers(launch, first, end, main);
+    }
+};
+
+template <class Pointer, Pointer Function, bool Fibers>
+constexpr hs_cpu_kernel describe(const char *name, const char *(*probe)(), uint32_t shared_size,
+                                 uint32_t max_group_size) {
+    using Type = Signature<Pointer>;
+    return {Runner<Pointer, Function, Fibers>::run,
+            name,
+            probe,
+            Type::layout.parameters,
+            Type::count,
+            Type::layout.size,
+            Type::layout.alignment,
+            shared_size,
+            max_group_size,
+            Fibers,
+            0};
+}
+
+} // namespace hs_cpu

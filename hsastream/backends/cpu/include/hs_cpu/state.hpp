@@ -1,0 +1,26 @@
+// Where the running work-item is.
+#pragma once
+#include "vectors.hpp"
+#include <work.h>
+
+constexpr int warpSize = 32;
+
+namespace hs_cpu {
+
+// These are static and their addresses are never taken, so the compiler knows that no store through
+// a pointer changes them. That lets it keep them in registers and vectorise a group's loop.
+static __thread uint3 threadIdx, blockIdx, blockDim, gridDim;
+static __thread const hs_cpu_work *work;
+
+[[noreturn]] static inline void fail(const char *what) {
+    work->fail("%s in block [%u,%u,%u], thread [%u,%u,%u]", what, blockIdx.x, blockIdx.y,
+               blockIdx.z, threadIdx.x, threadIdx.y, threadIdx.z);
+    __builtin_unreachable();
+}
+
+} // namespace hs_cpu
+
+using hs_cpu::blockDim;
+using hs_cpu::blockIdx;
+using hs_cpu::gridDim;
+using hs_cpu::threadIdx;

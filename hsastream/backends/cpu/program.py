@@ -1,0 +1,150 @@
+"""Loads a compiled module, a shared library with a table of its kernels."""
+
+import io
+import itertools
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from elftools.common.exceptions import ELFError
+from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import SymbolTableSection
+
+from hsastream.abi.demangle import demangle
+from hsastream.abi.info import ArgInfo, KernelInfo
+from hsastream.abi.packet import Geometry, dispatch_packet
+from hsastream.backends.base import Entry, Program
+from hsastream.errors import GeometryError, LoadError
+from hsastream.native._cpu import ffi, lib
+
+MAX_GROUP = 1024
+WARP_SIZE = 32
+SHARED_BYTES = 64 * 1024
+TABLE = "hs_cpu_kernels_v1"  # the number changes with the structures of native/cpu/{api,work}.h
+
+_GPU_MACHINES = {"EM_AMDGPU": "an AMDGPU", "EM_CUDA": "an NVIDIA"}
+_GPU_CONTAINERS = {
+    b"__CLANG_OFFLOAD_BUNDLE__": "an AMDGPU",
+    b"CCOB": "an AMDGPU",
+    b"\x50\xed\x55\xba": "an NVIDIA",
+}
+_ADVICE = "give the kernel's source to `device.compile`"
+_loads = itertools.count()
+
+
+class HostEntry(Entry):
+    partial_groups = True
+
+    def __init__(self, kernel: Any) -> None:
+        self._address = int(ffi.cast("uintptr_t", kernel))
+        self.probe: str = ffi.string(kernel.probe()).decode()
+        name = ffi.string(kernel.name).decode()
+        self.info = KernelInfo(
+            name=name,
+            symbol=name,
+            args=tuple(map(_argument, kernel.parameters[0 : kernel.parameter_count])),
+            kernarg_segment_size=kernel.kernarg_size,
+            kernarg_segment_align=kernel.kernarg_alignment,
+            group_segment_fixed_size=kernel.shared_size,
+            private_segment_fixed_size=0,  # work-items use their thread's or fiber's stack
+            uses_dynamic_stack=True,
+            max_flat_workgroup_size=kernel.max_group_size,
+            wavefront_size=WARP_SIZE,
+        )
+
+    def plan(self, geometry: Geometry) -> tuple[bytes, bytes]:
+        if any(geometry.offset):
+            raise GeometryError(
+                f"{demangle(self.info.name)} cannot see the grid offset {geometry.offset}: "
+                "HIP and CUDA source has none; pass it as an argument"
+            )
+        shared = self.info.group_segment_fixed_size + geometry.shared
+        packet = dispatch_packet(geometry, geometry.items, self._address, shared, 0)
+        return packet, bytes(self.info.kernarg_segment_size)
+
+
+class HostProgram(Program):
+    entries: list[HostEntry]
+
+    def __init__(self, code: bytes) -> None:
+        self._objects = _data_objects(code)
+        self._library = _open_library(code)
+        table = ffi.cast("hs_cpu_kernel *", lib.hs_cpu_symbol(self._library, TABLE.encode()))
+        self._base = int(ffi.cast("uintptr_t", table)) - self._objects.pop(TABLE)[0]
+        kernels = (table + index for index in itertools.count())
+        self.entries = [HostEntry(k) for k in itertools.takewhile(lambda k: k.name, kernels)]
+
+    def variable(self, name: str) -> tuple[int, int] | None:
+        for symbol, (offset, size) in self._objects.items():
+            if name in (symbol, demangle(symbol)):
+                return self._base + offset, size
+        return None
+
+    def unload(self) -> None:
+        library, self._library = self._library, None
+        if library:
+            lib.hs_cpu_unload(library)
+
+
+def _argument(parameter: Any) -> ArgInfo:
+    return ArgInfo(
+        offset=parameter.offset,
+        size=parameter.size,
+        value_kind="global_buffer" if parameter.is_pointer else "by_value",
+        address_space="global" if parameter.is_pointer else None,
+    )
+
+
+def _gpu_binary(vendor: str) -> LoadError:
+    return LoadError(
+        f"this is {vendor} binary, and the CPU cannot run it; open that GPU, or {_ADVICE}"
+    )
+
+
+def _data_objects(code: bytes) -> dict[str, tuple[int, int]]:
+    """The offset and size of each global. Refuses all that our compiler did not make."""
+    for magic, vendor in _GPU_CONTAINERS.items():
+        if code.startswith(magic):
+            raise _gpu_binary(vendor)
+    if not code.startswith(b"\x7fELF") and b".target sm_" in code:
+        raise _gpu_binary("an NVIDIA PTX")
+    try:
+        elf = ELFFile(io.BytesIO(code))
+        if elf["e_machine"] in _GPU_MACHINES:
+            raise _gpu_binary(_GPU_MACHINES[elf["e_machine"]])
+        objects = {
+            symbol.name: (symbol["st_value"], symbol["st_size"])
+            for table in elf.iter_sections()
+            if isinstance(table, SymbolTableSection) and table.name == ".dynsym"
+            for symbol in table.iter_symbols()
+            if symbol["st_info"]["type"] == "STT_OBJECT" and symbol["st_shndx"] != "SHN_UNDEF"
+        }
+    except (ELFError, OverflowError, ValueError) as error:
+        raise LoadError(f"expected a module for the CPU, but: {error}; {_ADVICE}") from error
+    if TABLE not in objects:
+        raise LoadError(
+            "expected a module that this version of hsastream compiled for the CPU, and got "
+            f"another ELF file; the CPU cannot run GPU code inside a host binary: {_ADVICE}"
+        )
+    return objects
+
+
+def _open_library(code: bytes) -> Any:
+    """The loader shares libraries by name, so each load has a name that no other ever had.
+
+    The code itself stays in memory, because the temporary folder may forbid execution.
+    """
+    error = ffi.new("char[]", 1024)
+    with (
+        os.fdopen(os.memfd_create("hsastream-kernels"), "wb") as file,
+        tempfile.TemporaryDirectory(prefix="hsastream-") as folder,
+    ):
+        file.write(code)
+        file.flush()
+        link = Path(folder, f"kernels-{next(_loads)}.so")
+        link.symlink_to(f"/proc/self/fd/{file.fileno()}")
+        library = lib.hs_cpu_load(bytes(link), error, len(error))
+    if not library:
+        raise LoadError(f"cannot load the module: {os.fsdecode(ffi.string(error))}; {_ADVICE}")
+    return library

@@ -1,0 +1,44 @@
+/* The CPU's packet processor, as Python sees it. */
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct hs_cpu_device hs_cpu_device;
+typedef struct hs_cpu_queue hs_cpu_queue;
+
+/* These return NULL and set errno on failure. `cores` counts a queue's own thread. */
+hs_cpu_device *hs_cpu_open(uint32_t cores);
+hs_cpu_queue *hs_cpu_consume(hs_cpu_device *device, uint64_t ring);
+void *hs_cpu_allocate(uint64_t size);
+
+void hs_cpu_free(uint64_t address, uint64_t size);
+/* Joins the threads and frees all; with `stuck`, tells the threads to end and frees nothing. */
+void hs_cpu_close(hs_cpu_device *device, bool stuck);
+
+/* The start and the end of a timed packet, in nanoseconds. */
+const uint64_t *hs_cpu_times(hs_cpu_queue *queue, uint64_t position);
+const char *hs_cpu_fault(hs_cpu_queue *queue);
+void hs_cpu_restart(hs_cpu_queue *queue);
+
+/* Returns NULL on failure, with the loader's reason in `error`. */
+void *hs_cpu_load(const char *path, char *error, uint64_t error_size);
+void *hs_cpu_symbol(void *library, const char *name);
+void hs_cpu_unload(void *library);
+
+/* What a compiled module says of each kernel. A dispatch packet's kernel object points to one. */
+typedef struct hs_cpu_work hs_cpu_work;
+
+typedef struct {
+    uint32_t offset, size, is_pointer;
+} hs_cpu_parameter;
+
+typedef struct {
+    /* Runs the groups from `first` up to `end`, counted with x fastest. */
+    void (*run)(const hs_cpu_work *work, uint64_t first, uint64_t end);
+    const char *name; /* NULL ends a module's table */
+    const char *(*probe)(void);
+    const hs_cpu_parameter *parameters;
+    uint32_t parameter_count, kernarg_size, kernarg_alignment;
+    uint32_t shared_size, max_group_size, uses_fibers;
+    uint64_t group_nanoseconds; /* the device's note of the last launch; 0 before the first */
+} hs_cpu_kernel;

@@ -1,0 +1,161 @@
+#include "pool.h"
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* A launch shorter than this is over before a sleeping helper could join it. */
+#define WORTH_SHARING_NANOSECONDS 30000
+
+typedef struct hs_helper {
+    hs_worker worker;
+    hs_pool *pool;
+} hs_helper;
+
+void hs_pool_init(hs_pool *pool, uint32_t cores) {
+    *pool = (hs_pool){.cores = cores, .lock = PTHREAD_MUTEX_INITIALIZER};
+}
+
+static uint32_t fibers_needed(const hs_job *job) {
+    const uint32_t *block = job->work.block;
+    return job->kernel->uses_fibers ? block[0] * block[1] * block[2] : 0;
+}
+
+static bool run_groups(hs_worker *worker, hs_job *job, uint64_t first, uint64_t end) {
+    if (hs_worker_run(worker, job->kernel, job->work, first, end)) return true;
+    if (!atomic_exchange(&job->failed, true)) strcpy(job->reason, worker->reason);
+    return false;
+}
+
+/* Claims shrinking runs of groups, so that all threads end together. Returns how many it ran. */
+static uint64_t run_share(hs_pool *pool, hs_worker *worker, hs_job *job) {
+    uint64_t ran = 0, first = job->claimed;
+    while (first < job->groups && !job->failed && !pool->stopping) {
+        uint64_t count = (job->groups - first) / (8 * pool->cores) + 1;
+        if (!atomic_compare_exchange_weak(&job->claimed, &first, first + count)) continue;
+        run_groups(worker, job, first, first + count);
+        ran += count;
+        first = job->claimed;
+    }
+    return ran;
+}
+
+/* Joins the unfinished job that has the fewest helpers. */
+static hs_job *join_job(hs_pool *pool) {
+    hs_job *best = NULL;
+    pthread_mutex_lock(&pool->lock);
+    for (hs_job *job = pool->jobs; job; job = job->next)
+        if (job->claimed < job->groups && !job->failed && (!best || job->helpers < best->helpers))
+            best = job;
+    if (best) best->helpers++;
+    pthread_mutex_unlock(&pool->lock);
+    return best;
+}
+
+static void await_offer(hs_pool *pool, uint32_t seen) {
+    for (hs_patience patience = {0}; hs_keep_spinning(&patience);)
+        if (pool->offers != seen) return;
+    pool->sleepers++;
+    while (pool->offers == seen)
+        hs_futex_wait(&pool->offers, seen, NULL);
+    pool->sleepers--;
+}
+
+static void *helper_main(void *argument) {
+    hs_helper *helper = argument;
+    hs_pool *pool = helper->pool;
+    for (uint32_t seen = pool->offers; !pool->stopping; seen = pool->offers) {
+        hs_job *job = join_job(pool);
+        bool able = job && hs_worker_reserve(&helper->worker, fibers_needed(job), false);
+        if (able) run_share(pool, &helper->worker, job);
+        /* The job may be gone by the time of the wake, which only uses its address. */
+        if (job && --job->helpers == 0) hs_futex_wake(&job->helpers, 1);
+        if (!able) await_offer(pool, seen);
+    }
+    return NULL;
+}
+
+/* Helpers that cannot be had only make launches slower. */
+static void start_helpers(hs_pool *pool) {
+    pool->helpers = calloc(pool->cores - 1, sizeof *pool->helpers);
+    while (pool->helpers && pool->helper_count < pool->cores - 1) {
+        hs_helper *helper = &pool->helpers[pool->helper_count];
+        helper->pool = pool;
+        if (hs_worker_start(&helper->worker, helper_main, helper)) break;
+        pool->helper_count++;
+    }
+}
+
+static void offer(hs_pool *pool, hs_job *job) {
+    uint64_t wanted = job->groups - job->claimed - 1;
+    pthread_mutex_lock(&pool->lock);
+    if (!pool->helpers) start_helpers(pool);
+    job->next = pool->jobs;
+    pool->jobs = job;
+    pthread_mutex_unlock(&pool->lock);
+    pool->offers++;
+    if (pool->sleepers) hs_futex_wake(&pool->offers, wanted < INT_MAX ? (int)wanted : INT_MAX);
+}
+
+static void withdraw(hs_pool *pool, hs_job *job) {
+    pthread_mutex_lock(&pool->lock);
+    hs_job **link = &pool->jobs;
+    while (*link != job)
+        link = &(*link)->next;
+    *link = job->next;
+    pthread_mutex_unlock(&pool->lock);
+    for (hs_patience patience = {0}; job->helpers && hs_keep_spinning(&patience);)
+        continue;
+    for (uint32_t left; (left = job->helpers);)
+        hs_futex_wait(&job->helpers, left, NULL);
+}
+
+static bool worth_sharing(uint64_t groups, uint64_t group_nanoseconds) {
+    return groups > 1 && (double)groups * group_nanoseconds > WORTH_SHARING_NANOSECONDS;
+}
+
+/* Runs alone for as long as the launch looks short, judged first by the kernel's last launch. */
+static void run_many(hs_pool *pool, hs_worker *worker, hs_job *job) {
+    uint64_t *note = &job->kernel->group_nanoseconds;
+    uint64_t pace = __atomic_load_n(note, __ATOMIC_RELAXED), start = hs_nanoseconds(), ran = 0;
+    while (ran < job->groups && pace && !worth_sharing(job->groups - ran, pace)) {
+        uint64_t end = 8 * ran + 1 < job->groups ? 8 * ran + 1 : job->groups;
+        if (!run_groups(worker, job, ran, end)) return;
+        ran = end;
+        pace = (hs_nanoseconds() - start) / ran + 1;
+    }
+    if (ran < job->groups) {
+        job->claimed = ran;
+        offer(pool, job);
+        start = hs_nanoseconds();
+        ran = run_share(pool, worker, job);
+        if (ran) pace = (hs_nanoseconds() - start) / ran + 1;
+        withdraw(pool, job);
+    }
+    __atomic_store_n(note, pace, __ATOMIC_RELAXED);
+}
+
+bool hs_pool_run(hs_pool *pool, hs_worker *worker, hs_job *job) {
+    if (!hs_worker_reserve(worker, fibers_needed(job), true)) {
+        strcpy(job->reason, "no memory for the stacks of a group's work-items");
+        return false;
+    }
+    if (job->groups == 1) return run_groups(worker, job, 0, 1);
+    if (pool->cores == 1)
+        run_share(pool, worker, job);
+    else
+        run_many(pool, worker, job);
+    return !job->failed;
+}
+
+void hs_pool_stop(hs_pool *pool) {
+    pool->stopping = true;
+    pool->offers++;
+    hs_futex_wake(&pool->offers, INT_MAX);
+}
+
+void hs_pool_join(hs_pool *pool) {
+    for (uint32_t i = 0; i < pool->helper_count; i++)
+        hs_worker_join(&pool->helpers[i].worker);
+    free(pool->helpers);
+    pthread_mutex_destroy(&pool->lock);
+}

@@ -1,0 +1,18 @@
+/* What the device hands to a compiled kernel. Kernels are compiled with this header too. */
+#pragma once
+#include "api.h"
+
+#define HS_CPU_MAX_GROUP 1024
+/* From one fiber's stack to the next. The lowest part of each is a guard. */
+#define HS_CPU_STACK_SIZE (256 * 1024)
+
+struct hs_cpu_work {
+    const char *kernarg;
+    uint32_t block[3], items[3], groups[3];
+    char *stacks; /* the running thread's, one for each work-item, if the kernel uses fibers */
+
+    /* Fails the launch, and does not return. */
+    void (*fail)(const char *format, ...);
+    uint64_t (*nanoseconds)(void);
+    void (*sleep)(uint32_t nanoseconds);
+};

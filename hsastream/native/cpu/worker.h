@@ -1,0 +1,39 @@
+/* A thread that runs kernels and survives their faults. Only that thread touches its worker. */
+#pragma once
+#include "work.h"
+#include <pthread.h>
+#include <setjmp.h>
+#include <signal.h>
+
+#define HS_REASON_SIZE 1024
+
+typedef struct {
+    pthread_t thread;
+    void *(*main)(void *);
+    void *argument;
+    stack_t signal_stack;
+    char *stacks;
+    uint32_t stack_count, guard_mappings;
+
+    sigjmp_buf escape;
+    volatile sig_atomic_t in_kernel;
+    /* Why the last hs_worker_run failed. */
+    int signal, signal_code;
+    uintptr_t address, stack_pointer;
+    char reason[HS_REASON_SIZE];
+} hs_worker;
+
+/* The fault handlers stay in place while anyone holds them. */
+void hs_handlers_hold(void);
+void hs_handlers_release(void);
+
+/* Returns 0 or an error number. The worker is zeroed beforehand. */
+int hs_worker_start(hs_worker *worker, void *(*main)(void *), void *argument);
+void hs_worker_join(hs_worker *worker);
+
+/* Whether the worker has stacks for `count` fibers. One that is not `essential` goes without when
+ * their guards would take too many of the process's mappings. */
+bool hs_worker_reserve(hs_worker *worker, uint32_t count, bool essential);
+/* False after a fault, with `reason` set. */
+bool hs_worker_run(hs_worker *worker, const hs_cpu_kernel *kernel, hs_cpu_work work, uint64_t first,
+                   uint64_t end);
