@@ -1,0 +1,227 @@
+"""The CUDA driver API: its declarations, its errors, and the primary context."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from functools import cache
+from typing import Any
+
+from cffi import FFI
+
+from hsastream.errors import DeviceUnavailable, Error
+
+LIBRARY = "libcuda.so.1"
+LEAST_VERSION = 12040  # the first to list a module's kernels and their parameters
+
+_DECLARATIONS = """
+typedef struct {
+    int allocation_type, handle_types, location_type, location_id;
+    char rest[72];
+} CUmemPoolProps;
+
+int cuInit(unsigned flags);
+int cuDriverGetVersion(int *version);
+int cuGetErrorName(int status, const char **name);
+int cuGetErrorString(int status, const char **text);
+int cuDeviceGetCount(int *count);
+int cuDeviceGet(int *device, int index);
+int cuDeviceGetName(char *name, int size, int device);
+int cuDeviceGetAttribute(int *value, int attribute, int device);
+int cuDeviceTotalMem_v2(size_t *size, int device);
+int cuDevicePrimaryCtxRetain(void **context, int device);
+int cuCtxPushCurrent_v2(void *context);
+int cuCtxPopCurrent_v2(void **context);
+int cuCtxGetLimit(size_t *value, int limit);
+int cuCtxSetLimit(int limit, size_t value);
+
+int cuStreamCreate(void **stream, unsigned flags);
+int cuStreamSynchronize(void *stream);
+int cuStreamDestroy_v2(void *stream);
+int cuEventCreate(void **event, unsigned flags);
+int cuEventRecord(void *event, void *stream);
+int cuEventSynchronize(void *event);
+int cuEventDestroy_v2(void *event);
+
+int cuMemPoolCreate(void **pool, const CUmemPoolProps *properties);
+int cuMemPoolDestroy(void *pool);
+int cuMemAllocFromPoolAsync(uint64_t *address, size_t size, void *pool, void *stream);
+int cuMemFreeAsync(uint64_t address, void *stream);
+int cuMemAlloc_v2(uint64_t *address, size_t size);
+int cuMemFree_v2(uint64_t address);
+int cuMemHostAlloc(uint64_t *address, size_t size, unsigned flags);
+int cuMemFreeHost(uint64_t address);
+
+int cuLinkCreate_v2(unsigned count, int *options, void **values, void **link);
+int cuLinkAddData_v2(void *link, int kind, const char *data, size_t size, const char *name,
+                     unsigned count, int *options, void **values);
+int cuLinkComplete(void *link, void **cubin, size_t *size);
+int cuLinkDestroy(void *link);
+int cuModuleLoadData(void **module, const char *image);
+int cuModuleUnload(void *module);
+int cuModuleGetFunctionCount(unsigned *count, void *module);
+int cuModuleEnumerateFunctions(void **functions, unsigned count, void *module);
+int cuModuleGetGlobal_v2(uint64_t *address, size_t *size, void *module, const char *name);
+int cuFuncLoad(void *function);
+int cuFuncGetName(const char **name, void *function);
+int cuFuncGetAttribute(int *value, int attribute, void *function);
+int cuFuncSetAttribute(void *function, int attribute, int value);
+int cuFuncGetParamInfo(void *function, size_t index, size_t *offset, size_t *size);
+"""
+_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+_opening = threading.Lock()
+
+
+class Status(IntEnum):
+    INVALID_VALUE = 1
+    OUT_OF_MEMORY = 2
+    NOT_INITIALIZED = 3
+    NOT_FOUND = 500
+
+
+class Attribute(IntEnum):
+    """Of a device. The Y and Z of a dimension follow its X."""
+
+    MAX_BLOCK_DIM_X = 2
+    MAX_GRID_DIM_X = 5
+    WARP_SIZE = 10
+    MULTIPROCESSOR_COUNT = 16
+    L2_CACHE_SIZE = 38
+    COMPUTE_CAPABILITY_MAJOR = 75
+    COMPUTE_CAPABILITY_MINOR = 76
+    MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
+    MEMORY_POOLS_SUPPORTED = 115
+
+
+class DriverError(Error):
+    """A driver call failed. The backend's callers see one of the public errors instead."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Driver:
+    """The loaded library. Any thread may call it."""
+
+    def __init__(self) -> None:
+        self.ffi: Any = FFI()
+        self.ffi.cdef(_DECLARATIONS + "void *dlopen(const char *, int), *dlsym(void *, char *);")
+        self._loader: Any = self.ffi.dlopen(None)
+        try:
+            self._library: Any = self.ffi.dlopen(LIBRARY, os.RTLD_NOW | os.RTLD_NODELETE)
+        except OSError as error:
+            raise DeviceUnavailable(f"the NVIDIA driver is not installed: {error}") from None
+
+    def call(self, name: str, *arguments: object) -> None:
+        if status := getattr(self._library, name)(*arguments):
+            raise DriverError(self.describe(name, status), status)
+
+    def get(self, ctype: str, name: str, *arguments: object) -> Any:
+        """The result of a call that stores it through its first parameter."""
+        result = self.ffi.new(f"{ctype} *")
+        self.call(name, result, *arguments)
+        return result[0]
+
+    def address(self, name: str) -> Any:
+        """A function, for C to call."""
+        handle = self._loader.dlopen(LIBRARY.encode(), os.RTLD_NOW | os.RTLD_NOLOAD)
+        if function := self._loader.dlsym(handle, name.encode()):
+            return function
+        raise DeviceUnavailable(f"{LIBRARY} has no {name}; reinstall the NVIDIA driver")
+
+    def describe(self, call: str, status: int) -> str:
+        call = call.removesuffix("_v2")
+        texts = self.ffi.new("const char *[2]")
+        library = self._library
+        if library.cuGetErrorName(status, texts) or library.cuGetErrorString(status, texts + 1):
+            return f"CUDA error {status} from {call}"
+        name, meaning = (self.ffi.string(text).decode() for text in texts)
+        return f"{name} ({meaning}) from {call}"
+
+
+class Gpu:
+    """A device. It uses the primary context, which PyTorch and CuPy share."""
+
+    def __init__(self, driver: Driver, index: int) -> None:
+        self.driver = driver
+        self.handle: int = driver.get("int", "cuDeviceGet", index)
+        self._context: Any = None
+
+    @property
+    def name(self) -> str:
+        name = self.driver.ffi.new("char[256]")
+        self.driver.call("cuDeviceGetName", name, len(name), self.handle)
+        return str(self.driver.ffi.string(name), errors="replace")
+
+    @property
+    def capability(self) -> int:
+        """90 for sm_90."""
+        major = self.attribute(Attribute.COMPUTE_CAPABILITY_MAJOR)
+        return 10 * major + self.attribute(Attribute.COMPUTE_CAPABILITY_MINOR)
+
+    def attribute(self, attribute: int) -> int:
+        return int(self.driver.get("int", "cuDeviceGetAttribute", attribute, self.handle))
+
+    @property
+    def context(self) -> Any:
+        """Never released: buffers may outlive the device that made them."""
+        if self._context is None:
+            self._context = self.driver.get("void *", "cuDevicePrimaryCtxRetain", self.handle)
+        return self._context
+
+    @contextmanager
+    def current(self) -> Iterator[Driver]:
+        """Makes the context this thread's, and then puts the caller's back."""
+        self.driver.call("cuCtxPushCurrent_v2", self.context)
+        try:
+            yield self.driver
+        finally:
+            self.driver.get("void *", "cuCtxPopCurrent_v2")
+
+
+@contextmanager
+def _all_connections() -> Iterator[None]:
+    """By default streams share 8 hardware queues, and 4 for copies, and hold each other up there.
+
+    The first `cuInit` of a process reads the variable. A user's own setting stands.
+    """
+    if _CONNECTIONS in os.environ:
+        yield
+        return
+    os.environ[_CONNECTIONS] = "32"
+    try:
+        yield
+    finally:
+        del os.environ[_CONNECTIONS]
+
+
+@cache
+def _initialise() -> tuple[Gpu, ...]:
+    driver = Driver()
+    with _all_connections():
+        driver.call("cuInit", 0)
+    if (version := driver.get("int", "cuDriverGetVersion")) < LEAST_VERSION:
+        raise DeviceUnavailable(
+            "expected an NVIDIA driver for CUDA 12.4 or later (release 550), but this one is for "
+            f"CUDA {version // 1000}.{version % 1000 // 10}; update the driver"
+        )
+    return tuple(Gpu(driver, index) for index in range(driver.get("int", "cuDeviceGetCount")))
+
+
+def gpus() -> tuple[Gpu, ...]:
+    """Loads and initialises the driver on first use."""
+    with _opening:
+        return _initialise()
+
+
+@contextmanager
+def unavailable_on_error() -> Iterator[None]:
+    try:
+        yield
+    except DriverError as error:
+        advice = ""
+        if error.status == Status.NOT_INITIALIZED:
+            advice = "; CUDA does not survive a fork, so start child processes with spawn"
+        raise DeviceUnavailable(f"CUDA cannot be used: {error}{advice}") from None

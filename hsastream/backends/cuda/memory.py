@@ -1,0 +1,83 @@
+"""Device memory from a stream-ordered pool, and pinned host memory."""
+
+import threading
+from contextlib import suppress
+from typing import Any
+
+from hsastream.backends.base import Memory
+from hsastream.backends.cuda.driver import Attribute, DriverError, Gpu, Status
+from hsastream.backends.cuda.program import Pause
+from hsastream.errors import DeviceLost, OutOfMemory
+
+_ALLOCATION_PINNED, _LOCATION_DEVICE = 1, 1
+_HOST_PORTABLE, _HOST_DEVICE_MAP = 1, 2
+_PAGE = 4096
+
+
+class Allocator:
+    """Any thread may call it. `cuMemFree` waits for every kernel, which a pool's free does not.
+
+    The pool's stream never carries work, so waiting for it waits for no kernel.
+    """
+
+    def __init__(self, gpu: Gpu, idle_stream: Any, pause: Pause) -> None:
+        """The context is current."""
+        self._gpu, self._stream, self._pause = gpu, idle_stream, pause
+        self._pool: Any = None
+        self._pool_open = threading.Lock()  # keeps `close` from crossing with a free
+        self._starts: dict[int, int] = {}  # of the allocations that had to be aligned
+        if gpu.attribute(Attribute.MEMORY_POOLS_SUPPORTED):  # some virtual GPUs have none
+            fields = (_ALLOCATION_PINNED, 0, _LOCATION_DEVICE, gpu.handle)
+            properties = gpu.driver.ffi.new("CUmemPoolProps *", fields)
+            self._pool = gpu.driver.get("void *", "cuMemPoolCreate", properties)
+
+    def allocate(self, size: int, memory: Memory) -> int:
+        advice = "drop some buffers, or ask for less"
+        if size >= 1 << 62:
+            raise OutOfMemory(f"no device has {size:,} bytes of {memory} memory; {advice}")
+        try:
+            with self._gpu.current():
+                return self._allocate(size, memory)
+        except DriverError as error:
+            if error.status not in (Status.OUT_OF_MEMORY, Status.INVALID_VALUE):
+                raise DeviceLost(str(error)) from None
+            message = f"no room for {size:,} bytes of {memory} memory: {error}; {advice}"
+            raise OutOfMemory(message) from None
+
+    def _allocate(self, size: int, memory: Memory) -> int:
+        driver = self._gpu.driver
+        if memory == "device" and self._pool:
+            # Nobody else uses the pool, so whole pages keep it aligned.
+            address = driver.get(
+                "uint64_t", "cuMemAllocFromPoolAsync", size, self._pool, self._stream
+            )
+            driver.call("cuStreamSynchronize", self._stream)
+            return int(address)
+        # The driver packs these among other libraries' small allocations.
+        if memory == "device":
+            start = driver.get("uint64_t", "cuMemAlloc_v2", size + _PAGE)
+        else:
+            flags = _HOST_PORTABLE | _HOST_DEVICE_MAP
+            start = driver.get("uint64_t", "cuMemHostAlloc", size + _PAGE, flags)
+        address = start + -start % _PAGE
+        self._starts[address] = start
+        return int(address)
+
+    def free(self, address: int, memory: Memory) -> None:
+        # A lost context keeps its memory. The rings report the loss.
+        with suppress(DeviceLost, DriverError), self._gpu.current() as driver:
+            with self._pool_open:
+                if memory == "device" and self._pool:
+                    driver.call("cuMemFreeAsync", address, self._stream)
+                    driver.call("cuStreamSynchronize", self._stream)  # the pool shrinks here
+                    return
+            with self._pause():
+                call = "cuMemFree_v2" if memory == "device" else "cuMemFreeHost"
+                driver.call(call, self._starts.pop(address, address))
+
+    def close(self) -> None:
+        """The context is current. The driver keeps the pool until its last block is freed."""
+        with self._pool_open:
+            if pool := self._pool:
+                self._pool = None
+                self._gpu.driver.call("cuMemPoolDestroy", pool)

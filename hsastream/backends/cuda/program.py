@@ -1,0 +1,172 @@
+"""Loaded modules and their kernels."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
+from enum import IntEnum
+from itertools import count
+from typing import Any
+
+from hsastream.abi.info import ArgInfo, KernelInfo
+from hsastream.abi.packet import Geometry, dispatch_packet
+from hsastream.backends.base import Entry, Program
+from hsastream.backends.cuda import binary
+from hsastream.backends.cuda.driver import Attribute, Driver, DriverError, Gpu, Status
+from hsastream.errors import DeviceLost, LoadError
+
+# Keeps the device idle within a `with` block, or raises `DeviceLost`.
+Pause = Callable[[], AbstractContextManager[object]]
+
+_LIMIT_STACK_SIZE = 0
+_JIT_ERROR_LOG_BUFFER, _JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 5, 6
+_JIT_INPUT_PTX = 1
+
+
+class _Property(IntEnum):
+    MAX_THREADS_PER_BLOCK = 0
+    SHARED_SIZE_BYTES = 1
+    LOCAL_SIZE_BYTES = 3
+    NUM_REGS = 4
+    MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+
+
+class CudaEntry(Entry):
+    def __init__(self, gpu: Gpu, function: Any) -> None:
+        """The context is current, and the device idle."""
+        driver = gpu.driver
+        # Left to the first launch, loading would hold every stream behind the running kernels.
+        driver.call("cuFuncLoad", function)
+        self.function = function
+        self._address = int(driver.ffi.cast("uintptr_t", function))
+        self.info = _describe(gpu, function)
+        shared = gpu.attribute(Attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+        dynamic = shared - self.info.group_segment_fixed_size
+        driver.call(
+            "cuFuncSetAttribute", function, _Property.MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic
+        )
+
+    def plan(self, geometry: Geometry) -> tuple[bytes, bytes]:
+        """Only `native/cuda/submit.c` reads the packet, and it wants what `cuLaunchKernel` does."""
+        size = self.info.kernarg_segment_size
+        packet = dispatch_packet(geometry, geometry.groups, self._address, geometry.shared, size)
+        return packet, bytes(size)
+
+
+class CudaProgram(Program):
+    entries: list[CudaEntry]
+
+    def __init__(self, gpu: Gpu, code: bytes, pause: Pause) -> None:
+        self._gpu, self._pause = gpu, pause
+        kind = binary.identify(code)
+        try:
+            with gpu.current() as driver:
+                image = _assemble(driver, binary.ptx_text(code)) if kind == "ptx" else code
+                with pause():
+                    self._load(driver, image)
+        except DriverError as error:
+            arch = f"sm_{gpu.capability}"
+            raise LoadError(
+                f"expected code that runs on {arch}, but the driver refused this {kind}: {error}\n"
+                f"Build it with -arch={arch}, with a CUDA toolkit no newer than the driver."
+            ) from None
+
+    def _load(self, driver: Driver, image: bytes) -> None:
+        self._module = driver.get("void *", "cuModuleLoadData", image)
+        try:
+            total = driver.get("unsigned", "cuModuleGetFunctionCount", self._module)
+            functions = driver.ffi.new("void *[]", total)
+            if total:
+                driver.call("cuModuleEnumerateFunctions", functions, total, self._module)
+            self.entries = [CudaEntry(self._gpu, function) for function in functions]
+            for entry in self.entries:
+                _reserve_stack(driver, entry.info)
+        except BaseException:
+            driver.call("cuModuleUnload", self._module)
+            raise
+
+    def variable(self, name: str) -> tuple[int, int] | None:
+        if "\0" in name:
+            return None
+        try:
+            with self._gpu.current() as driver:
+                size = driver.ffi.new("size_t *")
+                arguments = (size, self._module, name.encode())
+                return driver.get("uint64_t", "cuModuleGetGlobal_v2", *arguments), size[0]
+        except DriverError as error:
+            if error.status in (Status.NOT_FOUND, Status.INVALID_VALUE):
+                return None
+            raise DeviceLost(str(error)) from None
+
+    def unload(self) -> None:
+        # A lost context keeps its modules. The rings report the loss.
+        with suppress(DeviceLost, DriverError), self._pause(), self._gpu.current() as driver:
+            driver.call("cuModuleUnload", self._module)
+
+
+def _assemble(driver: Driver, ptx: bytes) -> bytes:
+    """A cubin. This can take long, so it is kept apart from loading, which pauses the device."""
+    ffi = driver.ffi
+    log, link = ffi.new("char[16384]"), ffi.new("void **")
+    options = ffi.new("int[]", [_JIT_ERROR_LOG_BUFFER, _JIT_ERROR_LOG_BUFFER_SIZE_BYTES])
+    values = ffi.new("void *[]", [log, ffi.cast("void *", len(log) - 1)])
+    driver.call("cuLinkCreate_v2", len(options), options, values, link)
+    try:
+        source = (_JIT_INPUT_PTX, ptx, len(ptx) + 1, b"kernel.ptx")
+        driver.call("cuLinkAddData_v2", link[0], *source, 0, ffi.NULL, ffi.NULL)
+        cubin, size = ffi.new("void **"), ffi.new("size_t *")
+        driver.call("cuLinkComplete", link[0], cubin, size)
+        return bytes(ffi.buffer(cubin[0], size[0]))
+    except DriverError as error:
+        details = ffi.string(log).decode(errors="replace")
+        raise DriverError(f"{error}\n{details}".strip(), error.status) from None
+    finally:
+        driver.call("cuLinkDestroy", link[0])
+
+
+def _reserve_stack(driver: Driver, info: KernelInfo) -> None:
+    """A launch that has to grow local memory waits for every kernel, holding the driver's lock."""
+    size = info.private_segment_fixed_size
+    if size <= driver.get("size_t", "cuCtxGetLimit", _LIMIT_STACK_SIZE):
+        return
+    try:
+        driver.call("cuCtxSetLimit", _LIMIT_STACK_SIZE, size)
+    except DriverError as error:
+        raise LoadError(
+            f"{info.name} needs {size} bytes of local memory for each thread, which the device "
+            f"cannot reserve: {error}; make its local arrays smaller"
+        ) from None
+
+
+def _describe(gpu: Gpu, function: Any) -> KernelInfo:
+    driver = gpu.driver
+
+    def read(which: _Property) -> int:
+        return int(driver.get("int", "cuFuncGetAttribute", which, function))
+
+    name = driver.ffi.string(driver.get("const char *", "cuFuncGetName", function)).decode()
+    args = tuple(_parameters(driver, function))
+    return KernelInfo(
+        name=name,
+        symbol=name,
+        args=args,
+        kernarg_segment_size=max((arg.offset + arg.size for arg in args), default=0),
+        kernarg_segment_align=16,
+        group_segment_fixed_size=read(_Property.SHARED_SIZE_BYTES),
+        private_segment_fixed_size=read(_Property.LOCAL_SIZE_BYTES),
+        max_flat_workgroup_size=read(_Property.MAX_THREADS_PER_BLOCK),
+        wavefront_size=gpu.attribute(Attribute.WARP_SIZE),
+        vgpr_count=read(_Property.NUM_REGS),
+    )
+
+
+def _parameters(driver: Driver, function: Any) -> Iterator[ArgInfo]:
+    """The driver tells neither which are pointers nor how many there are, but refuses the next."""
+    place = driver.ffi.new("size_t[2]")
+    for index in count():
+        try:
+            driver.call("cuFuncGetParamInfo", function, index, place, place + 1)
+        except DriverError as error:
+            if error.status == Status.INVALID_VALUE:
+                return
+            raise
+        offset, size = place
+        yield ArgInfo(offset=offset, size=size, value_kind="unknown" if size == 8 else "by_value")

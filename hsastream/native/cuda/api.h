@@ -1,0 +1,65 @@
+/* The thread that turns the packets of a device's rings into CUDA driver calls. */
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct hs_cuda_engine hs_cuda_engine;
+typedef struct hs_cuda_lane hs_cuda_lane;
+
+/* Python opens the driver, and fills each field with the function of that name. */
+typedef struct {
+    int (*cuCtxSetCurrent)(void *context);
+    int (*cuThreadExchangeStreamCaptureMode)(int *mode);
+    int (*cuLaunchKernel)(void *function, unsigned groups_x, unsigned groups_y, unsigned groups_z,
+                          unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared,
+                          void *stream, void **parameters, void **extra);
+    int (*cuMemcpyAsync)(uint64_t target, uint64_t source, size_t size, void *stream);
+    int (*cuMemsetD8Async)(uint64_t target, uint8_t value, size_t count, void *stream);
+    int (*cuMemsetD16Async)(uint64_t target, uint16_t value, size_t count, void *stream);
+    int (*cuMemsetD32Async)(uint64_t target, uint32_t value, size_t count, void *stream);
+    int (*cuPointerGetAttribute)(void *value, int attribute, uint64_t address);
+    int (*cuStreamWaitEvent)(void *stream, void *event, unsigned flags);
+    int (*cuEventCreate)(void **event, unsigned flags);
+    int (*cuEventRecord)(void *event, void *stream);
+    int (*cuEventQuery)(void *event);
+    int (*cuEventElapsedTime)(float *milliseconds, void *start, void *end);
+    int (*cuEventDestroy_v2)(void *event);
+} hs_cuda_driver;
+
+typedef struct {
+    hs_cuda_driver driver;
+    void *context;
+    void *repeat[5]; /* the kernels of repeat.py, for words of 1, 2, 4, 8 and 16 bytes */
+    uint32_t repeat_groups;
+    /* A timing event that completed at about `anchor_time`. The engine takes it over. */
+    void *anchor;
+    double anchor_time;
+} hs_cuda_setup;
+
+/* The first driver call that failed. */
+typedef struct {
+    const char *call;
+    int status;
+} hs_cuda_failure;
+
+/* NULL if there is no memory or no thread to be had. */
+hs_cuda_engine *hs_cuda_start(const hs_cuda_setup *setup);
+/* Ends the thread and destroys its events. Nothing is in flight, and the context is current. */
+void hs_cuda_stop(hs_cuda_engine *engine);
+/* In place of hs_cuda_stop, when the thread may be held up in the driver. The engine is leaked. */
+void hs_cuda_abandon(hs_cuda_engine *engine);
+/* After hs_cuda_stop, once nobody uses the engine or its lanes. */
+void hs_cuda_destroy(hs_cuda_engine *engine);
+
+/* Serves the `hs_ring` at this address on a stream. NULL if there is no memory. */
+hs_cuda_lane *hs_cuda_attach(hs_cuda_engine *engine, uint64_t ring, void *stream);
+/* The start and the end of a timed packet that has completed. */
+const double *hs_cuda_times(hs_cuda_lane *lane, uint64_t position);
+/* `call` is NULL while nothing has failed. */
+hs_cuda_failure hs_cuda_failed(hs_cuda_engine *engine);
+
+/* Blocks until nothing is in flight, and keeps it so until hs_cuda_resume. False if the engine has
+ * ended instead. One caller at a time. */
+bool hs_cuda_pause(hs_cuda_engine *engine);
+void hs_cuda_resume(hs_cuda_engine *engine);

@@ -1,0 +1,277 @@
+/* The thread's life: when it submits, polls, spins, sleeps and pauses. */
+#include "engine.h"
+#include <limits.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/prctl.h>
+
+enum { CAPTURE_MODE_RELAXED = 2 }; /* from cuda.h */
+
+enum {
+    TURN = 16,       /* packets that one lane submits before the next has its turn */
+    POLL_EVERY = 64, /* packets between the polls of a busy lane that nobody awaits */
+    SPIN_NS = 200000,
+    NAP_DIVISOR = 16, /* a nap lengthens a wait by at most this part of it */
+    LONGEST_NAP_NS = 2000000,
+    TIMER_SLACK_NS = 1000,
+    FIRST_PATIENCE_NS = 5000000,
+};
+
+static hs_cuda_lane *first_lane(hs_cuda_engine *engine) { return atomic_load(&engine->lanes); }
+
+/* Follows a sequentially consistent store of the news, which `nap` looks for after it has set
+ * `asleep`: one of the two sees the other. */
+static void wake(hs_cuda_engine *engine) {
+    if (atomic_load(&engine->asleep) && atomic_exchange(&engine->asleep, 0))
+        hs_futex_wake(&engine->asleep, 1);
+}
+
+static void rouse(hs_cuda_engine *engine) {
+    atomic_store(&engine->roused, true);
+    wake(engine);
+}
+
+static void publish(hs_ring *ring, uint64_t first, uint64_t last) {
+    (void)first;
+    hs_cuda_lane *lane = ring->consumer;
+    atomic_store(&lane->published, last);
+    wake(lane->engine);
+}
+
+static void watch(hs_ring *ring) { rouse(((hs_cuda_lane *)ring->consumer)->engine); }
+
+static bool ended(hs_cuda_engine *engine) { return atomic_load(&engine->state) == HS_ENDED; }
+
+static void end(hs_cuda_engine *engine) {
+    atomic_store(&engine->state, HS_ENDED);
+    hs_futex_wake(&engine->state, INT_MAX);
+    rouse(engine);
+}
+
+static bool change_state(hs_cuda_engine *engine, uint32_t from, uint32_t to) {
+    return atomic_compare_exchange_strong(&engine->state, &from, to);
+}
+
+bool hs_cuda_check(hs_cuda_engine *engine, const char *call, int status) {
+    if (!status) return true;
+    pthread_mutex_lock(&engine->lock);
+    if (!engine->failure.call) engine->failure = (hs_cuda_failure){call, status};
+    pthread_mutex_unlock(&engine->lock);
+    end(engine);
+    return false;
+}
+
+void hs_cuda_notify(hs_cuda_lane *lane) {
+    hs_cuda_engine *engine = lane->engine;
+    if (atomic_load(&lane->ring->wake_at) > lane->completed) return;
+    pthread_mutex_lock(&engine->lock);
+    if (!engine->abandoned) hs_ring_notify(lane->ring, lane->completed);
+    pthread_mutex_unlock(&engine->lock);
+    engine->active_at = hs_nanoseconds(); /* whoever wakes is likely to launch */
+}
+
+static bool in_flight(hs_cuda_engine *engine) {
+    for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
+        if (lane->completed < lane->submitted) return true;
+    return false;
+}
+
+/* Whether to submit nothing for now, so that a pause can begin. Work that outlasts our patience may
+ * depend on packets yet to come. So the lanes go on until it has finished, and then we try again
+ * with twice the patience. */
+static bool holding(hs_cuda_engine *engine) {
+    uint32_t state = atomic_load(&engine->state);
+    if (state != HS_PAUSING) return state != HS_RUNNING;
+    if (!in_flight(engine)) {
+        engine->hold_until = 0;
+        engine->patience = FIRST_PATIENCE_NS;
+        if (change_state(engine, HS_PAUSING, HS_PAUSED)) hs_futex_wake(&engine->state, 1);
+        return true;
+    }
+    for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
+        if (lane->completed < lane->straggler) return false;
+    uint64_t now = hs_nanoseconds();
+    if (!engine->hold_until) engine->hold_until = now + engine->patience;
+    if (now < engine->hold_until) return true;
+    for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
+        lane->straggler = lane->submitted;
+    engine->hold_until = 0;
+    engine->patience *= 2;
+    return false;
+}
+
+/* Gives a lane its turn. Returns whether a packet was submitted or completed. */
+static bool serve(hs_cuda_lane *lane, bool hold) {
+    uint64_t submitted = lane->submitted, completed = lane->completed;
+    uint64_t published = atomic_load(&lane->published);
+    if (published != lane->seen) {
+        lane->seen = published;
+        lane->engine->active_at = hs_nanoseconds();
+    }
+    for (int turn = 0; turn < TURN && !hold && lane->submitted < published; turn++)
+        if (ended(lane->engine) || !hs_cuda_submit(lane)) break;
+    if (lane->completed == lane->submitted) return false;
+    /* A query costs a good part of a launch. */
+    if (lane->submitted == submitted || lane->submitted - lane->polled >= POLL_EVERY ||
+        atomic_load(&lane->ring->wake_at) <= lane->polled)
+        hs_cuda_poll(lane);
+    return lane->submitted != submitted || lane->completed != completed;
+}
+
+static bool has_news(hs_cuda_engine *engine) {
+    for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
+        if (atomic_load(&lane->published) != lane->seen) return true;
+    return atomic_load(&engine->roused);
+}
+
+static void nap(hs_cuda_engine *engine, const struct timespec *timeout) {
+    atomic_store(&engine->asleep, 1);
+    if (!has_news(engine)) hs_futex_wait(&engine->asleep, 1, timeout);
+    atomic_store(&engine->asleep, 0);
+}
+
+/* Nothing moved in the last pass. The driver cannot interrupt us for an event that was recorded
+ * cheaply, so work in flight is polled, ever more rarely. */
+static void rest(hs_cuda_engine *engine) {
+    uint64_t quiet = hs_nanoseconds() - engine->active_at;
+    bool polling = in_flight(engine);
+    if (quiet < SPIN_NS) {
+        for (int look = 0; look < (polling ? 1 : 256); look++) {
+            if (has_news(engine)) return;
+            hs_pause();
+        }
+        if (!polling || quiet > SPIN_NS / 8) sched_yield(); /* the event loop may need this core */
+        return;
+    }
+    uint64_t length = quiet / NAP_DIVISOR;
+    struct timespec timeout = {.tv_nsec = length < LONGEST_NAP_NS ? length : LONGEST_NAP_NS};
+    nap(engine, polling ? &timeout : NULL);
+}
+
+static void halt_rings(hs_cuda_engine *engine) {
+    pthread_mutex_lock(&engine->lock);
+    if (engine->failure.call && !engine->abandoned)
+        for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
+            hs_ring_halt(lane->ring);
+    pthread_mutex_unlock(&engine->lock);
+}
+
+static void *run(void *argument) {
+    hs_cuda_engine *engine = argument;
+    prctl(PR_SET_NAME, "hsastream-cuda");
+    prctl(PR_SET_TIMERSLACK, TIMER_SLACK_NS);
+    /* Or else our queries would break a graph that another library is capturing. */
+    int mode = CAPTURE_MODE_RELAXED;
+    if (HS_CALL(engine, cuCtxSetCurrent, engine->setup.context))
+        HS_CALL(engine, cuThreadExchangeStreamCaptureMode, &mode);
+    for (;;) {
+        if (atomic_load(&engine->roused) && atomic_exchange(&engine->roused, false))
+            engine->active_at = hs_nanoseconds();
+        if (ended(engine)) break;
+        bool hold = holding(engine), moved = false;
+        for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
+            moved |= serve(lane, hold);
+        if (!moved) rest(engine);
+    }
+    halt_rings(engine);
+    return NULL;
+}
+
+hs_cuda_engine *hs_cuda_start(const hs_cuda_setup *setup) {
+    hs_cuda_engine *engine = aligned_alloc(_Alignof(hs_cuda_engine), sizeof *engine);
+    if (!engine) return NULL;
+    *engine = (hs_cuda_engine){
+        .setup = *setup, .lock = PTHREAD_MUTEX_INITIALIZER, .patience = FIRST_PATIENCE_NS};
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(&engine->thread, NULL, run, engine);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (!error) return engine;
+    free(engine);
+    return NULL;
+}
+
+static void destroy_event(hs_cuda_engine *engine, void *event) {
+    if (event) HS_CALL(engine, cuEventDestroy_v2, event);
+}
+
+void hs_cuda_stop(hs_cuda_engine *engine) {
+    end(engine);
+    pthread_join(engine->thread, NULL);
+    destroy_event(engine, engine->setup.anchor);
+    for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next) {
+        for (hs_flight *flight = lane->flights; flight < lane->flights + HS_WINDOW; flight++) {
+            destroy_event(engine, flight->done);
+            destroy_event(engine, flight->start);
+            destroy_event(engine, flight->end);
+        }
+    }
+}
+
+void hs_cuda_abandon(hs_cuda_engine *engine) {
+    pthread_mutex_lock(&engine->lock);
+    engine->abandoned = true;
+    pthread_mutex_unlock(&engine->lock);
+    end(engine);
+    /* A thread that is still in the driver could meet its teardown when the process exits. */
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    uint64_t nanoseconds = deadline.tv_nsec + 100000000;
+    deadline.tv_sec += nanoseconds / 1000000000;
+    deadline.tv_nsec = nanoseconds % 1000000000;
+    if (pthread_timedjoin_np(engine->thread, NULL, &deadline)) pthread_detach(engine->thread);
+}
+
+void hs_cuda_destroy(hs_cuda_engine *engine) {
+    for (hs_cuda_lane *lane = first_lane(engine), *next; lane; lane = next) {
+        next = lane->next;
+        free(lane);
+    }
+    free(engine);
+}
+
+hs_cuda_lane *hs_cuda_attach(hs_cuda_engine *engine, uint64_t address, void *stream) {
+    hs_ring *ring = (hs_ring *)address;
+    size_t size = sizeof(hs_cuda_lane) + ring->capacity * sizeof(double[2]);
+    hs_cuda_lane *lane = aligned_alloc(64, (size + 63) & -(size_t)64);
+    if (!lane) return NULL;
+    *lane = (hs_cuda_lane){
+        .engine = engine, .ring = ring, .stream = stream, .times = (void *)(lane + 1)};
+    ring->consumer = lane;
+    ring->publish = publish;
+    ring->watch = watch;
+    ring->counter = &lane->counter;
+    ring->origin = 0;
+    ring->step = 1;
+    pthread_mutex_lock(&engine->lock);
+    lane->next = atomic_load(&engine->lanes);
+    atomic_store(&engine->lanes, lane);
+    if (engine->failure.call) hs_ring_halt(ring);
+    pthread_mutex_unlock(&engine->lock);
+    return lane;
+}
+
+const double *hs_cuda_times(hs_cuda_lane *lane, uint64_t position) {
+    return lane->times[hs_ring_slot(lane->ring, position) - lane->ring->packets];
+}
+
+hs_cuda_failure hs_cuda_failed(hs_cuda_engine *engine) {
+    pthread_mutex_lock(&engine->lock);
+    hs_cuda_failure failure = engine->failure;
+    pthread_mutex_unlock(&engine->lock);
+    return failure;
+}
+
+bool hs_cuda_pause(hs_cuda_engine *engine) {
+    if (!change_state(engine, HS_RUNNING, HS_PAUSING)) return false;
+    rouse(engine);
+    while (atomic_load(&engine->state) == HS_PAUSING)
+        hs_futex_wait(&engine->state, HS_PAUSING, NULL);
+    return !ended(engine);
+}
+
+void hs_cuda_resume(hs_cuda_engine *engine) {
+    if (change_state(engine, HS_PAUSED, HS_RUNNING)) rouse(engine);
+}

@@ -1,0 +1,70 @@
+/* Finds which packets have completed, and when the timed ones ran. */
+#include "engine.h"
+
+enum { ERROR_NOT_READY = 600 }; /* from cuda.h */
+
+/* The driver gives intervals as floats, which keep a tenth of a microsecond up to here. */
+#define ANCHOR_LIFE_MS 1000.0f
+
+static bool finished(hs_cuda_lane *lane, uint64_t position) {
+    int status = lane->engine->setup.driver.cuEventQuery(hs_lane_flight(lane, position)->last);
+    return status != ERROR_NOT_READY && hs_cuda_check(lane->engine, "cuEventQuery", status);
+}
+
+static bool measure(hs_cuda_engine *engine, hs_flight *flight, double times[2]) {
+    hs_cuda_setup *setup = &engine->setup;
+    float since_anchor, duration;
+    if (!HS_CALL(engine, cuEventElapsedTime, &since_anchor, setup->anchor, flight->start) ||
+        !HS_CALL(engine, cuEventElapsedTime, &duration, flight->start, flight->end))
+        return false;
+    /* The two clocks drift, but a packet runs after it is submitted and before it is seen done. */
+    double estimate = setup->anchor_time + since_anchor * 1e-3, start = estimate;
+    double latest = hs_nanoseconds() * 1e-9 - duration * 1e-3;
+    if (start < flight->submitted_at) start = flight->submitted_at;
+    if (start > latest) start = latest;
+    setup->anchor_time += start - estimate;
+    if (since_anchor > ANCHOR_LIFE_MS) {
+        void *spare = setup->anchor;
+        setup->anchor = flight->start;
+        setup->anchor_time = start;
+        flight->start = spare;
+    }
+    times[0] = start;
+    times[1] = start + duration * 1e-3;
+    return true;
+}
+
+/* What a wait waited for is retired before it, so that the host sees the device's order. Waits form
+ * no cycle, so this goes at most once through each lane. */
+static void retire(hs_cuda_lane *lane, uint64_t last) {
+    if (lane->completed >= last) return;
+    while (lane->completed < last) {
+        uint64_t position = lane->completed + 1;
+        const hs_packet *packet = hs_ring_slot(lane->ring, position);
+        hs_flight *flight = hs_lane_flight(lane, position);
+        if (hs_is_wait(packet)) retire(packet->wait.ring->consumer, packet->wait.position);
+        if (packet->flags & HS_TIMED &&
+            !measure(lane->engine, flight, lane->times[packet - lane->ring->packets]))
+            break;
+        lane->cost -= flight->cost;
+        lane->completed = position;
+        atomic_store_explicit(&lane->counter, position, memory_order_release);
+    }
+    atomic_thread_fence(memory_order_seq_cst); /* see hs_ring_completed */
+    hs_cuda_notify(lane);
+}
+
+void hs_cuda_poll(hs_cuda_lane *lane) {
+    lane->polled = lane->submitted;
+    /* The oldest comes first, so that a long kernel costs one query. Then bisect. */
+    uint64_t done = lane->completed + 1, beyond = lane->submitted + 1;
+    if (done == beyond || !finished(lane, done)) return;
+    while (beyond - done > 1) {
+        uint64_t middle = done + (beyond - done) / 2;
+        if (finished(lane, middle))
+            done = middle;
+        else
+            beyond = middle;
+    }
+    retire(lane, done);
+}

@@ -1,0 +1,127 @@
+/* Turns one packet into driver calls, none of which waits for the device. */
+#include "engine.h"
+#include <string.h>
+
+/* From cuda.h. */
+#define LAUNCH_PARAM_BUFFER_POINTER ((void *)1)
+#define LAUNCH_PARAM_BUFFER_SIZE ((void *)2)
+enum { EVENT_TIMING = 0, EVENT_DISABLE_TIMING = 2, ATTRIBUTE_MEMORY_TYPE = 2, MEMORYTYPE_HOST = 1 };
+
+enum { REPEAT_BLOCK = 256, WIDEST_WORD = 16 };
+
+/* Our plans count groups in `grid_size`, and put the size of the arguments where AQL has that of
+ * the private segment. */
+static uint32_t argument_bytes(const hs_packet *packet) { return packet->private_segment_size; }
+
+static bool dispatch(hs_cuda_lane *lane, const hs_packet *packet) {
+    size_t size = argument_bytes(packet);
+    void *extra[] = {LAUNCH_PARAM_BUFFER_POINTER, packet->kernarg, LAUNCH_PARAM_BUFFER_SIZE, &size,
+                     NULL};
+    const uint32_t *groups = packet->grid_size;
+    const uint16_t *block = packet->group_size;
+    return HS_CALL(lane->engine, cuLaunchKernel, (void *)packet->kernel_object, groups[0],
+                   groups[1], groups[2], block[0], block[1], block[2], packet->group_segment_size,
+                   lane->stream, NULL, size ? extra : NULL);
+}
+
+/* Covers `size` bytes of the target with the first `period` bytes of the source. */
+static bool repeat(hs_cuda_lane *lane, uint64_t target, uint64_t size, uint64_t source,
+                   uint64_t period) {
+    const hs_cuda_setup *setup = &lane->engine->setup;
+    int shift = __builtin_ctzll(target | source | period | WIDEST_WORD);
+    uint64_t words = size >> shift, period_words = period >> shift;
+    uint64_t groups = (words + REPEAT_BLOCK - 1) / REPEAT_BLOCK;
+    if (groups > setup->repeat_groups) groups = setup->repeat_groups;
+    void *parameters[] = {&target, &words, &source, &period_words};
+    return HS_CALL(lane->engine, cuLaunchKernel, setup->repeat[shift], groups, 1, 1, REPEAT_BLOCK,
+                   1, 1, 0, lane->stream, parameters, NULL);
+}
+
+static bool on_host(hs_cuda_engine *engine, uint64_t address) {
+    unsigned type = 0;
+    return HS_CALL(engine, cuPointerGetAttribute, &type, ATTRIBUTE_MEMORY_TYPE, address) &&
+           type == MEMORYTYPE_HOST;
+}
+
+static bool copy(hs_cuda_lane *lane, uint64_t target, uint64_t source, uint64_t size) {
+    /* Between two host ranges, the driver waits for the stream and copies on this thread. */
+    if (on_host(lane->engine, target) && on_host(lane->engine, source))
+        return repeat(lane, target, size, source, size);
+    return HS_CALL(lane->engine, cuMemcpyAsync, target, source, size, lane->stream);
+}
+
+static bool fill(hs_cuda_lane *lane, uint64_t target, uint64_t size, const char *pattern,
+                 uint32_t period) {
+    /* Zeros of any type, for one, are a pattern of one byte. */
+    if (!memcmp(pattern, pattern + 1, period - 1))
+        return HS_CALL(lane->engine, cuMemsetD8Async, target, *pattern, size, lane->stream);
+    if (period == 2 && target % 2 == 0) {
+        uint16_t value;
+        memcpy(&value, pattern, sizeof value);
+        return HS_CALL(lane->engine, cuMemsetD16Async, target, value, size / 2, lane->stream);
+    }
+    if (period == 4 && target % 4 == 0) {
+        uint32_t value;
+        memcpy(&value, pattern, sizeof value);
+        return HS_CALL(lane->engine, cuMemsetD32Async, target, value, size / 4, lane->stream);
+    }
+    return repeat(lane, target, size, (uint64_t)pattern, period);
+}
+
+static bool wait_for(hs_cuda_lane *lane, hs_cuda_lane *other, uint64_t position) {
+    if (other->completed >= position) return true;
+    void *event = hs_lane_flight(other, position)->last;
+    return HS_CALL(lane->engine, cuStreamWaitEvent, lane->stream, event, 0);
+}
+
+static bool run(hs_cuda_lane *lane, const hs_packet *packet) {
+    if (HS_TYPE(packet->header) == HS_PACKET_DISPATCH) return dispatch(lane, packet);
+    if (HS_TYPE(packet->header) == HS_PACKET_BARRIER_AND) return true;
+    if (packet->setup == HS_COPY)
+        return copy(lane, packet->copy.target, packet->copy.source, packet->copy.size);
+    if (packet->setup == HS_FILL)
+        return fill(lane, packet->fill.target, packet->fill.size, packet->fill.pattern,
+                    packet->grid_size[0]);
+    return wait_for(lane, packet->wait.ring->consumer, packet->wait.position);
+}
+
+static bool record(hs_cuda_lane *lane, void **event, unsigned flags) {
+    if (!*event && !HS_CALL(lane->engine, cuEventCreate, event, flags)) return false;
+    return HS_CALL(lane->engine, cuEventRecord, *event, lane->stream);
+}
+
+/* Roughly how much of the driver's queue the packet takes. Arguments travel in that queue. */
+static uint32_t cost_of(const hs_packet *packet) {
+    uint32_t events = packet->flags & HS_TIMED ? 2 : 0;
+    if (HS_TYPE(packet->header) != HS_PACKET_DISPATCH) return events + 2;
+    return events + 1 + argument_bytes(packet) / 2048;
+}
+
+/* A wait goes to the driver after what it waits for. Then it cannot be ahead of that work in a
+ * hardware queue that the two streams share. */
+static bool premature(const hs_packet *packet) {
+    if (!hs_is_wait(packet)) return false;
+    const hs_cuda_lane *other = packet->wait.ring->consumer;
+    return other->submitted < packet->wait.position;
+}
+
+bool hs_cuda_submit(hs_cuda_lane *lane) {
+    const hs_packet *packet = hs_ring_slot(lane->ring, lane->submitted + 1);
+    uint32_t cost = cost_of(packet);
+    if (lane->cost + cost > HS_WINDOW || premature(packet)) return false;
+    hs_flight *flight = hs_lane_flight(lane, lane->submitted + 1);
+    if (packet->flags & HS_TIMED) {
+        flight->submitted_at = hs_nanoseconds() * 1e-9;
+        if (!record(lane, &flight->start, EVENT_TIMING) || !run(lane, packet) ||
+            !record(lane, &flight->end, EVENT_TIMING))
+            return false;
+        flight->last = flight->end;
+    } else {
+        if (!run(lane, packet) || !record(lane, &flight->done, EVENT_DISABLE_TIMING)) return false;
+        flight->last = flight->done;
+    }
+    flight->cost = cost;
+    lane->cost += cost;
+    lane->submitted++;
+    return true;
+}

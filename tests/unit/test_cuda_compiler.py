@@ -1,0 +1,123 @@
+"""NVRTC needs no GPU, so these run wherever it is installed."""
+
+import pytest
+
+from hsastream.abi.probe import read_probe
+from hsastream.backends.cuda import binary, repeat
+from hsastream.backends.cuda.compiler import NvrtcCompiler
+from hsastream.backends.cuda.toolkit import find_toolkit
+from hsastream.errors import CompileError, LoadError
+
+DRIVER = 13000
+KERNELS = """
+__device__ __noinline__ int helper(int x) { return x + 1; }
+extern "C" __global__ void plain(float a, const float* x, int* y) { *y = helper(a * *x); }
+extern "C" __global__ void bare() {}
+template <class T> __global__ void typed(T* x) { *x = 1; }
+template __global__ void typed<double>(double*);
+"""
+NAMES = {"plain", "bare", "_Z5typedIdEvPT_"}
+
+
+@pytest.fixture(scope="module")
+def toolkit():
+    try:
+        return find_toolkit(DRIVER)
+    except CompileError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def compiler(toolkit):
+    return NvrtcCompiler(90, DRIVER)
+
+
+@pytest.mark.parametrize("which", [min, max])
+def test_every_kernel_is_found_and_probed(toolkit, which):
+    image = NvrtcCompiler(which(toolkit.capabilities), DRIVER).compile(KERNELS, ["-O3"])
+    assert binary.identify(image.code) == "cubin"
+    assert set(image.probes) == NAMES
+    assert len(read_probe(image.probes["plain"])) == 3
+
+
+def test_a_gpu_newer_than_nvrtc_gets_ptx(toolkit):
+    image = NvrtcCompiler(990, DRIVER).compile(KERNELS, [])
+    assert binary.identify(image.code) == "ptx"
+    assert set(image.probes) == NAMES
+
+
+def test_a_gpu_older_than_nvrtc_is_refused(toolkit):
+    with pytest.raises(CompileError, match="this GPU is sm_20"):
+        NvrtcCompiler(20, DRIVER).compile(KERNELS, [])
+
+
+def test_an_error_has_the_users_line(compiler):
+    with pytest.raises(CompileError, match=r"kernel.hip\(2\).*missing"):
+        compiler.compile("__global__ void k() {\n missing(); }", [])
+
+
+def test_options_that_make_no_machine_code_are_refused(compiler):
+    with pytest.raises(CompileError, match="real architecture"):
+        compiler.compile(KERNELS, ["-arch=compute_90"])
+
+
+def test_hip_source_and_c_headers(compiler):
+    source = """
+    #include <hip/hip_runtime.h>
+    #include <cuda_runtime.h>
+    #include <cassert>
+    #include <cfloat>
+    #include <cmath>
+    #include <cstdint>
+    #include <cstdio>
+    extern "C" __global__ void k(std::uint64_t* out, float* x, std::size_t n) {
+        assert(n < INT32_MAX && out != NULL);
+        *out = __ballot(*x > FLT_MIN) + __any(n) + __all(n);
+        *x = __shfl(*x, 0) + __shfl_up(*x, 1) + __shfl_down(*x, 1, 16) + __shfl_xor(*x, 1);
+        printf("%f", std::sqrt(*x) + INFINITY);
+    }"""
+    assert set(compiler.compile(source, []).probes) == {"k"}
+
+
+@pytest.mark.parametrize(
+    ("header", "needs", "statement"),
+    [
+        ("hip/hip_fp16.h", "cuda_fp16.h", "*x = __half2float(__float2half(*x))"),
+        ("cuda_bf16.h", "cuda_bf16.h", "*x = __bfloat162float(__float2bfloat16(*x))"),
+        ("limits", "cuda/std/limits", "*x = std::numeric_limits<float>::max()"),
+        ("type_traits", "cuda/std/type_traits", "*x = std::is_same_v<int, int32_t>"),
+        ("cuda/atomic", "cuda/atomic", "cuda::atomic_ref<float>(*x) += 1"),
+        ("cooperative_groups.h", "cuda/atomic", "cooperative_groups::this_thread_block().sync()"),
+    ],
+)
+def test_toolkit_headers(compiler, toolkit, header, needs, statement):
+    if not any((folder / needs).exists() for folder in toolkit.includes):
+        pytest.skip(f"no CUDA toolkit here has {needs}")
+    source = f'#include <{header}>\nextern "C" __global__ void k(float* x) {{ {statement}; }}'
+    assert "k" in compiler.compile(source, []).probes
+
+
+def test_a_cut_cubin_never_reaches_the_driver(compiler):
+    code = compiler.compile(KERNELS, []).code
+    for size in (*range(0, len(code), 257), len(code) - 1):
+        with pytest.raises(LoadError):
+            binary.identify(code[:size])
+
+
+@pytest.mark.parametrize(
+    ("code", "given"),
+    [
+        (b"\x7fELF\2\1\1" + bytes(11) + b"\xe0\0\1" + bytes(43), "AMDGPU code object"),
+        (b"__CLANG_OFFLOAD_BUNDLE__" + bytes(8), "AMDGPU"),
+        (b"\x50\xed\x55\xba\1\0\x10\0\xff" + bytes(7), "fatbin cut to 16 of its 271"),
+        (b"__global__ void k() {}", "start with b'__global'"),
+    ],
+)
+def test_other_files_are_named(code, given):
+    with pytest.raises(LoadError, match=given):
+        binary.identify(code)
+
+
+def test_ptx_may_have_a_bom_and_crlf():
+    code = b"\xef\xbb\xbf" + repeat.PTX.replace("\n", "\r\n").encode()
+    assert tuple(binary.kernel_names(code)) == repeat.NAMES
