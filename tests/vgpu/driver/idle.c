@@ -4,7 +4,6 @@
  * that began last polls for everybody and the others sleep: it is the likeliest to be wanted next.
  * The pause between polls grows with the time since any wait began or ended. */
 #include "driver.h"
-#include <sched.h>
 #include <time.h>
 
 #define SPIN_TIME (30 * MICROSECOND)
@@ -74,7 +73,7 @@ bool idle_until(condition *ready, void *argument, const bool *stop) {
             sleep_until(ready, argument, stop);
             break;
         }
-        sched_yield();
+        __builtin_ia32_pause(); /* a yield would give a spinning host a whole time slice */
     }
     return !LOAD(stop);
 }

@@ -3,7 +3,6 @@
  * Waves take turns. A group normally runs to its end alone; while one sleeps or outlasts its turn,
  * more are started, up to what the device could hold, in case it is waiting for them. */
 #include "wave.h"
-#include <sched.h>
 #include <time.h>
 
 #define RESIDENT_WAVES 128 /* as in topology.py: 16 SIMDs of 8 waves */
@@ -203,7 +202,6 @@ static enum outcome run_group(struct run *run, struct group *group, struct round
 static void rest(struct run *run, struct round round) {
     if (round.progressed || round.preempted) {
         run->idle_since = 0;
-        if (round.slept || round.preempted) sched_yield();
     } else if (round.polled) {
         u64 time = now();
         if (!run->idle_since) run->idle_since = time;

@@ -52,6 +52,29 @@ static inline u16 bf16_bits(float value) {
     return isnan(value) ? 0x7fc0 : (bits + 0x7fff + BIT(bits, 16)) >> 16;
 }
 
+/* The 8-bit floats of gfx942 have no infinity, and their one NaN is where -0 would be. */
+enum { FP8_FRACTION = 3, BF8_FRACTION = 2, F8_NAN = 0x80 };
+
+static inline int f8_least_exponent(int fraction_bits) { return 1 - (64 >> fraction_bits); }
+
+static inline double f8_value(u8 bits, int fraction_bits) {
+    if (bits == F8_NAN) return NAN;
+    int exponent = BITS(bits, 0, 7) >> fraction_bits;
+    u32 digits = BITS(bits, 0, fraction_bits) | (exponent > 0) << fraction_bits;
+    double size =
+        ldexp(digits, MAX(exponent - 1, 0) + f8_least_exponent(fraction_bits) - fraction_bits);
+    return BIT(bits, 7) ? -size : size;
+}
+
+static inline u8 f8_bits(double value, int fraction_bits) {
+    if (!isfinite(value)) return F8_NAN;
+    int least = f8_least_exponent(fraction_bits), exponent = MAX(ilogb(value), least);
+    u32 size = ((exponent - least) << fraction_bits) +
+               (u32)rint(ldexp(fabs(value), fraction_bits - exponent));
+    if (size >= F8_NAN) return F8_NAN;
+    return size && value < 0 ? size | 0x80 : size;
+}
+
 /* These two give -1 when no bit is set. */
 static inline i32 leading_zeros(u64 value, u32 bits) {
     return value ? __builtin_clzll(value << (64 - bits)) : -1;

@@ -249,6 +249,17 @@ static u32 insert_byte(u32 word, u32 index, u8 byte) {
     return (word & ~(0xffu << 8 * index)) | (u32)byte << 8 * index;
 }
 
+static u64 unpack_f8(u16 bytes, int fraction_bits) {
+    return f32_bits(f8_value(bytes, fraction_bits)) |
+           (u64)f32_bits(f8_value(bytes >> 8, fraction_bits)) << 32;
+}
+
+OPERATION(from_fp8, f, f8_value(a.u, FP8_FRACTION))
+OPERATION(from_bf8, f, f8_value(a.u, BF8_FRACTION))
+OPERATION(unpack_fp8, u, unpack_f8(a.u, FP8_FRACTION))
+OPERATION(unpack_bf8, u, unpack_f8(a.u, BF8_FRACTION))
+OPERATION(pack_fp8, u, f8_bits(a.f, FP8_FRACTION) | f8_bits(b.f, FP8_FRACTION) << 8)
+OPERATION(pack_bf8, u, f8_bits(a.f, BF8_FRACTION) | f8_bits(b.f, BF8_FRACTION) << 8)
 OPERATION(from_integer, f, a.i)
 OPERATION(from_byte0, f, BITS(a.u, 0, 8))
 OPERATION(from_byte1, f, BITS(a.u, 8, 8))

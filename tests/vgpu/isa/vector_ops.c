@@ -6,10 +6,10 @@
     [opcode] = {compute, result, UNPACK sources, flags}
 
 /* A run of v_cmp opcodes, one for each relation. The v_cmpx forms lie `distance` further on. */
+#define SPAN(first, count, ...) [(first)...(first) + (count) - 1] = {__VA_ARGS__}
 #define COMPARISONS(first, count, distance, compute, a, b)                                         \
-    [(first)...(first) + (count) - 1] = {compute, LANE_BIT, {a, b}, 0},                            \
-                                   [(first) + (distance)...(first) + (distance) + (count) -        \
-                                       1] = {compute, LANE_BIT, {a, b}, WRITES_EXEC}
+    SPAN(first, count, compute, LANE_BIT, {a, b}, 0),                                              \
+        SPAN(first + distance, count, compute, LANE_BIT, {a, b}, WRITES_EXEC)
 
 static const struct operation operations[VECTOR_OPCODES] = {
     COMPARISONS(16, 1, 1, class32, U32, U32),
@@ -162,6 +162,10 @@ static const struct operation operations[VECTOR_OPCODES] = {
     OP(VOP1 + 77, v_cvt_norm_i16_f16, snorm, I16, (F16), 0),
     OP(VOP1 + 78, v_cvt_norm_u16_f16, unorm, U16, (F16), 0),
     OP(VOP1 + 79, v_sat_pk_u8_i16, sat_pk_u8, U32, (U32), 0),
+    OP(VOP1 + 84, v_cvt_f32_fp8, from_fp8, F32, (U32), 0),
+    OP(VOP1 + 85, v_cvt_f32_bf8, from_bf8, F32, (U32), 0),
+    OP(VOP1 + 86, v_cvt_pk_f32_fp8, unpack_fp8, U64, (U32), 0),
+    OP(VOP1 + 87, v_cvt_pk_f32_bf8, unpack_bf8, U64, (U32), 0),
 
     OP(448, v_mad_legacy_f32, f_mad_legacy, F32, (F32, F32, F32), 0),
     OP(449, v_mad_f32, f_mad32, F32, (F32, F32, F32), 0),
@@ -259,6 +263,8 @@ static const struct operation operations[VECTOR_OPCODES] = {
     OP(671, v_sub_i16, sub, I16, (I16, I16), KEEPS_HALF),
     OP(672, v_pack_b32_f16, pack_halves, U32, (F16, F16), 0),
     OP(673, v_mul_legacy_f32, f_mul_legacy, F32, (F32, F32), 0),
+    OP(674, v_cvt_pk_fp8_f32, pack_fp8, U16, (F32, F32), KEEPS_HALF),
+    OP(675, v_cvt_pk_bf8_f32, pack_bf8, U16, (F32, F32), KEEPS_HALF),
 
     OP(VOP3P + 0, v_pk_mad_i16, mad, I16, (I16, I16, I16), PACKED),
     OP(VOP3P + 1, v_pk_mul_lo_u16, mul, U16, (U16, U16), PACKED),

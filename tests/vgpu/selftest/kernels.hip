@@ -73,6 +73,16 @@ KERNEL buffer_range(int *out, int *in) {
     __builtin_amdgcn_raw_buffer_store_b32(x + 1, to, 4 * INDEX, 0, 0);
 }
 
+#ifdef __gfx942__
+KERNEL tiny_floats(float (*out)[256], const float *in) {
+    float x = in[INDEX];
+    int fp8 = __builtin_amdgcn_cvt_pk_fp8_f32(0, x, 0, true);
+    int bf8 = __builtin_amdgcn_cvt_pk_bf8_f32(0, x, 0, false);
+    out[0][INDEX] = __builtin_amdgcn_cvt_f32_fp8(fp8, 3);
+    out[1][INDEX] = __builtin_amdgcn_cvt_pk_f32_bf8(bf8, false)[1];
+}
+#endif
+
 // Every wave spins, with no s_sleep, until the last wave of the last group has run.
 KERNEL wait_for_last(volatile int *flag) {
     if (INDEX == gridDim.x * blockDim.x - 1) *flag = 1;

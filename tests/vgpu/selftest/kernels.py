@@ -1,5 +1,6 @@
 """Checks kernels' results against NumPy. The arguments are compiler options."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -136,6 +137,14 @@ def check_memory(module: hip.Module, x: np.ndarray) -> None:
         assert_array_equal(out, expected, name)
 
 
+def check_tiny_floats(module: hip.Module) -> None:
+    out, x = np.zeros((2, N), "f4"), np.geomspace(1e-4, 240, N, dtype="f4")
+    module.run("tiny_floats", 1, N, out, x)
+    for row, (fraction_bits, least_exponent) in zip(out, [(3, -7), (2, -15)], strict=True):
+        step = 2 ** (np.maximum(np.floor(np.log2(x)), least_exponent) - fraction_bits)
+        assert_array_equal(row, np.rint(x / step) * step)
+
+
 def main() -> None:
     source = Path(__file__).with_suffix(".hip").read_text() + "".join(map(arithmetic_source, TYPES))
     module = hip.Module(hip.build(source, *sys.argv[1:]))
@@ -143,6 +152,8 @@ def main() -> None:
         check_arithmetic(module, name)
     for check in check_shuffles, check_atomics, check_memory:
         check(module, random_operands("int32")[0])
+    if os.environ["VGPU_ARCH"] == "gfx942":
+        check_tiny_floats(module)
     module.run("wait_for_last", 3, 128, np.zeros(1, "i4"))
     module.launch("greet", 1, 2)
     hip.call("hipDeviceSynchronize")
