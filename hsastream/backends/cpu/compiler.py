@@ -6,6 +6,7 @@ A quick first pass surveys the kernels. The second adds a table that describes a
 import hashlib
 import os
 import platform
+import re
 import shlex
 import subprocess
 import tempfile
@@ -37,6 +38,7 @@ _GCC_FLAGS = (
     "-fno-extern-tls-init",
     *("-ftree-vectorize", "-fvect-cost-model=dynamic", "-fsplit-loops"),  # under -O2 as well
     "--param=vect-max-version-for-alias-checks=40",
+    "--param=logical-op-non-short-circuit=0",  # a loop can be split at `a && b`, but not at `a & b`
 )
 _SURVEY_FLAGS = (
     "-DHS_CPU_SURVEY",
@@ -95,12 +97,19 @@ class HostCompiler(Compiler):
     def _version(self) -> str:
         return self._run(["--version"])
 
+    @cached_property
+    def _flags(self) -> list[str]:
+        clang = re.search(r"clang version (\d+)", self._version)
+        flags = [*_FLAGS, *(() if clang else _GCC_FLAGS)]
+        if platform.machine() == "x86_64" and (not clang or int(clang[1]) >= 19):
+            flags.append("-mtls-dialect=gnu2")  # or each use of __shared__ calls into the loader
+        return flags
+
     def _build(self, folder: Path, text: str, flags: Sequence[str]) -> bytes:
         main, output = folder / "module.cpp", folder / "module.out"
         main.write_text(text, encoding="utf-8")
         paths = ["-I", str(_INCLUDE), "-idirafter", str(_NATIVE), f"-ffile-prefix-map={folder}/="]
-        family = () if "clang" in self._version else _GCC_FLAGS
-        self._run([*_FLAGS, *family, *paths, str(main), *flags, "-o", str(output)], f"{folder}/")
+        self._run([*self._flags, *paths, str(main), *flags, "-o", str(output)], f"{folder}/")
         if not output.exists():
             raise CompileError(f"{self._name} wrote no output; remove the option that stops it")
         return output.read_bytes()

@@ -3,8 +3,9 @@
 #include "api.h"
 
 #define HS_CPU_MAX_GROUP 1024
-/* From one fiber's stack to the next. The lowest part of each is a guard. */
-#define HS_CPU_STACK_SIZE (256 * 1024)
+/* From one fiber's stack to the next. The lowest part of each is a guard. An odd number of pages
+ * spreads the stacks over the sets of the TLB. */
+#define HS_CPU_STACK_SIZE (260 * 1024)
 
 struct hs_cpu_work {
     const char *kernarg;

@@ -156,14 +156,20 @@ void hs_worker_join(hs_worker *worker) {
     guard_mappings -= worker->guard_mappings;
 }
 
+static char *stack_base(const hs_worker *worker, size_t index) {
+    size_t page = sysconf(_SC_PAGESIZE);
+    return worker->stacks + (index * HS_CPU_STACK_SIZE + page - 1) / page * page;
+}
+
 bool hs_worker_reserve(hs_worker *worker, uint32_t count, bool essential) {
     if (count <= worker->stack_count) return true;
     if (!essential && guard_mappings + 2 * (count - worker->stack_count) > MAPPING_BUDGET)
         return false;
     if (!worker->stacks && !(worker->stacks = map_stack(STACKS_SIZE, PROT_NONE))) return false;
     for (; worker->stack_count < count; worker->stack_count++) {
-        char *stack = worker->stacks + (size_t)worker->stack_count * HS_CPU_STACK_SIZE;
-        if (mprotect(stack, HS_CPU_STACK_SIZE, PROT_READ | PROT_WRITE)) return false;
+        char *stack = stack_base(worker, worker->stack_count);
+        size_t size = stack_base(worker, worker->stack_count + 1) - stack;
+        if (mprotect(stack, size, PROT_READ | PROT_WRITE)) return false;
         if (!madvise(stack, GUARD_SIZE, MADV_GUARD_INSTALL)) continue;
         if (mprotect(stack, GUARD_SIZE, PROT_NONE)) return false;
         worker->guard_mappings += 2;

@@ -184,7 +184,7 @@ static inline void create_fibers(Group &g, uint3 extent, void (*main)(Fiber *)) 
         for (unsigned y = 0; y < extent.y; y++)
             for (unsigned x = 0; x < extent.x; x++, i++) {
                 // Staggered, or the tops of all stacks would compete for one set of the cache.
-                char *top = work->stacks + (i + 1ul) * HS_CPU_STACK_SIZE - i % 16 * 256 - 64;
+                char *top = work->stacks + (i + 1ul) * HS_CPU_STACK_SIZE - i * 3 % 61 * 64 - 64;
 #ifdef __x86_64__
                 top -= sizeof(void *); // as if a call had pushed its return address
 #endif

@@ -106,13 +106,36 @@ struct Runner<void (*)(Parameters...), Function, false, Indices<Each...>> {
         uint3 next = enter_launch(launch, first);
         for (; first < end; first++) {
             uint3 extent = enter_group(next);
-            if (extent.x - 1 >= HS_CPU_MAX_GROUP) __builtin_unreachable();
             for (unsigned z = 0; z < extent.z; z++)
-                for (unsigned y = 0; y < extent.y; y++)
-                    for (unsigned x = 0; x < extent.x; x++) {
-                        threadIdx.x = x, threadIdx.y = y, threadIdx.z = z;
-                        Function(arguments...);
-                    }
+                for (unsigned y = 0; y < extent.y; y++) {
+                    threadIdx.y = y, threadIdx.z = z;
+                    row(extent.x, arguments...);
+                }
+        }
+    }
+
+    // The counter is the usual `int i = blockIdx.x * blockDim.x + threadIdx.x`: only so does GCC
+    // see that `i` cannot wrap and that `array[i]` is contiguous. Work-item 0 is run apart, which
+    // folds `i == 0` and `i > 0` away and leaves one guard, such as `i < n`, at which to split the
+    // loop.
+    HS_INLINE void row(unsigned size, const Parameters &...arguments) {
+        if (size > HS_CPU_MAX_GROUP) __builtin_unreachable();
+        if (blockIdx.x == 0) one_by_one(1, arguments...);
+        unsigned origin = blockIdx.x * blockDim.x;
+        if (origin >= INT32_MAX - HS_CPU_MAX_GROUP) return one_by_one(size, arguments...);
+        int start = origin, end = start + size;
+        for (int i = start > 1 ? start : 1; i < end; i++) {
+            threadIdx.x = i - start;
+            Function(arguments...);
+        }
+    }
+
+    // The hidden pointer saves compiling more inlined copies.
+    HS_INLINE void one_by_one(unsigned count, const Parameters &...arguments) {
+        void (*volatile function)(Parameters...) = Function;
+        for (unsigned x = 0; x < count; x++) {
+            threadIdx.x = x;
+            function(arguments...);
         }
     }
 
