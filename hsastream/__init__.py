@@ -1,0 +1,57 @@
+"""Structured concurrency for GPU queues: trio streams on AMD, NVIDIA and the CPU."""
+
+from hsastream.abi.info import ArgInfo, KernelInfo
+from hsastream.backends import devices
+from hsastream.backends.base import DeviceInfo
+from hsastream.buffer import Buffer, unordered
+from hsastream.device import Device, DeviceStatistics
+from hsastream.errors import (
+    ArgumentError,
+    CompileError,
+    DeviceLost,
+    DeviceUnavailable,
+    Discarded,
+    Error,
+    GeometryError,
+    KernelFault,
+    LoadError,
+    OutOfMemory,
+)
+from hsastream.future import Future
+from hsastream.geometry import cover, exactly
+from hsastream.kernel import Bound, Kernel
+from hsastream.lifetime import open_device
+from hsastream.module import Module
+from hsastream.signal import Signal
+from hsastream.stream import Stream, StreamStatistics
+
+__all__ = [
+    "ArgInfo",
+    "ArgumentError",
+    "Bound",
+    "Buffer",
+    "CompileError",
+    "Device",
+    "DeviceInfo",
+    "DeviceLost",
+    "DeviceStatistics",
+    "DeviceUnavailable",
+    "Discarded",
+    "Error",
+    "Future",
+    "GeometryError",
+    "Kernel",
+    "KernelFault",
+    "KernelInfo",
+    "LoadError",
+    "Module",
+    "OutOfMemory",
+    "Signal",
+    "Stream",
+    "StreamStatistics",
+    "cover",
+    "devices",
+    "exactly",
+    "open_device",
+    "unordered",
+]

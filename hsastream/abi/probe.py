@@ -46,7 +46,7 @@ def type_expression(symbol: str) -> str:
     name, parameters = split_function(symbol)
     if parameters is None or name.endswith(">") or not _spellable(parameters):
         return f"hs_probe::of<decltype(&{name.replace('(anonymous namespace)::', '')})>::type"
-    return f"hs_probe::of<decltype({function_expression(symbol)})>::type"
+    return f"hs_probe::of<void (*)({parameters.replace('(anonymous namespace)::', '')})>::type"
 
 
 def _spellable(parameters: str) -> bool:

@@ -1,5 +1,6 @@
 """Run-time compilation through hiprtc or NVRTC, whose interfaces differ only in their prefix."""
 
+import os
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -79,7 +80,7 @@ class RtcCompiler(Compiler):
         getters = _GETTER.format("ProgramLog") + _GETTER.format(self.output)
         ffi.cdef((_DECLARATIONS + getters).replace("rtc", self.prefix))
         try:
-            return ffi, ffi.dlopen(self.library_path(), ffi.RTLD_NOW | ffi.RTLD_NODELETE)
+            return ffi, ffi.dlopen(self.library_path(), os.RTLD_NOW | os.RTLD_NODELETE)
         except OSError as error:
             raise CompileError(f"compiling for this device needs {self.prefix}: {error}") from None
 

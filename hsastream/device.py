@@ -1,0 +1,179 @@
+"""An open device: its memory, its code and its streams."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import trio
+from numpy.typing import ArrayLike, DTypeLike
+from trio.lowlevel import enable_ki_protection
+
+from hsastream.backends.base import Image
+from hsastream.backends.cache import compile_cached
+from hsastream.buffer import Buffer, Shape, check_dtype, check_shape, host_view
+from hsastream.errors import ArgumentError, CompileError, LoadError
+from hsastream.log import logger
+from hsastream.module import Module
+from hsastream.native._core import lib
+from hsastream.scheduler.lane import Lane
+from hsastream.scheduler.resources import Resources
+from hsastream.scheduler.scheduler import Scheduler
+from hsastream.signal import Signal
+from hsastream.stream import Stream
+from hsastream.transfer import Array, Transfers
+
+BufferMemory = Literal["device", "host"]
+
+
+@dataclass(frozen=True)
+class DeviceStatistics:
+    in_flight: int  # published to a queue, and not yet completed
+    backlog: int  # accepted, and waiting on the host
+    queues: int  # that streams share; uploads and downloads have one more
+    signals: int  # completion counters, one for each queue
+    slab_bytes: int  # kernarg memory, all of it taken when the device opens
+    slab_used_bytes: int
+    pool_bytes: int  # buffer memory taken from the driver
+    pool_used_bytes: int  # of that, held by buffers or by work in flight
+
+
+class Device:
+    """Made by `open_device`, and used from the thread that opened it."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        info = scheduler.backend.info
+        self.backend, self.index, self.name, self.arch = (
+            info.backend,
+            info.index,
+            info.name,
+            info.arch,
+        )
+        self.limits = scheduler.backend.limits
+        self._scheduler = scheduler
+        self._resources = Resources(scheduler)
+        self._stream_numbers = itertools.count(1)
+        self._zeroing = self._new_transfers()
+
+    def _new_transfers(self) -> Transfers:
+        """A lane to itself, so that one download that must wait holds up no other."""
+        lane = Lane(self._scheduler, pinned=self._scheduler.queues.transfers)
+        return Transfers(lane, self._resources)
+
+    async def compile(self, source: str | os.PathLike[str], options: Sequence[str] = ()) -> Module:
+        """Compiles HIP or CUDA C++, given as text or as a `Path`. Results are cached on disk."""
+        self._scheduler.check_open()
+        if isinstance(options, str) or not all(isinstance(option, str) for option in options):
+            raise ArgumentError(f'options must be a list such as ["-DN=4"], not {options!r}')
+        if isinstance(source, os.PathLike):
+            path = Path(source).absolute()
+            try:
+                source = await trio.Path(path).read_text(encoding="utf-8")
+            except (OSError, UnicodeError) as error:
+                raise CompileError(f"cannot read {path} as UTF-8 source: {error}") from None
+            options = [*options, f"-I{path.parent}"]
+        if not isinstance(source, str):
+            raise ArgumentError(f"source must be a str or a Path, not {type(source).__name__}")
+        source = source.removeprefix("\ufeff")
+        build = partial(compile_cached, self._scheduler.backend.compiler, source, tuple(options))
+        return await self._load(
+            await trio.to_thread.run_sync(build, abandon_on_cancel=True), source
+        )
+
+    async def load(self, binary: str | os.PathLike[str] | bytes, /) -> Module:
+        """Loads compiled code, given as a path or as bytes."""
+        self._scheduler.check_open()
+        if isinstance(binary, str | os.PathLike):
+            try:
+                binary = await trio.Path(binary).read_bytes()
+            except (OSError, ValueError) as error:
+                raise LoadError(f"cannot read the binary: {error}") from None
+        if not isinstance(binary, bytes | bytearray | memoryview):
+            raise ArgumentError(f"load takes a path or bytes, not {type(binary).__name__}")
+        await trio.lowlevel.checkpoint()
+        return await self._load(Image(bytes(binary)), "")
+
+    async def _load(self, image: Image, source: str) -> Module:
+        module = Module(self, await self._resources.load(image), image.probes, source)
+        logger().debug("module_loaded", kernels=list(module), bytes=len(image.code))
+        return module
+
+    def empty(self, shape: Shape, dtype: DTypeLike, memory: BufferMemory = "device") -> Buffer:
+        """A buffer with unspecified contents. Kernels can use "host" memory too, across the bus."""
+        sizes, checked = check_shape(shape), check_dtype(dtype)
+        size = math.prod(sizes) * checked.itemsize
+        return Buffer(self, self._resources.allocate_nowait(size, _check(memory)), sizes, checked)
+
+    def empty_like(self, other: Buffer | Array, memory: BufferMemory | None = None) -> Buffer:
+        if memory is None:
+            memory = "host" if isinstance(other, Buffer) and other.memory == "host" else "device"
+        return self.empty(other.shape, other.dtype.newbyteorder("="), memory)
+
+    def zeros(self, shape: Shape, dtype: DTypeLike, memory: BufferMemory = "device") -> Buffer:
+        """Device memory is cleared by a queued write; host memory at once, as views do not wait."""
+        buffer = self.empty(shape, dtype, memory)
+        if memory == "host":
+            host_view(buffer, np.dtype(np.uint8), (buffer.nbytes,)).fill(0)
+        else:
+            self._zeroing.fill_nowait(buffer, b"\0")
+        return buffer
+
+    @enable_ki_protection
+    async def upload(self, array: ArrayLike, memory: BufferMemory = "device") -> Buffer:
+        """A new buffer with a copy of the array."""
+        await trio.lowlevel.checkpoint()
+        array = np.asarray(array)
+        dtype = check_dtype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
+        allocation = await self._resources.allocate(array.nbytes, _check(memory))
+        buffer = Buffer(self, allocation, array.shape, dtype)
+        await self._new_transfers().write_now(buffer, array)
+        return buffer
+
+    async def _download(self, buffer: Buffer) -> Array:
+        array = np.empty(buffer.shape, buffer.dtype)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        await self._new_transfers().copy(array, buffer)
+        return array
+
+    def open_stream(self, name: str | None = None, *, timing: bool = False) -> Stream:
+        """A new stream, for `async with`. With `timing`, its futures have a `duration`."""
+        self._scheduler.check_open()
+        return Stream(self, name or f"stream-{next(self._stream_numbers)}", timing)
+
+    def signal(self, value: int = 1) -> Signal:
+        self._scheduler.check_open()
+        return Signal(self._scheduler, value)
+
+    @enable_ki_protection
+    def statistics(self) -> DeviceStatistics:
+        scheduler, pool = self._scheduler, self._resources.pool
+        scheduler.check_open(losing=True)
+        unfinished, queues = len(scheduler.unfinished()), scheduler.queues.all
+        backlog = sum(len(lane.backlog) for lane in scheduler.blocked)
+        pool.collect()
+        return DeviceStatistics(
+            in_flight=unfinished - backlog,
+            backlog=backlog,
+            queues=len(queues) - 1,
+            signals=len(queues),
+            slab_bytes=scheduler.queues.slab_bytes,
+            slab_used_bytes=sum(lib.hs_slab_used(queue.ring) for queue in queues),
+            pool_bytes=pool.reserved,
+            pool_used_bytes=pool.used,
+        )
+
+    def __repr__(self) -> str:
+        return f"<Device {self.backend}:{self.index} {self.name}>"
+
+
+def _check(memory: BufferMemory) -> BufferMemory:
+    if memory not in ("device", "host"):
+        raise ArgumentError(f'memory must be "device" or "host", not {memory!r}')
+    return memory

@@ -1,0 +1,127 @@
+"""Straight-line code for the common launch, generated for each list of parameters.
+
+A loop over the parameters would cost more than the rest of a launch. The generated function makes
+every check, and returns None, having done nothing, unless all pass and the lane has nothing new to
+wait for. The general path then queues the launch or explains what is wrong with it.
+"""
+
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from threading import get_ident
+from types import CodeType
+from typing import Any
+
+from hsastream.future import Future
+from hsastream.native._core import lib
+from hsastream.parameters import Mismatch, Number, Parameter, Pointer
+
+FastPath = Callable[..., Future | None]
+
+_TEMPLATE = """
+def launch(lane, queue, target, args, grid, block, shared):
+    try:
+        {fetch}
+        if not ({checks}):
+            return None
+        position = hs_launch(queue.ring, {plan}, {packed})
+    except DECLINED:
+        return None
+    if not position:
+        return None
+    lane.last = {records}future = Future()
+    future.kernel = {kernel}
+    future._lane = lane
+    future._queue = queue
+    future._position = position
+    queue.works.append(future)
+    queue.kept.append({kept})
+    return future
+"""
+_BAD_INPUT = (AttributeError, LookupError, TypeError, ValueError, OverflowError, struct.error)
+_NAMES = {
+    "DECLINED": (*_BAD_INPUT, Mismatch),
+    "Future": Future,
+    "get_ident": get_ident,
+    "hs_launch": lib.hs_launch,
+}
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<hsastream fast path>", "exec")
+
+
+def _build(
+    names: dict[str, Any],
+    fetch: list[str],
+    checks: list[str],
+    writes: dict[int, bool],
+    **parts: str,
+) -> FastPath:
+    """`writes` tells, for each `a{i}` that is a buffer, whether the kernel may write to it."""
+    fetch += [f"s{i} = a{i}._segment" for i in writes]
+    checks += [f"s{i}.owner is lane" if w else f"lane in s{i}.readers" for i, w in writes.items()]
+    records = (f"s{i}.writer = " if w else f"s{i}.readers[lane] = " for i, w in writes.items())
+    source = _TEMPLATE.format(
+        fetch="; ".join(fetch),
+        checks=" and ".join([*checks, "lane.thread == get_ident()"]),
+        records="".join(records),
+        **parts,
+    )
+    namespace = _NAMES | names
+    exec(_compiled(source), namespace)
+    launch: FastPath = namespace["launch"]
+    return launch
+
+
+def _unpack(count: int, source: str) -> str:
+    return f"[{', '.join(f'a{i}' for i in range(count))}] = {source}"
+
+
+def for_kernel(parameters: Sequence[Parameter], pack: Callable[..., bytes]) -> FastPath:
+    names: dict[str, Any] = {"pack": pack}
+    checks, values, writes = [], [], {}
+    for i, parameter in enumerate(parameters):
+        if isinstance(parameter, Pointer):
+            names[f"tags{i}"], writes[i] = parameter.accepted, parameter.writes
+            checks.append(f"a{i}._tag in tags{i}")
+            values.append(f"a{i}._address")
+        elif isinstance(parameter, Number):
+            names[f"types{i}"] = parameter.types
+            checks.append(f"type(a{i}) in types{i}")
+            values.append(f"a{i}")
+        else:
+            names[f"convert{i}"] = parameter.convert
+            values.append(f"convert{i}(a{i})")
+    # The plans are the kernel's own, so a kernel of another device is the one thing left to check.
+    checks.append("target._scheduler is lane.scheduler")
+    return _build(
+        names,
+        [_unpack(len(parameters), "args")],
+        checks,
+        writes,
+        plan="target._plans[grid, block, shared].native",
+        packed=f"pack({', '.join(values)})",
+        kernel="target",
+        kept="args",
+    )
+
+
+def for_bound(reads: int, writes: int) -> FastPath:
+    """For a `Bound` whose `_buffers` are this many that it reads, then those that it writes."""
+    checks = ["grid is None", "block is None", "not shared", "not args"]
+    return _build(
+        {},
+        [_unpack(reads + writes, "target._buffers")],
+        [*checks, "target._scheduler is lane.scheduler"],
+        {i: i >= reads for i in range(reads + writes)},
+        plan="target._plan.native",
+        packed="target._packed",
+        kernel="target.kernel",
+        kept="target",
+    )
+
+
+def decline(*_: object) -> None:
+    """The fast path of what has none."""

@@ -1,0 +1,154 @@
+"""Ways to say how large a launch is, and their check against the kernel and the device."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hsastream.abi.packet import Geometry, Triple
+from hsastream.backends.base import Entry, Limits
+from hsastream.errors import GeometryError
+
+Size = int | Sequence[int]
+
+_DEFAULT_BLOCKS = {1: (256,), 2: (16, 16), 3: (8, 8, 4)}
+
+
+@dataclass(frozen=True, eq=False)  # hashed by identity, which is faster; the makers intern them
+class Items:
+    """A grid counted in work-items."""
+
+    counts: tuple[int, ...]
+    exact: bool
+    offset: tuple[int, ...] = ()
+
+
+Grid = Size | Items
+
+_intern = functools.lru_cache(maxsize=1024)(Items)
+
+
+def _sizes(value: object, what: str, least: int = 0) -> tuple[int, ...]:
+    parts = value if isinstance(value, tuple | list) else (value,)
+    try:
+        sizes = tuple(map(operator.index, parts))
+    except TypeError:
+        sizes = ()
+    if not 1 <= len(sizes) <= 3 or min(sizes) < least:
+        raise GeometryError(f"{what} must be 1 to 3 integers of at least {least}, but is {value!r}")
+    return sizes
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _cover_one(items: int) -> Items:
+    return _intern(_sizes(items, "the count given to cover"), False)
+
+
+def cover(items: Size, *more: int) -> Items:
+    """Whole groups for at least this many work-items: `cover(n)`, or `cover((width, height))`."""
+    if type(items) is int and not more:
+        return _cover_one(items)
+    return _intern(_sizes((items, *more) if more else items, "the count given to cover"), False)
+
+
+def exactly(items: Size, *, offset: Size | None = None) -> Items:
+    """Just this many work-items, so the last group may be partial. `offset` is OpenCL's."""
+    counts = _sizes(items, "the count given to exactly")
+    offsets = () if offset is None else _sizes(offset, "offset")
+    if offsets and len(offsets) != len(counts):
+        raise GeometryError(f"offset {offset} needs as many dimensions as the grid {items}")
+    return _intern(counts, True, offsets)
+
+
+def _triple(sizes: Sequence[int], fill: int = 1) -> Triple:
+    x, y, z = (*sizes, fill, fill, fill)[:3]
+    return x, y, z
+
+
+def _default_block(entry: Entry, grid: Grid) -> tuple[int, ...]:
+    if required := entry.info.reqd_workgroup_size:
+        return required[: max(axis + 1 for axis in range(3) if axis == 0 or required[axis] > 1)]
+    if not isinstance(grid, Items):
+        raise GeometryError(
+            f"grid={grid!r} counts groups, so it needs block= too; or pass grid=hs.cover(items)"
+        )
+    block, most = list(_DEFAULT_BLOCKS[len(grid.counts)]), entry.info.max_flat_workgroup_size
+    if len(block) == 1:
+        return (min(block[0], most),)
+    while math.prod(block) > most:
+        block[block.index(max(block))] //= 2
+    return tuple(block)
+
+
+def _check_block(entry: Entry, limits: Limits, block: Triple) -> None:
+    info = entry.info
+    if info.reqd_workgroup_size and block != tuple(info.reqd_workgroup_size):
+        raise GeometryError(f"the kernel requires block={info.reqd_workgroup_size}, not {block}")
+    if math.prod(block) > info.max_flat_workgroup_size:
+        raise GeometryError(
+            f"block={block} has {math.prod(block)} work-items, "
+            f"but the kernel allows at most {info.max_flat_workgroup_size}"
+        )
+    if any(map(operator.gt, block, limits.block)):
+        raise GeometryError(f"block={block} exceeds the device's limit of {limits.block}")
+
+
+def _check_grid(entry: Entry, limits: Limits, geometry: Geometry) -> None:
+    for axis, name in enumerate("xyz"):
+        items, size, groups = geometry.items[axis], geometry.block[axis], geometry.groups[axis]
+        if items > limits.items[axis]:
+            raise GeometryError(
+                f"{groups} groups of {size} make {items} work-items in {name}, but the limit is "
+                f"{limits.items[axis]}: use fewer groups, and a loop in the kernel"
+            )
+        if groups > limits.groups[axis]:
+            raise GeometryError(
+                f"the grid has {groups} groups in {name}, but the limit is {limits.groups[axis]}"
+            )
+        if items % size and not entry.partial_groups:
+            raise GeometryError(
+                f"{items} work-items in {name} are not whole groups of {size}, and the kernel "
+                "allows no partial group: use hs.cover, with a bounds check in the kernel"
+            )
+
+
+def _check_shared(entry: Entry, limits: Limits, shared: int) -> int:
+    if not hasattr(shared, "__index__") or shared < 0:
+        raise GeometryError(f"shared must be a count of bytes, but is {shared!r}")
+    fixed = entry.info.group_segment_fixed_size
+    if fixed + shared > limits.shared_bytes:
+        raise GeometryError(
+            f"{shared} bytes of dynamic and {fixed} of static shared memory (LDS) "
+            f"exceed the device's {limits.shared_bytes}"
+        )
+    return int(shared)
+
+
+def resolve(
+    entry: Entry, limits: Limits, grid: Grid | None, block: Size | None, shared: int
+) -> Geometry:
+    if grid is None:
+        raise GeometryError("a launch needs grid=: a count of groups, or hs.cover(items)")
+    counts = grid.counts if isinstance(grid, Items) else _sizes(grid, "grid")
+    sizes = _default_block(entry, grid) if block is None else _sizes(block, "block", 1)
+    full = _triple(sizes)
+    _check_block(entry, limits, full)
+    pairs = list(zip(_triple(counts), full, strict=True))
+    offset: tuple[int, ...] = ()
+    if not isinstance(grid, Items):
+        items = [groups * size for groups, size in pairs]
+    elif grid.exact:
+        items, offset = list(_triple(counts)), grid.offset
+    else:
+        items = [-(-count // size) * size for count, size in pairs]
+    if any(offset) and not any(
+        arg.value_kind == "hidden_global_offset_x" for arg in entry.info.args
+    ):
+        raise GeometryError("the kernel takes no global offset: pass it as an argument")
+    shared = _check_shared(entry, limits, shared)
+    geometry = Geometry(
+        _triple(items), full, max(len(counts), len(sizes)), shared, _triple(offset, 0)
+    )
+    _check_grid(entry, limits, geometry)
+    return geometry

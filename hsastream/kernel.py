@@ -1,0 +1,177 @@
+"""Kernels, and launches of them that are checked and packed."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from hsastream import fastpath, geometry
+from hsastream.abi.ctype import CType, parse_signature
+from hsastream.abi.demangle import split_function
+from hsastream.abi.info import KernelInfo
+from hsastream.abi.packet import EMPTY_PACKET, Geometry
+from hsastream.backends.base import Entry
+from hsastream.buffer import Buffer
+from hsastream.errors import ArgumentError, GeometryError, LoadError
+from hsastream.geometry import Grid, Size
+from hsastream.native._core import ffi, lib
+from hsastream.parameters import Mismatch, Pointer, describe, make_parameters, packer
+from hsastream.scheduler import queue as queue_module
+from hsastream.scheduler.queue import Queue
+
+if TYPE_CHECKING:
+    from hsastream.module import Module
+
+_MOST_PLANS = 512
+_KERNARG_ALIGNMENT = 128  # two cache lines, as HIP's runtime gives
+
+
+class Plan:
+    """A kernel with a geometry: all of a launch but its explicit arguments."""
+
+    __slots__ = ("_image", "geometry", "native")
+
+    def __init__(self, entry: Entry, shape: Geometry, explicit_size: int) -> None:
+        packet, kernarg = entry.plan(shape) if all(shape.items) else (EMPTY_PACKET, b"")
+        kernarg = kernarg.ljust(explicit_size, b"\0")
+        alignment = max(entry.info.kernarg_segment_align, _KERNARG_ALIGNMENT)
+        self.geometry = shape
+        self._image = ffi.from_buffer(packet + kernarg)
+        self.native = ffi.new("hs_plan *", (self._image, len(kernarg), explicit_size, alignment))
+
+
+class Kernel:
+    """One of a module's kernels. Launch it on a stream, or `bind` it."""
+
+    def __init__(self, module: Module, entry: Entry, types: Sequence[CType] | None) -> None:
+        self.module = module
+        self.info: KernelInfo = entry.info
+        self.name = split_function(entry.info.name)[0]
+        self._entry = entry
+        self._scheduler = module.device._scheduler
+        self._parameters = make_parameters(entry.info, types)
+        self._packer = packer(self._parameters)
+        self._plans: dict[tuple[object, object, object], Plan] = {}
+        self._fast = fastpath.for_kernel(self._parameters, self._packer.pack)
+        needed = max(self.info.kernarg_segment_size, self.info.kernarg_segment_align)
+        if needed > (most := queue_module.SLAB_BYTES // 4):
+            raise LoadError(f"{self.name} takes {needed} bytes of arguments; the limit is {most}")
+
+    def bind(
+        self,
+        *args: Any,
+        grid: Grid | None = None,
+        block: Size | None = None,
+        shared: int = 0,
+        uses: Iterable[Buffer] = (),
+    ) -> Bound:
+        """Checks and packs a launch once, for `stream.launch` to take any number of times."""
+        return Bound(self, args, self._plan(grid, block, shared), uses)
+
+    def _plan(self, grid: Grid | None, block: Size | None, shared: int) -> Plan:
+        key = tuple(tuple(part) if isinstance(part, list) else part for part in (grid, block))
+        try:
+            return self._plans[key[0], key[1], shared]
+        except (KeyError, TypeError):
+            pass
+        try:
+            shape = geometry.resolve(
+                self._entry, self._scheduler.backend.limits, grid, block, shared
+            )
+        except GeometryError as error:
+            raise GeometryError(f"{self.name}: {error}") from None
+        self._scheduler.check_open(losing=True)
+        if len(self._plans) >= _MOST_PLANS:
+            self._plans.clear()
+        plan = Plan(self._entry, shape, self._packer.size)
+        with contextlib.suppress(TypeError):  # a 0-d array is a size, but no key
+            self._plans[key[0], key[1], shared] = plan
+        return plan
+
+    def _pack(self, args: tuple[Any, ...], reads: list[Buffer], writes: list[Buffer]) -> bytes:
+        if len(args) != len(self._parameters):
+            raise self._count_error(len(args))
+        values = []
+        for parameter, value in zip(self._parameters, args, strict=True):
+            try:
+                values.append(parameter.convert(value))
+                if isinstance(value, Buffer) and isinstance(parameter, Pointer):
+                    self._check_device(value)
+                    (writes if parameter.writes else reads).append(value)
+            except Mismatch as mismatch:
+                label = self._label(self._parameters.index(parameter))
+                raise ArgumentError(f"{self.name}, {label}: {mismatch}") from None
+        return self._packer.pack(*values)
+
+    def _check_device(self, buffer: Buffer) -> None:
+        if buffer.device is not self.module.device:
+            raise Mismatch(
+                f"the buffer is on another device ({buffer.device!r}, not "
+                f"{self.module.device!r}): copy it over first"
+            )
+
+    def _count_error(self, given: int) -> ArgumentError:
+        wanted = len(self._parameters)
+        missing = f": {self._label(given)} is missing" if given < wanted else ""
+        return ArgumentError(f"{self.name} takes {wanted} arguments, but got {given}{missing}")
+
+    def _label(self, index: int) -> str:
+        parameter = self._parameters[index]
+        words = (parameter.ctype and parameter.ctype.text, parameter.name or self._names[index])
+        declaration = " ".join(word for word in words if word)
+        return f"parameter {index + 1}" + (f" ({declaration})" if declaration else "")
+
+    @cached_property
+    def _names(self) -> list[str | None]:
+        """Compilers keep no parameter names. These are a guess from the source, for messages."""
+        name = re.escape(self.name.partition("<")[0].rpartition("::")[2])
+        for found in re.finditer(rf"\b{name}\s*\(([^()]*)\)\s*\{{", self.module._source):
+            names = [ctype.name for ctype in parse_signature(found[1])]
+            if len(names) == len(self._parameters):
+                return names
+        return [None] * len(self._parameters)
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.name}>"
+
+
+class Bound:
+    """A launch that is checked and packed. It keeps its buffers alive."""
+
+    def __init__(
+        self, kernel: Kernel, args: tuple[Any, ...], plan: Plan, uses: Iterable[Buffer]
+    ) -> None:
+        self.kernel, self._plan, self._scheduler = kernel, plan, kernel._scheduler
+        self._reads: list[Buffer] = []
+        self._writes: list[Buffer] = []
+        self._packed = kernel._pack(args, self._reads, self._writes)
+        if uses != ():
+            self._writes += used_buffers(kernel, uses)
+        self._buffers = (*self._reads, *self._writes)
+
+    @cached_property
+    def _fast(self) -> fastpath.FastPath:
+        return fastpath.for_bound(len(self._reads), len(self._writes))
+
+    def _write(self, queue: Queue, timed: bool) -> int:
+        launch = lib.hs_launch_timed if timed else lib.hs_launch
+        position: int = launch(queue.ring, self._plan.native, self._packed)
+        return position
+
+    def __repr__(self) -> str:
+        return f"<Bound {self.kernel.name}>"
+
+
+def used_buffers(kernel: Kernel, uses: Iterable[Buffer]) -> list[Buffer]:
+    buffers: list[Any] = list(uses) if isinstance(uses, Iterable) else [uses]
+    try:
+        for buffer in buffers:
+            if not isinstance(buffer, Buffer):
+                raise Mismatch(f"expected buffers, but got {describe(buffer)}")
+            kernel._check_device(buffer)
+    except Mismatch as mismatch:
+        raise ArgumentError(f"{kernel.name}, uses=: {mismatch}") from None
+    return buffers

@@ -1,0 +1,127 @@
+"""Who last wrote and read each byte of an allocation, so that lanes do not race."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from typing import TYPE_CHECKING
+
+from hsastream.scheduler.work import Work
+
+if TYPE_CHECKING:
+    from hsastream.scheduler.lane import Lane
+
+_FEW_READERS = 16
+
+
+class Segment:
+    """A range of bytes with one history.
+
+    A lane that is in `readers` may read again, and the `owner` may write again, with nothing new to
+    wait for. Launches test and update those fields inline, so a segment that is split or merged
+    away is emptied, which sends them to `History`.
+    """
+
+    __slots__ = ("owner", "prune_at", "readers", "writer")
+
+    def __init__(self, writer: Work | None = None, readers: dict[Lane, Work] | None = None) -> None:
+        self.writer = writer
+        self.readers = readers or {}
+        self.owner: Lane | None = None
+        self.prune_at = _FEW_READERS
+
+    def retire(self) -> None:
+        self.writer, self.readers, self.owner = None, {}, None
+
+    def prune(self) -> None:
+        if self.writer is not None and not self.writer._matters():
+            self.writer = None
+        self.readers = {lane: work for lane, work in self.readers.items() if not work._finished()}
+        self.prune_at = max(_FEW_READERS, 2 * len(self.readers))
+
+
+UNTRACKED = Segment()
+
+
+class Hazards:
+    """What one piece of work comes after: it `needs` their results, or merely `follows` them."""
+
+    __slots__ = ("follows", "needs")
+
+    def __init__(self) -> None:
+        self.needs: dict[Work, None] = {}
+        self.follows: dict[Work, None] = {}
+
+    def after_write(self, writer: Work | None, lane: Lane) -> None:
+        if writer is not None and writer._lane is not lane and writer._matters():
+            # Once the program has been told of a failure, the buffer is its to use again.
+            told = writer._failure is not None and writer._failure.raised
+            (self.follows if told else self.needs)[writer] = None
+
+
+class History:
+    """Segment `i` covers the bytes from `_bounds[i]` to `_bounds[i + 1]`."""
+
+    __slots__ = ("_bounds", "_segments")
+
+    def __init__(self, size: int) -> None:
+        self._bounds = [0, size]
+        self._segments = [Segment()]
+
+    def __len__(self) -> int:
+        return len(self._segments)
+
+    def _cut(self, at: int) -> int:
+        index = bisect_right(self._bounds, at) - 1
+        if self._bounds[index] == at:
+            return index
+        whole = self._segments[index]
+        self._segments[index : index + 1] = (
+            Segment(whole.writer, dict(whole.readers)) for _ in range(2)
+        )
+        self._bounds.insert(index + 1, at)
+        whole.retire()
+        return index + 1
+
+    def write(self, start: int, end: int, lane: Lane, work: Work, hazards: Hazards) -> Segment:
+        first, last = self._cut(start), self._cut(end)
+        for segment in self._segments[first:last]:
+            hazards.after_write(segment.writer, lane)
+            for other, reader in segment.readers.items():
+                if other is not lane and not reader._finished():
+                    hazards.follows[reader] = None
+            segment.retire()
+        del self._segments[first + 1 : last], self._bounds[first + 1 : last]
+        segment = self._segments[first]
+        if last - first > 1:  # slices that knew the old segment would take it for their own
+            segment = self._segments[first] = Segment()
+        segment.writer, segment.readers, segment.owner = work, {lane: work}, lane
+        return segment
+
+    def read(self, start: int, end: int, lane: Lane, work: Work, hazards: Hazards) -> Segment:
+        """Returns the one segment that is this range, or else `UNTRACKED`."""
+        first, last = self._cut(start), self._cut(end)
+        for segment in self._segments[first:last]:
+            if last - first > 1 or len(segment.readers) >= segment.prune_at:
+                segment.prune()
+            hazards.after_write(segment.writer, lane)
+            segment.readers[lane] = work
+            if segment.owner is not lane:
+                segment.owner = None
+        if last - first > 1:
+            last = self._merge_alike(first, last)
+        return self._segments[first] if last - first == 1 else UNTRACKED
+
+    def _merge_alike(self, first: int, last: int) -> int:
+        """Keeps a read of a much-sliced buffer from paying for every slice again."""
+        bounds, merged = [self._bounds[first]], [self._segments[first]]
+        for index in range(first + 1, last):
+            segment, before = self._segments[index], merged[-1]
+            if segment.writer is before.writer and segment.readers == before.readers:
+                merged[-1] = Segment(before.writer, before.readers)
+                before.retire()
+                segment.retire()
+            else:
+                bounds.append(self._bounds[index])
+                merged.append(segment)
+        self._bounds[first:last], self._segments[first:last] = bounds, merged
+        return first + len(merged)

@@ -1,0 +1,175 @@
+"""One device's scheduling state, and the task that turns wake-ups into progress."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from collections.abc import Callable
+from threading import get_ident
+from typing import TypeVar
+
+import outcome
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from hsastream.backends.base import Backend
+from hsastream.errors import DeviceLost
+from hsastream.native._core import lib
+from hsastream.scheduler import faults
+from hsastream.scheduler.lane import Lane
+from hsastream.scheduler.pool import QueuePool
+from hsastream.scheduler.work import Failure, Latch, Work
+
+T = TypeVar("T")
+
+LAUNCHES_PER_YIELD = 64
+
+_open: weakref.WeakSet[Scheduler] = weakref.WeakSet()
+
+
+def _disown_in_child() -> None:
+    for scheduler in _open:
+        scheduler.forked = True
+        for queue in scheduler.queues.all:
+            queue.dead = True
+            queue.hand_to(None)
+
+
+os.register_at_fork(after_in_child=_disown_in_child)
+
+
+class Scheduler:
+    def __init__(self, backend: Backend, queues: QueuePool, wake_fd: int) -> None:
+        self.backend, self.queues, self.wake_fd = backend, queues, wake_fd
+        self.thread = get_ident()
+        self.token = trio.lowlevel.current_trio_token()
+        self.budget = LAUNCHES_PER_YIELD
+        self.blocked: dict[Lane, None] = {}  # the lanes with a backlog
+        self.failures = 0  # a count, so that lanes look for new ones only when there are some
+        self.lost: str | None = None
+        self.closed = self.forked = False
+        self.leaked: list[object] = []  # what kernels that never finished may still be using
+        self.latches: weakref.WeakSet[Latch] = weakref.WeakSet()  # to fail if the device goes
+        self.offloaded: set[Latch] = set()
+        self._unraised: list[Failure] = []
+        self._ready: dict[Lane, None] = {}
+        self._pumping = False
+        _open.add(self)
+
+    def usable(self) -> bool:
+        return not (self.closed or self.lost or self.forked) and get_ident() == self.thread
+
+    def check_caller(self) -> None:
+        if self.forked:
+            raise RuntimeError(
+                "this device was opened before a fork, and the child cannot use it: "
+                'start processes with the "spawn" method, and open a device in each'
+            )
+        if get_ident() != self.thread:
+            raise RuntimeError(
+                "a device belongs to the thread that opened it: "
+                "from another thread, call it through trio.from_thread"
+            )
+
+    def check_open(self, *, losing: bool = False) -> None:
+        """With `losing`, the caller has yet to hear of the fault, and will by its futures."""
+        if self.usable():
+            return
+        self.check_caller()
+        if self.closed:
+            raise trio.ClosedResourceError("the device is closed: use it inside its `async with`")
+        if not losing:
+            raise DeviceLost(f"the device was lost ({self.lost}): restart the process")
+
+    def new_failure(self, error: BaseException) -> Failure:
+        self._unraised = [failure for failure in self._unraised if not failure.raised]
+        self._unraised.append(Failure(error))
+        return self._unraised[-1]
+
+    def unraised(self) -> list[BaseException]:
+        return [failure.error for failure in self._unraised if not failure.raised]
+
+    def note_failure(self) -> None:
+        self.failures += 1
+        for lane in self.blocked:
+            self.wake(lane)
+
+    def wake(self, lane: Lane) -> None:
+        """Lanes are pumped later, one by one: a wake-up may come from inside another's pump."""
+        if not self._ready and not self._pumping and self.wake_fd >= 0:
+            os.eventfd_write(self.wake_fd, 1)
+        self._ready[lane] = None
+
+    def pump_ready(self) -> None:
+        if self._pumping:
+            return
+        self._pumping = True
+        try:
+            while self._ready:
+                ready, self._ready = self._ready, {}
+                for lane in ready:
+                    lane.pump()
+        finally:
+            self._pumping = False
+
+    @enable_ki_protection
+    async def serve(self) -> None:
+        while True:
+            await trio.lowlevel.wait_readable(self.wake_fd)
+            with contextlib.suppress(BlockingIOError):
+                os.eventfd_read(self.wake_fd)
+            self._pumping = True
+            for queue in self.queues.all:
+                queue.reap()
+                if not queue.dead and lib.hs_halted(queue.ring):
+                    faults.handle_halt(self, queue)
+            self._pumping = False
+            self.pump_ready()
+
+    def unfinished(self) -> list[Work]:
+        self.queues.reap()
+        published = [work for queue in self.queues.all for work in queue.works if work._lane]
+        return published + [job.work for lane in self.blocked for job in lane.backlog]
+
+    def call_soon(self, function: Callable[[], object]) -> None:
+        """Any thread, or a finalizer. Does nothing once the event loop has gone."""
+        if not self.forked:
+            with contextlib.suppress(trio.RunFinishedError):
+                self.token.run_sync_soon(function, idempotent=True)
+
+    @enable_ki_protection
+    async def offload(
+        self,
+        function: Callable[[], T],
+        then: Callable[[T], object] = lambda _: None,
+        *,
+        wait: bool = False,
+    ) -> T:
+        """Runs `function` on a thread, then `then` here, even if the caller is cancelled.
+
+        The device waits for both before it frees anything. With `wait`, so does a caller who is
+        cancelled or interrupted.
+        """
+        latch = Latch()
+        results: list[outcome.Outcome[T]] = []
+
+        def finish() -> None:
+            self.offloaded.remove(latch)
+            if isinstance(results[0], outcome.Value):
+                then(results[0].value)
+            latch._release()
+
+        def deliver(result: outcome.Outcome[T]) -> None:
+            results.append(result)
+            self.call_soon(finish)
+
+        trio.lowlevel.start_thread_soon(function, deliver, name="hsastream worker")
+        self.offloaded.add(latch)
+        try:
+            await latch._changed()
+        finally:
+            if wait:
+                with trio.CancelScope(shield=True):
+                    await latch._wait_finished()
+        return results.pop().unwrap()

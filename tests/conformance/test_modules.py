@@ -1,0 +1,40 @@
+"""Compiling, and finding kernels."""
+
+import pytest
+
+import hsastream as hs
+
+NAMES = """
+template <class T> __global__ void fill(T* out, T value) { *out = value; }
+template __global__ void fill<long>(long*, long);
+namespace tools {
+__global__ void put(int* out) { *out = 1; }
+__global__ void put(float* out) { *out = 2; }
+}
+extern "C" __global__ void plain(const float* in, float* out) { *out = *in * FACTOR; }
+"""
+
+
+async def test_kernels_are_found_by_any_of_their_names(device):
+    module = await device.compile(NAMES, ["-DFACTOR=2"])
+    assert sorted(module) == ["fill<long>", "plain", "tools::put", "tools::put"]
+    assert module["fill<long>"] is module["_Z4fillIlEvPT_S0_"]
+    assert module["tools::put(float *)"].info.name == "_ZN5tools3putEPf"
+    assert [(arg.offset, arg.size) for arg in module["plain"].info.args[:2]] == [(0, 8), (8, 8)]
+    with pytest.raises(hs.LoadError, match=r"overloaded.*put\(int\*\)"):
+        module["tools::put"]
+    with pytest.raises(hs.LoadError, match=r"'plane'.*plain"):
+        module["plane"]
+
+
+async def test_a_compile_error_gives_the_users_line(device):
+    with pytest.raises(hs.CompileError, match=r"(?s)kernel\.hip[:(]8.*FACTOR"):
+        await device.compile(NAMES)
+    with pytest.raises(hs.ArgumentError, match="list"):
+        await device.compile(NAMES, "-DFACTOR=2")
+
+
+async def test_junk_does_not_load(device, tmp_path):
+    for junk in (b"", b"junk", b"\x7fELF" + bytes(100), tmp_path / "absent"):
+        with pytest.raises(hs.LoadError):
+            await device.load(junk)

@@ -1,0 +1,60 @@
+"""`backend` and `device` run a test on every backend."""
+
+import functools
+import os
+
+import pytest
+
+import hsastream as hs
+from hsastream import backends
+from tests import vgpu
+from tests.kit import Kit
+
+REQUIRED_IN_CI = ("cpu", "hsa")
+
+
+@functools.cache
+def _unavailable(name):
+    return backends.availability(name).reason
+
+
+def require(name):
+    """Skips the test without this backend, or fails it if CI must have the backend."""
+    if reason := _unavailable(name):
+        if os.environ.get("CI") == "true" and name in REQUIRED_IN_CI:
+            pytest.fail(f"CI needs the {name} backend: {reason}")
+        pytest.skip(f"no {name}: {reason}")
+    return name
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compile_cache(pytestconfig):
+    """Keeps the user's own cache out of it, yet lets a second run skip the compiles."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HSASTREAM_CACHE_DIR", str(pytestconfig.rootpath / "build" / "test-cache"))
+        patch.delenv("HSASTREAM_DEVICE", raising=False)
+        yield
+
+
+@pytest.fixture(params=["cpu", "hsa", "cuda"])
+def backend(request):
+    return require(request.param)
+
+
+@pytest.fixture
+async def device(backend):
+    async with hs.open_device(backend) as device:
+        yield device
+
+
+@pytest.fixture
+async def kit(device):
+    """The common kernels, and gates that open when the test ends."""
+    with await Kit.load(device) as kit:
+        yield kit
+
+
+@pytest.fixture
+def retiring_environment():
+    """For a subprocess that launches a great deal: a virtual GPU completes its kernels unrun."""
+    return vgpu.environment(retire_only=True) if vgpu.active() else None

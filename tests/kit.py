@@ -1,0 +1,143 @@
+"""Kernels and helpers that many tests share."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import trio
+
+import hsastream as hs
+
+ROOT = Path(__file__).parents[1]
+
+SOURCE = r"""
+#if defined(__HIP_DEVICE_COMPILE__) && defined(__AMDGCN__)
+#define PAUSE() __builtin_amdgcn_s_sleep(8)
+#define TRAP() __builtin_trap()
+#else
+#define PAUSE() __nanosleep(200000)
+#define TRAP() __trap()
+#endif
+#define KERNEL extern "C" __global__ void
+#define INDEX (int)(blockIdx.x * blockDim.x + threadIdx.x)
+
+KERNEL gate(volatile int* flags) {
+    flags[1] = 1;
+    __threadfence_system();
+    while (!flags[0]) PAUSE();
+}
+KERNEL nothing() {}
+KERNEL trap() { TRAP(); }
+KERNEL trap_writing(int* out) { if (out) TRAP(); }
+KERNEL saxpy(float a, const float* x, float* y, int n) {
+    int i = INDEX;
+    if (i < n) y[i] = a * x[i] + y[i];
+}
+KERNEL store(int* out, int value, int n) { if (INDEX < n) out[INDEX] = value; }
+KERNEL add(int* out, int value, int n) { if (INDEX < n) out[INDEX] += value; }
+KERNEL mix(int* out, const int* in, int salt, int n) {
+    if (INDEX < n) out[INDEX] = (int)((unsigned)out[INDEX] * 31u + (unsigned)in[INDEX] + salt);
+}
+KERNEL tally(int* counts, int index) { atomicAdd(counts + index, 1); }
+KERNEL read_behind_gate(const int* in, int* out, volatile int* flags) {
+    flags[1] = 1;
+    __threadfence_system();
+    while (!flags[0]) PAUSE();
+    *out = *in;
+}
+"""
+
+ONE = {"grid": 1, "block": 1}
+
+
+class Gate:
+    """Holds a stream with a kernel that runs until `open`."""
+
+    def __init__(self, kit):
+        self.kernel = kit.module["gate"]
+        self.flags = kit.device.zeros(2, np.int32, memory="host")
+        self._view = np.asarray(self.flags)
+
+    async def hold(self, stream):
+        self.future = await stream.launch(self.kernel, self.flags, **ONE)
+        return self
+
+    async def reached(self):
+        while not self._view[1]:
+            await trio.sleep(0.001)
+
+    def open(self):
+        self._view[0] = 1
+
+
+class Kit(contextlib.AbstractContextManager):
+    def __init__(self, device, module):
+        self.device, self.module = device, module
+        self._gates = []
+
+    @classmethod
+    async def load(cls, device):
+        return cls(device, await device.compile(SOURCE))
+
+    def __getitem__(self, name):
+        return self.module[name]
+
+    def gate(self):
+        self._gates.append(Gate(self))
+        return self._gates[-1]
+
+    async def hold(self, stream):
+        return await self.gate().hold(stream)
+
+    async def ints(self, n=1):
+        """Zeros that are already written, so that no launch has to wait for them."""
+        return await self.device.upload(np.zeros(n, np.int32))
+
+    async def store(self, stream, buffer, value, name="store", **options):
+        n = buffer.size
+        return await stream.launch(self[name], buffer, value, n, grid=hs.cover(n), **options)
+
+    async def add(self, stream, buffer, value, **options):
+        return await self.store(stream, buffer, value, "add", **options)
+
+    def __exit__(self, *_):
+        for gate in self._gates:
+            gate.open()
+
+
+@contextlib.asynccontextmanager
+async def open_kit(backend, **options):
+    async with hs.open_device(backend, **options) as device:
+        with await Kit.load(device) as kit:
+            yield kit
+
+
+PRELUDE = """\
+import os, sys
+import numpy as np, trio
+import hsastream as hs
+from tests.kit import ONE, Kit, open_kit
+"""
+
+
+def script_command(script):
+    return [sys.executable, "-c", PRELUDE + textwrap.dedent(script)]
+
+
+def script_options(backend, env=None):
+    """A script's `hs.open_device()` opens `backend`."""
+    environment = {**(env or os.environ), "HSASTREAM_DEVICE": backend}
+    return {"cwd": ROOT, "env": environment, "text": True}
+
+
+def run_script(backend, script, *, env=None, status=0):
+    """For what would harm the test process: losing a device, forking, exiting."""
+    options = script_options(backend, env)
+    result = subprocess.run(script_command(script), capture_output=True, timeout=100, **options)
+    assert result.returncode == status, result.stdout + result.stderr
+    assert "Exception ignored" not in result.stderr
+    return result
