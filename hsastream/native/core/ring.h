@@ -2,7 +2,8 @@
  *
  * One thread, the event loop's, produces. Positions count packets from 1. The core fills slots and
  * calls `publish`; the backend runs them strictly one after another and moves `counter`. Slots and
- * slab blocks are reused only after the producer has reaped their positions. A full ring refuses. */
+ * slab blocks are reused only after the producer has reaped their positions. A full ring refuses.
+ */
 #pragma once
 #include "packet.h"
 #include <linux/futex.h>

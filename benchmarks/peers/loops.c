@@ -1,0 +1,19 @@
+/* Launch loops with no Python in them. HIP's and CUDA's driver calls have the same shape. */
+#include <stddef.h>
+
+typedef int (*launch_call)(void *function, unsigned, unsigned, unsigned, unsigned, unsigned,
+                           unsigned, unsigned shared, void *stream, void **arguments, void **extra);
+typedef int (*sync_call)(void *stream);
+
+/* Waits after each launch if `sync` is given. */
+int launch_saxpy(launch_call launch, sync_call sync, void *function, void *stream, void *x, void *y,
+                 int n, int count) {
+    float a = 2;
+    void *arguments[] = {&a, &x, &y, &n};
+    int status = 0;
+    for (int i = 0; i < count && !status; i++) {
+        status = launch(function, 1, 1, 1, n, 1, 1, 0, stream, arguments, NULL);
+        if (sync && !status) status = sync(stream);
+    }
+    return status;
+}

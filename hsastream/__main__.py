@@ -1,0 +1,3 @@
+from hsastream.cli import main
+
+raise SystemExit(main())
