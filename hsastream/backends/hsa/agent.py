@@ -1,0 +1,131 @@
+"""A GPU as ROCr describes it, and its memory."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from hsastream.abi.code_object import Target
+from hsastream.backends.base import Limits, Memory
+from hsastream.backends.hsa.declarations import Hsa
+from hsastream.backends.hsa.runtime import HsaError, Runtime, reported_as
+from hsastream.errors import DeviceUnavailable, OutOfMemory
+
+_KERNARG = Hsa.AMD_MEMORY_POOL_GLOBAL_FLAG_KERNARG_INIT
+_FINE = Hsa.AMD_MEMORY_POOL_GLOBAL_FLAG_FINE_GRAINED
+_COARSE = Hsa.AMD_MEMORY_POOL_GLOBAL_FLAG_COARSE_GRAINED
+_MOST_ITEMS = (1 << 32) - 1  # what a packet can hold
+
+
+@dataclass(frozen=True)
+class Agent:
+    rocr: Runtime
+    handle: int
+
+    def number(self, attribute: Hsa, ctype: str = "uint32_t") -> int:
+        return self.rocr.get("hsa_agent_get_info", self.handle, attribute, ctype=ctype)
+
+    def numbers(self, attribute: Hsa, ctype: str) -> list[int]:
+        return list(self.rocr.get_array("hsa_agent_get_info", self.handle, attribute, ctype=ctype))
+
+    def product_name(self) -> str:
+        attribute = Hsa.AMD_AGENT_INFO_PRODUCT_NAME
+        name = self.rocr.get_array("hsa_agent_get_info", self.handle, attribute, ctype="char[65]")
+        return self.rocr.text(name).strip()
+
+    def target(self) -> Target:
+        query = ("hsa_isa_get_info_alt", self.number(Hsa.AGENT_INFO_ISA, "uint64_t"))
+        length = self.rocr.get(*query, Hsa.ISA_INFO_NAME_LENGTH, ctype="uint32_t")
+        name = self.rocr.get_array(*query, Hsa.ISA_INFO_NAME, ctype=f"char[{length + 1}]")
+        return Target.parse(self.rocr.text(name))
+
+    def pool_info(self, pool: int, attribute: Hsa, ctype: str = "uint32_t") -> int:
+        return self.rocr.get("hsa_amd_memory_pool_get_info", pool, attribute, ctype=ctype)
+
+    def pool_size(self, pool: int) -> int:
+        return self.pool_info(pool, Hsa.AMD_MEMORY_POOL_INFO_SIZE, "size_t")
+
+    def pools(self, segment: Hsa) -> list[int]:
+        pools = self.rocr.collect("hsa_amd_agent_iterate_memory_pools", self.handle)
+        return [p for p in pools if self.pool_info(p, Hsa.AMD_MEMORY_POOL_INFO_SEGMENT) == segment]
+
+    def heaps(self) -> dict[int, int]:
+        """The flags of each pool that can be allocated from."""
+        return {
+            pool: self.pool_info(pool, Hsa.AMD_MEMORY_POOL_INFO_GLOBAL_FLAGS)
+            for pool in self.pools(Hsa.AMD_SEGMENT_GLOBAL)
+            if self.pool_info(pool, Hsa.AMD_MEMORY_POOL_INFO_RUNTIME_ALLOC_ALLOWED, "_Bool")
+        }
+
+
+def agents(rocr: Runtime, kind: Hsa) -> list[Agent]:
+    found = (Agent(rocr, handle) for handle in rocr.collect("hsa_iterate_agents"))
+    return [agent for agent in found if agent.number(Hsa.AGENT_INFO_DEVICE) == kind]
+
+
+def _host_heaps(gpu: Agent) -> dict[int, int]:
+    """Those of every NUMA node, the GPU's own first."""
+    cpus = agents(gpu.rocr, Hsa.DEVICE_TYPE_CPU)
+    with suppress(HsaError):
+        nearest = gpu.number(Hsa.AMD_AGENT_INFO_NEAREST_CPU, "uint64_t")
+        cpus.sort(key=lambda cpu: cpu.handle != nearest)
+    return {pool: flags for cpu in cpus for pool, flags in cpu.heaps().items()}
+
+
+def _choose(heaps: dict[int, int], memory: Memory, wanted: int, avoided: int = 0) -> int:
+    pools = [pool for pool, flags in heaps.items() if flags & wanted]
+    if not pools:
+        raise DeviceUnavailable(f'ROCr offers no pool of "{memory}" memory for this GPU.')
+    return min(pools, key=lambda pool: heaps[pool] & avoided)
+
+
+class Allocator:
+    """Any thread may call it."""
+
+    def __init__(self, gpu: Agent) -> None:
+        self._gpu = gpu
+        host = _host_heaps(gpu)
+        self.pools: dict[Memory, int] = {
+            "device": _choose(gpu.heaps(), "device", _COARSE),
+            # The kernarg pool is fine-grained too, but the GPU does not cache it.
+            "host": _choose(host, "host", _FINE, avoided=_KERNARG),
+            "kernarg": _choose(host, "kernarg", _KERNARG),
+        }
+
+    def allocate(self, size: int, memory: Memory) -> int:
+        rocr = self._gpu.rocr
+        refusal = (
+            f'no room for {size:,} bytes of "{memory}" memory; drop buffers or use smaller ones'
+        )
+        if size >= 1 << 63:
+            raise OutOfMemory(refusal)
+        with reported_as(OutOfMemory, refusal):
+            address = rocr.get("hsa_amd_memory_pool_allocate", self.pools[memory], size, 0)
+            if memory != "device":
+                self._share(address)
+        return address
+
+    def _share(self, address: int) -> None:
+        rocr = self._gpu.rocr
+        try:
+            rocr.call("hsa_amd_agents_allow_access", 1, [self._gpu.handle], rocr.ffi.NULL, address)
+        except HsaError:
+            self.free(address)
+            raise
+
+    def free(self, address: int) -> None:
+        self._gpu.rocr.call("hsa_amd_memory_pool_free", address)
+
+
+def limits(gpu: Agent, device_pool: int) -> Limits:
+    block = gpu.numbers(Hsa.AGENT_INFO_WORKGROUP_MAX_DIM, "uint16_t[3]")
+    grid = gpu.numbers(Hsa.AGENT_INFO_GRID_MAX_DIM, "uint32_t[3]")
+    caches = gpu.numbers(Hsa.AGENT_INFO_CACHE_SIZE, "uint32_t[4]")
+    return Limits(
+        block=(block[0], block[1], block[2]),
+        groups=(grid[0], grid[1], grid[2]),
+        items=(_MOST_ITEMS, _MOST_ITEMS, _MOST_ITEMS),
+        shared_bytes=max(map(gpu.pool_size, gpu.pools(Hsa.AMD_SEGMENT_GROUP)), default=0),
+        warp_size=gpu.number(Hsa.AGENT_INFO_WAVEFRONT_SIZE),
+        compute_units=gpu.number(Hsa.AMD_AGENT_INFO_COMPUTE_UNIT_COUNT),
+        memory_bytes=gpu.pool_size(device_pool),
+        cache_bytes=next((size for size in reversed(caches) if size), 0),
+    )

@@ -1,0 +1,68 @@
+"""An open AMD GPU."""
+
+from contextlib import ExitStack
+
+from hsastream.backends.base import Backend, Consumer, DeviceInfo, Image, Memory, Program
+from hsastream.backends.hsa.agent import Agent, Allocator, limits
+from hsastream.backends.hsa.compiler import HiprtcCompiler
+from hsastream.backends.hsa.consumer import HsaConsumer
+from hsastream.backends.hsa.program import HsaProgram
+from hsastream.backends.hsa.runtime import HsaError
+from hsastream.backends.hsa.watcher import Watcher, gpu_loss
+from hsastream.errors import DeviceUnavailable, OutOfMemory
+
+
+class HsaBackend(Backend):
+    def __init__(self, info: DeviceInfo, gpu: Agent, rings: int) -> None:
+        self.info = info
+        self._gpu = gpu
+        self._refuse_if_lost()
+        self._allocator = Allocator(gpu)
+        self.limits = limits(gpu, self._allocator.pools["device"])
+        self.compiler = HiprtcCompiler(gpu.target())
+        self._room = rings
+        self._consumers: list[HsaConsumer] = []
+        self._watcher = Watcher(gpu, rings)  # last, as only this needs releasing
+        self._closed = False
+
+    def _refuse_if_lost(self) -> None:
+        if loss := gpu_loss(self._gpu):
+            raise DeviceUnavailable(
+                f"hsa:{self.info.index} was lost to {loss}. The driver runs no more of this "
+                "process's work on it: start a new process."
+            )
+
+    def allocate(self, size: int, memory: Memory) -> int:
+        return self._allocator.allocate(size, memory)
+
+    def free(self, address: int, size: int, memory: Memory) -> None:
+        self._allocator.free(address)
+
+    def load(self, image: Image) -> Program:
+        return HsaProgram(self._gpu, image.code)
+
+    def consume(self, ring: int) -> Consumer:
+        self._refuse_if_lost()
+        if len(self._consumers) == self._room:
+            raise DeviceUnavailable(f"the device was opened for {self._room} queues, all in use")
+        try:
+            self._consumers.append(HsaConsumer(self._gpu, self._allocator, self._watcher, ring))
+        except (HsaError, OutOfMemory) as error:
+            raise DeviceUnavailable(f"cannot make a queue; ask for fewer: {error}") from error
+        return self._consumers[-1]
+
+    def close(self, *, stuck: bool) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        self._watcher.stop()
+        if gpu_loss(self._gpu):
+            return  # the driver has stopped the queues, and destroying one can now hang
+        if stuck:
+            for consumer in self._consumers:
+                consumer.abandon()
+            return
+        with ExitStack() as release:
+            release.callback(self._watcher.release)
+            for consumer in self._consumers:
+                release.callback(consumer.release)

@@ -1,0 +1,100 @@
+"""A ring's hardware queue and signals. The packets themselves move in `native/hsa/`."""
+
+from contextlib import ExitStack, suppress
+
+from hsastream.backends.base import Consumer, Fault
+from hsastream.backends.hsa.agent import Agent, Allocator
+from hsastream.backends.hsa.declarations import Hsa
+from hsastream.backends.hsa.runtime import HsaError, native_address
+from hsastream.backends.hsa.watcher import Watcher, describe_fault
+from hsastream.errors import OutOfMemory
+from hsastream.native._hsa import ffi, lib
+
+SEED_SIZE = 256 << 10  # a fill up to this size is one copy
+
+_COUNTER_ORIGIN = 1 << 62
+_SIZE_UNKNOWN = (1 << 32) - 1  # ROCr then grows a queue's scratch memory on demand
+
+
+class HsaConsumer(Consumer):
+    def __init__(self, gpu: Agent, allocator: Allocator, watcher: Watcher, ring: int) -> None:
+        self._gpu, self._rocr, self._watcher, self._ring = gpu, gpu.rocr, watcher, ring
+        self._capacity: int = lib.hs_hsa_ring_capacity(ring)
+        self._signals: list[int] = []
+        with ExitStack() as undo, ExitStack() as until_attached:
+            undo.callback(self._destroy_signals)
+            counter, fill_round = self._signal(_COUNTER_ORIGIN), self._signal(0)
+            slots = [self._signal(0, awaited=False) for _ in range(self._capacity)]
+            self._slots = ffi.new("uint64_t[]", slots)
+            seed = allocator.allocate(SEED_SIZE, "host")
+            undo.callback(allocator.free, seed)
+            parts = ffi.new("hs_hsa_parts *", [counter, fill_round, self._slots, seed, SEED_SIZE])
+            self._native = lib.hs_hsa_queue_create(watcher.native, ring, parts)
+            if not self._native:
+                raise OutOfMemory("the host has no memory for another queue")
+            until_attached.callback(lib.hs_hsa_queue_destroy, self._native)
+            self._hardware = self._create_hardware()
+            lib.hs_hsa_queue_attach(self._native, self._hardware)
+            until_attached.pop_all()
+            undo.callback(self._destroy_hardware)
+            self._release = undo.pop_all()
+
+    def _signal(self, value: int, *, awaited: bool = True) -> int:
+        self._signals.append(self._rocr.create_signal(value, awaited=awaited))
+        return self._signals[-1]
+
+    def _destroy_signals(self) -> None:
+        while self._signals:
+            self._rocr.call("hsa_signal_destroy", self._signals.pop())
+
+    def _create_hardware(self) -> int:
+        size = max(2 * self._capacity, self._gpu.number(Hsa.AGENT_INFO_QUEUE_MIN_SIZE))
+        on_error = native_address("hs_hsa_on_queue_error"), ffi.cast("void *", self._native)
+        shape = self._gpu.handle, size, Hsa.QUEUE_TYPE_SINGLE
+        queue = self._rocr.get("hsa_queue_create", *shape, *on_error, _SIZE_UNKNOWN, _SIZE_UNKNOWN)
+        try:
+            # From the start, since firmware may read the setting only when it maps the queue.
+            self._rocr.call("hsa_amd_profiling_set_profiler_enabled", queue, 1)
+        except HsaError:
+            self._rocr.call("hsa_queue_destroy", queue)
+            raise
+        return queue
+
+    def _destroy_hardware(self) -> None:
+        self._rocr.call("hsa_queue_destroy", self._hardware)
+
+    def times(self, position: int) -> tuple[float, float]:
+        ticks = ffi.new("uint64_t[2]")
+        status = lib.hs_hsa_queue_ticks(self._native, position, ticks)
+        self._rocr.check("hsa_amd_profiling_get_dispatch_time or _get_async_copy_time", status)
+        return self._rocr.seconds(*ticks)
+
+    def fault(self) -> Fault:
+        if loss := self._watcher.loss():
+            return Fault(loss, fatal=True)
+        return Fault(describe_fault(self._rocr, lib.hs_hsa_queue_fault(self._native)), fatal=False)
+
+    def restart(self) -> None:
+        if self._watcher.loss():
+            return
+        completed = lib.hs_hsa_ring_completed(self._ring)
+        try:
+            # The new one comes first, so that `publish` always has a queue to write to.
+            replacement = self._create_hardware()
+        except HsaError as error:
+            self._watcher.lose(f"a queue could not be replaced after a fault: {error}")
+            return
+        try:
+            self._destroy_hardware()
+        finally:
+            self._hardware = replacement
+            lib.hs_hsa_queue_restart(self._native, replacement, completed)
+
+    def abandon(self) -> None:
+        """Takes the queue off the GPU and frees nothing."""
+        with suppress(HsaError):  # nothing more can be done for a queue that will not stop
+            self._rocr.call("hsa_queue_inactivate", self._hardware)
+
+    def release(self) -> None:
+        """After the watcher has stopped."""
+        self._release.close()

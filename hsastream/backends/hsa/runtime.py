@@ -1,0 +1,150 @@
+"""The process's one ROCr, with every call checked."""
+
+import ctypes
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from cffi import FFI
+
+from hsastream.backends.hsa.declarations import FUNCTIONS, Hsa
+from hsastream.backends.hsa.libraries import open_library
+from hsastream.errors import DeviceUnavailable, Error
+from hsastream.native import _hsa
+
+LIBRARY_NAMES = ("libhsa-runtime64.so.1", "libhsa-runtime64.so")
+
+_CLOCK_SYNC_SECONDS = 1.0
+
+
+class HsaError(Error):
+    """A ROCr call failed."""
+
+    def __init__(self, call: str, status: int, text: str) -> None:
+        super().__init__(f"{call} failed with {text}")
+        self.status = status
+
+
+@contextmanager
+def reported_as(kind: type[Error], what: str) -> Iterator[None]:
+    try:
+        yield
+    except HsaError as error:
+        raise kind(f"{what}: {error}") from error
+
+
+def native_address(function: str) -> Any:
+    return _hsa.ffi.cast("void *", _hsa.ffi.addressof(_hsa.lib, function))
+
+
+class Runtime:
+    """Any thread may call it. It is never shut down, since memory may outlive every device."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.ffi: Any = FFI()
+        self.ffi.cdef(FUNCTIONS)
+        library = open_library(LIBRARY_NAMES)
+        self._lib: Any = self.ffi.dlopen(self.ffi.cast("void *", library._handle))
+        self.native_calls = _hsa.ffi.new("hs_hsa_calls *")
+        for name, field in _hsa.ffi.typeof("hs_hsa_calls").fields:
+            address = ctypes.cast(library[name], ctypes.c_void_p).value
+            setattr(self.native_calls, name, _hsa.ffi.cast(field.type, address))
+        self.call("hsa_init")
+        try:
+            self._frequency = self._system_info(Hsa.SYSTEM_INFO_TIMESTAMP_FREQUENCY)
+            self._clocks = self._read_clocks()
+            handler = native_address("hs_hsa_on_system_event")
+            self.call("hsa_amd_register_system_event_handler", handler, self.ffi.NULL)
+        except HsaError:
+            self.call("hsa_shut_down")
+            raise
+
+    def call(self, name: str, *arguments: object) -> None:
+        self.check(name, getattr(self._lib, name)(*arguments))
+
+    def check(self, name: str, status: int) -> None:
+        if status != Hsa.STATUS_SUCCESS:
+            raise HsaError(name, status, self.describe(status))
+
+    def describe(self, status: int) -> str:
+        text = self.ffi.new("const char **")
+        if self._lib.hsa_status_string(status, text) != Hsa.STATUS_SUCCESS:
+            return f"status {status:#x}"
+        return self.text(text[0]).rstrip(".")
+
+    def text(self, characters: Any) -> str:
+        return os.fsdecode(self.ffi.string(characters))
+
+    def get(self, name: str, *arguments: object, ctype: str = "uint64_t") -> int:
+        """Calls a function whose last parameter receives an integer."""
+        value = self.ffi.new(f"{ctype} *")
+        self.call(name, *arguments, value)
+        return int(value[0])
+
+    def get_array(self, name: str, *arguments: object, ctype: str) -> Any:
+        values = self.ffi.new(ctype)
+        self.call(name, *arguments, values)
+        return values
+
+    def collect(self, name: str, *arguments: object) -> list[int]:
+        """The handles that an iterating function visits, which it does on the calling thread."""
+        handles: list[int] = []
+
+        def visit(handle: int, _: object) -> int:
+            handles.append(handle)
+            return Hsa.STATUS_SUCCESS
+
+        self.call(
+            name, *arguments, self.ffi.callback("int(uint64_t, void *)", visit), self.ffi.NULL
+        )
+        return handles
+
+    def create_signal(self, value: int, *, awaited: bool = True) -> int:
+        """Only a signal that the host awaits takes one of the driver's 4096 events."""
+        attributes = 0 if awaited else Hsa.AMD_SIGNAL_AMD_GPU_ONLY
+        return self.get("hsa_amd_signal_create", value, 0, self.ffi.NULL, attributes)
+
+    def seconds(self, start: int, end: int) -> tuple[float, float]:
+        """Two of ROCr's timestamps on the `time.monotonic` scale, from which its clock drifts."""
+        if time.monotonic() - self._clocks[1] > _CLOCK_SYNC_SECONDS:
+            self._clocks = self._read_clocks()
+        ticks, now = self._clocks
+        return now + (start - ticks) / self._frequency, now + (end - ticks) / self._frequency
+
+    def _system_info(self, attribute: Hsa) -> int:
+        return self.get("hsa_system_get_info", attribute)
+
+    def _read_clocks(self) -> tuple[int, float]:
+        """Both clocks at one moment: the quickest of a few tries, since any may be preempted."""
+        tries = [
+            (time.monotonic(), self._system_info(Hsa.SYSTEM_INFO_TIMESTAMP), time.monotonic())
+            for _ in range(4)
+        ]
+        before, ticks, after = min(tries, key=lambda reading: reading[2] - reading[0])
+        return ticks, (before + after) / 2
+
+
+_lock = threading.Lock()
+_runtime: Runtime | None = None
+
+
+def shared_runtime() -> Runtime:
+    """Loads and initialises ROCr on first use. Raises `DeviceUnavailable`."""
+    global _runtime
+    with _lock, reported_as(DeviceUnavailable, "ROCr could not start"):
+        try:
+            _runtime = _runtime or Runtime()
+        except OSError as error:
+            raise DeviceUnavailable(
+                f"{error}. Install ROCm's runtime, or set ROCM_PATH to its folder."
+            ) from error
+    if _runtime.pid != os.getpid():
+        raise DeviceUnavailable(
+            "ROCr was started before this process forked, and does not work in the child. "
+            "Start child processes with the spawn method."
+        )
+    return _runtime

@@ -1,0 +1,59 @@
+"""The native side of an open device: its watcher thread, and what it knows of faults."""
+
+import os
+from contextlib import ExitStack
+from typing import Any
+
+from hsastream.backends.hsa.agent import Agent
+from hsastream.backends.hsa.declarations import Hsa, MemoryFault
+from hsastream.backends.hsa.runtime import Runtime
+from hsastream.errors import DeviceUnavailable
+from hsastream.native._hsa import ffi, lib
+
+
+def describe_fault(rocr: Runtime, fault: Any) -> str:
+    if fault.kind == lib.HS_HSA_MEMORY_FAULT:
+        names = (str(reason.name) for reason in MemoryFault(fault.code))
+        reasons = ", ".join(names).lower().replace("_", " ") or "no reason given"
+        return f"a memory fault in the page at {fault.address:#x} ({reasons})"
+    if fault.kind == lib.HS_HSA_HARDWARE_FAULT:
+        return "the driver reset the GPU, after a hang or a hardware error"
+    if fault.kind == lib.HS_HSA_COPY_REFUSED:
+        return f"hsa_amd_memory_async_copy failed with {rocr.describe(fault.code)}"
+    if fault.code == Hsa.STATUS_ERROR_EXCEPTION:
+        return "a trap or hardware exception in the kernel (HSA_STATUS_ERROR_EXCEPTION)"
+    return rocr.describe(fault.code)
+
+
+def gpu_loss(gpu: Agent) -> str | None:
+    """What lost this GPU to the whole process, if anything has."""
+    fault = lib.hs_hsa_loss(gpu.handle)
+    return describe_fault(gpu.rocr, fault) if fault.kind else None
+
+
+class Watcher:
+    def __init__(self, gpu: Agent, rings: int) -> None:
+        self._gpu = gpu
+        self._failure: str | None = None
+        with ExitStack() as undo:
+            kick = gpu.rocr.create_signal(0)
+            undo.callback(gpu.rocr.call, "hsa_signal_destroy", kick)
+            self.native = lib.hs_hsa_device_create(gpu.rocr.native_calls, gpu.handle, kick, rings)
+            if not self.native:
+                raise DeviceUnavailable(f"cannot start a thread: {os.strerror(ffi.errno)}")
+            undo.callback(lib.hs_hsa_device_destroy, self.native)
+            self._release = undo.pop_all()
+
+    def loss(self) -> str | None:
+        return gpu_loss(self._gpu) or self._failure
+
+    def lose(self, reason: str) -> None:
+        self._failure = reason
+        lib.hs_hsa_device_halt(self.native)
+
+    def stop(self) -> None:
+        lib.hs_hsa_device_stop(self.native)
+
+    def release(self) -> None:
+        """After `stop`, and once the hardware queues are gone."""
+        self._release.close()

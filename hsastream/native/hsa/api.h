@@ -1,0 +1,78 @@
+/* The native half of the hsa backend. Python makes and destroys every ROCr object, and passes
+ * handles as integers. A device's calls come from one thread at a time. */
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct hs_hsa_device hs_hsa_device;
+typedef struct hs_hsa_queue hs_hsa_queue;
+
+/* Each field holds the ROCr function of its name. */
+typedef struct {
+    void (*hsa_signal_store_screlease)(uint64_t signal, int64_t value);
+    void (*hsa_signal_add_scacq_screl)(uint64_t signal, int64_t value);
+    uint32_t (*hsa_amd_signal_wait_any)(uint32_t count, uint64_t *signals, int *conditions,
+                                        int64_t *values, uint64_t timeout, int state,
+                                        int64_t *value);
+    int (*hsa_amd_pointer_info)(uint64_t address, void *info, void *allocate, void *agent_count,
+                                void *agents);
+    int (*hsa_amd_memory_async_copy)(uint64_t target, uint64_t target_agent, uint64_t source,
+                                     uint64_t source_agent, size_t size, uint32_t dependency_count,
+                                     const uint64_t *dependencies, uint64_t done);
+    int (*hsa_amd_profiling_async_copy_enable)(bool enable);
+    int (*hsa_amd_profiling_get_async_copy_time)(uint64_t signal, uint64_t *ticks);
+    int (*hsa_amd_profiling_get_dispatch_time)(uint64_t agent, uint64_t signal, uint64_t *ticks);
+} hs_hsa_calls;
+
+/* What a queue borrows until its device is destroyed. */
+typedef struct {
+    uint64_t counter;         /* a signal that each position lowers by one */
+    uint64_t round;           /* a signal for the copies of a fill, but for its last */
+    const uint64_t *slots;    /* a signal for each slot of the ring, which the host never awaits */
+    uint64_t seed, seed_size; /* host memory that the GPU can read */
+} hs_hsa_parts;
+
+typedef enum {
+    HS_HSA_NO_FAULT,
+    HS_HSA_QUEUE_ERROR,    /* `code` is a status */
+    HS_HSA_COPY_REFUSED,   /* `code` is a status */
+    HS_HSA_MEMORY_FAULT,   /* `code` is a mask of reasons */
+    HS_HSA_HARDWARE_FAULT, /* a reset, after a hang or an ECC error */
+} hs_hsa_fault_kind;
+
+typedef struct {
+    hs_hsa_fault_kind kind;
+    uint32_t code;
+    uint64_t address;
+} hs_hsa_fault;
+
+/* Starts the watcher. NULL, with errno set, on failure. `kick` is a signal. */
+hs_hsa_device *hs_hsa_device_create(const hs_hsa_calls *calls, uint64_t agent, uint64_t kick,
+                                    uint32_t most_queues);
+/* Ends the watcher. From then on no copy starts and no wake descriptor is written. */
+void hs_hsa_device_stop(hs_hsa_device *device);
+/* Frees a stopped device and its queues, whose hardware queues are gone. */
+void hs_hsa_device_destroy(hs_hsa_device *device);
+
+/* NULL when out of memory. Destroy only a queue that was never attached. */
+hs_hsa_queue *hs_hsa_queue_create(hs_hsa_device *device, uint64_t ring, const hs_hsa_parts *parts);
+void hs_hsa_queue_destroy(hs_hsa_queue *queue);
+/* Starts serving the ring. The device, which must have room for it, now owns the queue. */
+void hs_hsa_queue_attach(hs_hsa_queue *queue, uint64_t hardware);
+/* Republishes what follows `completed` to a new hardware queue. The old one is gone. */
+void hs_hsa_queue_restart(hs_hsa_queue *queue, uint64_t hardware, uint64_t completed);
+/* Writes the start and end of a timed packet, in system ticks. Returns a status. */
+int hs_hsa_queue_ticks(hs_hsa_queue *queue, uint64_t position, uint64_t *ticks);
+uint64_t hs_hsa_ring_capacity(uint64_t ring);
+uint64_t hs_hsa_ring_completed(uint64_t ring);
+
+hs_hsa_fault hs_hsa_queue_fault(hs_hsa_queue *queue);
+/* The fault that lost this GPU to the process, if any. Any thread. */
+hs_hsa_fault hs_hsa_loss(uint64_t agent);
+/* Halts every ring of the device, but leaves the GPU's other users alone. */
+void hs_hsa_device_halt(hs_hsa_device *device);
+
+/* ROCr's callbacks. */
+void hs_hsa_on_queue_error(int status, void *hardware, void *queue);
+int hs_hsa_on_system_event(const void *event, void *unused);

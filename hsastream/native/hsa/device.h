@@ -1,0 +1,96 @@
+/* What the backend's C files share. Three kinds of thread meet here: the ring's producer, the
+ * device's watcher, and ROCr's own, which reports faults.
+ *
+ * A queue's lock may be held while taking the fault lock of faults.c, never the reverse. */
+#pragma once
+#include "api.h"
+#include "core/ring.h"
+#include "rocr.h"
+#include <pthread.h>
+
+/* The signals that the watcher is about to sleep on, laid out for hsa_amd_signal_wait_any. */
+typedef struct {
+    uint32_t count;
+    uint64_t *signals;
+    int *conditions;
+    int64_t *values;
+} hs_waits;
+
+/* The copy or fill at the head of a ring. */
+typedef struct {
+    hs_packet packet;
+    uint64_t position; /* 0 when nothing is left to hand to the copy engines */
+    uint64_t target_agent;
+    uint64_t filled; /* bytes that hold the pattern once the running round has ended */
+    bool seeding;    /* whether that round is the first */
+} hs_transfer;
+
+struct hs_hsa_queue {
+    /* The producer's own. */
+    hs_packet *packets;
+    uint64_t mask, next_index;
+    rocr_queue *hardware;
+    uint64_t doorbell;
+    void (*ring_doorbell)(uint64_t signal, int64_t value);
+
+    /* Constant. */
+    hs_hsa_parts parts;
+    hs_ring *ring;
+    hs_hsa_device *device;
+
+    /* Under `lock`. */
+    HS_OWN_LINE pthread_mutex_t lock;
+    uint64_t *waiting; /* positions of transfers not yet started: a ring as large as the shadow */
+    uint64_t waiting_head, waiting_tail;
+    hs_transfer transfer;
+    uint64_t *fill_starts; /* by slot: when a timed fill of several rounds began, else 0 */
+
+    /* The watcher will look at this queue again by the time this position has completed. */
+    _Atomic uint64_t watched;
+    hs_hsa_fault fault; /* under the fault lock */
+};
+
+struct hs_hsa_device {
+    hs_hsa_calls calls;
+    uint64_t agent, kick;
+    pthread_t watcher;
+    hs_waits waits; /* the watcher's own */
+    _Atomic bool stopping;
+
+    /* Under the fault lock. */
+    hs_hsa_device *next;
+    hs_hsa_fault loss;
+    bool muted;
+
+    _Atomic uint32_t queue_count; /* publishes `queues`, which only grows */
+    hs_hsa_queue *queues[];
+};
+
+static inline uint64_t hs_slot_index(const hs_hsa_queue *queue, uint64_t position) {
+    return (position - 1) & (queue->ring->capacity - 1);
+}
+
+static inline uint64_t hs_slot_signal(const hs_hsa_queue *queue, uint64_t position) {
+    return queue->parts.slots[hs_slot_index(queue, position)];
+}
+
+/* watcher.c */
+void hs_kick(hs_hsa_device *device);
+void hs_watch(hs_ring *ring);
+
+/* transfer.c */
+typedef struct {
+    uint64_t position; /* to complete first, or HS_NEVER */
+    bool round;        /* whether the `round` signal is to reach 0 first */
+} hs_transfer_needs;
+void hs_transfer_enqueue(hs_hsa_queue *queue, uint64_t position);
+hs_transfer_needs hs_transfer_advance(hs_hsa_queue *queue);
+int hs_transfer_ticks(hs_hsa_queue *queue, uint64_t position, uint64_t *ticks);
+
+/* faults.c */
+void hs_faults_add_device(hs_hsa_device *device);
+void hs_faults_mute_device(hs_hsa_device *device);
+void hs_faults_remove_device(hs_hsa_device *device);
+void hs_faults_add_queue(hs_hsa_queue *queue);
+void hs_faults_report(hs_hsa_queue *queue, hs_hsa_fault_kind kind, int status);
+void hs_faults_clear(hs_hsa_queue *queue);

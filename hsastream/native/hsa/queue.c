@@ -1,0 +1,161 @@
+/* Copies a shadow ring's packets into a hardware queue.
+ *
+ * Only the ring's producer calls these. The 32-bit store of a packet's header publishes it. The
+ * hardware queue is never full: it has twice the shadow's slots, and a position takes at most two.
+ */
+#include "device.h"
+#include <stdlib.h>
+#include <string.h>
+
+#define HEADER_SIZE 4
+
+/* A plan has no use for `completion_signal`, so there it lists the hidden arguments that depend on
+ * the queue, in fields of this many bits: each is an offset plus 1, or 0. See abi/hidden.py. */
+#define PATCH_BITS 21
+
+static inline hs_packet *next_slot(const hs_hsa_queue *queue) {
+    return &queue->packets[queue->next_index & queue->mask];
+}
+
+static inline void submit(hs_hsa_queue *queue, const void *packet, uint64_t completion_signal) {
+    hs_packet *slot = next_slot(queue);
+    uint32_t header;
+    memcpy(&header, packet, HEADER_SIZE);
+    memcpy((char *)slot + HEADER_SIZE, (const char *)packet + HEADER_SIZE,
+           offsetof(hs_packet, flags) - HEADER_SIZE);
+    slot->flags = 0;
+    slot->completion_signal = completion_signal;
+    atomic_store_explicit((_Atomic uint32_t *)slot, header, memory_order_release);
+    queue->next_index++;
+}
+
+static inline void ring_doorbell(hs_hsa_queue *queue) {
+    uint64_t end = queue->next_index;
+    atomic_store_explicit(&queue->hardware->write_dispatch_id, end, memory_order_release);
+    queue->ring_doorbell(queue->doorbell, (int64_t)end - 1);
+}
+
+static void patch(const hs_packet *packet, int field, const void *value, size_t size) {
+    uint64_t place = packet->completion_signal >> field * PATCH_BITS & ((1 << PATCH_BITS) - 1);
+    if (place) memcpy((char *)packet->kernarg + place - 1, value, size);
+}
+
+static void patch_queue_arguments(const hs_hsa_queue *queue, const hs_packet *packet) {
+    const rocr_queue *hardware = queue->hardware;
+    patch(packet, 0, &hardware, sizeof hardware);
+    patch(packet, 1, &hardware->private_segment_aperture_base_hi, sizeof(uint32_t));
+    patch(packet, 2, &hardware->group_segment_aperture_base_hi, sizeof(uint32_t));
+}
+
+/* Steps the counter once all before it has ended, and `gate`, unless that is 0, has reached 0. */
+static void submit_step(hs_hsa_queue *queue, uint64_t gate) {
+    /* When every position in flight is timed, this slot is that of the last packet to complete,
+     * which the command processor may hold for an instant longer. */
+    while (queue->next_index - atomic_load(&queue->hardware->read_dispatch_id) > queue->mask &&
+           !atomic_load(&queue->ring->halted))
+        hs_pause();
+    rocr_barrier barrier = {.header = HS_HEADER(HS_PACKET_BARRIER_AND), .dep_signal = {gate}};
+    submit(queue, &barrier, queue->parts.counter);
+}
+
+static uint64_t arm_slot_signal(hs_hsa_queue *queue, uint64_t position) {
+    uint64_t signal = hs_slot_signal(queue, position);
+    atomic_store_explicit(rocr_value(signal), 1, memory_order_relaxed);
+    return signal;
+}
+
+__attribute__((noinline)) static void submit_special(hs_hsa_queue *queue, const hs_packet *packet,
+                                                     uint64_t position) {
+    if (HS_TYPE(packet->header) == HS_PACKET_VENDOR) {
+        submit_step(queue, arm_slot_signal(queue, position));
+        hs_transfer_enqueue(queue, position);
+        return;
+    }
+    if (packet->completion_signal) patch_queue_arguments(queue, packet);
+    if (packet->flags & HS_TIMED) {
+        /* Timestamps land in the completion signal, so it cannot be the shared one. */
+        submit(queue, packet, arm_slot_signal(queue, position));
+        submit_step(queue, 0);
+    } else {
+        submit(queue, packet, queue->parts.counter);
+    }
+}
+
+static void publish(hs_ring *ring, uint64_t first, uint64_t last) {
+    hs_hsa_queue *queue = ring->consumer;
+    for (uint64_t position = first; position <= last; position++) {
+        const hs_packet *packet = hs_ring_slot(ring, position);
+        if (HS_TYPE(packet->header) == HS_PACKET_VENDOR ||
+            packet->flags | packet->completion_signal)
+            submit_special(queue, packet, position);
+        else
+            submit(queue, packet, queue->parts.counter);
+    }
+    ring_doorbell(queue);
+}
+
+static void adopt(hs_hsa_queue *queue, uint64_t address) {
+    rocr_queue *hardware = queue->hardware = (rocr_queue *)address;
+    queue->packets = hardware->base_address;
+    queue->mask = hardware->size - 1;
+    queue->next_index = atomic_load(&hardware->write_dispatch_id);
+    queue->doorbell = hardware->doorbell_signal;
+}
+
+hs_hsa_queue *hs_hsa_queue_create(hs_hsa_device *device, uint64_t ring, const hs_hsa_parts *parts) {
+    uint64_t capacity = hs_hsa_ring_capacity(ring);
+    size_t size = (sizeof(hs_hsa_queue) + 2 * capacity * sizeof(uint64_t) + 63) & -(size_t)64;
+    hs_hsa_queue *queue = aligned_alloc(64, size);
+    if (!queue) return NULL;
+    *queue = (hs_hsa_queue){.ring_doorbell = device->calls.hsa_signal_store_screlease,
+                            .parts = *parts,
+                            .ring = (hs_ring *)ring,
+                            .device = device,
+                            .waiting = (uint64_t *)(queue + 1),
+                            .fill_starts = (uint64_t *)(queue + 1) + capacity,
+                            .watched = HS_NEVER};
+    pthread_mutex_init(&queue->lock, NULL);
+    return queue;
+}
+
+void hs_hsa_queue_destroy(hs_hsa_queue *queue) {
+    pthread_mutex_destroy(&queue->lock);
+    free(queue);
+}
+
+void hs_hsa_queue_attach(hs_hsa_queue *queue, uint64_t hardware) {
+    adopt(queue, hardware);
+    hs_ring *ring = queue->ring;
+    ring->consumer = queue;
+    ring->publish = publish;
+    ring->watch = hs_watch;
+    ring->counter = rocr_value(queue->parts.counter);
+    ring->origin = atomic_load(ring->counter);
+    ring->step = -1;
+    hs_faults_add_queue(queue);
+}
+
+void hs_hsa_queue_restart(hs_hsa_queue *queue, uint64_t hardware, uint64_t completed) {
+    hs_ring *ring = queue->ring;
+    adopt(queue, hardware);
+    pthread_mutex_lock(&queue->lock);
+    /* Tearing down the old queue may have signalled the packet that failed. */
+    atomic_store(ring->counter, ring->origin - (int64_t)completed);
+    queue->waiting_head = queue->waiting_tail = queue->transfer.position = 0;
+    hs_faults_clear(queue);
+    pthread_mutex_unlock(&queue->lock);
+    if (ring->written > completed) publish(ring, completed + 1, ring->written);
+    hs_kick(queue->device);
+}
+
+int hs_hsa_queue_ticks(hs_hsa_queue *queue, uint64_t position, uint64_t *ticks) {
+    if (HS_TYPE(hs_ring_slot(queue->ring, position)->header) == HS_PACKET_VENDOR)
+        return hs_transfer_ticks(queue, position, ticks);
+    const hs_hsa_device *device = queue->device;
+    return device->calls.hsa_amd_profiling_get_dispatch_time(
+        device->agent, hs_slot_signal(queue, position), ticks);
+}
+
+uint64_t hs_hsa_ring_capacity(uint64_t ring) { return ((hs_ring *)ring)->capacity; }
+
+uint64_t hs_hsa_ring_completed(uint64_t ring) { return hs_ring_completed((hs_ring *)ring); }
