@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import trio
 
-sys.path[0] = str(Path(__file__).resolve().parents[1])
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import hsastream as hs
 from benchmarks import peers

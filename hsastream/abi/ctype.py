@@ -24,7 +24,7 @@ _SPELLINGS = {
     "complex64": "complex<float>, cuFloatComplex, cuComplex, hipFloatComplex, hipComplex",
     "complex128": "complex<double>, cuDoubleComplex, hipDoubleComplex",
 }
-_DTYPES = {word: name for name, words in _SPELLINGS.items() for word in [name, *words.split(", ")]}
+_DTYPES = {word: name for name, words in _SPELLINGS.items() for word in words.split(", ")}
 _QUALIFIERS = re.compile(
     r"\b(const|volatile|struct|_*restrict_*|_*global|_*constant|_*local|AS\d+|(cuda::)?std::"
     r"(__\w+::)?|thrust::)(?:\b|(?<=:))"

@@ -75,8 +75,10 @@ async def compile_pipeline(device: hs.Device) -> hs.Module:
 
 
 def wrong_tiles(tiles: Image, edges: Image, counts: Counts) -> int:
-    results = zip(map(reference, tiles), zip(edges, counts, strict=True), strict=True)
-    return sum(not all(map(np.array_equal, expected, got)) for expected, got in results)
+    return sum(
+        not (np.array_equal(expected[0], image) and np.array_equal(expected[1], bins))
+        for expected, image, bins in zip(map(reference, tiles), edges, counts, strict=True)
+    )
 
 
 async def run(name: str | None, count: int, size: int) -> int:
