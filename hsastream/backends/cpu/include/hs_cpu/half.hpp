@@ -22,7 +22,11 @@ using half2 = __half2;
 
 namespace hs_cpu {
 // Matches __half with no conversion, which leaves mixed arithmetic to float's operators.
-template <class T> using only_half = only_if<__is_same(T, __half), T>;
+template <class T> struct half_only {};
+template <> struct half_only<__half> {
+    using type = __half;
+};
+template <class T> using only_half = typename half_only<T>::type;
 } // namespace hs_cpu
 
 #define HS_HALF_OPERATOR(op, name)                                                                 \
