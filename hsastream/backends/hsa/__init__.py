@@ -6,13 +6,15 @@ from hsastream.backends.base import Backend, DeviceInfo
 from hsastream.backends.hsa.agent import agents
 from hsastream.backends.hsa.backend import HsaBackend
 from hsastream.backends.hsa.declarations import Hsa
-from hsastream.backends.hsa.runtime import reported_as, shared_runtime
+from hsastream.backends.hsa.runtime import reported_as, shared_runtime, started
 from hsastream.errors import DeviceUnavailable
 
 _DRIVER = "/dev/kfd"
 
 
 def _driver_error() -> OSError | None:
+    if started():
+        return None  # ROCr has it open
     try:
         os.close(os.open(_DRIVER, os.O_RDWR | os.O_CLOEXEC))
     except OSError as error:

@@ -132,6 +132,10 @@ _lock = threading.Lock()
 _runtime: Runtime | None = None
 
 
+def started() -> bool:
+    return _runtime is not None
+
+
 def shared_runtime() -> Runtime:
     """Loads and initialises ROCr on first use. Raises `DeviceUnavailable`."""
     global _runtime
