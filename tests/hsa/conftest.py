@@ -1,0 +1,25 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests import vgpu
+from tests.hsa.harness import python
+
+BUILD = "from tests.hsa.harness import build_kernels; build_kernels()"
+
+
+@pytest.fixture(scope="session")
+def rocm() -> Path:
+    try:
+        return vgpu.rocm_prefix()
+    except vgpu.RigError as error:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
+
+
+@pytest.fixture(scope="session")
+def kernels(rocm: Path, tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """A folder with kernels.hip as code objects of versions 4 and 5."""
+    folder = tmp_path_factory.mktemp("kernels")
+    python(BUILD, folder, env=vgpu.environment())
+    return folder
