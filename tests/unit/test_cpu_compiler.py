@@ -171,3 +171,11 @@ def test_gpu_binaries_are_refused(code, vendor):
     with pytest.raises(hs.LoadError, match=f"{vendor}.*the CPU cannot run it"):
         backend.load(Image(code))
     backend.close(stuck=False)
+
+
+async def test_a_threads_first_launch_keeps_its_float_arguments(device):
+    source = """__global__ void k(float a, double b, double* out) { *out = a + b + threadIdx.x; }
+    __global__ void large(int* out) { __shared__ int s[9999]; s[*out] = 1; *out = s[1]; }"""
+    kernel = (await device.compile(source))["k"]
+    (out,) = await run(device, kernel, 1.5, 20.0, np.zeros(1), **ONE)
+    assert out[0] == 21.5

@@ -31,6 +31,7 @@ _FLAGS = (
     "-fno-strict-aliasing",  # kernels habitually read floats as float4
     *("-fno-finite-loops", "-fno-delete-null-pointer-checks"),  # a bug hangs or faults as written
     "-fstack-clash-protection",  # a large frame cannot step over a stack's guard
+    "-Wno-unknown-pragmas",  # GCC unrolls by its own judgement, and does not know `#pragma unroll`
     *("-fno-stack-protector", "-ftls-model=local-dynamic", "-fdiagnostics-color=never"),
 )
 _GCC_FLAGS = (

@@ -42,7 +42,7 @@ template <class T> HS_INLINE T compare_exchange(T *address, T expected, T value)
     HS_ATOMIC(atomicAnd##scope, __atomic_fetch_and(address, value, __ATOMIC_RELAXED))              \
     HS_ATOMIC(atomicOr##scope, __atomic_fetch_or(address, value, __ATOMIC_RELAXED))                \
     HS_ATOMIC(atomicXor##scope, __atomic_fetch_xor(address, value, __ATOMIC_RELAXED))              \
-    HS_ATOMIC_UPDATE(atomicExch##scope, value)                                                     \
+    HS_ATOMIC_UPDATE(atomicExch##scope, ((void)old, value))                                        \
     HS_ATOMIC_UPDATE(atomicMin##scope, value < old ? value : old)                                  \
     HS_ATOMIC_UPDATE(atomicMax##scope, value > old ? value : old)                                  \
     HS_ATOMIC_UPDATE(atomicInc##scope, old >= value ? 0 : old + 1)                                 \

@@ -17,9 +17,10 @@ struct alignas(64) Fiber {
 
 // The site of an operation that names its lanes, and so may meet them anywhere in the source.
 constexpr unsigned any_site = ~0u;
+constexpr unsigned look_ahead = 4;
 
 struct Group {
-    Fiber scheduler, fibers[HS_CPU_MAX_GROUP];
+    Fiber scheduler, fibers[HS_CPU_MAX_GROUP + 2 * look_ahead];
     // Of the running warp, a bit or an element for each lane.
     unsigned live, waiting, offered_votes;
     uint64_t offered[warpSize];
@@ -104,7 +105,14 @@ HS_INLINE void become(Fiber *fiber) {
     threadIdx.z = fiber->index.z;
 }
 
-HS_INLINE void suspend(Fiber *fiber) { become(jump(fiber, fiber->next)); }
+HS_INLINE void suspend(Fiber *fiber) {
+    // A large group's frames outgrow the first cache, so those that are due soon are fetched now.
+    const char *soon = (const char *)fiber[look_ahead].stack;
+    __builtin_prefetch(soon);
+    __builtin_prefetch(soon + 64);
+    __builtin_prefetch(fiber + 2 * look_ahead);
+    become(jump(fiber, fiber->next));
+}
 
 #define HS_EACH_LANE(lane, lanes)                                                                  \
     for (unsigned rest_ = (lanes), lane; rest_ && (lane = __builtin_ctz(rest_), true);             \
@@ -184,12 +192,14 @@ static inline void create_fibers(Group &g, uint3 extent, void (*main)(Fiber *)) 
         for (unsigned y = 0; y < extent.y; y++)
             for (unsigned x = 0; x < extent.x; x++, i++) {
                 // Staggered, or the tops of all stacks would compete for one set of the cache.
-                char *top = work->stacks + (i + 1ul) * HS_CPU_STACK_SIZE - i * 3 % 61 * 64 - 64;
+                char *top = work->stacks + (i + 1ul) * HS_CPU_STACK_SIZE - i * 3 % 61 * 64 - 48;
 #ifdef __x86_64__
                 top -= sizeof(void *); // as if a call had pushed its return address
 #endif
                 g.fibers[i] = {top, nullptr, (void *)main, nullptr, {x, y, z}, i % warpSize, 0, 0};
             }
+    for (unsigned spare = 0; spare < look_ahead; spare++)
+        g.fibers[i + spare].stack = work->stacks;
 }
 
 HS_INLINE Group::Tally count_at_barrier(bool predicate) {

@@ -32,8 +32,14 @@ template <size_t... Each> struct CountTo<0, Each...> {
     using type = Indices<Each...>;
 };
 
-HS_INLINE uint3 enter_launch(const hs_cpu_work *launch, uint64_t first) {
+// A thread's first use of a thread-local allocates them all, and before glibc 2.40 that destroys
+// vector registers behind the compiler's back. So it comes before anything is loaded.
+HS_INLINE void enter_module(const hs_cpu_work *launch) {
     work = launch;
+    asm volatile("" ::: "memory");
+}
+
+HS_INLINE uint3 enter_launch(const hs_cpu_work *launch, uint64_t first) {
     running = nullptr;
     blockDim = {launch->block[0], launch->block[1], launch->block[2]};
     gridDim = {launch->groups[0], launch->groups[1], launch->groups[2]};
@@ -59,8 +65,8 @@ HS_INLINE uint3 enter_group(uint3 &next) {
             extent_of(work->items[2], blockIdx.z, blockDim.z)};
 }
 
-static inline void run_fibers(const hs_cpu_work *launch, uint64_t first, uint64_t end,
-                              void (*main)(Fiber *)) {
+__attribute__((noinline, unused)) static void run_fibers(const hs_cpu_work *launch, uint64_t first,
+                                                         uint64_t end, void (*main)(Fiber *)) {
     Group g;
     g.waiting = g.offered_votes = 0;
     g.counting = {};
@@ -101,8 +107,8 @@ struct Runner;
 
 template <class... Parameters, void (*Function)(Parameters...), size_t... Each>
 struct Runner<void (*)(Parameters...), Function, false, Indices<Each...>> {
-    __attribute__((flatten)) static void loop(const hs_cpu_work *launch, uint64_t first,
-                                              uint64_t end, Parameters... arguments) {
+    __attribute__((flatten, noinline)) static void loop(const hs_cpu_work *launch, uint64_t first,
+                                                        uint64_t end, Parameters... arguments) {
         uint3 next = enter_launch(launch, first);
         for (; first < end; first++) {
             uint3 extent = enter_group(next);
@@ -140,6 +146,7 @@ struct Runner<void (*)(Parameters...), Function, false, Indices<Each...>> {
     }
 
     static void run(const hs_cpu_work *launch, uint64_t first, uint64_t end) {
+        enter_module(launch);
         loop(launch, first, end, HS_ARGUMENTS(launch->kernarg));
     }
 };
@@ -155,6 +162,7 @@ struct Runner<void (*)(Parameters...), Function, true, Indices<Each...>> {
     }
 
     static void run(const hs_cpu_work *launch, uint64_t first, uint64_t end) {
+        enter_module(launch);
         run_fibers(launch, first, end, main);
     }
 };
