@@ -55,10 +55,11 @@ class RtcCompiler(Compiler):
         return repr((self.library_path(), list(version), self.target_options(()), ours))
 
     def compile(self, source: str, options: Sequence[str]) -> Image:
-        source = f'{self.prelude}\n#line 1 "kernel.hip"\n{source}\n'
+        source = f'\n#line 1 "kernel.hip"\n{source}\n'
         command = self.target_options(options)
-        code, _ = self._run(source, command, [])
-        probed = source + probe.PREAMBLE + _SIGNATURE_KERNEL
+        code, _ = self._run(self.prelude + source, command, [])
+        # Ahead of the user's source, whose macros could break them.
+        probed = self.prelude + probe.PREAMBLE + _SIGNATURE_KERNEL + source
         return Image(code, self._probe(probed, command, self.kernel_names(code)))
 
     def _probe(self, source: str, command: list[str], names: list[str]) -> dict[str, str]:
