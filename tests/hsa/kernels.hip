@@ -1,3 +1,9 @@
+#include <cmath>
+#include <hip/hip_runtime.h>
+#include <stdint.h>
+
+static_assert(sizeof(uint8_t) == 1 && sizeof(std::int64_t) == 8 && INT16_MIN == -32768);
+
 __device__ int table[3] = {4, 5, 6};
 
 extern "C" __global__ void append(int *log, int value) { log[++log[0]] = value; }

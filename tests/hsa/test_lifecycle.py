@@ -63,6 +63,7 @@ def test_a_driver_that_does_not_open_is_explained(monkeypatch, number, present, 
     def refuse(path, flags):
         raise OSError(number, os.strerror(number), path)
 
+    monkeypatch.setattr(runtime, "_runtime", None)  # an earlier test may have started ROCr
     monkeypatch.setattr(os, "open", refuse)
     assert hsa.hardware_present() is present
     with pytest.raises(DeviceUnavailable, match=advice):

@@ -1,7 +1,7 @@
 """HIP source to a code object, through hiprtc."""
 
 from collections.abc import Sequence
-from types import MappingProxyType
+from importlib.resources import files
 
 from hsastream.abi import code_object
 from hsastream.abi.code_object import Target
@@ -11,15 +11,23 @@ from hsastream.errors import CompileError
 
 LIBRARY_NAMES = ("libhiprtc.so", "libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so.5")
 
+# hiprtc and prelude.h declare what kernels use of these. The host's own copies would not compile.
+_BUILT_IN = """
+    hip/hip_runtime.h hip/hip_runtime_api.h hip/hip_fp16.h cuda.h cuda_runtime.h cuda_runtime_api.h
+    cuda_fp16.h device_launch_parameters.h assert.h cassert float.h cfloat limits.h climits math.h
+    cmath stddef.h cstddef stdint.h cstdint stdio.h cstdio stdlib.h cstdlib string.h cstring
+"""
+_HEADERS = dict.fromkeys(_BUILT_IN.split(), "\n")
+
 
 class HiprtcCompiler(RtcCompiler):
     prefix = "hiprtc"
     output = "Code"
-    # hiprtc declares all that these would, and cannot compile the real ones.
-    headers = MappingProxyType({"hip/hip_runtime.h": "\n", "cuda_runtime.h": "\n"})
+    headers = _HEADERS
 
     def __init__(self, target: Target) -> None:
         self._target = target
+        self.prelude = files(__package__).joinpath("prelude.h").read_text(encoding="utf-8")
 
     def library_path(self) -> str:
         try:

@@ -48,7 +48,8 @@ class Runtime:
         self.ffi: Any = FFI()
         self.ffi.cdef(FUNCTIONS)
         library = open_library(LIBRARY_NAMES)
-        self._lib: Any = self.ffi.dlopen(self.ffi.cast("void *", library._handle))
+        handle: Any = self.ffi.cast("void *", library._handle)
+        self._lib: Any = self.ffi.dlopen(handle)
         self.native_calls = _hsa.ffi.new("hs_hsa_calls *")
         for name, field in _hsa.ffi.typeof("hs_hsa_calls").fields:
             address = ctypes.cast(library[name], ctypes.c_void_p).value
