@@ -46,13 +46,17 @@ class Future(Work):
         scheduler = self._lane.scheduler
         scheduler.check_caller()
         scheduler.budget = LAUNCHES_PER_YIELD
-        await checkpoint()  # the kernel runs meanwhile
-        if not self._resolved():
-            queue = self._queue
-            if queue is not None and not self._held and not current_statistics().tasks_runnable:
-                lib.hs_spin(queue.ring, self._position, _SPIN_NANOSECONDS)
-            while not self._resolved():
-                await self._changed()
+        # All that can be done while the kernel runs comes first, and the reaping is left to later.
+        scheduler.yields = yields = scheduler.yields + 1
+        await checkpoint()
+        queue = self._queue
+        if queue is not None and not self._held and self._position > queue.reap():
+            alone = scheduler.yields == yields and not current_statistics().tasks_runnable
+            ended = alone and lib.hs_spin(queue.ring, self._position, _SPIN_NANOSECONDS)
+            if ended and self._failure is None and not queue.watched:
+                return
+        while not self._resolved():
+            await self._changed()
         if self._failure is not None:
             self._failure.throw()
 

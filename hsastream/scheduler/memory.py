@@ -133,12 +133,13 @@ class MemoryPool:
         self.collect()
         return self.reserved - self.used > self._most_cached
 
-    def evict(self, *, everything: bool) -> list[Region]:
+    def evict(self, *, everything: bool, spare: Memory | None = None) -> list[Region]:
         """Takes unused regions out of the cache, largest first, for the caller to `free`."""
         self.collect()
         evicted = []
-        for (_, size), blocks in sorted(self._free.items(), key=lambda item: -item[0][1]):
-            while blocks and size > _SHARED_REGION // 4 and (everything or self.over_budget()):
+        for (memory, size), blocks in sorted(self._free.items(), key=lambda item: -item[0][1]):
+            whole_regions = size > _SHARED_REGION // 4 and memory != spare
+            while blocks and whole_regions and (everything or self.over_budget()):
                 evicted.append(blocks.pop().region)
                 self._regions.remove(evicted[-1])
                 self.reserved -= size

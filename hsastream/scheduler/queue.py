@@ -22,7 +22,6 @@ class Queue:
     """`works[i]` is at position `retired + 1 + i`, and `kept[i]` is all that it must keep alive."""
 
     __slots__ = (
-        "_watched",
         "capacity",
         "consumer",
         "dead",
@@ -31,6 +30,7 @@ class Queue:
         "ring",
         "slab_bytes",
         "user",
+        "watched",
         "works",
     )
 
@@ -49,7 +49,7 @@ class Queue:
         self.retired = 0
         self.user: Lane | None = None  # the last to publish here
         self.dead = False  # the ring is no longer to be touched
-        self._watched: list[int] = []  # a heap of the positions that have listeners
+        self.watched: list[int] = []  # a heap of the positions that have listeners
 
     def record(self, work: Work, position: int, kept: object) -> None:
         work._queue, work._position = self, position
@@ -72,7 +72,7 @@ class Queue:
         return self.retired
 
     def _retire(self, completed: int) -> None:
-        first, watched, due = self.retired + 1, self._watched, []
+        first, watched, due = self.retired + 1, self.watched, []
         while watched and watched[0] <= completed:
             due.append(self.works[heappop(watched) - first])
         if due and watched:
@@ -85,9 +85,9 @@ class Queue:
     def watch(self, position: int) -> None:
         """The loop is woken only for the lowest awaited position: each wake-up costs a launch."""
         if position > self.retired:
-            if not self._watched or position < self._watched[0]:
+            if not self.watched or position < self.watched[0]:
                 lib.hs_wake_at(self.ring, position)
-            heappush(self._watched, position)
+            heappush(self.watched, position)
 
     def full(self) -> bool:
         if len(self.works) >= self.capacity:
@@ -102,7 +102,7 @@ class Queue:
         """Counts all as retired, without touching the ring. Returns what was in flight."""
         in_flight = self.works, self.kept
         self.retired += len(self.works)
-        self.works, self.kept, self._watched = [], [], []
+        self.works, self.kept, self.watched = [], [], []
         self.dead = True
         self.hand_to(None)
         return in_flight

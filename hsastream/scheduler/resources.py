@@ -49,7 +49,10 @@ class Resources:
             try:
                 region = self._grow(size, memory, [])
             except OutOfMemory:
-                region = self._grow(size, memory, self.pool.evict(everything=True))
+                busy = any(queue.works for queue in self._scheduler.queues.all)
+                # Unpinning host memory may wait for running kernels, which this thread must not.
+                evicted = self.pool.evict(everything=True, spare="host" if busy else None)
+                region = self._grow(size, memory, evicted)
             self.pool.add(region, size)
         return allocation
 

@@ -45,6 +45,7 @@ class Scheduler:
         self.thread = get_ident()
         self.token = trio.lowlevel.current_trio_token()
         self.budget = LAUNCHES_PER_YIELD
+        self.yields = 0  # by waiters: one that sees this move is not the only task
         self.blocked: dict[Lane, None] = {}  # the lanes with a backlog
         self.failures = 0  # a count, so that lanes look for new ones only when there are some
         self.lost: str | None = None
