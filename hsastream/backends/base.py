@@ -11,10 +11,12 @@ called on the event loop and never wait for a running kernel.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Flag, auto
 from typing import Literal
 
 from hsastream.abi.info import KernelInfo
 from hsastream.abi.packet import Geometry, Triple
+from hsastream.rpc.requests import Request
 
 # The host can read and write "host" and "kernarg" memory at the device's own addresses, and sees
 # a running kernel's writes to it.
@@ -57,6 +59,16 @@ class Fault:
     fatal: bool
 
 
+class Talk(Flag):
+    """What a kernel may ask of the host. A kernel with none of these pays nothing for them."""
+
+    NEVER = 0
+    PRINTS = auto()  # printf or assert, or a service that the backend answers by itself
+    # It can fail without halting its ring (`Call`, `Abort`), so what follows it waits on the host.
+    CALLS = auto()
+    ALONE = auto()  # it must not run beside another such kernel of its program
+
+
 class Compiler(ABC):
     @property
     @abstractmethod
@@ -73,6 +85,7 @@ class Entry(ABC):
 
     info: KernelInfo
     partial_groups: bool = False  # whether the grid may end in a group that is not full
+    talk: Talk = Talk.NEVER
 
     @abstractmethod
     def plan(self, geometry: Geometry) -> tuple[bytes, bytes]:
@@ -105,6 +118,26 @@ class Consumer(ABC):
 
         Called once, after the packet completed and before its slot is reused.
         """
+
+    def connect(self, entry: Entry, position: int, image: bytes) -> bytes:
+        """Readies the launch of a kernel that talks, which is about to take `position`.
+
+        `image` is the packet and kernarg block from `Entry.plan`; the result takes its place, and
+        has the same length. If the ring then has no room, `position` may go to other work. The
+        core may also empty the packet after a fault. Raises `OutOfMemory`.
+        """
+        raise NotImplementedError
+
+    def take(self) -> list[Request]:
+        """Some of what this ring's kernels have asked, in order; never more than about 1 MB.
+
+        The core calls this after each write to the wake descriptor while a kernel that talks is in
+        flight, unless the running kernel's hook is behind: that kernel must then come to wait. It
+        calls it when such a kernel has completed or its ring has halted (also fatally), until the
+        result is empty or has a later position. Once the result is empty, the backend writes to the
+        wake descriptor as soon as there is more.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def fault(self) -> Fault:

@@ -34,3 +34,13 @@ bool hs_halted(hs_ring *ring);
 /* Empties a packet that cannot have started: it is behind a fault, or behind a wait for one. */
 void hs_cancel(hs_ring *ring, uint64_t position);
 uint64_t hs_slab_used(hs_ring *ring);
+
+/* The host's side of mailbox.h. */
+uint64_t hs_mail_size(void);
+uint64_t hs_mail_senders_size(void);
+/* While no kernel uses it. */
+void hs_mail_reset(uint64_t mailbox, uint64_t senders);
+/* Moves whole records out, and returns the count of words; with none, asks for a wake-up. With
+ * `salvage` the kernels have stopped, and the records that they left unfinished are passed over. */
+uint64_t hs_mail_take(uint64_t mailbox, uint64_t *out, uint64_t room, bool salvage);
+void hs_mail_answer(uint64_t mailbox, uint32_t slot, uint64_t value);
