@@ -4,9 +4,10 @@ import io
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import msgpack
+from elftools.elf.constants import P_FLAGS
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import NoteSection, SymbolTableSection
 
@@ -80,14 +81,21 @@ class Descriptor:
     uses_dynamic_stack: bool
 
 
+class Symbol(NamedTuple):
+    address: int
+    size: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class CodeObject:
     target: Target
     version: int
     kernels: Mapping[str, KernelInfo]  # by name
     descriptors: Mapping[str, Descriptor]  # by kernel name
-    symbols: frozenset[str]
-    printf_formats: tuple[str, ...]
+    instructions: Mapping[str, bytes]  # by kernel name; empty if its function has no size
+    symbols: Mapping[str, Symbol]
+    writable: tuple[range, ...]  # addresses
+    printf_formats: tuple[bytes, ...]
 
     @property
     def marked_as_hip(self) -> bool:
@@ -120,8 +128,8 @@ def _parse(code: bytes) -> CodeObject:
     _check_extents(elf, len(code))
     metadata = _metadata(elf)
     kernels = [_kernel(entry) for entry in metadata.get("amdhsa.kernels", ())]
-    addresses = {
-        symbol.name: symbol["st_value"]
+    symbols = {
+        symbol.name: Symbol(symbol["st_value"], symbol["st_size"])
         for section in elf.iter_sections()
         if isinstance(section, SymbolTableSection)
         for symbol in section.iter_symbols()
@@ -131,10 +139,22 @@ def _parse(code: bytes) -> CodeObject:
         version=version,
         kernels={kernel.name: kernel for kernel in kernels},
         descriptors={
-            kernel.name: _descriptor(elf, code, addresses[kernel.symbol]) for kernel in kernels
+            kernel.name: _descriptor(elf, code, symbols[kernel.symbol].address)
+            for kernel in kernels
         },
-        symbols=frozenset(addresses),
-        printf_formats=tuple(metadata.get("amdhsa.printf", ())),
+        instructions={
+            kernel.name: _contents(elf, code, symbols.get(kernel.symbol.removesuffix(".kd")))
+            for kernel in kernels
+        },
+        symbols=symbols,
+        writable=tuple(
+            range(segment["p_vaddr"], segment["p_vaddr"] + segment["p_memsz"])
+            for segment in elf.iter_segments("PT_LOAD")
+            if segment["p_flags"] & P_FLAGS.PF_W
+        ),
+        printf_formats=tuple(
+            text.encode(errors="surrogateescape") for text in metadata.get("amdhsa.printf", ())
+        ),
     )
 
 
@@ -171,7 +191,7 @@ def _check_extents(elf: ELFFile, size: int) -> None:
 
 def _metadata(elf: ELFFile) -> dict[str, Any]:
     notes = [
-        msgpack.unpackb(note["n_descdata"])
+        msgpack.unpackb(note["n_descdata"], unicode_errors="surrogateescape")
         for section in elf.iter_sections()
         if isinstance(section, NoteSection)
         for note in section.iter_notes()
@@ -208,10 +228,15 @@ def _values(record: type[ArgInfo | KernelInfo], entry: Mapping[str, Any]) -> dic
             values[name] = tuple(value)
             valid = all(map(_is_count, value))
         else:
-            valid = isinstance(value, str) if name in _TEXT_KEYS else _is_count(value)
+            valid = _is_text(value) if name in _TEXT_KEYS else _is_count(value)
         if not valid:
             raise _damaged(f".{name} is {value!r}")
     return values
+
+
+def _is_text(value: object) -> bool:
+    """Only a printf format may hold bytes that are not UTF-8."""
+    return isinstance(value, str) and value.encode(errors="replace").decode() == value
 
 
 def _is_count(value: object) -> bool:
@@ -230,6 +255,11 @@ def _kernel(entry: Mapping[str, Any]) -> KernelInfo:
     if any(arg.offset + arg.size > size for arg in args if not arg.hidden):
         raise _damaged(f"an argument of {kernel.name} lies outside its {size} bytes")
     return kernel
+
+
+def _contents(elf: ELFFile, code: bytes, symbol: Symbol | None) -> bytes:
+    offset = next(elf.address_offsets(*symbol), None) if symbol else None
+    return code[offset : offset + symbol.size] if symbol and offset is not None else b""
 
 
 def _descriptor(elf: ELFFile, code: bytes, address: int) -> Descriptor:

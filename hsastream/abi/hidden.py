@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from hsastream.abi.code_object import CodeObject
 from hsastream.abi.info import ArgInfo, KernelInfo
 from hsastream.abi.packet import Geometry
@@ -11,6 +13,14 @@ _QUEUE_KINDS = ("hidden_queue_ptr", "hidden_private_base", "hidden_shared_base")
 _PATCH_BITS = 21
 
 _HIP_STACK, _OTHER_STACK = 1 << 10, 16 << 10
+
+_GFX9_CALLS_AND_ATOMICS = (  # the bits that matter in an instruction's first word, and their value
+    (0xFD000000, 0xDD000000),  # FLAT and GLOBAL opcodes from 64 on
+    (0xFD000000, 0xE1000000),  # MUBUF opcodes from 64 on
+    (0xFF80FF00, 0xBE801D00),  # s_setpc_b64
+    (0xFF80FF00, 0xBE801E00),  # s_swappc_b64
+    (0xFF800000, 0xBA800000),  # s_call_b64
+)
 
 
 def _hidden_args(kernel: KernelInfo) -> Iterator[ArgInfo]:
@@ -69,16 +79,32 @@ def allows_partial_groups(code: CodeObject, kernel: KernelInfo) -> bool:
     return would_say and not kernel.uniform_work_group_size
 
 
-def calls_host(code: CodeObject, kernel: KernelInfo) -> bool:
-    """Whether the kernel is known to use a printf or hostcall buffer.
+def slot(kernel: KernelInfo, kind: str) -> int | None:
+    """The offset of a hidden pointer, if the kernel lists it. It may still never use it."""
+    listed = (arg for arg in _hidden_args(kernel) if arg.value_kind == kind and arg.size == 8)
+    return next((arg.offset for arg in listed), None)
+
+
+def known_silent(code: CodeObject, kernel: KernelInfo) -> bool:
+    """Whether it has no call and no atomic operation, without which no protocol can send.
+
+    Every word is read as if it began an instruction, which errs only towards False. So does a
+    processor outside gfx9, whose encodings differ.
+    """
+    data = code.instructions[kernel.name]
+    if not data or not code.target.processor.startswith("gfx9"):
+        return False
+    words = np.frombuffer(data, "<u4", len(data) // 4)
+    return not any((words & mask == value).any() for mask, value in _GFX9_CALLS_AND_ATOMICS)
+
+
+def uses_heap(code: CodeObject, kernel: KernelInfo) -> bool:
+    """Whether the kernel is known to use HIP's malloc.
 
     A compiler that cannot tell what a kernel uses lists every slot, the multigrid one among them.
-    Then the evidence is whether the library's hostcall functions were linked in.
+    Then the evidence is whether the library's allocator was linked in.
     """
-    kinds = {arg.value_kind for arg in _hidden_args(kernel)}
-    if "hidden_printf_buffer" in kinds and code.printf_formats:
-        return True
-    linked = any(name.startswith(("__ockl_hostcall", "__ockl_printf")) for name in code.symbols)
-    return "hidden_hostcall_buffer" in kinds and (
-        linked or "hidden_multigrid_sync_arg" not in kinds
-    )
+    if slot(kernel, "hidden_heap_v1") is None or known_silent(code, kernel):
+        return False
+    linked = any(name.startswith("__ockl_dm_") for name in code.symbols)
+    return linked or slot(kernel, "hidden_multigrid_sync_arg") is None

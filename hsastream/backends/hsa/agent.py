@@ -8,6 +8,7 @@ from hsastream.backends.base import Limits, Memory
 from hsastream.backends.hsa.declarations import Hsa
 from hsastream.backends.hsa.runtime import HsaError, Runtime, reported_as
 from hsastream.errors import DeviceUnavailable, OutOfMemory
+from hsastream.rpc.heap import Heap
 
 _KERNARG = Hsa.AMD_MEMORY_POOL_GLOBAL_FLAG_KERNARG_INIT
 _FINE = Hsa.AMD_MEMORY_POOL_GLOBAL_FLAG_FINE_GRAINED
@@ -36,6 +37,10 @@ class Agent:
         length = self.rocr.get(*query, Hsa.ISA_INFO_NAME_LENGTH, ctype="uint32_t")
         name = self.rocr.get_array(*query, Hsa.ISA_INFO_NAME, ctype=f"char[{length + 1}]")
         return Target.parse(self.rocr.text(name))
+
+    def resident_waves(self) -> int:
+        units = self.number(Hsa.AMD_AGENT_INFO_COMPUTE_UNIT_COUNT)
+        return units * self.number(Hsa.AMD_AGENT_INFO_MAX_WAVES_PER_CU)
 
     def pool_info(self, pool: int, attribute: Hsa, ctype: str = "uint32_t") -> int:
         return self.rocr.get("hsa_amd_memory_pool_get_info", pool, attribute, ctype=ctype)
@@ -113,6 +118,9 @@ class Allocator:
 
     def free(self, address: int) -> None:
         self._gpu.rocr.call("hsa_amd_memory_pool_free", address)
+
+    def heap(self) -> Heap:
+        return Heap(lambda size: self.allocate(size, "device"), self.free)
 
 
 def limits(gpu: Agent, device_pool: int) -> Limits:

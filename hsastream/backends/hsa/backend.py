@@ -20,6 +20,7 @@ class HsaBackend(Backend):
         self._allocator = Allocator(gpu)
         self.limits = limits(gpu, self._allocator.pools["device"])
         self.compiler = HiprtcCompiler(gpu.target())
+        self._heap = self._allocator.heap()
         self._room = rings
         self._consumers: list[HsaConsumer] = []
         self._watcher = Watcher(gpu, rings)  # last, as only this needs releasing
@@ -39,14 +40,15 @@ class HsaBackend(Backend):
         self._allocator.free(address)
 
     def load(self, image: Image) -> Program:
-        return HsaProgram(self._gpu, image.code)
+        return HsaProgram(self._gpu, self._allocator, image.code)
 
     def consume(self, ring: int) -> Consumer:
         self._refuse_if_lost()
         if len(self._consumers) == self._room:
             raise DeviceUnavailable(f"the device was opened for {self._room} queues, all in use")
         try:
-            self._consumers.append(HsaConsumer(self._gpu, self._allocator, self._watcher, ring))
+            parts = self._gpu, self._allocator, self._heap, self._watcher
+            self._consumers.append(HsaConsumer(*parts, ring))
         except (HsaError, OutOfMemory) as error:
             raise DeviceUnavailable(f"cannot make a queue; ask for fewer: {error}") from error
         return self._consumers[-1]
@@ -56,6 +58,8 @@ class HsaBackend(Backend):
             return
         self._closed = True
         self._watcher.stop()
+        for consumer in self._consumers:
+            consumer.hang_up()
         if gpu_loss(self._gpu):
             return  # the driver has stopped the queues, and destroying one can now hang
         if stuck:
@@ -64,5 +68,6 @@ class HsaBackend(Backend):
             return
         with ExitStack() as release:
             release.callback(self._watcher.release)
+            release.callback(self._heap.clear)
             for consumer in self._consumers:
                 release.callback(consumer.release)

@@ -20,14 +20,19 @@ _BUILT_IN = """
 _HEADERS = dict.fromkeys(_BUILT_IN.split(), "\n")
 
 
+def _read(path: str) -> str:
+    return files("hsastream.backends").joinpath(path).read_text(encoding="utf-8")
+
+
 class HiprtcCompiler(RtcCompiler):
     prefix = "hiprtc"
     output = "Code"
-    headers = _HEADERS
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self.prelude = files(__package__).joinpath("prelude.h").read_text(encoding="utf-8")
+        self.prelude = _read("hsa/prelude.h")
+        calls = _read("include/hsastream/rpc.h") + _read("hsa/call.h")
+        self.headers = _HEADERS | {"hsastream/rpc.h": calls}
 
     def library_path(self) -> str:
         try:

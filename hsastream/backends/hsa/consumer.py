@@ -2,13 +2,17 @@
 
 from contextlib import ExitStack, suppress
 
-from hsastream.backends.base import Consumer, Fault
+from hsastream.backends.base import Consumer, Entry, Fault
 from hsastream.backends.hsa.agent import Agent, Allocator
 from hsastream.backends.hsa.declarations import Hsa
+from hsastream.backends.hsa.program import HsaEntry
 from hsastream.backends.hsa.runtime import HsaError, native_address
+from hsastream.backends.hsa.talk import Switchboard
 from hsastream.backends.hsa.watcher import Watcher, describe_fault
 from hsastream.errors import OutOfMemory
 from hsastream.native._hsa import ffi, lib
+from hsastream.rpc.heap import Heap
+from hsastream.rpc.requests import Request
 
 SEED_SIZE = 256 << 10  # a fill up to this size is one copy
 
@@ -17,7 +21,9 @@ _SIZE_UNKNOWN = (1 << 32) - 1  # ROCr then grows a queue's scratch memory on dem
 
 
 class HsaConsumer(Consumer):
-    def __init__(self, gpu: Agent, allocator: Allocator, watcher: Watcher, ring: int) -> None:
+    def __init__(
+        self, gpu: Agent, allocator: Allocator, heap: Heap, watcher: Watcher, ring: int
+    ) -> None:
         self._gpu, self._rocr, self._watcher, self._ring = gpu, gpu.rocr, watcher, ring
         self._capacity: int = lib.hs_hsa_ring_capacity(ring)
         self._signals: list[int] = []
@@ -33,6 +39,8 @@ class HsaConsumer(Consumer):
             if not self._native:
                 raise OutOfMemory("the host has no memory for another queue")
             until_attached.callback(lib.hs_hsa_queue_destroy, self._native)
+            self._talk = Switchboard(gpu, allocator, heap, ring, self._native)
+            undo.callback(self._talk.release)
             self._hardware = self._create_hardware()
             lib.hs_hsa_queue_attach(self._native, self._hardware)
             until_attached.pop_all()
@@ -69,6 +77,13 @@ class HsaConsumer(Consumer):
         self._rocr.check("hsa_amd_profiling_get_dispatch_time or _get_async_copy_time", status)
         return self._rocr.seconds(*ticks)
 
+    def connect(self, entry: Entry, position: int, image: bytes) -> bytes:
+        assert isinstance(entry, HsaEntry)
+        return self._talk.connect(entry, position, image)
+
+    def take(self) -> list[Request]:
+        return self._talk.take()
+
     def fault(self) -> Fault:
         if loss := self._watcher.loss():
             return Fault(loss, fatal=True)
@@ -86,9 +101,13 @@ class HsaConsumer(Consumer):
             return
         try:
             self._destroy_hardware()
+            self._talk.recover(completed + 1)
         finally:
             self._hardware = replacement
             lib.hs_hsa_queue_restart(self._native, replacement, completed)
+
+    def hang_up(self) -> None:
+        self._talk.hang_up()
 
     def abandon(self) -> None:
         """Takes the queue off the GPU and frees nothing."""

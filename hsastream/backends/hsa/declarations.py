@@ -22,6 +22,7 @@ int hsa_amd_agent_iterate_memory_pools(uint64_t agent, int (*visit)(uint64_t poo
 int hsa_amd_memory_pool_get_info(uint64_t pool, int attribute, void *value);
 int hsa_amd_memory_pool_allocate(uint64_t pool, size_t size, uint32_t flags, uint64_t *address);
 int hsa_amd_memory_pool_free(uint64_t address);
+int hsa_memory_copy(uint64_t target, uint64_t source, size_t size);
 int hsa_amd_agents_allow_access(uint32_t count, const uint64_t *agents, const uint32_t *flags,
                                 uint64_t address);
 
@@ -69,6 +70,7 @@ class Hsa(IntEnum):
     AGENT_INFO_ISA = 19
     AMD_AGENT_INFO_COMPUTE_UNIT_COUNT = 0xA002
     AMD_AGENT_INFO_PRODUCT_NAME = 0xA009
+    AMD_AGENT_INFO_MAX_WAVES_PER_CU = 0xA00A
     AMD_AGENT_INFO_NEAREST_CPU = 0xA113  # refused by ROCr 5.2
     DEVICE_TYPE_CPU = 0
     DEVICE_TYPE_GPU = 1

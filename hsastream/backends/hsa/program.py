@@ -6,17 +6,26 @@ from hsastream.abi import code_object, hidden
 from hsastream.abi.code_object import CodeObject
 from hsastream.abi.info import KernelInfo
 from hsastream.abi.packet import Geometry, dispatch_packet
-from hsastream.backends.base import Entry, Program
-from hsastream.backends.hsa.agent import Agent
+from hsastream.backends.base import Entry, Program, Talk
+from hsastream.backends.hsa.agent import Agent, Allocator
 from hsastream.backends.hsa.declarations import Hsa
+from hsastream.backends.hsa.ports import ProgramPorts, find_client
 from hsastream.backends.hsa.runtime import HsaError, reported_as
 from hsastream.errors import LoadError
+from hsastream.rpc.buffered import Formats
 
-_RPC_CLIENTS = frozenset({"__llvm_libc_rpc_client", "__llvm_rpc_client"})
+_CALL_MARKER = "hs_call_marker"  # from call.h
 
 
 class HsaEntry(Entry):
-    def __init__(self, code: CodeObject, info: KernelInfo, kernel_object: int) -> None:
+    def __init__(
+        self,
+        code: CodeObject,
+        info: KernelInfo,
+        kernel_object: int,
+        formats: Formats | None,
+        ports: ProgramPorts | None,
+    ) -> None:
         descriptor = code.descriptors[info.name]
         self.info = info
         self.partial_groups = hidden.allows_partial_groups(code, info)
@@ -25,13 +34,28 @@ class HsaEntry(Entry):
         self._static_lds = max(info.group_segment_fixed_size, descriptor.group_segment_fixed_size)
         self._stack = hidden.stack_size(code, info)
         self._patches = hidden.queue_patches(info).to_bytes(8, "little")
-        self._calls_host = hidden.calls_host(code, info)
+        self._uses_heap = hidden.uses_heap(code, info)
+        self.hostcall_slot = hidden.slot(info, "hidden_hostcall_buffer")
+        self.printf_slot = hidden.slot(info, "hidden_printf_buffer")
+        silent = hidden.known_silent(code, info)
+        self.formats = None if silent or self.printf_slot is None else formats
+        self.ports = None if silent else ports
+        self.talk = self._talk(may_call=not silent and _CALL_MARKER in code.symbols)
+
+    def _talk(self, *, may_call: bool) -> Talk:
+        if self.ports:
+            return Talk.PRINTS | Talk.CALLS | Talk.ALONE
+        # A printf buffer can overflow, which fails the launch.
+        if self.formats or (may_call and self.hostcall_slot is not None):
+            return Talk.PRINTS | Talk.CALLS
+        listed = self.hostcall_slot is not None or self.printf_slot is not None
+        return Talk.PRINTS if listed else Talk.NEVER
 
     def plan(self, geometry: Geometry) -> tuple[bytes, bytes]:
-        if self._calls_host:
+        if self._uses_heap:
             raise LoadError(
-                f"{self.info.name} uses printf, assert or malloc, which the hsa backend does not "
-                "serve. Build it without them."
+                f"{self.info.name} uses HIP's malloc or new, but the hsa backend has no device "
+                "heap. Pass the kernel a buffer."
             )
         lds = self._static_lds + geometry.shared
         packet = dispatch_packet(geometry, geometry.items, self._kernel_object, lds, self._stack)
@@ -52,15 +76,10 @@ def _check_loadable(code: CodeObject, gpu: Agent) -> None:
             "the code object has global constructors or destructors, which the hsa backend does "
             "not run. Initialise its globals with constants, or from a kernel."
         )
-    if code.symbols & _RPC_CLIENTS:
-        raise LoadError(
-            "the code object calls the host through LLVM libc's RPC, which the hsa backend does "
-            "not serve. Build it without the GPU libc's input and output."
-        )
 
 
 class HsaProgram(Program):
-    def __init__(self, gpu: Agent, binary: bytes) -> None:
+    def __init__(self, gpu: Agent, allocator: Allocator, binary: bytes) -> None:
         code = code_object.parse(binary)
         self._gpu = gpu
         self._binary = binary  # ROCr and debuggers keep pointing into it
@@ -68,7 +87,12 @@ class HsaProgram(Program):
         with ExitStack() as undo, reported_as(LoadError, refusal):
             _check_loadable(code, gpu)
             self._executable = self._load(undo)
-            self.entries = [self._entry(code, info) for info in code.kernels.values()]
+            ports = self._open_ports(code, allocator, undo)
+            formats = Formats(code.printf_formats) if code.printf_formats else None
+            self.entries = [
+                HsaEntry(code, info, self._kernel_object(info), formats, ports)
+                for info in code.kernels.values()
+            ]
             self._release = undo.pop_all()
 
     def _load(self, undo: ExitStack) -> int:
@@ -92,10 +116,23 @@ class HsaProgram(Program):
     def _symbol_info(self, symbol: int, attribute: Hsa, ctype: str) -> int:
         return self._gpu.rocr.get("hsa_executable_symbol_get_info", symbol, attribute, ctype=ctype)
 
-    def _entry(self, code: CodeObject, info: KernelInfo) -> HsaEntry:
+    def _kernel_object(self, info: KernelInfo) -> int:
         symbol = self._symbol(info.symbol)
-        address = self._symbol_info(symbol, Hsa.EXECUTABLE_SYMBOL_INFO_KERNEL_OBJECT, "uint64_t")
-        return HsaEntry(code, info, address)
+        return self._symbol_info(symbol, Hsa.EXECUTABLE_SYMBOL_INFO_KERNEL_OBJECT, "uint64_t")
+
+    def _open_ports(
+        self, code: CodeObject, allocator: Allocator, undo: ExitStack
+    ) -> ProgramPorts | None:
+        if (client := find_client(code)) is None:
+            return None
+        if (variable := self.variable(client.symbol)) is None:
+            raise LoadError(
+                f"the code object uses LLVM libc's RPC but does not export {client.symbol}. "
+                "Link it so that the symbol stays visible."
+            )
+        ports = ProgramPorts(self._gpu, allocator, code, client, variable[0])
+        undo.callback(ports.close)
+        return ports
 
     def variable(self, name: str) -> tuple[int, int] | None:
         try:

@@ -7,6 +7,7 @@
 
 typedef struct hs_hsa_device hs_hsa_device;
 typedef struct hs_hsa_queue hs_hsa_queue;
+typedef struct hs_hsa_poller hs_hsa_poller;
 
 /* Each field holds the ROCr function of its name. */
 typedef struct {
@@ -66,6 +67,22 @@ void hs_hsa_queue_restart(hs_hsa_queue *queue, uint64_t hardware, uint64_t compl
 int hs_hsa_queue_ticks(hs_hsa_queue *queue, uint64_t position, uint64_t *ticks);
 uint64_t hs_hsa_ring_capacity(uint64_t ring);
 uint64_t hs_hsa_ring_completed(uint64_t ring);
+bool hs_hsa_ring_halted(uint64_t ring);
+
+/* From now on, wakes the event loop whenever this signal changes. It starts at 0. Called once. */
+void hs_hsa_queue_listen(hs_hsa_queue *queue, uint64_t signal);
+/* Swaps a 64-bit word with 0. */
+uint64_t hs_hsa_take_word(uint64_t address);
+void hs_hsa_release_flag(uint64_t address, uint32_t value);
+/* The first port from `first` on whose two 32-bit flags differ, else `ports`. */
+uint32_t hs_hsa_next_port(uint64_t host_flags, uint64_t device_flags, uint32_t first,
+                          uint32_t ports);
+/* Starts a thread, which sleeps. NULL, with errno set, on failure. */
+hs_hsa_poller *hs_hsa_poller_create(uint64_t host_flags, uint64_t device_flags, uint32_t ports);
+/* Polls until a port asks, which wakes the event loop, or `position` completes. A ring of 0 ends
+ * the polling before the call returns. */
+void hs_hsa_poller_watch(hs_hsa_poller *poller, uint64_t ring, uint64_t position);
+void hs_hsa_poller_destroy(hs_hsa_poller *poller);
 
 hs_hsa_fault hs_hsa_queue_fault(hs_hsa_queue *queue);
 /* The fault that lost this GPU to the process, if any. Any thread. */

@@ -47,7 +47,9 @@ struct hs_hsa_queue {
 
     /* The watcher will look at this queue again by the time this position has completed. */
     _Atomic uint64_t watched;
-    hs_hsa_fault fault; /* under the fault lock */
+    _Atomic uint64_t hostcall_signal; /* 0 until a kernel needs one */
+    int64_t hostcalls_heard;          /* the watcher's own */
+    hs_hsa_fault fault;               /* under the fault lock */
 };
 
 struct hs_hsa_device {
@@ -77,6 +79,8 @@ static inline uint64_t hs_slot_signal(const hs_hsa_queue *queue, uint64_t positi
 /* watcher.c */
 void hs_kick(hs_hsa_device *device);
 void hs_watch(hs_ring *ring);
+/* The thread blocks Unix signals. Returns an errno. */
+int hs_start_thread(pthread_t *thread, void *(*run)(void *), void *argument);
 
 /* transfer.c */
 typedef struct {

@@ -156,6 +156,8 @@ int hs_hsa_queue_ticks(hs_hsa_queue *queue, uint64_t position, uint64_t *ticks) 
         device->agent, hs_slot_signal(queue, position), ticks);
 }
 
+bool hs_hsa_ring_halted(uint64_t ring) { return atomic_load(&((hs_ring *)ring)->halted); }
+
 uint64_t hs_hsa_ring_capacity(uint64_t ring) { return ((hs_ring *)ring)->capacity; }
 
 uint64_t hs_hsa_ring_completed(uint64_t ring) { return hs_ring_completed((hs_ring *)ring); }

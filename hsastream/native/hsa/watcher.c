@@ -7,12 +7,21 @@
 #include <signal.h>
 #include <stdlib.h>
 
-#define WAITS_PER_QUEUE 2 /* the counter and a fill's round */
+#define WAITS_PER_QUEUE 3 /* the counter, a fill's round and the hostcall doorbell */
 
 static void wait_for(hs_waits *waits, uint64_t signal, int condition, int64_t value) {
     waits->signals[waits->count] = signal;
     waits->conditions[waits->count] = condition;
     waits->values[waits->count++] = value;
+}
+
+static void hear_hostcalls(hs_hsa_queue *queue, hs_waits *waits) {
+    uint64_t signal = atomic_load(&queue->hostcall_signal);
+    if (!signal) return;
+    int64_t calls = atomic_load(rocr_value(signal));
+    if (calls != queue->hostcalls_heard) eventfd_write(queue->ring->wake_fd, 1);
+    queue->hostcalls_heard = calls;
+    wait_for(waits, signal, ROCR_SIGNAL_CONDITION_NE, calls);
 }
 
 static void serve(hs_hsa_queue *queue, hs_waits *waits) {
@@ -21,6 +30,8 @@ static void serve(hs_hsa_queue *queue, hs_waits *waits) {
     atomic_store(&queue->watched, HS_NEVER);
     hs_transfer_needs needs = hs_transfer_advance(queue);
     if (needs.round) wait_for(waits, queue->parts.round, ROCR_SIGNAL_CONDITION_LT, 1);
+
+    hear_hostcalls(queue, waits);
 
     hs_ring_notify(ring, hs_ring_completed(ring));
     uint64_t position = atomic_load(&ring->wake_at);
@@ -56,11 +67,16 @@ void hs_watch(hs_ring *ring) {
     if (atomic_load(&ring->wake_at) < atomic_load(&queue->watched)) hs_kick(queue->device);
 }
 
-static int start_watcher(hs_hsa_device *device) {
+void hs_hsa_queue_listen(hs_hsa_queue *queue, uint64_t signal) {
+    atomic_store(&queue->hostcall_signal, signal);
+    hs_kick(queue->device);
+}
+
+int hs_start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&device->watcher, NULL, run_watcher, device);
+    int error = pthread_create(thread, NULL, run, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return error;
 }
@@ -84,8 +100,9 @@ hs_hsa_device *hs_hsa_device_create(const hs_hsa_calls *calls, uint64_t agent, u
     waits->signals = calloc(most_waits, sizeof *waits->signals);
     waits->conditions = calloc(most_waits, sizeof *waits->conditions);
     waits->values = calloc(most_waits, sizeof *waits->values);
-    int error =
-        waits->signals && waits->conditions && waits->values ? start_watcher(device) : ENOMEM;
+    int error = waits->signals && waits->conditions && waits->values
+                    ? hs_start_thread(&device->watcher, run_watcher, device)
+                    : ENOMEM;
     if (error) {
         free_device(device);
         errno = error;
