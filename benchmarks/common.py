@@ -43,17 +43,21 @@ def clocked(function: Callable[[int], Awaitable[object]]) -> Contender:
     return contender
 
 
-def command_line(description: str | None) -> argparse.Namespace:
-    """Without an AMD GPU, `--device hsa` starts again on the virtual one, which runs no kernel."""
+def command_line(
+    description: str | None, rounds: int = 21, *, run_kernels: bool = False, **switches: str
+) -> argparse.Namespace:
+    """Without an AMD GPU, `--device hsa` starts again on the virtual one."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=rounds)
+    for name, meaning in switches.items():
+        parser.add_argument(f"--{name}", action="store_true", help=meaning)
     options = parser.parse_args()
     if options.device.startswith("hsa") and not Path("/dev/kfd").exists():
         from tests import vgpu
 
         if not vgpu.active():
-            os.execve(sys.executable, sys.orig_argv, vgpu.environment(retire_only=True))
+            os.execve(sys.executable, sys.orig_argv, vgpu.environment(retire_only=not run_kernels))
     return options
 
 

@@ -19,6 +19,7 @@ from hsastream.errors import (
 )
 from hsastream.future import Future
 from hsastream.geometry import cover, exactly
+from hsastream.hooks import Message
 from hsastream.kernel import Bound, Kernel
 from hsastream.lifetime import open_device
 from hsastream.module import Module
@@ -44,6 +45,7 @@ __all__ = [
     "KernelFault",
     "KernelInfo",
     "LoadError",
+    "Message",
     "Module",
     "OutOfMemory",
     "Signal",

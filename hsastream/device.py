@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from hsastream.backends.base import Image
 from hsastream.backends.cache import compile_cached
 from hsastream.buffer import Buffer, Shape, check_dtype, check_shape, host_view
 from hsastream.errors import ArgumentError, CompileError, LoadError
+from hsastream.hooks import Handler, PrintHook
 from hsastream.log import logger
 from hsastream.module import Module
 from hsastream.native._core import lib
@@ -142,10 +143,22 @@ class Device:
         await self._new_transfers().copy(array, buffer)
         return array
 
-    def open_stream(self, name: str | None = None, *, timing: bool = False) -> Stream:
-        """A new stream, for `async with`. With `timing`, its futures have a `duration`."""
+    def open_stream(
+        self,
+        name: str | None = None,
+        *,
+        on_print: PrintHook | None = None,
+        handlers: Mapping[int, Handler] | None = None,
+        timing: bool = False,
+    ) -> Stream:
+        """A new stream, for `async with`.
+
+        `on_print` gets what its kernels print, and `handlers` answer their `hs_call` by opcode;
+        each may be plain or async. With `timing`, its futures have a `duration`.
+        """
         self._scheduler.check_open()
-        return Stream(self, name or f"stream-{next(self._stream_numbers)}", timing)
+        name = name or f"stream-{next(self._stream_numbers)}"
+        return Stream(self, name, on_print, handlers, timing)
 
     def signal(self, value: int = 1) -> Signal:
         self._scheduler.check_open()

@@ -45,6 +45,8 @@ class Future(Work):
         assert self._lane is not None
         scheduler = self._lane.scheduler
         scheduler.check_caller()
+        if scheduler.hook_tasks:
+            scheduler.check_not_in_hook()
         scheduler.budget = LAUNCHES_PER_YIELD
         # All that can be done while the kernel runs comes first, and the reaping is left to later.
         scheduler.yields = yields = scheduler.yields + 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -13,7 +14,7 @@ from hsastream.abi.ctype import CType, parse_signature
 from hsastream.abi.demangle import split_function
 from hsastream.abi.info import KernelInfo
 from hsastream.abi.packet import EMPTY_PACKET, Geometry
-from hsastream.backends.base import Entry
+from hsastream.backends.base import Entry, Talk
 from hsastream.buffer import Buffer
 from hsastream.errors import ArgumentError, GeometryError, LoadError
 from hsastream.geometry import Grid, Size
@@ -32,15 +33,28 @@ _KERNARG_ALIGNMENT = 128  # two cache lines, as HIP's runtime gives
 class Plan:
     """A kernel with a geometry: all of a launch but its explicit arguments."""
 
-    __slots__ = ("_image", "geometry", "native")
+    __slots__ = ("_image", "_pinned", "geometry", "native", "talk")
 
     def __init__(self, entry: Entry, shape: Geometry, explicit_size: int) -> None:
-        packet, kernarg = entry.plan(shape) if all(shape.items) else (EMPTY_PACKET, b"")
+        empty = not all(shape.items)
+        packet, kernarg = (EMPTY_PACKET, b"") if empty else entry.plan(shape)
         kernarg = kernarg.ljust(explicit_size, b"\0")
         alignment = max(entry.info.kernarg_segment_align, _KERNARG_ALIGNMENT)
-        self.geometry = shape
-        self._image = ffi.from_buffer(packet + kernarg)
-        self.native = ffi.new("hs_plan *", (self._image, len(kernarg), explicit_size, alignment))
+        self.geometry, self.talk = shape, Talk.NEVER if empty else entry.talk
+        self._set(packet + kernarg, len(kernarg), explicit_size, alignment)
+
+    def _set(self, image: bytes, *sizes: int) -> None:
+        self._image, self._pinned = image, ffi.from_buffer(image)
+        self.native = ffi.new("hs_plan *", (self._pinned, *sizes))
+
+    def connected(self, entry: Entry, queue: Queue) -> Plan:
+        """For a kernel that talks: a plan for the queue's next position only."""
+        image = queue.consumer.connect(entry, queue.retired + len(queue.works) + 1, self._image)
+        if image is self._image:
+            return self
+        plan, native = copy.copy(self), self.native
+        plan._set(image, native.kernarg_size, native.explicit_size, native.alignment)
+        return plan
 
 
 class Kernel:
@@ -55,7 +69,9 @@ class Kernel:
         self._parameters = make_parameters(entry.info, types)
         self._packer = packer(self._parameters)
         self._plans: dict[tuple[object, object, object], Plan] = {}
-        self._fast = fastpath.for_kernel(self._parameters, self._packer.pack)
+        self._fast: fastpath.FastPath = fastpath.decline
+        if not entry.talk:
+            self._fast = fastpath.for_kernel(self._parameters, self._packer.pack)
         needed = max(self.info.kernarg_segment_size, self.info.kernarg_segment_align)
         if needed > (most := queue_module.SLAB_BYTES // 4):
             raise LoadError(f"{self.name} takes {needed} bytes of arguments; the limit is {most}")
@@ -154,11 +170,13 @@ class Bound:
 
     @cached_property
     def _fast(self) -> fastpath.FastPath:
+        if self._plan.talk:
+            return fastpath.decline
         return fastpath.for_bound(len(self._reads), len(self._writes))
 
-    def _write(self, queue: Queue, timed: bool) -> int:
+    def _write(self, queue: Queue, timed: bool, plan: Plan | None = None) -> int:
         launch = lib.hs_launch_timed if timed else lib.hs_launch
-        position: int = launch(queue.ring, self._plan.native, self._packed)
+        position: int = launch(queue.ring, (plan or self._plan).native, self._packed)
         return position
 
     def __repr__(self) -> str:

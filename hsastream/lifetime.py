@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
@@ -36,11 +36,16 @@ def _open(name: str | None, queues: int) -> tuple[Backend, QueuePool, int]:
     return backend, pool, wake_fd
 
 
-async def _serve(scope: trio.CancelScope, *services: Callable[[], Awaitable[None]]) -> None:
-    with scope:
-        async with trio.open_nursery() as nursery:
-            for service in services:
-                nursery.start_soon(service)
+async def _serve(
+    device: Device, task_status: trio.TaskStatus[trio.CancelScope] = trio.TASK_STATUS_IGNORED
+) -> None:
+    """Shielded, so that running kernels are still answered while the program is cancelled."""
+    async with trio.open_nursery() as nursery:
+        nursery.cancel_scope.shield = True
+        nursery.start_soon(device._scheduler.serve)
+        nursery.start_soon(device._resources.tidy)
+        device._scheduler.nursery = nursery
+        task_status.started(nursery.cancel_scope)
 
 
 @contextlib.asynccontextmanager
@@ -59,9 +64,9 @@ async def open_device(
         raise ArgumentError(f"grace must be a number of seconds, not {grace!r}")
     device = Device(Scheduler(*await trio.to_thread.run_sync(_open, name, queues)))
     scheduler, errors = device._scheduler, []
-    services = trio.CancelScope(shield=True)
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(_serve, services, scheduler.serve, device._resources.tidy)
+        with trio.CancelScope(shield=True):
+            services = await nursery.start(_serve, device)
         logger().debug("device_opened", device=repr(device))
         try:
             yield device
@@ -93,7 +98,8 @@ async def _close(device: Device, grace: float, services: trio.CancelScope) -> No
         services.cancel()
         return
     try:
-        for lane in [*scheduler.blocked, *(queue.user for queue in scheduler.queues.all)]:
+        users = [queue.user for queue in scheduler.queues.all]
+        for lane in {*users, *(work._lane for work in scheduler.unfinished())}:
             if lane is not None:
                 lane.close(discard=True)
         with trio.move_on_after(grace):

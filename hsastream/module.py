@@ -19,6 +19,7 @@ from hsastream.kernel import Kernel
 from hsastream.parameters import make_parameters
 from hsastream.scheduler.memory import Allocation
 from hsastream.scheduler.resources import Code
+from hsastream.scheduler.work import Work
 
 if TYPE_CHECKING:
     from hsastream.device import Device
@@ -34,6 +35,7 @@ class Module:
     def __init__(self, device: Device, code: Code, probes: Mapping[str, str], source: str) -> None:
         self.device = device
         self._code, self._probes, self._source = code, probes, source
+        self._last_alone = Work()  # the last launch of a kernel that must not run beside its like
         self._kernels: dict[str, Kernel] = {}
         self._variables: dict[int, Allocation] = {}
         self._entries: defaultdict[str, list[Entry]] = defaultdict(list)

@@ -38,6 +38,7 @@ class Signal:
         self._scheduler = scheduler
         self._value = _integer(value)
         self._failure: Failure | None = None
+        self._counting = 0  # launches that have yet to take 1 off
         # Grouped by condition, so that a change costs the same however many launches it holds.
         self._watches: WeakValueDictionary[_Condition, _Watch] = WeakValueDictionary()
 
@@ -75,6 +76,8 @@ class Signal:
         if len(given) > 1:
             raise ArgumentError("expected one of eq, ne, lt and ge, but got several")
         self._scheduler.check_caller()
+        if self._counting:
+            self._scheduler.check_not_in_hook()
         watch = self._watch(*(given[0] if given else (operator.eq, 0)))
         await trio.lowlevel.checkpoint()
         while not watch._resolved():
@@ -106,9 +109,11 @@ class Signal:
 
     def _count(self, work: Work) -> None:
         def resolved() -> None:
+            self._counting -= 1
             self._failure = self._failure or work._failure
             self._store(self._value - (work._failure is None))
 
+        self._counting += 1
         work._when(work._resolved, resolved)
 
     def __repr__(self) -> str:

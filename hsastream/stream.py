@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from types import TracebackType
@@ -11,16 +11,19 @@ from typing import TYPE_CHECKING, Any
 import trio
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
+from hsastream.backends.base import Talk
 from hsastream.buffer import Buffer
 from hsastream.errors import ArgumentError
 from hsastream.future import Future
 from hsastream.geometry import Grid, Size
+from hsastream.hooks import Handler, Hooks, PrintHook
 from hsastream.kernel import Bound, Kernel, used_buffers
 from hsastream.log import logger
 from hsastream.parameters import describe
 from hsastream.scheduler.lane import Lane
 from hsastream.scheduler.queue import Queue
 from hsastream.scheduler.scheduler import LAUNCHES_PER_YIELD
+from hsastream.scheduler.talk import Conversation
 from hsastream.scheduler.work import Work
 from hsastream.signal import Signal
 from hsastream.transfer import Array, Transfers
@@ -42,10 +45,18 @@ class Stream:
     """Made by `device.open_stream`. Leaving its `async with` normally waits for its work; under
     cancellation or an exception it returns at once, and discards what is not yet published."""
 
-    def __init__(self, device: Device, name: str, timing: bool) -> None:
+    def __init__(
+        self,
+        device: Device,
+        name: str,
+        on_print: PrintHook | None,
+        handlers: Mapping[int, Handler] | None,
+        timing: bool,
+    ) -> None:
         self.device, self.name = device, name
         self._scheduler = device._scheduler
         self._lane = Lane(self._scheduler, self)
+        self._hooks = Hooks(self, on_print, handlers)
         self._timing = timing
         logger().debug("stream_opened", stream=name)
 
@@ -171,13 +182,28 @@ class Stream:
         future.kernel = bound.kernel
         needs: list[Work] = [wait._watch() if isinstance(wait, Signal) else wait for wait in after]
         write = partial(bound._write, timed=self._timing)
-        writes = bound._writes + used
-        self._lane.submit(future, write, writes, reads=bound._reads, writes=writes, needs=needs)
+        writes, follows, module = bound._writes + used, [], bound.kernel.module
+        if talk := bound._plan.talk:
+            write = partial(self._write_talking, bound, future)
+            if Talk.ALONE in talk:
+                follows, module._last_alone = [module._last_alone], future
+        self._lane.submit(
+            future, write, writes, reads=bound._reads, writes=writes, needs=needs, follows=follows
+        )
         if self._timing:
             future._record_times()
         if signal is not None:
             signal._count(future)
         return future
+
+    def _write_talking(self, bound: Bound, future: Future, queue: Queue) -> int:
+        plan = bound._plan.connected(bound.kernel._entry, queue)
+        if position := bound._write(queue, self._timing, plan):
+            # What can fail on the host, or must be heard first, holds back what comes after it.
+            hold = plan.talk != Talk.PRINTS or self._hooks.on_print is not None
+            conversation = Conversation(future, self._hooks, hold=hold)
+            self._scheduler.switchboard.begin(queue, position, conversation)
+        return position
 
     async def copy(self, target: Buffer | Array, source: Buffer | Array, /) -> Future:
         """Queues a copy. Either side may be a NumPy array, which is never touched once this has
@@ -194,6 +220,7 @@ class Stream:
     async def wait_idle(self) -> None:
         """Waits for all that has been queued so far, and raises a failure among it."""
         self._scheduler.check_caller()
+        self._scheduler.check_not_in_hook()
         last = self._lane.last
         await (last.wait() if isinstance(last, Future) and last._failure is None else checkpoint())
         await last._wait_finished()
@@ -219,6 +246,7 @@ class Stream:
         lane, waited = self._lane, False
         try:
             if kind is None:
+                self._scheduler.check_not_in_hook()
                 lane.close(discard=False)
                 await checkpoint()
                 await lane.last._wait_finished()

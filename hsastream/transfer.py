@@ -201,7 +201,7 @@ class Transfers:
         Yields, once all before it has finished, the copy's future and a lane for the chunks.
         """
         begun, ended, hold = Future(), Future(), Work()
-        hold._held = True
+        hold._held = 1
         inner = Lane(self._scheduler, self._lane.stream, self._lane.pinned)
         self._lane.submit(begun, None, reads=reads, writes=writes)
         self._lane.submit(ended, None, (reads, writes), reads=reads, writes=writes, follows=[hold])

@@ -57,6 +57,7 @@ class Fault:
 
     reason: str
     fatal: bool
+    uncertain: int = 0  # how many positions after the first uncompleted one may be at fault instead
 
 
 class Talk(Flag):

@@ -24,9 +24,10 @@ _LONGEST_CACHED = 1024
 
 class Format(NamedTuple):
     parts: tuple[bytes | Conversion, ...]
-    # Where Python's own `%` agrees with C: its template, and how to unpack 64-bit words for it.
+    # Where Python's own `%` agrees with C: its template, and how to unpack its `Words`: the
+    # runs of numbers, with a string between each and the next.
     template: bytes
-    words: struct.Struct | None
+    runs: tuple[struct.Struct, ...]
 
     @property
     def conversions(self) -> list[Conversion]:
@@ -44,6 +45,8 @@ def _word_code(conversion: Conversion) -> str | None:
     kind, precision = conversion.kind, conversion.precision
     if conversion.lanes or conversion.width is None or precision is None:
         return None
+    if kind in "sc" and set(conversion.flags) <= {"-"}:
+        return "|" if kind == "s" else None if conversion.width else "B7x"
     if kind in "efg" and "'" not in conversion.flags:
         return "d"
     if kind in "diuxX" and precision < 0 and set(conversion.flags) <= {"-", "0"}:
@@ -69,8 +72,9 @@ def _parse(text: bytes) -> Format:
             codes.append(_word_code(part))
     parts.append(text[end:])
     template.append(text[end:].replace(b"%", b"%%"))
-    words = None if None in codes else struct.Struct("<" + "".join(map(str, codes)))
-    return Format(tuple(parts), b"".join(template), words)
+    layout = [] if None in codes else "".join(map(str, codes)).split("|")
+    runs = tuple(struct.Struct("<" + run) for run in layout)
+    return Format(tuple(parts), b"".join(template), runs)
 
 
 _parse_cached = functools.lru_cache(maxsize=512)(_parse)
@@ -89,6 +93,17 @@ class Arguments(Protocol):
     def string(self) -> bytes | None: ...
 
 
+def _inline_string(data: bytes, start: int) -> tuple[bytes, int]:
+    """The string, and where the next argument starts."""
+    end = data.find(0, start)
+    end = len(data) if end < 0 else end
+    # With a format that is not a constant, HIP sends the string's address in its place.
+    if end - start <= 6 and data[start + 5 : start + 8] == b"\x7f\0\0":
+        address = int.from_bytes(data[start : start + 8], "little")
+        return b"(string at %#x)" % address, start + 8
+    return data[start:end], start + (end - start + 8 & ~7)
+
+
 class Words:
     """Arguments in 64-bit words, with each string inline, NUL-terminated and padded to a word."""
 
@@ -100,18 +115,10 @@ class Words:
         return self._data[start : start + size] if start + size <= len(self._data) else None
 
     def string(self) -> bytes | None:
-        start = self._at
-        if start >= len(self._data):
+        if self._at >= len(self._data):
             return None
-        end = self._data.find(0, start)
-        end = len(self._data) if end < 0 else end
-        self._at += end - start + 8 & ~7
-        # With a format that is not a constant, HIP sends the string's address in its place.
-        if self._data[start + 5 : start + 8] == b"\x7f\0\0" and end - start <= 6:
-            word = self._data[start : start + 8]
-            if end - start == 6 or word[end - start + 1 :].strip(b"\0"):
-                return b"(string at %#x)" % int.from_bytes(word, "little")
-        return self._data[start:end]
+        text, self._at = _inline_string(self._data, self._at)
+        return text
 
 
 class Sized:
@@ -175,12 +182,22 @@ def render(text: bytes, arguments: Arguments) -> bytes:
 
 
 def render_words(text: bytes, data: bytes, start: int = 0) -> bytes:
-    """`render` with `Words`, but quick for the usual numbers."""
-    _, template, words = parse(text)
-    if words is not None and start + words.size <= len(data):
-        values = words.unpack_from(data, start)
-        if math.isfinite(sum(values)):
+    """`render` with `Words`, but quick for the usual conversions."""
+    _, template, runs = parse(text)
+    values: tuple[object, ...] = ()
+    at = start
+    for run in runs:
+        if at + run.size > len(data) or not math.isfinite(
+            sum(numbers := run.unpack_from(data, at))
+        ):
+            break
+        values, at = values + numbers, at + run.size
+        if run is runs[-1]:
             return template % values
+        if at == len(data):
+            break
+        string, at = _inline_string(data, at)
+        values += (string,)
     return render(text, Words(data, start))
 
 

@@ -27,9 +27,9 @@ def running(scheduler: Scheduler) -> list[Work]:
     return [work for work in heads if work._lane is not None]
 
 
-def _blame(suspects: list[Work], reason: str) -> KernelFault:
+def blame(suspects: list[Work], reason: str) -> KernelFault:
     launches = [work for work in suspects if work.kernel is not None] or suspects
-    who = " or ".join(map(describe, launches)) or "the device"
+    who = " or ".join(dict.fromkeys(map(describe, launches))) or "the device"
     fault = KernelFault(f"{who} failed: {reason}")
     fault.candidates = tuple(launches)
     if len(launches) == 1 and launches[0]._lane is not None:
@@ -38,16 +38,28 @@ def _blame(suspects: list[Work], reason: str) -> KernelFault:
     return fault
 
 
+def _investigate(scheduler: Scheduler, queues: list[Queue], reason: str) -> KernelFault:
+    suspects, last_words = [], []
+    for queue in queues:
+        last_words += scheduler.switchboard.last_words(queue)
+        uncertain = queue.consumer.fault().uncertain if lib.hs_halted(queue.ring) else 0
+        suspects += [work for work in queue.works[: 1 + uncertain] if work._lane is not None]
+    last_words = [(work, text) for work, text in last_words if work in suspects]
+    asserted = [work for work, text in last_words if "assert" in text.lower()]
+    return blame(asserted or suspects, "\n".join([reason, *(text for _, text in last_words)]))
+
+
 def handle_halt(scheduler: Scheduler, queue: Queue) -> None:
     scheduler.queues.reap()
     fault = queue.consumer.fault()
     if fault.fatal or not queue.works:
-        lose(scheduler, _blame(running(scheduler), fault.reason), fault.reason)
+        lose(scheduler, _investigate(scheduler, scheduler.queues.all, fault.reason), fault.reason)
         return
     culprit = queue.works[0]
     assert culprit._lane is not None
     culprit._lane.broken = True
-    _cancel_dependents(scheduler, culprit, scheduler.new_failure(_blame([culprit], fault.reason)))
+    failure = scheduler.new_failure(_investigate(scheduler, [queue], fault.reason))
+    _cancel_dependents(scheduler, culprit, failure)
     try:
         queue.consumer.restart()
     except Error as error:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from hsastream.errors import Discarded
+from hsastream.errors import Discarded, Error
 from hsastream.native._core import lib
 from hsastream.scheduler.memory import Span
 from hsastream.scheduler.ordering import Hazards
@@ -100,6 +100,7 @@ class Lane:
     async def wait_room(self) -> None:
         self.check_open()
         while (obstacle := self.obstacle()) is not None:
+            self.scheduler.check_not_in_hook()
             await obstacle._changed()
             self.check_open()
 
@@ -115,7 +116,7 @@ class Lane:
         follows: Iterable[Work] = (),
     ) -> None:
         """Never refuses: callers look for room first."""
-        work._lane, work._held, self.direct = self, True, None
+        work._lane, work._held, self.direct = self, 1, None
         hazards = Hazards()
         for span in reads:
             span._track(self, work, hazards, writes=False)
@@ -156,6 +157,8 @@ class Lane:
         for queue in self.scheduler.queues.all:
             if queue.user is self:
                 queue.hand_to(None)
+        if discard and self.stream is not None:
+            self.stream._hooks.stop()
         if discard and self.backlog:
             failure = Failure(Discarded(f"{self.stream!r} closed before this work could start"))
             failure.raised = True
@@ -235,7 +238,11 @@ class Lane:
                 if not (at := lib.hs_wait(queue.ring, other.ring, position)):
                     return queue.room_maker()
                 queue.record(Work(), at, None)
-        if not (at := job.write(queue)):
-            return queue.room_maker()
+        try:
+            if not (at := job.write(queue)):
+                return queue.room_maker()
+        except Error as error:
+            self.fail(job.work, self.scheduler.new_failure(error))
+            return self._advance(job)
         queue.record(job.work, at, job)
         return None

@@ -69,6 +69,7 @@ class Resources:
 
     async def load(self, image: Image) -> Code:
         self._scheduler.check_open()
+        self._scheduler.check_not_in_hook()  # a driver may load code only between kernels
         backend = self._scheduler.backend
         return await self._scheduler.offload(lambda: Code(backend.load(image)), self._adopt)
 

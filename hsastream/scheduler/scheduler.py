@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from threading import get_ident
 from typing import TypeVar
 
@@ -19,6 +19,7 @@ from hsastream.native._core import lib
 from hsastream.scheduler import faults
 from hsastream.scheduler.lane import Lane
 from hsastream.scheduler.pool import QueuePool
+from hsastream.scheduler.talk import Switchboard
 from hsastream.scheduler.work import Failure, Latch, Work
 
 T = TypeVar("T")
@@ -53,6 +54,9 @@ class Scheduler:
         self.leaked: list[object] = []  # what kernels that never finished may still be using
         self.latches: weakref.WeakSet[Latch] = weakref.WeakSet()  # to fail if the device goes
         self.offloaded: set[Latch] = set()
+        self.switchboard = Switchboard(self)
+        self.nursery: trio.Nursery | None = None  # of the service tasks
+        self.hook_tasks: set[trio.lowlevel.Task] = set()
         self._unraised: list[Failure] = []
         self._ready: dict[Lane, None] = {}
         self._pumping = False
@@ -98,9 +102,14 @@ class Scheduler:
 
     def wake(self, lane: Lane) -> None:
         """Lanes are pumped later, one by one: a wake-up may come from inside another's pump."""
-        if not self._ready and not self._pumping and self.wake_fd >= 0:
-            os.eventfd_write(self.wake_fd, 1)
+        if not self._ready and not self._pumping:
+            self.poke()
         self._ready[lane] = None
+
+    def poke(self) -> None:
+        """Has `serve` go round again."""
+        if self.wake_fd >= 0:
+            os.eventfd_write(self.wake_fd, 1)
 
     def pump_ready(self) -> None:
         if self._pumping:
@@ -125,13 +134,40 @@ class Scheduler:
                 queue.reap()
                 if not queue.dead and lib.hs_halted(queue.ring):
                     faults.handle_halt(self, queue)
+            self.switchboard.serve()
             self._pumping = False
             self.pump_ready()
+
+    def start_hook(self, function: Callable[..., Awaitable[None]], *arguments: object) -> None:
+        @enable_ki_protection
+        async def run() -> None:
+            self.hook_tasks.add(task := trio.lowlevel.current_task())
+            try:
+                await function(*arguments)
+            finally:
+                self.hook_tasks.remove(task)
+
+        assert self.nursery is not None
+        self.nursery.start_soon(run)
+
+    def check_not_in_hook(self) -> None:
+        task: trio.lowlevel.Task | None = trio.lowlevel.current_task()
+        while task is not None and self.hook_tasks:
+            if task in self.hook_tasks:
+                raise RuntimeError(
+                    "a hook or handler cannot wait for this device's work, which may be waiting "
+                    "for it: pass the job to another task, through a channel"
+                )
+            task = task.parent_nursery.parent_task if task.parent_nursery else None
 
     def unfinished(self) -> list[Work]:
         self.queues.reap()
         published = [work for queue in self.queues.all for work in queue.works if work._lane]
-        return published + [job.work for lane in self.blocked for job in lane.backlog]
+        return (
+            published
+            + self.switchboard.unsettled()
+            + [job.work for lane in self.blocked for job in lane.backlog]
+        )
 
     def call_soon(self, function: Callable[[], object]) -> None:
         """Any thread, or a finalizer. Does nothing once the event loop has gone."""

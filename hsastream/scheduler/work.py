@@ -46,7 +46,8 @@ class Work:
     _lane: Lane | None = None
     _queue: Queue | None = None
     _position = 0
-    _held = False
+    _held = 0  # how many things on the host it waits for
+    _talking = False  # whether some of its output may not have reached the hook
     _failure: Failure | None = None
     _listeners: dict[Callable[[], object], None] | None = None
     _uses_memory = True  # work that cannot run need not wait for the kinds that use none
@@ -59,7 +60,7 @@ class Work:
         return not self._held
 
     def _resolved(self) -> bool:
-        return self._finished() or self._failure is not None
+        return self._finished() or (self._failure is not None and not self._talking)
 
     def _matters(self) -> bool:
         """Whether later work that touches the same memory has to know of this."""
@@ -88,7 +89,7 @@ class Work:
         look()
 
     def _release(self) -> None:
-        self._held = False
+        self._held -= 1
         self._notify()
 
     def _fail(self, failure: Failure) -> None:
@@ -120,5 +121,5 @@ class Work:
 class Latch(Work):
     """A condition on the host, such as a signal's value. Once released it stays so."""
 
-    _held = True
+    _held = 1
     _uses_memory = False

@@ -58,6 +58,8 @@ class Rig(contextlib.AbstractContextManager):
     def launch(self, ring, name, array, groups=1, block=1, launch=lib.hs_launch):
         (entry,) = (entry for entry in self.program.entries if entry.info.name == name)
         geometry = Geometry((groups * block, 1, 1), (block, 1, 1), 1)
+        if entry.talk:
+            self.consumers[ring].connect(entry, 0, b"")
         image = ffi.new("char[]", b"".join(entry.plan(geometry)))
         plan = ffi.new("hs_plan*", (image, 8, 8, 16))
         return launch(self.rings[ring], plan, struct.pack("P", array.ctypes.data))
@@ -139,7 +141,7 @@ def test_times_are_on_the_monotonic_clock(rig):
 
 @pytest.mark.parametrize("kernel", ["fault", "fault_together"])
 def test_a_fault_halts_its_ring_until_a_restart(rig, kernel):
-    reasons = ["kernel.hip:15", "trap", "trap", "address 0x120", "stack overflow"]
+    reasons = ["failed assertion", "trap", "trap", "address 0x120", "stack overflow"]
     if rig.backend.info.arch == "x86_64":
         reasons.append("division by zero")
     count = np.zeros(1, np.int32)
@@ -150,7 +152,6 @@ def test_a_fault_halts_its_ring_until_a_restart(rig, kernel):
         assert not rig.wait(0, behind)
         fault = rig.consumers[0].fault()
         assert reason in fault.reason
-        assert how or "how[0] != 0" in fault.reason
         assert (fault.fatal, lib.hs_reap(rig.rings[0]), count[0]) == (False, failed - 1, done)
         lib.hs_cancel(rig.rings[0], failed)
         rig.consumers[0].restart()

@@ -4,12 +4,23 @@ import os
 import platform
 from typing import Any
 
-from hsastream.backends.base import Backend, Consumer, DeviceInfo, Fault, Image, Limits, Memory
+from hsastream.backends.base import (
+    Backend,
+    Consumer,
+    DeviceInfo,
+    Entry,
+    Fault,
+    Image,
+    Limits,
+    Memory,
+)
 from hsastream.backends.cpu import host
 from hsastream.backends.cpu.compiler import HostCompiler
 from hsastream.backends.cpu.program import MAX_GROUP, SHARED_BYTES, WARP_SIZE, HostProgram
 from hsastream.errors import DeviceUnavailable, OutOfMemory
 from hsastream.native._cpu import ffi, lib
+from hsastream.rpc.mailbox import Mailbox, mailbox_bytes, senders_bytes
+from hsastream.rpc.requests import Request
 
 
 def hardware_present() -> bool:
@@ -29,6 +40,19 @@ def open_backend(info: DeviceInfo, wake_fd: int, rings: int) -> Backend:
 class HostConsumer(Consumer):
     def __init__(self, queue: Any) -> None:
         self._queue = queue
+        self._mailbox: Mailbox | None = None
+        self._mail_memory: Any = None
+
+    def connect(self, entry: Entry, position: int, image: bytes) -> bytes:
+        if self._mailbox is None:
+            self._mail_memory = ffi.new("uint64_t[]", (mailbox_bytes() + senders_bytes()) // 8)
+            address = int(ffi.cast("uintptr_t", self._mail_memory))
+            self._mailbox = Mailbox(address, address + mailbox_bytes())
+            lib.hs_cpu_set_mailbox(self._queue, address)
+        return image
+
+    def take(self) -> list[Request]:
+        return self._mailbox.take() if self._mailbox else []
 
     def times(self, position: int) -> tuple[float, float]:
         times = lib.hs_cpu_times(self._queue, position)

@@ -23,11 +23,13 @@ from hsastream.errors import CompileError
 
 _HERE = Path(__file__).parent
 _INCLUDE, _NATIVE = _HERE / "include", _HERE.parents[1] / "native" / "cpu"
+_COMMON = _HERE.parent / "include"
 
 _FLAGS = (
     *("-std=gnu++17", "-O3", "-fPIC", "-pipe", "-fno-exceptions", "-fno-semantic-interposition"),
     "-mcpu=native" if platform.machine() == "aarch64" else "-march=native",
     *("-fno-trapping-math", "-fno-math-errno"),  # or guarded arithmetic is not vectorised
+    *("-fno-builtin-printf", "-U_FORTIFY_SOURCE"),  # printf must stay printf, which we define
     "-fno-strict-aliasing",  # kernels habitually read floats as float4
     *("-fno-finite-loops", "-fno-delete-null-pointer-checks"),  # a bug hangs or faults as written
     "-fstack-clash-protection",  # a large frame cannot step over a stack's guard
@@ -66,19 +68,21 @@ class HostCompiler(Compiler):
     def identity(self) -> str:
         digest = hashlib.sha256(repr((self._name, self._version, host.model())).encode())
         ours = [*_INCLUDE.rglob("*.h*"), *_NATIVE.glob("*.h"), *_HERE.glob("*.py")]
+        ours += [*_COMMON.rglob("*.h*"), _NATIVE.parent / "core" / "mailbox.h"]
         for path in [*sorted(ours), Path(probe.__file__)]:
             digest.update(path.read_bytes())
         return f"cpu-{digest.hexdigest()}"
 
     def compile(self, source: str, options: Sequence[str]) -> Image:
         macros, options = _split_macros(options)
-        opening = (
-            f'#include <hs_cpu/language.hpp>\n{macros}#include <assert.h>\n#include "kernel.hip"\n'
-        )
+        language = "#include <hs_cpu/language.hpp>\n"
+        opening = f'{macros}#include <assert.h>\n#include "kernel.hip"\n'
         with tempfile.TemporaryDirectory(prefix="hsastream-") as name:
             folder = Path(name)
             (folder / "kernel.hip").write_text(source + "\n", encoding="utf-8", errors="replace")
-            survey = Survey(self._build(folder, opening, [*options, *_SURVEY_FLAGS, "-c"]))
+            survey = Survey(
+                self._build(folder, language + opening, [*options, *_SURVEY_FLAGS, "-c"])
+            )
             if survey.runs_initialisers:
                 raise CompileError(
                     "kernel.hip: a global variable needs code to initialise it, which a device "
@@ -87,8 +91,9 @@ class HostCompiler(Compiler):
             bounds = survey.bounds
             if survey.has_annotations:
                 flags = [*options, *_SURVEY_FLAGS, "-S", "-emit-llvm"]
-                bounds = annotated_bounds(self._build(folder, opening, flags).decode())
-            text = _TEMPLATES + opening + _closing(survey, bounds)
+                bounds = annotated_bounds(self._build(folder, language + opening, flags).decode())
+            talk = "#include <hs_cpu/talk.hpp>\n" if survey.talks else ""
+            text = _TEMPLATES + language + talk + opening + _closing(survey, bounds)
             code = self._build(folder, text, [*options, *_LINK_FLAGS])
         program = HostProgram(code)
         program.unload()
@@ -109,7 +114,8 @@ class HostCompiler(Compiler):
     def _build(self, folder: Path, text: str, flags: Sequence[str]) -> bytes:
         main, output = folder / "module.cpp", folder / "module.out"
         main.write_text(text, encoding="utf-8")
-        paths = ["-I", str(_INCLUDE), "-idirafter", str(_NATIVE), f"-ffile-prefix-map={folder}/="]
+        paths = [f"-I{_INCLUDE}", f"-I{_COMMON}", f"-ffile-prefix-map={folder}/="]
+        paths += ["-idirafter", str(_NATIVE), "-idirafter", str(_NATIVE.parent)]
         self._run([*self._flags, *paths, str(main), *flags, "-o", str(output)], f"{folder}/")
         if not output.exists():
             raise CompileError(f"{self._name} wrote no output; remove the option that stops it")
@@ -169,7 +175,9 @@ def _closing(survey: Survey, bounds: Mapping[str, int]) -> str:
 def _table_row(kernel: SurveyedKernel, index: int, bound: int) -> str:
     function = probe.function_expression(kernel.symbol)
     runner = f"decltype(hs_cpu::plain_type({function})), {function}, {int(kernel.uses_fibers)}"
-    facts = f'"{kernel.symbol}", hs_probe_{index}, {kernel.shared_bytes}, {bound}'
+    facts = (
+        f'"{kernel.symbol}", hs_probe_{index}, {kernel.shared_bytes}, {bound}, {kernel.talk.value}'
+    )
     return f"hs_cpu::describe<{runner}>({facts}),"
 
 

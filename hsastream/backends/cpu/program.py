@@ -14,14 +14,14 @@ from elftools.elf.sections import SymbolTableSection
 from hsastream.abi.demangle import demangle
 from hsastream.abi.info import ArgInfo, KernelInfo
 from hsastream.abi.packet import Geometry, dispatch_packet
-from hsastream.backends.base import Entry, Program
+from hsastream.backends.base import Entry, Program, Talk
 from hsastream.errors import GeometryError, LoadError
 from hsastream.native._cpu import ffi, lib
 
 MAX_GROUP = 1024
 WARP_SIZE = 32
 SHARED_BYTES = 64 * 1024
-TABLE = "hs_cpu_kernels_v1"  # the number changes with the structures of native/cpu/{api,work}.h
+TABLE = "hs_cpu_kernels_v2"  # the number changes with the structures of native/cpu/{api,work}.h
 
 _GPU_MACHINES = {"EM_AMDGPU": "an AMDGPU", "EM_CUDA": "an NVIDIA"}
 _GPU_CONTAINERS = {
@@ -39,6 +39,7 @@ class HostEntry(Entry):
     def __init__(self, kernel: Any) -> None:
         self._address = int(ffi.cast("uintptr_t", kernel))
         self.probe: str = ffi.string(kernel.probe()).decode()
+        self.talk = Talk(kernel.talk)
         name = ffi.string(kernel.name).decode()
         self.info = KernelInfo(
             name=name,

@@ -13,9 +13,12 @@ from dataclasses import dataclass
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import Symbol, SymbolTableSection
 
+from hsastream.backends.base import Talk
+
 _KERNEL_ALIGNMENT, _ANNOTATED_ALIGNMENT = 512, 1024
 _BOUND_SECTION, _BOUND_BASE = ".init_array.", 1000
 _FIBER_MARK = "hs_cpu_needs_fibers"
+_TALK = {"printf": Talk.PRINTS, "__assert_fail": Talk.PRINTS, "hs_call_words": Talk.CALLS}
 _OUR_PREFIX = "_ZN6hs_cpu"
 _RELOCATION = struct.Struct("<12xI8x")  # of Elf64_Rela, only the symbol
 
@@ -25,6 +28,7 @@ class SurveyedKernel:
     symbol: str
     uses_fibers: bool
     shared_bytes: int
+    talk: Talk
 
 
 class Survey:
@@ -55,6 +59,10 @@ class Survey:
         return [symbol.name for symbol in self._defines["SHN_UNDEF"] if _is_shared(symbol)]
 
     @property
+    def talks(self) -> bool:
+        return any(symbol.name in _TALK for symbol in self._defines["SHN_UNDEF"])
+
+    @property
     def runs_initialisers(self) -> bool:
         return any(section.name == ".init_array" for section in self._sections)
 
@@ -80,16 +88,18 @@ class Survey:
         return int(self._sections[symbol["st_shndx"]]["sh_addralign"])
 
     def _study(self, kernel: Symbol) -> SurveyedKernel:
-        reached, pending, uses_fibers = set(), [kernel["st_shndx"]], False
+        reached, pending, uses_fibers, talk = set(), [kernel["st_shndx"]], False, Talk.NEVER
         while pending:
             section = pending.pop()
             if section not in reached and not isinstance(section, str):
                 reached.add(section)
                 used = [self._symbols[index] for index in self._uses[section]]
                 uses_fibers |= any(symbol.name == _FIBER_MARK for symbol in used)
+                for symbol in used:
+                    talk |= _TALK.get(symbol.name, Talk.NEVER)
                 pending.extend(symbol["st_shndx"] for symbol in used)
         shared = (s for section in reached for s in self._defines[section] if _is_shared(s))
-        return SurveyedKernel(kernel.name, uses_fibers, sum(s["st_size"] for s in shared))
+        return SurveyedKernel(kernel.name, uses_fibers, sum(s["st_size"] for s in shared), talk)
 
 
 def annotated_bounds(llvm_ir: str) -> dict[str, int]:

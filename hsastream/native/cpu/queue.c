@@ -2,6 +2,7 @@
  *
  * The event loop publishes by storing `published`; the queue's thread answers by storing
  * `completed`. The ring bounds what is outstanding, so a queue is never full. */
+#include "core/mailbox.h"
 #include "pool.h"
 #include "transfer.h"
 #include <errno.h>
@@ -14,6 +15,7 @@ struct hs_cpu_queue {
     hs_ring *ring;
     hs_cpu_queue *next;
     uint64_t (*times)[2]; /* by slot */
+    hs_mailbox *_Atomic mailbox;
 
     /* Apart, so that the producer's look at `asleep` hits its cache while the queue is busy. */
     HS_OWN_LINE _Atomic uint64_t published;
@@ -82,9 +84,20 @@ static void await_queue(hs_cpu_queue *queue, hs_cpu_queue *other, uint64_t posit
     }
 }
 
+static void posted(hs_cpu_queue *queue) {
+    if (!hs_mail_due(queue->mailbox)) return;
+    pthread_mutex_lock(&queue->device->lock);
+    if (!stopping(queue)) eventfd_write(queue->ring->wake_fd, 1);
+    pthread_mutex_unlock(&queue->device->lock);
+}
+
 static bool dispatch(hs_cpu_queue *queue, const hs_packet *packet) {
     hs_job job = {.kernel = (hs_cpu_kernel *)packet->kernel_object,
                   .work.kernarg = packet->kernarg,
+                  .work.mailbox = queue->mailbox,
+                  .work.position = (uint64_t)queue->completed + 1,
+                  .work.queue = queue,
+                  .work.posted = posted,
                   .groups = 1,
                   .reason = queue->reason};
     for (int axis = 0; axis < 3; axis++) {
@@ -233,6 +246,10 @@ const uint64_t *hs_cpu_times(hs_cpu_queue *queue, uint64_t position) {
 }
 
 const char *hs_cpu_fault(hs_cpu_queue *queue) { return queue->reason; }
+
+void hs_cpu_set_mailbox(hs_cpu_queue *queue, uint64_t mailbox) {
+    queue->mailbox = (hs_mailbox *)mailbox;
+}
 
 void hs_cpu_restart(hs_cpu_queue *queue) {
     queue->ring->halted = false;

@@ -56,15 +56,7 @@ void free(void *) noexcept;
 void *memcpy(void *, const void *, size_t) noexcept;
 void *memset(void *, int, size_t) noexcept;
 
-// The module binds to these two in place of libc's, which would end the process.
-__attribute__((noreturn)) void __assert_fail(const char *condition, const char *file, unsigned line,
-                                             const char *function) noexcept {
-    hs_cpu::work->fail("%s:%u: %s: block [%u,%u,%u], thread [%u,%u,%u]: assertion `%s` failed",
-                       file, line, function, blockIdx.x, blockIdx.y, blockIdx.z, threadIdx.x,
-                       threadIdx.y, threadIdx.z, condition);
-    __builtin_unreachable();
-}
-
+// The module binds to this in place of libc's, which would end the process.
 __attribute__((noreturn)) void abort() noexcept { hs_cpu::fail("trap (abort)"); }
 }
 
