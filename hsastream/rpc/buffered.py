@@ -7,6 +7,7 @@ claim space by raising the count at its start, and drop a record that does not f
 import re
 import struct
 from collections.abc import Iterable, Iterator
+from itertools import combinations, islice
 from typing import NamedTuple
 
 from hsastream.rpc import printf, wire
@@ -27,6 +28,9 @@ _ESCAPED = {
     b"r": b"\r",
     b"v": b"\v",
 }
+# The buffer is filled with this, so that a word that no wave wrote differs from a zero.
+_UNWRITTEN = b"\xf7\xe1\xc3\xa5"
+_MOST_GUESSES = 64
 _STDERR, _HASHED = 1, 2
 _HASHED_HEAD = 12
 # HIP copies strings and formats of any length into a record. We allow for a record this long.
@@ -39,20 +43,64 @@ class _Record(NamedTuple):
     stderr: bool
 
 
+class _Layout:
+    """The arguments of one OpenCL printf.
+
+    LLVM 19 lists room for every string's NUL, but leaves that word out when the string fills its
+    last one. Later arguments move up, and the record ends in an unwritten word for each of those.
+    """
+
+    def __init__(self, text: bytes, sizes: list[int]) -> None:
+        self.text, self._sizes, self.size = text, sizes, sum(sizes)
+        kinds = "".join(
+            "*" * (part.width, part.precision).count(None) + part.kind
+            for part in printf.parse(text).conversions
+        )
+        self._strings = [i for i, size in enumerate(sizes) if kinds[i : i + 1] == "s" and size > 4]
+
+    def split(self, body: bytes) -> list[bytes]:
+        for missing in range(len(self._strings), 0, -1):
+            if body.endswith(_UNWRITTEN * missing):
+                choices = islice(combinations(self._strings, missing), _MOST_GUESSES)
+                guesses = [(self._cut(body, short), short) for short in choices]
+                if sound := [values for values, short in guesses if self._fits(values, short)]:
+                    return min(sound, key=self._control_characters)
+        return self._cut(body, ())
+
+    def _cut(self, body: bytes, short: tuple[int, ...]) -> list[bytes]:
+        values, end = [], 0
+        for index, size in enumerate(self._sizes):
+            start, end = end, end + size - 4 * (index in short)
+            values.append(body[start:end])
+        return values
+
+    def _fits(self, values: list[bytes], short: tuple[int, ...]) -> bool:
+        for index in self._strings:
+            text = values[index].rstrip(b"\0")
+            padding = len(values[index]) - len(text)
+            if 0 in text or padding not in ((0,) if index in short else (1, 2, 3)):
+                return False
+        return True
+
+    def _control_characters(self, values: list[bytes]) -> int:
+        return sum(0 < byte < 32 for index in self._strings for byte in values[index])
+
+
 class Formats:
     """A code object's `amdhsa.printf` list. An entry that makes no sense is left out."""
 
     def __init__(self, entries: Iterable[bytes]) -> None:
-        self._numbered: dict[int, tuple[list[int], bytes]] = {}
+        self._numbered: dict[int, _Layout] = {}
         self._hashed: dict[int, bytes] = {}
         for entry in entries:
             if found := _HIP.match(entry):
                 self._hashed[int(found[1], 16)] = found[2]
             elif found := _OPENCL.match(entry):
                 text = _ESCAPE.sub(lambda escape: _ESCAPED[escape[1]], found[3])
-                self._numbered[int(found[1])] = list(map(int, found[2].split(b":")[:-1])), text
-        sizes = (4 + sum(sizes) for sizes, _ in self._numbered.values())
-        self.longest_record = max(sizes, default=_LONG_RECORD)
+                sizes = list(map(int, found[2].split(b":")[:-1]))
+                self._numbered[int(found[1])] = _Layout(text, sizes)
+        lengths = (4 + layout.size for layout in self._numbered.values())
+        self.longest_record = max(lengths, default=_LONG_RECORD)
 
     def record(self, data: bytes, at: int) -> _Record | None:
         """None if it is damaged."""
@@ -60,16 +108,11 @@ class Formats:
         return self._opencl(word, data, at) if self._numbered else self._hip(word, data, at)
 
     def _opencl(self, number: int, data: bytes, at: int) -> _Record | None:
-        if number not in self._numbered:
+        layout = self._numbered.get(number)
+        if layout is None or at + 4 + layout.size > len(data):
             return None
-        sizes, text = self._numbered[number]
-        values, end = [], at + 4
-        for size in sizes:
-            values.append(data[end : end + size])
-            end += size
-        if end > len(data):
-            return None
-        return _Record(end - at, printf.render(text, printf.Sized(values)), False)
+        values = layout.split(data[at + 4 : at + 4 + layout.size])
+        return _Record(4 + layout.size, printf.render(layout.text, printf.Sized(values)), False)
 
     def _hip(self, control: int, data: bytes, at: int) -> _Record | None:
         size = control >> 2
@@ -97,8 +140,7 @@ class PrintBuffer:
         return int(_HEAD.unpack_from(self._memory)[0])
 
     def _clear(self, size: int) -> None:
-        """Zeros tell the space that a trapped wave claimed and never filled."""
-        self._memory[_HEAD.size : _HEAD.size + size] = bytes(size)
+        self._memory[_HEAD.size : _HEAD.size + size] = (_UNWRITTEN * (size // 4 + 1))[:size]
         _HEAD.pack_into(self._memory, 0, 0, self._capacity)
 
     def reset(self) -> None:
@@ -108,7 +150,7 @@ class PrintBuffer:
         used, at = self._used(), 0
         data = bytes(self._memory[_HEAD.size : _HEAD.size + used])
         while at < len(data):
-            if data.startswith(b"\0\0\0\0", at):
+            if data.startswith(_UNWRITTEN, at):  # claimed by a wave that then trapped
                 at += 4
             elif record := formats.record(data, at):
                 yield Print(position, record.text, record.stderr)
