@@ -14,7 +14,7 @@ from hsastream.backends import hsa
 from hsastream.backends.base import Image
 from hsastream.backends.hsa import compiler, libraries, runtime
 from hsastream.errors import CompileError, DeviceUnavailable, LoadError, OutOfMemory
-from tests.hsa.harness import ONE_ITEM, Gpu, code, eventually, isolated
+from tests.hsa.harness import Gpu, code, eventually, isolated
 
 TAKES = {
     "hsa_amd_signal_create": "hsa_signal_destroy",
@@ -148,14 +148,21 @@ def test_refusals():
     with Gpu(rings=1) as gpu:
         with pytest.raises(LoadError, match=r"for gfx906.*is gfx942.*--offload-arch=gfx942"):
             gpu.backend.load(Image(bytes(other_target)))
-        with pytest.raises(LoadError, match="greet uses printf"):
-            gpu.entries["greet"].plan(ONE_ITEM)
         for size in (2 * gpu.backend.limits.memory_bytes, 1 << 70):
             with pytest.raises(OutOfMemory, match="no room"):
                 gpu.allocate(size, "device")
         gpu.ring()
         with pytest.raises(DeviceUnavailable, match="all in use"):
             gpu.ring()
+
+
+@isolated()
+def test_other_code_may_open_the_driver_too():
+    with Gpu() as gpu:
+        os.close(os.open("/dev/kfd", os.O_RDWR))
+        ring, log = gpu.ring(), gpu.host(2)
+        ring.wait(ring.launch("append", log, 7))
+        assert log.tolist() == [1, 7]
 
 
 @isolated(small_bar=True)

@@ -16,6 +16,7 @@ int kfd_ioctl(unsigned long request, void *args);
 
 /* memory.c */
 int memory_open(void);
+bool memory_owns(int fd);       /* whether it came from memory_open */
 bool memory_is_inherited(void); /* true in a child forked after the GPU was opened */
 int memory_allocate(struct kfd_ioctl_alloc_memory_of_gpu_args *args);
 int memory_free(u64 handle);

@@ -25,7 +25,7 @@
         (__typeof__(&name))LOAD(&cached);                                                          \
     })
 
-static int kfd_fd = -1, render_fd = -1;
+static int render_fd = -1;
 
 static bool starts_with(const char *text, const char *prefix) {
     return text && !strncmp(text, prefix, strlen(prefix));
@@ -61,12 +61,8 @@ EXPORT int open(const char *path, int flags, ...) {
     va_start(rest, flags);
     int mode = (flags & O_CREAT) || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(rest, int) : 0;
     va_end(rest);
-    if (starts_with(path, "/dev/dri/renderD")) return memory_open();
-    if (starts_with(path, "/dev/kfd")) {
-        int fd = memory_open();
-        STORE(&kfd_fd, fd);
-        return fd;
-    }
+    if (starts_with(path, "/dev/dri/renderD") || starts_with(path, "/dev/kfd"))
+        return memory_open();
     char buffer[PATH_MAX];
     return NEXT(open)(redirect(path, buffer), flags, mode);
 }
@@ -78,7 +74,7 @@ EXPORT int ioctl(int fd, unsigned long request, ...) {
     va_start(rest, request);
     void *args = va_arg(rest, void *);
     va_end(rest);
-    if (fd < 0 || fd != LOAD(&kfd_fd) || _IOC_TYPE(request) != AMDKFD_IOCTL_BASE)
+    if (_IOC_TYPE(request) != AMDKFD_IOCTL_BASE || !memory_owns(fd))
         return NEXT(ioctl)(fd, request, args);
     int error = kfd_ioctl(request, args);
     if (!error) return 0;

@@ -9,6 +9,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define FILE_SIZE (1ull << 46)
@@ -56,6 +57,12 @@ int memory_open(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, create_backing);
     return fcntl(backing, F_DUPFD_CLOEXEC, 3);
+}
+
+bool memory_owns(int fd) {
+    struct stat ours, theirs;
+    return backing > 0 && !fstat(backing, &ours) && !fstat(fd, &theirs) &&
+           ours.st_dev == theirs.st_dev && ours.st_ino == theirs.st_ino;
 }
 
 bool memory_is_inherited(void) { return inherited; }
