@@ -34,7 +34,10 @@ def test_kernels_are_described(binaries, version):
     assert explicit == [(0, 8, "global_buffer"), (8, 4, "by_value")]
     assert (append.symbol, append.wavefront_size) == ("append.kd", 64)
     assert code.descriptors["append"].kernarg_size == append.kernarg_segment_size
-    assert [name for name, k in code.kernels.items() if hidden.calls_host(code, k)] == ["greet"]
+    greet = code.kernels["greet"]
+    assert hidden.slot(greet, "hidden_hostcall_buffer") == {4: 32, 5: 88}[version]
+    assert hidden.slot(append, "hidden_hostcall_buffer") is None
+    assert [k for k in code.kernels.values() if not hidden.known_silent(code, k)] == [greet]
     assert not hidden.allows_partial_groups(code, append)
 
 

@@ -1,0 +1,128 @@
+"""Builds AMD kernels for tests. A missing tool skips the test, or fails it under CI=true."""
+
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NoReturn
+
+import pytest
+
+from tests import vgpu
+
+ROOT = Path(__file__).parents[1]
+DEVICE_LIBS = Path("/usr/lib/x86_64-linux-gnu/amdgcn/bitcode")
+CLANG_ARCH = "gfx90a"  # Debian's device libraries have no gfx942
+
+_HIP_PRELUDE = """
+#define __global__ __attribute__((global))
+#define __device__ __attribute__((device))
+extern "C" __device__ int printf(const char *, ...);
+"""
+# Debian keeps __printf_alloc in opencl.bc, which HIP does not link by itself.
+_BUFFERED_LIBS = "opencl ockl oclc_isa_version_90a oclc_wavefrontsize64_on oclc_abi_version_{}00"
+
+_HIPRTC = """
+import sys
+from pathlib import Path
+from hsastream.abi.code_object import Target
+from hsastream.backends.hsa.compiler import HiprtcCompiler
+
+source, output, arch, *options = sys.argv[1:]
+image = HiprtcCompiler(Target(arch)).compile(Path(source).read_text(), options)
+Path(output).write_bytes(image.code)
+"""
+_TRITON = """
+import pathlib, sys, triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+source = ASTSource({kernel}, {signature!r})
+built = triton.compile(source, GPUTarget("hip", {arch!r}, 64), {{"num_warps": 1}})
+pathlib.Path(sys.argv[1]).write_bytes(built.asm["hsaco"])
+"""
+
+
+def missing(what: str) -> NoReturn:
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
+
+
+def corpus(name: str) -> bytes:
+    """A binary that was built elsewhere. Without the folder this skips, also in CI."""
+    if not (folder := os.environ.get("HSASTREAM_CORPUS")):
+        pytest.skip("HSASTREAM_CORPUS names no folder of prebuilt code objects")
+    return Path(folder, name).read_bytes()
+
+
+def _build(name: str, source: str, *commands: list[str], env: dict | None = None) -> bytes:
+    """Runs the commands beside the source, and returns the file `out` that they leave."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, name).write_text(source, encoding="utf-8")
+        env = dict(env or os.environ, PYTHONPATH=str(ROOT), TRITON_CACHE_DIR=folder)
+        for command in commands:
+            result = subprocess.run(command, cwd=folder, env=env, capture_output=True, timeout=100)
+            assert result.returncode == 0, result.stderr.decode(errors="replace")
+        return Path(folder, "out").read_bytes()
+
+
+def _clang(*options: str, libraries: bool = True) -> list[str]:
+    if not (shutil.which("clang-19") and shutil.which("ld.lld-19")):
+        missing("clang-19 and lld-19")
+    if libraries and not DEVICE_LIBS.is_dir():
+        missing("Debian's rocm-device-libs")
+    found = f"--rocm-device-lib-path={DEVICE_LIBS}" if libraries else "-nogpulib"
+    return ["clang-19", "-O2", found, *options]
+
+
+def _gcn(version: int) -> list[str]:
+    return ["--target=amdgcn-amd-amdhsa", f"-mcpu={CLANG_ARCH}", f"-mcode-object-version={version}"]
+
+
+def hiprtc(source: str, *options: str, arch: str = "gfx942") -> bytes:
+    """As `device.compile` builds it."""
+    try:
+        env = vgpu.environment()
+    except vgpu.RigError as error:
+        missing(f"hiprtc: {error}")
+    command = [sys.executable, "-c", _HIPRTC, "in.hip", "out", arch, *options]
+    return _build("in.hip", source, command, env=env)
+
+
+def hip(source: str, *, version: int = 5, buffered: bool = False) -> bytes:
+    """HIP through clang, with no headers: only `__global__`, `__device__` and printf."""
+    options = ["-nogpuinc", "--cuda-device-only", "--no-gpu-bundle-output"]
+    options += [f"--offload-arch={CLANG_ARCH}", f"-mcode-object-version={version}"]
+    if buffered:
+        libraries = _BUFFERED_LIBS.format(version).split()
+        options += ["-mprintf-kind=buffered", *(f"--hip-device-lib={n}.bc" for n in libraries)]
+    return _build("in.hip", _HIP_PRELUDE + source, _clang(*options, "in.hip", "-o", "out"))
+
+
+def opencl(source: str, *, version: int = 5, implicit_bytes: int | None = None) -> bytes:
+    """OpenCL 1.2. `implicit_bytes` shortens the block of hidden arguments, as old compilers did."""
+    # Without the late link, printf is a stub that prints nothing.
+    options = [*_gcn(version), "-cl-std=CL1.2", "-Xclang", "-mlink-builtin-bitcode-postopt"]
+    text = _build("in.cl", source, _clang(*options, "-S", "-emit-llvm", "in.cl", "-o", "out"))
+    module = text.decode()
+    if implicit_bytes:
+        attribute = f'"amdgpu-implicitarg-num-bytes"="{implicit_bytes}" '
+        module = re.sub(r'(?="uniform-work-group-size")', attribute, module)
+    return _build("in.ll", module, _clang(*_gcn(version), "in.ll", "-o", "out", libraries=False))
+
+
+def freestanding(source: str, *options: str) -> bytes:
+    """C++ with no library at all."""
+    options = (*_gcn(5), "-ffreestanding", "-fno-exceptions", *options, "in.cpp", "-o", "out")
+    return _build("in.cpp", source, _clang(*options, libraries=False))
+
+
+def triton(source: str, kernel: str, signature: dict[str, str], arch: str = "gfx942") -> bytes:
+    """The `@triton.jit` function `kernel` of a Python source, for groups of one wave."""
+    if importlib.util.find_spec("triton") is None:
+        missing("the triton package")
+    script = source + _TRITON.format(kernel=kernel, signature=signature, arch=arch)
+    return _build("build.py", script, [sys.executable, "build.py", "out"])
