@@ -9,16 +9,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import trio
 from numpy.typing import ArrayLike, DTypeLike
 from trio.lowlevel import enable_ki_protection
 
+from hsastream import launch_log
 from hsastream.backends.base import Image
 from hsastream.backends.cache import compile_cached
 from hsastream.buffer import Buffer, Shape, check_dtype, check_shape, host_view
+from hsastream.declaration import Declaration, from_triton, is_triton
 from hsastream.errors import ArgumentError, CompileError, LoadError
 from hsastream.hooks import Handler, PrintHook
 from hsastream.log import logger
@@ -60,6 +62,7 @@ class Device:
         self.limits = scheduler.backend.limits
         self._scheduler = scheduler
         self._resources = Resources(scheduler)
+        self._logs_launches = launch_log.wanted()
         self._stream_numbers = itertools.count(1)
         self._zeroing = self._new_transfers()
 
@@ -84,13 +87,16 @@ class Device:
             raise ArgumentError(f"source must be a str or a Path, not {type(source).__name__}")
         source = source.removeprefix("\ufeff")
         build = partial(compile_cached, self._scheduler.backend.compiler, source, tuple(options))
-        return await self._load(
-            await trio.to_thread.run_sync(build, abandon_on_cancel=True), source
-        )
+        image = await trio.to_thread.run_sync(build, abandon_on_cancel=True)
+        return await self._load(image, source, {})
 
-    async def load(self, binary: str | os.PathLike[str] | bytes, /) -> Module:
-        """Loads compiled code, given as a path or as bytes."""
+    async def load(self, binary: str | os.PathLike[str] | bytes | Any, /) -> Module:
+        """Loads compiled code, given as a path, as bytes, or as what `triton.compile` returns."""
         self._scheduler.check_open()
+        await trio.lowlevel.checkpoint()
+        if is_triton(binary):
+            image, declared = from_triton(binary)
+            return await self._load(image, "", declared)
         if isinstance(binary, str | os.PathLike):
             try:
                 binary = await trio.Path(binary).read_bytes()
@@ -98,11 +104,10 @@ class Device:
                 raise LoadError(f"cannot read the binary: {error}") from None
         if not isinstance(binary, bytes | bytearray | memoryview):
             raise ArgumentError(f"load takes a path or bytes, not {type(binary).__name__}")
-        await trio.lowlevel.checkpoint()
-        return await self._load(Image(bytes(binary)), "")
+        return await self._load(Image(bytes(binary)), "", {})
 
-    async def _load(self, image: Image, source: str) -> Module:
-        module = Module(self, await self._resources.load(image), image.probes, source)
+    async def _load(self, image: Image, source: str, declared: Mapping[str, Declaration]) -> Module:
+        module = Module(self, await self._resources.load(image), image.probes, source, declared)
         logger().debug("module_loaded", kernels=list(module), bytes=len(image.code))
         return module
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from hsastream.future import Future
 from hsastream.native._core import lib
-from hsastream.parameters import Mismatch, Number, Parameter, Pointer
+from hsastream.parameters import Local, Mismatch, Number, Parameter, Pointer, Supplied
 
 FastPath = Callable[..., Future | None]
 
@@ -81,13 +81,20 @@ def _unpack(count: int, source: str) -> str:
 
 def for_kernel(parameters: Sequence[Parameter], pack: Callable[..., bytes]) -> FastPath:
     names: dict[str, Any] = {"pack": pack}
-    checks, values, writes = [], [], {}
-    for i, parameter in enumerate(parameters):
-        if isinstance(parameter, Pointer):
+    checks, values, writes, i = [], [], {}, -1
+    for parameter in parameters:
+        if isinstance(parameter, Local) or (
+            isinstance(parameter, Supplied) and parameter.group_bytes
+        ):
+            return decline  # these shape the plan, or need memory of their own
+        i += not isinstance(parameter, Supplied)
+        if isinstance(parameter, Supplied):
+            values.append(str(parameter.value))
+        elif isinstance(parameter, Pointer):
             names[f"tags{i}"], writes[i] = parameter.accepted, parameter.writes
             checks.append(f"a{i}._tag in tags{i}")
             values.append(f"a{i}._address")
-        elif isinstance(parameter, Number):
+        elif isinstance(parameter, Number) and parameter.divisor == 1:
             names[f"types{i}"] = parameter.types
             checks.append(f"type(a{i}) in types{i}")
             values.append(f"a{i}")
@@ -98,7 +105,7 @@ def for_kernel(parameters: Sequence[Parameter], pack: Callable[..., bytes]) -> F
     checks.append("target._scheduler is lane.scheduler")
     return _build(
         names,
-        [_unpack(len(parameters), "args")],
+        [_unpack(i + 1, "args")],
         checks,
         writes,
         plan="target._plans[grid, block, shared].native",

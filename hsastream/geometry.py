@@ -23,6 +23,11 @@ class Items:
     exact: bool
     offset: tuple[int, ...] = ()
 
+    def __repr__(self) -> str:
+        counts = self.counts if len(self.counts) > 1 else self.counts[0]
+        offset = f", offset={self.offset}" if self.offset else ""
+        return f"{'exactly' if self.exact else 'cover'}({counts}{offset})"
+
 
 Grid = Size | Items
 

@@ -4,22 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from hsastream import fastpath, geometry
-from hsastream.abi.ctype import CType, parse_signature
+from hsastream.abi.ctype import parse_signature
 from hsastream.abi.demangle import split_function
 from hsastream.abi.info import KernelInfo
 from hsastream.abi.packet import EMPTY_PACKET, Geometry
 from hsastream.backends.base import Entry, Talk
 from hsastream.buffer import Buffer
+from hsastream.declaration import TRITON_ADVICE, Declaration, scratch_pointers
 from hsastream.errors import ArgumentError, GeometryError, LoadError
 from hsastream.geometry import Grid, Size
 from hsastream.native._core import ffi, lib
-from hsastream.parameters import Mismatch, Pointer, describe, make_parameters, packer
+from hsastream.parameters import (
+    Local,
+    Mismatch,
+    Pointer,
+    Supplied,
+    describe,
+    make_parameters,
+    packer,
+)
 from hsastream.scheduler import queue as queue_module
 from hsastream.scheduler.queue import Queue
 
@@ -60,18 +70,25 @@ class Plan:
 class Kernel:
     """One of a module's kernels. Launch it on a stream, or `bind` it."""
 
-    def __init__(self, module: Module, entry: Entry, types: Sequence[CType] | None) -> None:
+    def __init__(self, module: Module, entry: Entry, declaration: Declaration) -> None:
         self.module = module
         self.info: KernelInfo = entry.info
         self.name = split_function(entry.info.name)[0]
         self._entry = entry
         self._scheduler = module.device._scheduler
-        self._parameters = make_parameters(entry.info, types)
-        self._packer = packer(self._parameters)
+        self._declaration = declaration
+        self._slots = make_parameters(entry, declaration)
+        self._parameters = [slot for slot in self._slots if not isinstance(slot, Supplied)]
+        self._special = [
+            (index, slot)
+            for index, slot in enumerate(self._slots)
+            if isinstance(slot, Local | Supplied)
+        ]
+        self._packer = packer(self._slots)
         self._plans: dict[tuple[object, object, object], Plan] = {}
         self._fast: fastpath.FastPath = fastpath.decline
         if not entry.talk:
-            self._fast = fastpath.for_kernel(self._parameters, self._packer.pack)
+            self._fast = fastpath.for_kernel(self._slots, self._packer.pack)
         needed = max(self.info.kernarg_segment_size, self.info.kernarg_segment_align)
         if needed > (most := queue_module.SLAB_BYTES // 4):
             raise LoadError(f"{self.name} takes {needed} bytes of arguments; the limit is {most}")
@@ -85,7 +102,7 @@ class Kernel:
         uses: Iterable[Buffer] = (),
     ) -> Bound:
         """Checks and packs a launch once, for `stream.launch` to take any number of times."""
-        return Bound(self, args, self._plan(grid, block, shared), uses)
+        return Bound(self, args, grid, block, shared, uses)
 
     def _plan(self, grid: Grid | None, block: Size | None, shared: int) -> Plan:
         key = tuple(tuple(part) if isinstance(part, list) else part for part in (grid, block))
@@ -94,9 +111,7 @@ class Kernel:
         except (KeyError, TypeError):
             pass
         try:
-            shape = geometry.resolve(
-                self._entry, self._scheduler.backend.limits, grid, block, shared
-            )
+            shape = self._resolve(grid, block, shared)
         except GeometryError as error:
             raise GeometryError(f"{self.name}: {error}") from None
         self._scheduler.check_open(losing=True)
@@ -107,7 +122,22 @@ class Kernel:
             self._plans[key[0], key[1], shared] = plan
         return plan
 
-    def _pack(self, args: tuple[Any, ...], reads: list[Buffer], writes: list[Buffer]) -> bytes:
+    def _resolve(self, grid: Grid | None, block: Size | None, shared: int) -> Geometry:
+        limits, declared = self._scheduler.backend.limits, self._declaration
+        if declared.shared and isinstance(shared, int) and shared >= 0:
+            shared = max(shared, declared.shared)
+        wanted = block if declared.block is None else declared.block
+        shape = geometry.resolve(self._entry, limits, grid, wanted, shared)
+        if block is None or wanted is block:
+            return shape
+        if geometry.resolve(self._entry, limits, grid, block, shared).block != shape.block:
+            raise GeometryError(f"the kernel requires block={wanted}, not {block}")
+        return shape
+
+    def _convert(
+        self, args: tuple[Any, ...], reads: list[Buffer], writes: list[Buffer]
+    ) -> list[Any]:
+        """A value for each slot of the kernarg block."""
         if len(args) != len(self._parameters):
             raise self._count_error(len(args))
         values = []
@@ -120,7 +150,26 @@ class Kernel:
             except Mismatch as mismatch:
                 label = self._label(self._parameters.index(parameter))
                 raise ArgumentError(f"{self.name}, {label}: {mismatch}") from None
-        return self._packer.pack(*values)
+        for index, slot in self._special:
+            if isinstance(slot, Supplied):
+                values.insert(index, slot.value)
+        return values
+
+    def _place_locals(self, values: list[Any], shared: int) -> int:
+        """Turns the sizes of `local` pointers into offsets. Returns all the dynamic LDS."""
+        end = fixed = self.info.group_segment_fixed_size
+        for index, slot in self._special:
+            if isinstance(slot, Local):
+                start = -(-end // slot.alignment) * slot.alignment
+                values[index], end = start, start + values[index]
+        return shared + end - fixed if end > fixed and isinstance(shared, int) else shared
+
+    def _add_scratch(self, values: list[Any], shape: Geometry, writes: list[Buffer]) -> None:
+        for index, slot in self._special:
+            if isinstance(slot, Supplied) and slot.group_bytes:
+                size = slot.group_bytes * math.prod(shape.groups)
+                writes.append(self.module.device.empty(size, "uint8"))
+                values[index] = writes[-1].address
 
     def _check_device(self, buffer: Buffer) -> None:
         if buffer.device is not self.module.device:
@@ -132,6 +181,12 @@ class Kernel:
     def _count_error(self, given: int) -> ArgumentError:
         wanted = len(self._parameters)
         missing = f": {self._label(given)} is missing" if given < wanted else ""
+        if (
+            given < wanted
+            and self._declaration.types is None
+            and scratch_pointers(self.info, given)
+        ):
+            missing += f". {TRITON_ADVICE}"
         return ArgumentError(f"{self.name} takes {wanted} arguments, but got {given}{missing}")
 
     def _label(self, index: int) -> str:
@@ -158,12 +213,21 @@ class Bound:
     """A launch that is checked and packed. It keeps its buffers alive."""
 
     def __init__(
-        self, kernel: Kernel, args: tuple[Any, ...], plan: Plan, uses: Iterable[Buffer]
+        self,
+        kernel: Kernel,
+        args: tuple[Any, ...],
+        grid: Grid | None,
+        block: Size | None,
+        shared: int,
+        uses: Iterable[Buffer] = (),
     ) -> None:
-        self.kernel, self._plan, self._scheduler = kernel, plan, kernel._scheduler
+        self.kernel, self._scheduler, self._asked = kernel, kernel._scheduler, (grid, block)
         self._reads: list[Buffer] = []
         self._writes: list[Buffer] = []
-        self._packed = kernel._pack(args, self._reads, self._writes)
+        values = kernel._convert(args, self._reads, self._writes)
+        self._plan = kernel._plan(grid, block, kernel._place_locals(values, shared))
+        kernel._add_scratch(values, self._plan.geometry, self._writes)
+        self._packed = kernel._packer.pack(*values)
         if uses != ():
             self._writes += used_buffers(kernel, uses)
         self._buffers = (*self._reads, *self._writes)

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING
 
 from numpy.typing import DTypeLike
 
-from hsastream.abi.ctype import CType, parse_signature
+from hsastream.abi.ctype import parse_signature
 from hsastream.abi.demangle import demangle, split_function
 from hsastream.abi.probe import read_probe
 from hsastream.backends.base import Entry
 from hsastream.buffer import Buffer, check_dtype
+from hsastream.declaration import Declaration, declare, recorded_types
 from hsastream.errors import ArgumentError, LoadError
+from hsastream.geometry import Size
 from hsastream.kernel import Kernel
 from hsastream.parameters import make_parameters
 from hsastream.scheduler.memory import Allocation
@@ -32,9 +34,17 @@ def _squeeze(name: str) -> str:
 class Module:
     """Made by `device.compile` or `device.load`, and unloaded once nothing uses it."""
 
-    def __init__(self, device: Device, code: Code, probes: Mapping[str, str], source: str) -> None:
+    def __init__(
+        self,
+        device: Device,
+        code: Code,
+        probes: Mapping[str, str],
+        source: str,
+        declared: Mapping[str, Declaration],
+    ) -> None:
         self.device = device
         self._code, self._probes, self._source = code, probes, source
+        self._declared = declared
         self._last_alone = Work()  # the last launch of a kernel that must not run beside its like
         self._kernels: dict[str, Kernel] = {}
         self._variables: dict[int, Allocation] = {}
@@ -58,14 +68,26 @@ class Module:
         if kernel is None:
             entry = self._find(name)
             kernel = next((k for k in self._kernels.values() if k._entry is entry), None)
-            kernel = self._kernels[name] = kernel or Kernel(self, entry, self._known_types(entry))
+            kernel = self._kernels[name] = kernel or Kernel(self, entry, self._known(entry))
         return kernel
 
-    def kernel(self, name: str, *, signature: str | None = None) -> Kernel:
-        """The same, with types declared as in `"float, const float*, int"`."""
-        if signature is None:
+    def kernel(
+        self,
+        name: str,
+        *,
+        signature: str | None = None,
+        block: Size | None = None,
+        shared: int | None = None,
+    ) -> Kernel:
+        """The same, with what the binary does not record: types, as in `"float, const float*"`, the
+        one group size that it works with, and the dynamic shared memory that it needs."""
+        if signature is None and block is None and shared is None:
             return self[name]
-        return Kernel(self, self._find(name), parse_signature(signature))
+        if not isinstance(signature, str | None) or not isinstance(shared, int | None):
+            raise ArgumentError(f"expected a str and an int, not {signature=!r} and {shared=!r}")
+        entry = self._find(name)
+        types = self._known(entry).types if signature is None else parse_signature(signature)
+        return Kernel(self, entry, declare(entry.info, types, block, shared))
 
     def variable(self, name: str, dtype: DTypeLike) -> Buffer:
         """A `__device__` or `__constant__` global. List it in `uses=` to order launches with it."""
@@ -96,18 +118,19 @@ class Module:
             f"no kernel is named {name!r}; there are: {', '.join(near) or 'none'}{hint}"
         )
 
-    def _known_types(self, entry: Entry) -> tuple[CType, ...] | None:
-        """From the compiler's probe, or else from a C++ name."""
-        if types := read_probe(self._probes.get(entry.info.name, "")):
-            return types
-        parameters = split_function(entry.info.name)[1]
-        if parameters is None:
-            return None
+    def _known(self, entry: Entry) -> Declaration:
+        """From Triton, the compiler's probe, or else what the binary records."""
+        name = entry.info.name
+        if name in self._declared:
+            return self._declared[name]
+        if types := read_probe(self._probes.get(name, "")):
+            return Declaration(types)
+        guess = Declaration(recorded_types(entry.info, split_function(name)[1]))
         try:
-            make_parameters(entry.info, types := parse_signature(parameters))
-        except LoadError:
-            return None
-        return types
+            make_parameters(entry, guess)
+        except LoadError:  # an empty struct has no slot, say
+            return Declaration()
+        return guess
 
     def __repr__(self) -> str:
         return f"<Module of {len(self._code.program.entries)} kernels on {self.device!r}>"

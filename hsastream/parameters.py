@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from hsastream.abi.ctype import CType
-from hsastream.abi.info import ArgInfo, KernelInfo
+from hsastream.abi.info import ArgInfo
+from hsastream.backends.base import Entry
 from hsastream.buffer import Buffer
+from hsastream.declaration import TRITON_ADVICE, Declaration, scratch_pointers
 from hsastream.errors import LoadError
 
 _INTEGERS: Any = (int, bool, *(np.dtype(code).type for code in np.typecodes["AllInteger"]))
@@ -82,6 +85,8 @@ class Pointer(Parameter):
         ctype, dtype = self.ctype, buffer.dtype
         if ctype is None or ctype.void:
             return
+        if buffer._address % min(ctype.divisor, 16):
+            raise Mismatch(f"it was compiled for addresses that are multiples of {ctype.divisor}")
         if ctype.dtype is None:
             if ctype.size not in (None, dtype.itemsize):
                 raise Mismatch(
@@ -106,7 +111,8 @@ class Number(Parameter):
     def __init__(self, arg: ArgInfo, ctype: CType) -> None:
         super().__init__(arg, ctype)
         assert ctype.dtype is not None
-        self.dtype, self.format = ctype.dtype, _FORMATS[ctype.dtype]
+        self.dtype, self.format, self.divisor = ctype.dtype, _FORMATS[ctype.dtype], ctype.divisor
+        self.size = _itemsize(ctype.dtype)  # the rest of a wider slot is padding
         # The types that `struct` converts and checks for range just as we would.
         self.types = frozenset(_REALS if self.format in "efd" else _INTEGERS)
         if self.format == "?":
@@ -125,6 +131,8 @@ class Number(Parameter):
             fits = False
         if not fits:
             raise Mismatch(f"{describe(value)} is out of range for {self.dtype}{self._range()}")
+        if self.divisor > 1 and number % self.divisor:
+            raise Mismatch(f"it was compiled for multiples of {self.divisor}, but got {number}")
         return number
 
     def _range(self) -> str:
@@ -137,14 +145,15 @@ class Number(Parameter):
 class Blob(Parameter):
     """A struct, a vector, a number that `struct` cannot pack, or a value of unknown type."""
 
-    def __init__(self, arg: ArgInfo, ctype: CType | None) -> None:
+    def __init__(self, arg: ArgInfo, ctype: CType | None, wide: bool) -> None:
         super().__init__(arg, ctype)
-        self.format = f"{self.size}s"
+        self.format, self._wide = f"{self.size}s", wide
 
     def convert(self, value: Any) -> bytes:
         ctype = self.ctype
         if ctype is None:
-            return _untyped_bytes(value, self.size)
+            narrow = self._wide and isinstance(value, np.generic) and value.nbytes < self.size
+            return _untyped_bytes(value, value.nbytes if narrow else self.size)
         if ctype.dtype is not None and ctype.lanes > 1 and isinstance(value, tuple | list):
             return self._vector(ctype, value)
         if ctype.dtype is not None and ctype.lanes == 1:
@@ -183,6 +192,34 @@ class Blob(Parameter):
         return struct.pack("<H", nearest_even if value == value else 0x7FC0)
 
 
+class Local(Parameter):
+    """OpenCL's `local` pointer: given as a size in bytes, and passed as an offset into LDS."""
+
+    format = "I"
+
+    def __init__(self, arg: ArgInfo, ctype: CType | None) -> None:
+        super().__init__(arg, ctype)
+        self.alignment = arg.pointee_align or 1
+
+    def convert(self, value: Any) -> int:
+        if not isinstance(value, _INTEGERS) or value < 0:
+            raise Mismatch(f"a local pointer takes its size in bytes, but got {describe(value)}")
+        return int(value)
+
+
+class Supplied(Parameter):
+    """A pointer that the user does not pass: a constant, or scratch memory for each group."""
+
+    format = "Q"
+
+    def __init__(self, arg: ArgInfo, value: int = 0, group_bytes: int = 0) -> None:
+        super().__init__(arg, None)
+        self.value, self.group_bytes = value, group_bytes
+
+    def convert(self, value: Any) -> int:
+        return self.value
+
+
 def _untyped_bytes(value: Any, size: int) -> bytes:
     if isinstance(value, np.generic) and not value.dtype.hasobject:
         if value.nbytes == size:
@@ -207,33 +244,64 @@ def _declared_sizes(ctype: CType) -> tuple[int, ...]:
     return tuple(_itemsize(ctype.dtype) * count for count in lanes)
 
 
-def _parameter(arg: ArgInfo, ctype: CType | None) -> Parameter:
+def _parameter(arg: ArgInfo, ctype: CType | None, wide: bool) -> Parameter:
+    if arg.value_kind == "dynamic_shared_pointer":
+        return Local(arg, ctype)
     if ctype.pointer if ctype else arg.size == 8 and arg.value_kind != "by_value":
         return Pointer(arg, ctype)
     if ctype is not None and ctype.dtype in _FORMATS and ctype.lanes == 1:
         return Number(arg, ctype)
-    return Blob(arg, ctype)
+    return Blob(arg, ctype, wide)
 
 
-def make_parameters(info: KernelInfo, types: Sequence[CType] | None) -> list[Parameter]:
-    """Pairs the explicit arguments with their types, or raises `LoadError` if they disagree."""
-    args = [arg for arg in info.args if not arg.hidden]
-    if types is None:
-        return [_parameter(arg, None) for arg in args]
+def _check_types(entry: Entry, args: list[ArgInfo], types: Sequence[CType]) -> None:
+    info = entry.info
     if len(types) != len(args):
         declared = sum(max(_declared_sizes(ctype), default=0) for ctype in types)
+        advice = f". {TRITON_ADVICE}" if scratch_pointers(info, len(types)) else ""
         raise LoadError(
             f"the signature has {len(types)} parameters ({declared} bytes), but {info.name} takes "
-            f"{len(args)} ({sum(arg.size for arg in args)} bytes)"
+            f"{len(args)} ({sum(arg.size for arg in args)} bytes, in a segment of "
+            f"{info.kernarg_segment_size}){advice}"
         )
     for number, (arg, ctype) in enumerate(zip(args, types, strict=True), 1):
         sizes = _declared_sizes(ctype)
-        if sizes and arg.size not in sizes:
+        if arg.value_kind == "dynamic_shared_pointer" and ctype.pointer:
+            continue
+        if sizes and arg.size not in sizes and not (entry.wide_slots and sizes[0] < arg.size):
             raise LoadError(
                 f"the signature makes parameter {number} of {info.name} a {ctype.text} of "
                 f"{sizes[0]} bytes, but the binary gives it {arg.size}"
             )
-    return [_parameter(arg, ctype) for arg, ctype in zip(args, types, strict=True)]
+        if arg.value_kind == "global_buffer" and sizes and not ctype.pointer:
+            raise LoadError(
+                f"the signature makes parameter {number} of {info.name} a {ctype.text}, "
+                "but the binary makes it a pointer"
+            )
+
+
+def make_parameters(entry: Entry, declaration: Declaration) -> list[Parameter]:
+    """One for each explicit argument. Raises `LoadError` if the declaration does not fit them."""
+    args, types = [arg for arg in entry.info.args if not arg.hidden], declaration.types
+    for arg in args:
+        if arg.value_kind in ("image", "sampler", "pipe", "queue"):
+            raise LoadError(f"{entry.info.name} takes an OpenCL {arg.value_kind}, which we lack")
+    end = len(args)
+    if any(a.offset + a.size > b.offset for a, b in itertools.pairwise(args)):
+        raise LoadError(f"the arguments of {entry.info.name} overlap: build it again")
+    if types is not None and len(types) < end <= len(types) + len(declaration.scratch):
+        end = len(types)
+    leading = [Supplied(arg, value) for arg, value in zip(args, entry.supplied, strict=False)]
+    scratch = zip(args[end:], declaration.scratch, strict=False)
+    given = args[len(leading) : end]
+    if types is not None:
+        _check_types(entry, given, types)
+    pairs = zip(given, types or [None] * len(given), strict=True)
+    return [
+        *leading,
+        *(_parameter(arg, ctype, entry.wide_slots) for arg, ctype in pairs),
+        *(Supplied(arg, group_bytes=size) for arg, size in scratch),
+    ]
 
 
 def packer(parameters: Sequence[Parameter]) -> struct.Struct:

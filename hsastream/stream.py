@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import trio
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
+from hsastream import launch_log
 from hsastream.backends.base import Talk
 from hsastream.buffer import Buffer
 from hsastream.errors import ArgumentError
@@ -141,7 +142,7 @@ class Stream:
         await checkpoint()
 
     def _claim(self) -> Queue | None:
-        return None if self._timing else self._lane.claim()
+        return None if self._timing or self.device._logs_launches else self._lane.claim()
 
     def _prepare(
         self,
@@ -163,7 +164,7 @@ class Stream:
         if kernel._scheduler is not self._scheduler:
             raise ArgumentError(f"{kernel!r} was loaded on another device than {self.device!r}")
         if isinstance(kernel, Kernel):
-            kernel = Bound(kernel, args, kernel._plan(grid, block, shared), ())
+            kernel = Bound(kernel, args, grid, block, shared)
         elif args or grid is not None or block is not None or shared:
             raise ArgumentError(f"{kernel!r} already has its arguments and geometry")
         waits = list(after) if isinstance(after, Iterable) else [after]
@@ -180,6 +181,8 @@ class Stream:
     ) -> Future:
         future = Future()
         future.kernel = bound.kernel
+        if self.device._logs_launches:
+            launch_log.record(bound, self.name)
         needs: list[Work] = [wait._watch() if isinstance(wait, Signal) else wait for wait in after]
         write = partial(bound._write, timed=self._timing)
         writes, follows, module = bound._writes + used, [], bound.kernel.module

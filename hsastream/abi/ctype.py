@@ -47,6 +47,7 @@ class CType:
     lanes: int = 1  # of a vector type
     size: int | None = None  # of a struct, where the compiler told us
     name: str | None = None  # of the parameter, where the declaration has it
+    divisor: int = 1  # of the value or address, if the kernel was compiled to assume one
 
     @property
     def void(self) -> bool:

@@ -21,6 +21,7 @@ class Geometry:
     dimensions: int
     shared: int = 0  # dynamic shared memory, in bytes
     offset: Triple = (0, 0, 0)
+    mode: str = "grid"  # for the launch log; under `teams`, OpenMP's execution mode
 
     @property
     def groups(self) -> Triple:

@@ -87,6 +87,8 @@ class Entry(ABC):
     info: KernelInfo
     partial_groups: bool = False  # whether the grid may end in a group that is not full
     talk: Talk = Talk.NEVER
+    supplied: tuple[int, ...] = ()  # the values of leading 8-byte arguments that no user passes
+    wide_slots: bool = False  # whether a narrower scalar is passed in the low bytes of eight
 
     @abstractmethod
     def plan(self, geometry: Geometry) -> tuple[bytes, bytes]:

@@ -3,6 +3,7 @@
 import pytest
 
 import hsastream as hs
+from tests.kit import run_script
 
 NAMES = """
 template <class T> __global__ void fill(T* out, T value) { *out = value; }
@@ -38,3 +39,24 @@ async def test_junk_does_not_load(device, tmp_path):
     for junk in (b"", b"junk", b"\x7fELF" + bytes(100), tmp_path / "absent"):
         with pytest.raises(hs.LoadError):
             await device.load(junk)
+
+
+def test_the_launch_log(backend):
+    script = """
+    os.environ["HSASTREAM_TRACE"] = "1"
+
+    async def main():
+        async with open_kit(None) as kit, kit.device.open_stream("s") as stream:
+            out = await kit.ints(300)
+            for _ in range(2):
+                await kit.store(stream, out, 1, shared=64)
+
+    trio.run(main)
+    """
+    first, second = run_script(backend, script).stderr.splitlines()
+    expected = (
+        'event=launch name=store stream=s mode=grid groups=2 group_size=256 asked="grid=cover'
+    )
+    assert first == second
+    assert first.startswith(expected)
+    assert " lds=64 " in first

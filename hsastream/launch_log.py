@@ -1,0 +1,38 @@
+"""`HSASTREAM_TRACE=1`: an event for each launch, with the facts that explain its occupancy."""
+
+import math
+import os
+import sys
+
+import structlog
+
+from hsastream.kernel import Bound
+
+
+def wanted() -> bool:
+    return os.environ.get("HSASTREAM_TRACE", "0") not in ("", "0")
+
+
+def record(bound: Bound, stream: str) -> None:
+    """The variable is itself the request to see these, so they do not wait for a configuration."""
+    if structlog.is_configured():
+        log = structlog.get_logger("hsastream")
+    else:
+        renderer = structlog.processors.LogfmtRenderer(key_order=["event"])
+        log = structlog.wrap_logger(structlog.PrintLogger(sys.stderr), processors=[renderer])
+    info, geometry, (grid, block) = bound.kernel.info, bound._plan.geometry, bound._asked
+    log.info(
+        "launch",
+        name=bound.kernel.name,
+        stream=stream,
+        mode=geometry.mode,
+        groups=math.prod(geometry.groups),
+        group_size=math.prod(geometry.block),
+        asked=f"grid={grid!r}" + ("" if block is None else f", block={block!r}"),
+        trip_count=getattr(grid, "trip_count", None),
+        lds=info.group_segment_fixed_size + geometry.shared,
+        sgprs=info.sgpr_count,
+        vgprs=info.vgpr_count,
+        sgpr_spills=info.sgpr_spill_count,
+        vgpr_spills=info.vgpr_spill_count,
+    )

@@ -1,0 +1,110 @@
+"""Kernels from Triton, on the GPU backends."""
+
+import os
+
+import numpy as np
+import pytest
+
+import hsastream as hs
+from tests.conftest import require
+
+if os.environ.get("CI") != "true":
+    pytest.importorskip("triton", reason="Triton is not installed")
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:triton")
+SIGNATURE = {"x": "*fp32", "out": "*fp32", "scale": "fp32", "cols": "i32", "BLOCK": "constexpr"}
+
+
+@triton.jit
+def row_sums(x, out, scale, cols, BLOCK: tl.constexpr):
+    row, column = tl.program_id(0), tl.arange(0, BLOCK)
+    values = tl.load(x + row * cols + column, column < cols, other=0.0)
+    tl.store(out + row, scale * tl.sum(values, 0))
+
+
+@triton.jit
+def show(value):
+    tl.device_print("value", value)
+
+
+@pytest.fixture(params=["hsa", "cuda"])
+def backend(request):
+    return require(request.param)
+
+
+def build(device, function=row_sums, signature=SIGNATURE, attrs=None):
+    if device.backend == "hsa":
+        target = GPUTarget("hip", device.arch.partition(":")[0], device.limits.warp_size)
+    else:
+        target = GPUTarget("cuda", int(device.arch.removeprefix("sm_")), 32)
+    constants = {"BLOCK": 512} if "BLOCK" in signature else {}
+    return triton.compile(ASTSource(function, signature, constants, attrs), target=target)
+
+
+async def check_sums(device, kernel):
+    rows = np.random.default_rng(0).integers(0, 100, (5, 400)).astype(np.float32)
+    x, out = await device.upload(rows), device.zeros(5, np.float32)
+    async with device.open_stream() as stream:
+        for scale in (1, 2.0):
+            await stream.launch(kernel, x, out, scale, 400, grid=5)
+            assert np.array_equal(await out.download(), scale * rows.sum(1))
+        with pytest.raises(hs.ArgumentError, match="float32"):
+            await stream.launch(kernel, x.view(np.int32), out, 1.0, 400, grid=5)
+        with pytest.raises(hs.GeometryError, match="requires block"):
+            await stream.launch(kernel, x, out, 1.0, 400, grid=5, block=32)
+
+
+async def test_a_compiled_kernel_needs_only_its_declared_arguments(device):
+    compiled = build(device)
+    assert compiled.metadata.shared
+    await check_sums(device, (await device.load(compiled))["row_sums"])
+
+
+async def test_a_file_needs_its_metadata_and_says_so(device, tmp_path):
+    compiled, path = build(device), tmp_path / "row sums"
+    path.write_bytes(compiled.asm.get("hsaco") or compiled.asm["cubin"])
+    module, signature = await device.load(path), "float*, float*, float, int"
+    with pytest.raises(hs.LoadError, match=r"4 parameters.*block=.*shared="):
+        module.kernel("row_sums", signature=signature)
+    with pytest.raises(hs.ArgumentError, match="Triton"):
+        module["row_sums"].bind(None, None, np.float32(1), np.int32(1), grid=1, block=1)
+    block, shared = compiled.metadata.num_warps * device.limits.warp_size, compiled.metadata.shared
+    await check_sums(
+        device, module.kernel("row_sums", signature=signature, block=block, shared=shared)
+    )
+
+
+async def test_what_the_kernel_was_specialised_for_is_checked(device):
+    hint = [["tt.divisibility", 16]]
+    kernel = (await device.load(build(device, attrs={(0,): hint, (3,): hint})))["row_sums"]
+    await check_sums(device, kernel)
+    x = device.zeros(1000, np.float32)
+    for args in [(x[1:], x, 1.0, 400), (x, x, 1.0, 401)]:
+        with pytest.raises(hs.ArgumentError, match="multiples of 16"):
+            kernel.bind(*args, grid=1)
+
+
+async def test_scratch_memory_is_supplied_for_each_program(device):
+    compiled = build(device)
+    compiled.metadata = compiled.metadata._replace(global_scratch_size=128)
+    kernel = (await device.load(compiled))["row_sums"]
+    bound = kernel.bind(None, None, 1.0, 0, grid=(3, 2))
+    [scratch] = bound._writes
+    assert (scratch.nbytes, bound._packed[24:32]) == (
+        6 * 128,
+        scratch.address.to_bytes(8, "little"),
+    )
+    await check_sums(device, kernel)
+
+
+async def test_device_print_reaches_the_hook(device):
+    module, messages = await device.load(build(device, show, {"value": "i32"})), []
+    async with device.open_stream(on_print=messages.append) as stream:
+        await stream.run(module["show"], 42, grid=1)
+    assert messages
+    assert all(message.text.endswith("42\n") for message in messages)
