@@ -40,6 +40,10 @@ class KernelInfo:
     max_flat_workgroup_size: int
     wavefront_size: int
     reqd_workgroup_size: tuple[int, int, int] | None = None
+    workgroup_size_hint: tuple[int, int, int] | None = None
+    max_num_workgroups_x: int | None = None
+    max_num_workgroups_y: int | None = None
+    max_num_workgroups_z: int | None = None
     uniform_work_group_size: int | None = None
     uses_dynamic_stack: bool | None = None
     sgpr_count: int | None = None
@@ -51,3 +55,5 @@ class KernelInfo:
     kind: str | None = None
     language: str | None = None
     language_version: tuple[int, ...] | None = None
+    vec_type_hint: str | None = None
+    device_enqueue_symbol: str | None = None
