@@ -20,6 +20,7 @@ from hsastream.errors import (
 from hsastream.future import Future
 from hsastream.geometry import cover, exactly
 from hsastream.hooks import Message
+from hsastream.inspection import CodeObjectInfo, inspect
 from hsastream.kernel import Bound, Kernel
 from hsastream.lifetime import open_device
 from hsastream.module import Module
@@ -31,6 +32,7 @@ __all__ = [
     "ArgumentError",
     "Bound",
     "Buffer",
+    "CodeObjectInfo",
     "CompileError",
     "Device",
     "DeviceInfo",
@@ -54,6 +56,7 @@ __all__ = [
     "cover",
     "devices",
     "exactly",
+    "inspect",
     "open_device",
     "unordered",
 ]

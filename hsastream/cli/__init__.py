@@ -8,7 +8,7 @@ import trio
 
 import hsastream as hs
 from hsastream import backends
-from hsastream.cli import demo
+from hsastream.cli import demo, inspect
 
 
 def _positive(text: str) -> int:
@@ -30,6 +30,10 @@ def _demo(options: argparse.Namespace) -> int:
     return trio.run(demo.run, options.device, options.tiles, options.size)
 
 
+def _inspect(options: argparse.Namespace) -> int:
+    return inspect.run(options.file, options.json)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hsastream", description=hs.__doc__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -45,6 +49,11 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--tiles", type=_positive, default=128, help="how many (%(default)s)")
     command.add_argument("--size", type=_positive, default=512, help="a tile's side (%(default)s)")
     command.set_defaults(run=_demo)
+
+    command = commands.add_parser("inspect", help="list the targets and kernels of an AMD binary")
+    command.add_argument("file", metavar="FILE", help="a code object, a bundle or a HIP library")
+    command.add_argument("--json", action="store_true", help="print every field, as JSON")
+    command.set_defaults(run=_inspect)
     return parser
 
 

@@ -1,0 +1,94 @@
+"""Builds code objects, bundles and host files from source."""
+
+import functools
+import hashlib
+import shutil
+import struct
+import zlib
+
+import zstandard
+
+from tests import toolchain
+
+MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
+ADD = 'extern "C" __attribute__((global)) void {name}(int *v) {{ *v += {amount}; }}\n'
+# What the host's launch stubs refer to.
+_HOST = """
+struct dim3 { unsigned x, y, z; };
+extern "C" int hipLaunchKernel(const void *, dim3, dim3, void **, unsigned long, void *);
+"""
+
+
+def _hip(*options):
+    return toolchain._clang("-x", "hip", "-nogpuinc", *options, libraries=False)
+
+
+def _flags(targets, compress):
+    if not shutil.which("clang-offload-bundler-19"):
+        toolchain.missing("clang-tools-19")
+    return [f"--offload-arch={target}" for target in targets] + ["--offload-compress"] * compress
+
+
+def adder(name="add", amount=1):
+    return ADD.format(name=name, amount=amount)
+
+
+@functools.cache
+def code(target="gfx90a", version=5, source=None):
+    options = ["--cuda-device-only", "--no-gpu-bundle-output", f"--offload-arch={target}"]
+    command = _hip(*options, f"-mcode-object-version={version}", "in.hip", "-o", "out")
+    return toolchain._build("in.hip", source or adder(), command)
+
+
+@functools.cache
+def clang_bundle(*targets, compress=False):
+    command = _hip("--cuda-device-only", *_flags(targets, compress), "in.hip", "-o", "out")
+    return toolchain._build("in.hip", adder(), command)
+
+
+@functools.cache
+def host_file(*targets, compress=False, executable=False):
+    """Two translation units: `first` adds 1 and `second` adds 10."""
+    options = [*_flags(targets, compress), "-fPIC", "-fhip-new-launch-api", "-c", "in.hip"]
+    units = [
+        _hip(*options, f"-DNAME={name}", f"-DAMOUNT={amount}", "-o", f"{name}.o")
+        for name, amount in (("first", 1), ("second", 10))
+    ]
+    kind = ["--unresolved-symbols=ignore-all", "-e", "0"] if executable else ["-shared"]
+    link = ["ld.lld-19", *kind, "first.o", "second.o", "-o", "out"]
+    return toolchain._build("in.hip", _HOST + adder("NAME", "AMOUNT"), *units, link)
+
+
+def patched(data, offset, layout, *values):
+    changed = bytearray(data)
+    struct.pack_into(layout, changed, offset, *values)
+    return bytes(changed)
+
+
+def header(entries):
+    """Of a plain bundle, from (ID, offset, size)."""
+    rows = [struct.pack("<3Q", at, size, len(name)) + name.encode() for name, at, size in entries]
+    return MAGIC + struct.pack("<Q", len(rows)) + b"".join(rows)
+
+
+def bundle(contents):
+    """A plain bundle of {target ID: bytes}."""
+    entries, at = [("host-x86_64-unknown-linux-gnu-", 4096, 0)], 4096
+    for target, data in contents.items():
+        entries.append((f"hipv4-amdgcn-amd-amdhsa--{target}", at, len(data)))
+        at += len(data)
+    return header(entries).ljust(4096, b"\0") + b"".join(contents.values())
+
+
+def wrapped(stream, inflated, version, method, digest=bytes(8)):
+    sizes = {
+        1: struct.pack("<I", inflated % 2**32),
+        2: struct.pack("<II", 24 + len(stream), inflated % 2**32),
+        3: struct.pack("<QQ", 32 + len(stream), inflated),
+    }[version]
+    return b"CCOB" + struct.pack("<HH", version, method == "zstd") + sizes + digest + stream
+
+
+def compressed(plain, version=2, method="zstd"):
+    stream = {"zstd": zstandard, "zlib": zlib}[method].compress(plain)
+    return wrapped(stream, len(plain), version, method, hashlib.md5(plain).digest()[:8])
