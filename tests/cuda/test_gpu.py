@@ -14,6 +14,7 @@ import trio
 
 import hsastream as hs
 from hsastream.backends import availability
+from tests.cuda.sources import HANDWRITTEN
 
 ROOT = Path(__file__).parents[2]
 SOURCE = r"""
@@ -200,6 +201,28 @@ async def test_binaries_from_nvcc(kind, tmp_path):
         assert await module.variable("total", np.int32).download() == [9]
         with pytest.raises(hs.LoadError):
             await device.load(binary.read_bytes()[:-20])
+
+
+async def test_loaded_ptx_prints_to_the_hook():
+    heard = []
+    async with hs.open_device("cuda") as device, device.open_stream(on_print=heard.append) as out:
+        await out.run((await device.load(HANDWRITTEN))["hello"], grid=2, block=3)
+    assert [message.text for message in heard] == ["hi\n"] * 6
+
+
+async def test_a_whole_gpu_of_threads_waits_for_room_and_for_answers():
+    source = """#include <hsastream/rpc.h>
+    #define ITEM (blockIdx.x * blockDim.x + threadIdx.x)
+    extern "C" __global__ void flood() { printf("%u", ITEM); }
+    extern "C" __global__ void ask(int* out) { out[ITEM] = hs_call(1, -(long long)ITEM); }"""
+    heard = []
+    hooks = {"on_print": lambda message: heard.append(int(message.text)), "handlers": {1: abs}}
+    async with opened() as (device, _), device.open_stream(**hooks) as stream:
+        module, out = await device.compile(source), device.zeros(40_960, np.int32)
+        await stream.run(module["flood"], grid=400, block=1024)
+        await stream.run(module["ask"], out, grid=40, block=1024)
+        assert list(await out.download()) == list(range(40_960))
+    assert sorted(heard) == list(range(409_600))
 
 
 async def test_ptx_errors_carry_the_assemblers_log():

@@ -3,7 +3,8 @@
 import pytest
 
 from hsastream.abi.probe import read_probe
-from hsastream.backends.cuda import binary, repeat
+from hsastream.backends.cuda import binary, marks, repeat
+from hsastream.backends.cuda.backend import OWN_PTX
 from hsastream.backends.cuda.compiler import NvrtcCompiler
 from hsastream.backends.cuda.toolkit import find_toolkit
 from hsastream.errors import CompileError, LoadError
@@ -29,26 +30,26 @@ def toolkit():
 
 @pytest.fixture
 def compiler(toolkit):
-    return NvrtcCompiler(90, DRIVER)
+    return NvrtcCompiler(90, DRIVER, bytes)
 
 
 @pytest.mark.parametrize("which", [min, max])
 def test_every_kernel_is_found_and_probed(toolkit, which):
-    image = NvrtcCompiler(which(toolkit.capabilities), DRIVER).compile(KERNELS, ["-O3"])
+    image = NvrtcCompiler(which(toolkit.capabilities), DRIVER, bytes).compile(KERNELS, ["-O3"])
     assert binary.identify(image.code) == "cubin"
     assert set(image.probes) == NAMES
     assert len(read_probe(image.probes["plain"])) == 3
 
 
 def test_a_gpu_newer_than_nvrtc_gets_ptx(toolkit):
-    image = NvrtcCompiler(990, DRIVER).compile(KERNELS, [])
+    image = NvrtcCompiler(990, DRIVER, bytes).compile(KERNELS, [])
     assert binary.identify(image.code) == "ptx"
     assert set(image.probes) == NAMES
 
 
 def test_a_gpu_older_than_nvrtc_is_refused(toolkit):
     with pytest.raises(CompileError, match="this GPU is sm_20"):
-        NvrtcCompiler(20, DRIVER).compile(KERNELS, [])
+        NvrtcCompiler(20, DRIVER, bytes).compile(KERNELS, [])
 
 
 def test_an_error_has_the_users_line(compiler):
@@ -119,5 +120,5 @@ def test_other_files_are_named(code, given):
 
 
 def test_ptx_may_have_a_bom_and_crlf():
-    code = b"\xef\xbb\xbf" + repeat.PTX.replace("\n", "\r\n").encode()
-    assert tuple(binary.kernel_names(code)) == repeat.NAMES
+    code = b"\xef\xbb\xbf" + OWN_PTX.replace("\n", "\r\n").encode()
+    assert tuple(binary.kernel_names(code)) == repeat.NAMES + marks.NAMES

@@ -4,8 +4,9 @@ import os
 import select
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count
 
 import pytest
@@ -13,9 +14,13 @@ import pytest
 from hsastream.abi.packet import Geometry, dispatch_packet
 from hsastream.native import _core
 from hsastream.native._cuda import ffi, lib
+from hsastream.rpc.mailbox import mailbox_bytes
 
 core = _core.lib
-NOT_READY, ILLEGAL_ADDRESS = 600, 700
+INVALID_VALUE, NOT_READY, ILLEGAL_ADDRESS = 1, 600, 700
+MARK_FIRST, MARK_NEXT = 101, 102
+IDLE = 9  # a stream
+REFUSED = 1 << 30  # as a kernel's argument
 
 
 def number(pointer):
@@ -29,13 +34,57 @@ def eventually(condition):
         time.sleep(0.001)
 
 
+def store(ctype, address, value):
+    ffi.cast(f"{ctype} *", address)[0] = value
+
+
 class FakeDriver:
+    """A stream is a queue of kernels (each its argument) and of actions that may refuse to run."""
+
     def __init__(self):
-        self.queued = defaultdict(list)  # by stream
-        self.finished = defaultdict(int)  # how many of those have run
-        self.events = {}  # the stream of each, and how much was queued before it
-        self.status = 0
-        self._handles = count(1)
+        self.queued, self.ran = defaultdict(list), defaultdict(list)  # kernels, by stream
+        self.graphs, self.executables = {}, {}
+        self.calls = Counter()
+        self.status = self.graph_status = 0
+        self._pending, self._allowed = defaultdict(deque), defaultdict(int)
+        self._handles, self._lock = count(1), threading.RLock()
+
+    def allow(self, stream, kernels):
+        """Lets the stream run until it has finished this many."""
+        with self._lock:
+            self._allowed[stream] = kernels
+            while any(map(self._step, self._pending)):
+                pass
+
+    def _step(self, stream):
+        if not (pending := self._pending[stream]):
+            return False
+        if callable(pending[0]):
+            if pending[0]() is False:
+                return False
+        elif len(self.ran[stream]) < self._allowed[stream]:
+            self.ran[stream].append(pending[0])
+        else:
+            return False
+        pending.popleft()
+        return True
+
+    def _queue(self, stream, *items):
+        with self._lock:
+            self._pending[stream := number(stream)] += items
+            self.queued[stream] += [item for item in items if not callable(item)]
+            self.allow(stream, self._allowed[stream])
+        return self.status
+
+    def _handle(self, table, out, value):
+        out[0] = ffi.cast("void *", handle := next(self._handles))
+        table[handle] = value
+        return 0
+
+    def _item(self, node):
+        if ctype := {MARK_FIRST: "uint64_t", MARK_NEXT: "uint8_t"}.get(number(node.function)):
+            return partial(store, ctype, *ffi.cast("uint64_t *", node.extra[1])[0:2])
+        return ffi.cast("int *", node.extra[1])[0]
 
     def cuCtxSetCurrent(self, context):
         return 0
@@ -45,27 +94,48 @@ class FakeDriver:
 
     def cuLaunchKernel(self, *arguments):
         *_, stream, _, extra = arguments
-        self.queued[number(stream)].append(ffi.cast("int *", extra[1])[0])
-        return self.status
+        argument = ffi.cast("int *", extra[1])[0]
+        return INVALID_VALUE if argument == REFUSED else self._queue(stream, argument)
 
-    def cuStreamWaitEvent(self, stream, event, flags):
-        self.queued[number(stream)].append(self.events[number(event)])
+    def cuStreamWriteValue64_v2(self, stream, address, value, flags):
+        return self._queue(stream, partial(store, "uint64_t", address, value))
+
+    def cuStreamWaitValue64_v2(self, stream, address, value, flags):
+        self.calls["waits"] += 1
+        return self._queue(stream, lambda: ffi.cast("uint64_t *", address)[0] >= value)
+
+    def cuStreamQuery(self, stream):
+        with self._lock:
+            return self.status or (NOT_READY if self._pending[number(stream)] else 0)
+
+    def cuGraphCreate(self, graph, flags):
+        return self._handle(self.graphs, graph, {})
+
+    def cuGraphAddKernelNode_v2(self, node, graph, after, dependencies, launch):
+        chain = self.graphs[number(graph)]
+        if [number(after[i]) for i in range(dependencies)] != list(chain)[-1:]:
+            return INVALID_VALUE
+        return self._handle(chain, node, self._item(launch))
+
+    def cuGraphInstantiateWithFlags(self, executable, graph, flags):
+        chain = dict(self.graphs[number(graph)])
+        return self._handle(self.executables, executable, chain)
+
+    def cuGraphExecKernelNodeSetParams_v2(self, executable, node, launch):
+        item = self.executables[number(executable)][number(node)] = self._item(launch)
+        self.calls["kernels updated"] += not callable(item)
+        return self.graph_status
+
+    def cuGraphLaunch(self, executable, stream):
+        self.calls["graphs launched"] += 1
+        return self._queue(stream, *self.executables[number(executable)].values())
+
+    def cuGraphExecDestroy(self, executable):
+        del self.executables[number(executable)]
         return 0
 
-    def cuEventCreate(self, event, flags):
-        event[0] = ffi.cast("void *", next(self._handles))
-        return 0
-
-    def cuEventRecord(self, event, stream):
-        self.events[number(event)] = number(stream), len(self.queued[number(stream)])
-        return 0
-
-    def cuEventQuery(self, event):
-        stream, before = self.events[number(event)]
-        return self.status or (0 if self.finished[stream] >= before else NOT_READY)
-
-    def cuEventDestroy_v2(self, event):
-        del self.events[number(event)]
+    def cuGraphDestroy(self, graph):
+        del self.graphs[number(graph)]
         return 0
 
 
@@ -75,7 +145,8 @@ class Rig:
     def __init__(self):
         self.driver, self.wake_fd = FakeDriver(), os.eventfd(0)
         setup = ffi.new("hs_cuda_setup *")
-        self._kept = []
+        setup.mark_first, setup.mark_next = (ffi.cast("void *", f) for f in (MARK_FIRST, MARK_NEXT))
+        self._kept, self.lanes, self._graphs = [], {}, []
         for name, field in ffi.typeof("hs_cuda_driver").fields:
             if hasattr(self.driver, name):
                 self._kept.append(ffi.callback(field.type, getattr(self.driver, name)))
@@ -88,19 +159,35 @@ class Rig:
         self._plan = _core.ffi.new("hs_plan *", (self._image, 4, 4, 16))
 
     def _ring(self, stream):
-        self._kept.append(slab := ffi.new("char[65536]"))
+        slab, mark, box = (ffi.new("char[]", size) for size in (65536, 8, mailbox_bytes()))
+        self._kept += (slab, mark, box)
         ring = core.hs_ring_create(1024, number(slab), len(slab), self.wake_fd)
-        assert lib.hs_cuda_attach(self.engine, number(ring), ffi.cast("void *", stream))
+        idle = ffi.cast("void *", IDLE)
+        self._graphs.append(graphs := lib.hs_cuda_build_graphs(self.engine, idle, number(mark)))
+        self.driver.allow(IDLE, len(self.driver.queued[IDLE]))
+        self.driver.calls.clear()
+        self.lanes[stream] = lib.hs_cuda_attach(
+            self.engine, number(ring), ffi.cast("void *", stream), number(mark), number(box), graphs
+        )
         return ring
 
     def launch(self, stream, argument=0):
         return core.hs_launch(self.rings[stream], self._plan, argument.to_bytes(4, "little"))
+
+    def backlog(self, stream, arguments):
+        """The thread finds them all at once."""
+        assert lib.hs_cuda_pause(self.engine)
+        for argument in arguments:
+            assert self.launch(stream, argument)
+        lib.hs_cuda_resume(self.engine)
 
     def completed(self, stream):
         return core.hs_reap(self.rings[stream])
 
     def close(self):
         lib.hs_cuda_stop(self.engine)
+        for graphs in self._graphs:
+            lib.hs_cuda_destroy_graphs(self.engine, graphs)
         lib.hs_cuda_destroy(self.engine)
         for ring in self.rings.values():
             core.hs_ring_destroy(ring)
@@ -112,62 +199,94 @@ def rig():
     rig = Rig()
     yield rig
     rig.close()
-    assert not rig.driver.events
+    assert not rig.driver.graphs and not rig.driver.executables
 
 
-def test_a_position_completes_without_the_ones_after_it(rig):
-    for _ in range(100):
-        rig.launch(1)
-    for position in (1, 2, 37, 99, 100):
+def test_a_lone_launch_needs_no_graph(rig):
+    rig.driver.allow(1, rig.launch(1))
+    eventually(lambda: rig.completed(1) == 1)
+    assert not rig.driver.calls["graphs launched"]
+
+
+def test_a_position_completes_without_the_ones_after_it_in_its_batch(rig):
+    rig.backlog(1, range(103))
+    for position in range(1, 104):
         core.hs_wake_at(rig.rings[1], position)
-        rig.driver.finished[1] = position
+        rig.driver.allow(1, position)
         assert select.select([rig.wake_fd], [], [], 20)[0]
         os.eventfd_read(rig.wake_fd)
         assert rig.completed(1) == position
+    assert rig.driver.calls["graphs launched"] == 4
+
+
+def test_graphs_are_reused_and_only_their_changes_are_updated(rig):
+    arguments = [7 if index in (300, 1000) else 0 for index in range(1024)]
+    rig.backlog(1, arguments)
+    built = set(rig.driver.executables)
+    for done in range(128, 1025, 128):
+        eventually(lambda done=done: len(rig.driver.queued[1]) == done)
+        rig.driver.allow(1, done)
+    assert rig.driver.ran[1] == arguments
+    assert set(rig.driver.executables) == built
+    assert rig.driver.calls["kernels updated"] == 128 + 3
+
+
+def test_what_the_driver_will_not_have_in_a_graph_goes_alone(rig):
+    rig.driver.graph_status = INVALID_VALUE
+    rig.driver.allow(1, 70)
+    rig.backlog(1, range(70))
+    eventually(lambda: rig.completed(1) == 70)
+    assert rig.driver.ran[1] == list(range(70))
+    assert not rig.driver.calls["graphs launched"]
 
 
 def test_a_full_ring_neither_floods_its_stream_nor_holds_up_another(rig):
-    for argument in range(1024):
-        assert rig.launch(1, argument)
-    eventually(lambda: len(rig.driver.queued[1]) >= 256)
-    rig.driver.finished[2] = rig.launch(2)
+    rig.backlog(1, range(1024))
+    eventually(lambda: len(rig.driver.queued[1]) >= 128)
+    rig.driver.allow(2, rig.launch(2))
     eventually(lambda: rig.completed(2) == 1)
-    assert len(rig.driver.queued[1]) == 256
-    rig.driver.finished[1] = 1024
+    assert len(rig.driver.queued[1]) == 128
+    rig.driver.allow(1, 1024)
     eventually(lambda: rig.completed(1) == 1024)
-    assert rig.driver.queued[1] == list(range(1024))
+    assert rig.driver.ran[1] == list(range(1024))
 
 
-def test_a_wait_follows_what_it_waits_for_into_the_driver(rig):
-    for _ in range(600):
-        rig.launch(1)
+def test_a_wait_follows_what_it_waits_for_into_the_driver_and_waits_for_no_more(rig):
+    rig.backlog(1, range(640))
     core.hs_wait(rig.rings[2], rig.rings[1], 600)
-    rig.driver.finished[1] = 100
-    eventually(lambda: len(rig.driver.queued[1]) == 356)
-    assert not rig.driver.queued[2]
-    rig.driver.finished[1] = 500
-    eventually(lambda: rig.driver.queued[2] == [(1, 600)])
-    # Only the waiting stream is seen to finish, which proves that the other has.
-    rig.driver.finished[2] = 1
+    rig.driver.allow(1, 96)
+    eventually(lambda: len(rig.driver.queued[1]) == 224)
+    assert not rig.driver.calls["waits"]
+    rig.driver.allow(1, 599)
+    eventually(lambda: rig.driver.calls["waits"] and rig.completed(1) == 599)
+    assert rig.completed(2) == 0
+    rig.driver.allow(1, 600)
     eventually(lambda: rig.completed(2) == 1)
     assert rig.completed(1) == 600
 
 
-def test_a_fault_halts_every_ring_though_nobody_launches(rig):
-    rig.launch(1)
-    eventually(lambda: rig.driver.events)
+@pytest.mark.parametrize("good", [0, 1, 31, 32, 33])
+def test_a_fault_halts_every_ring_just_before_its_launch(rig, good):
+    rig.backlog(1, range(35))
+    eventually(lambda: len(rig.driver.queued[1]) == 35)
+    rig.driver.allow(1, good)
     rig.driver.status = ILLEGAL_ADDRESS
     eventually(lambda: all(map(core.hs_halted, rig.rings.values())))
-    failure = lib.hs_cuda_failed(rig.engine)
-    assert (ffi.string(failure.call), failure.status) == (b"cuEventQuery", ILLEGAL_ADDRESS)
-    assert rig.completed(1) == 0
+    assert lib.hs_cuda_failed(rig.engine).status == ILLEGAL_ADDRESS
+    assert (rig.completed(1), lib.hs_cuda_uncertain(rig.lanes[1])) == (good, 0)
     assert not lib.hs_cuda_pause(rig.engine)
 
 
+def test_a_refused_launch_is_among_the_candidates(rig):
+    rig.backlog(1, [0, 0, REFUSED])
+    eventually(lambda: core.hs_halted(rig.rings[1]))
+    assert (rig.completed(1), lib.hs_cuda_uncertain(rig.lanes[1])) == (0, 2)
+
+
 def test_a_pause_waits_for_a_long_kernel_and_lets_other_streams_run(rig):
-    rig.launch(1)
-    eventually(lambda: rig.driver.events)
-    rig.driver.finished[2] = 1000
+    rig.backlog(1, range(4))
+    eventually(lambda: rig.driver.queued[1])
+    rig.driver.allow(2, 1000)
     asking = threading.Event()
     with ThreadPoolExecutor() as pool:
         paused = pool.submit(lambda: asking.set() or lib.hs_cuda_pause(rig.engine))
@@ -178,9 +297,11 @@ def test_a_pause_waits_for_a_long_kernel_and_lets_other_streams_run(rig):
                 eventually(lambda position=position: rig.completed(2) == position)
             assert not paused.done()
         finally:
-            rig.driver.finished[1] = 1
+            rig.driver.allow(1, 4)
         assert paused.result()
-    assert rig.completed(1) == 1
+    assert rig.completed(1) == 4
+    nodes = [item for chain in rig.driver.executables.values() for item in chain.values()]
+    assert all(callable(item) or item == 0 for item in nodes)  # so a module can be unloaded
     rig.launch(2)
     lib.hs_cuda_resume(rig.engine)
     eventually(lambda: rig.completed(2) == 21)

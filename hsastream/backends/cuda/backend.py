@@ -1,33 +1,43 @@
 """An open NVIDIA GPU."""
 
 from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 from hsastream.abi.packet import Triple
 from hsastream.backends.base import Backend, Consumer, DeviceInfo, Image, Limits, Memory, Program
-from hsastream.backends.cuda import repeat
+from hsastream.backends.cuda import binary, marks, repeat
 from hsastream.backends.cuda.compiler import NvrtcCompiler
 from hsastream.backends.cuda.driver import Attribute, DriverError, Gpu
 from hsastream.backends.cuda.engine import Engine
+from hsastream.backends.cuda.mail import open_posts
 from hsastream.backends.cuda.memory import Allocator
-from hsastream.backends.cuda.program import CudaProgram
-from hsastream.errors import DeviceUnavailable, LoadError
+from hsastream.backends.cuda.program import CudaProgram, assemble
+from hsastream.errors import CompileError, DeviceUnavailable, LoadError
 
 _STREAM_NON_BLOCKING = 1
+_LEAST_CAPABILITY = 70  # threads of a warp that wait for each other make progress from here on
+
+OWN_PTX = ".version 6.0\n.target sm_70\n.address_size 64\n" + repeat.KERNELS + marks.KERNELS
 
 
 class CudaBackend(Backend):
     waits_on_device = True
+    compiler: NvrtcCompiler
 
     def __init__(self, info: DeviceInfo, gpu: Gpu, rings: int) -> None:
+        _check_support(gpu)
         self.info, self._gpu = info, gpu
         self.limits = _limits(gpu)
-        self.compiler = NvrtcCompiler(gpu.capability, gpu.driver.get("int", "cuDriverGetVersion"))
+        version = gpu.driver.get("int", "cuDriverGetVersion")
+        self.compiler = NvrtcCompiler(gpu.capability, version, partial(assemble, gpu))
         with gpu.current(), ExitStack() as opened:
             # Creating a stream can wait for every running kernel, so `consume` must find them made.
             idle_stream, *self._spare_streams = (self._stream(opened) for _ in range(rings + 1))
-            self._engine = Engine(gpu, idle_stream, self._repeat_kernels(opened))
+            self._spare_posts = open_posts(gpu.driver, rings, idle_stream, opened)
+            self._engine = Engine(gpu, idle_stream, self._own_kernels(opened))
             opened.callback(self._engine.stop)
+            self._engine.build_graphs(idle_stream, self._spare_posts)
             self._allocator = Allocator(gpu, idle_stream, self._engine.pause)
             opened.callback(self._allocator.close)
             self._opened: ExitStack | None = opened.pop_all()
@@ -37,14 +47,13 @@ class CudaBackend(Backend):
         opened.callback(self._gpu.driver.call, "cuStreamDestroy_v2", stream)
         return stream
 
-    def _repeat_kernels(self, opened: ExitStack) -> list[Any]:
+    def _own_kernels(self, opened: ExitStack) -> dict[str, Any]:
         try:
-            program = CudaProgram(self._gpu, repeat.PTX.encode(), nullcontext)
+            program = CudaProgram(self._gpu, OWN_PTX.encode(), nullcontext)
         except LoadError as error:
             raise DeviceUnavailable(f"the NVIDIA driver cannot load PTX: {error}") from None
         opened.callback(program.unload)
-        functions = {entry.info.name: entry.function for entry in program.entries}
-        return [functions[name] for name in repeat.NAMES]
+        return {entry.info.name: entry.function for entry in program.entries}
 
     def allocate(self, size: int, memory: Memory) -> int:
         return self._allocator.allocate(size, memory)
@@ -53,12 +62,18 @@ class CudaBackend(Backend):
         self._allocator.free(address, memory)
 
     def load(self, image: Image) -> Program:
-        return CudaProgram(self._gpu, image.code, self._engine.pause)
+        code = image.code
+        if binary.identify(code) == "ptx":
+            try:
+                code = self.compiler.connect(binary.ptx_text(code))
+            except CompileError as error:
+                raise LoadError(f"PTX that prints, asserts or calls the host: {error}") from None
+        return CudaProgram(self._gpu, code, self._engine.pause)
 
     def consume(self, ring: int) -> Consumer:
         if not self._spare_streams:
             raise DeviceUnavailable("all queues of this device are in use; open it with more")
-        return self._engine.attach(ring, self._spare_streams.pop(0))
+        return self._engine.attach(ring, self._spare_streams.pop(0), self._spare_posts.pop(0))
 
     def close(self, *, stuck: bool) -> None:
         opened, self._opened = self._opened, None
@@ -70,6 +85,19 @@ class CudaBackend(Backend):
         # Another library's kernel may have lost the context, with all that we had in it.
         with suppress(DriverError), self._gpu.current():
             opened.close()
+
+
+def _check_support(gpu: Gpu) -> None:
+    if gpu.capability < _LEAST_CAPABILITY:
+        raise DeviceUnavailable(
+            f"expected a GPU of sm_{_LEAST_CAPABILITY} (Volta) or later, but {gpu.name} is "
+            f"sm_{gpu.capability}; open the cpu device instead"
+        )
+    if not gpu.attribute(Attribute.CAN_USE_64_BIT_STREAM_MEM_OPS):
+        raise DeviceUnavailable(
+            f"the driver offers no stream memory operations on {gpu.name}, which report each "
+            "launch's end; update the driver, or open the cpu device instead"
+        )
 
 
 def _limits(gpu: Gpu) -> Limits:

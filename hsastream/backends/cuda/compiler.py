@@ -1,10 +1,13 @@
 """Compiles HIP and CUDA source with NVRTC."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from importlib.resources import files
 
-from hsastream.backends.cuda import binary
+from hsastream.backends.base import Image
+from hsastream.backends.cache import compile_cached
+from hsastream.backends.cuda import binary, ptx, talk
+from hsastream.backends.cuda.driver import DriverError
 from hsastream.backends.cuda.toolkit import Toolkit, find_toolkit
 from hsastream.backends.rtc import RtcCompiler
 from hsastream.errors import CompileError
@@ -29,17 +32,18 @@ _HEADERS = {
 _ARCH_OPTIONS = ("-arch", "--gpu-architecture")
 # NVRTC always optimises, and refuses the flags that ask other compilers to.
 _NEEDLESS_OPTIONS = ("-O1", "-O2", "-O3")
+_LIKELY_TALK = re.compile(r"\b(printf|assert|hs_call)\s*\(")
 
 
-class NvrtcCompiler(RtcCompiler):
+class _Nvrtc(RtcCompiler):
     """Makes a cubin, or PTX for the driver to finish when the GPU is newer than NVRTC."""
 
     prefix = "nvrtc"
-    headers = _HEADERS
 
     def __init__(self, capability: int, driver_version: int) -> None:
         self._capability, self._driver_version = capability, driver_version
-        self.prelude = files(__package__).joinpath("prelude.h").read_text(encoding="utf-8")
+        self.prelude = talk.read("backends/cuda/prelude.h")
+        self.headers = _HEADERS | {"hsastream/rpc.h": talk.read("backends/include/hsastream/rpc.h")}
 
     @cached_property
     def _toolkit(self) -> Toolkit:
@@ -78,3 +82,61 @@ class NvrtcCompiler(RtcCompiler):
                 f"leave out -dlto, and name a real architecture such as sm_{self._capability}"
             )
         return binary.kernel_names(code)
+
+
+class _PtxCompiler(_Nvrtc):
+    output = "PTX"
+
+    def target_options(self, options: Sequence[str]) -> list[str]:
+        command = super().target_options(options)
+        real = rf"^((?:{'|'.join(_ARCH_OPTIONS)})[= ]+)?sm_"
+        return [re.sub(real, r"\1compute_", option) for option in command]
+
+
+class NvrtcCompiler(_Nvrtc):
+    """Code that talks goes by way of PTX, which is rewritten and then given to `assemble`."""
+
+    def __init__(
+        self, capability: int, driver_version: int, assemble: Callable[[bytes], bytes]
+    ) -> None:
+        super().__init__(capability, driver_version)
+        self._assemble, self._to_ptx = assemble, _PtxCompiler(capability, driver_version)
+
+    @cached_property
+    def identity(self) -> str:
+        rewriting = [talk.read(f"backends/cuda/{name}.py") for name in ("ptx", "talk")]
+        return repr((super().identity, self._driver_version, talk.services_source(), rewriting))
+
+    def compile(self, source: str, options: Sequence[str]) -> Image:
+        """The guess from the source only decides which way is tried first."""
+        if not _LIKELY_TALK.search(source):
+            try:
+                if not talk.mentioned((image := super().compile(source, options)).code):
+                    return image
+            except CompileError as error:
+                if not talk.mentioned(str(error).encode()):  # as an unresolved function
+                    raise
+        image = self._to_ptx.compile(source, options)
+        plain = binary.ptx_text(image.code)
+        if (connected := self.connect(plain)) == plain:
+            return super().compile(source, options)
+        return Image(self._finish(connected.decode("latin-1")), image.probes)
+
+    def connect(self, code: bytes) -> bytes:
+        """*Blocking.* The PTX, with its printf, assert and host calls going to the mailbox."""
+        return talk.rewrite(code, lambda: self._services)
+
+    @cached_property
+    def _services(self) -> bytes:
+        """For the oldest GPU that will do, since they join PTX of any age."""
+        oldest = min(capability for capability in self._toolkit.capabilities if capability >= 70)
+        compiler = _PtxCompiler(oldest, self._driver_version)
+        return compile_cached(compiler, talk.services_source(), ["-rdc=true"]).code
+
+    def _finish(self, text: str) -> bytes:
+        """A later NVRTC labels its PTX with a later version, whether or not it uses any of it."""
+        version = min(ptx.version(text), ptx.newest_version(self._driver_version))
+        try:
+            return self._assemble(ptx.with_version(text, version).encode("latin-1"))
+        except DriverError as error:
+            raise CompileError(f"the driver could not assemble the code: {error}") from None

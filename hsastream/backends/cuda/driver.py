@@ -14,6 +14,7 @@ from hsastream.errors import DeviceUnavailable, Error
 
 LIBRARY = "libcuda.so.1"
 LEAST_VERSION = 12040  # the first to list a module's kernels and their parameters
+HOST_MAPPED = 1 | 2  # for cuMemHostAlloc: portable, and in the device's address space
 
 _DECLARATIONS = """
 typedef struct {
@@ -52,6 +53,7 @@ int cuMemAlloc_v2(uint64_t *address, size_t size);
 int cuMemFree_v2(uint64_t address);
 int cuMemHostAlloc(uint64_t *address, size_t size, unsigned flags);
 int cuMemFreeHost(uint64_t address);
+int cuMemsetD8Async(uint64_t address, uint8_t value, size_t count, void *stream);
 
 int cuLinkCreate_v2(unsigned count, int *options, void **values, void **link);
 int cuLinkAddData_v2(void *link, int kind, const char *data, size_t size, const char *name,
@@ -92,6 +94,7 @@ class Attribute(IntEnum):
     COMPUTE_CAPABILITY_MINOR = 76
     MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
     MEMORY_POOLS_SUPPORTED = 115
+    CAN_USE_64_BIT_STREAM_MEM_OPS = 122
 
 
 class DriverError(Error):

@@ -2,27 +2,38 @@
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from hsastream.backends.base import Consumer, Fault
+from hsastream.backends.base import Consumer, Entry, Fault
+from hsastream.backends.cuda import marks, repeat, talk
 from hsastream.backends.cuda.driver import Attribute, Gpu
+from hsastream.backends.cuda.mail import Post
 from hsastream.errors import DeviceLost, DeviceUnavailable
 from hsastream.native._cuda import ffi, lib
+from hsastream.rpc.mailbox import Mailbox
+from hsastream.rpc.requests import Request
 
 _REPEAT_GROUPS_PER_UNIT = 8
+_PACKET_BYTES = 64
+_MOST_BATCHING_RINGS = 17  # the graphs of each add milliseconds to opening the device
 
 
 class Engine:
     """`attach` is for the event loop. Any worker may ask for a pause; they take turns."""
 
-    def __init__(self, gpu: Gpu, idle_stream: Any, repeat_kernels: Sequence[Any]) -> None:
-        """The context is current."""
+    def __init__(self, gpu: Gpu, idle_stream: Any, kernels: Mapping[str, Any]) -> None:
+        """The context is current. `kernels` has those of `repeat` and `marks`."""
         self._driver = driver = gpu.driver
         self._turn = threading.Lock()
-        self._stopped = False
-        setup = ffi.new("hs_cuda_setup *", {"context": gpu.context, "repeat": repeat_kernels})
+        self.stopped = False
+        self._graphs: dict[int, Any] = {}  # by the address of their mark
+        setup = ffi.new("hs_cuda_setup *", {"context": gpu.context})
+        setup.repeat = [kernels[name] for name in repeat.NAMES]
+        setup.mark_first, setup.mark_next, setup.placeholder = (
+            kernels[name] for name in marks.NAMES
+        )
         for name, field in ffi.typeof("hs_cuda_driver").fields:
             setattr(setup.driver, name, ffi.cast(field.type, driver.address(name)))
         units = gpu.attribute(Attribute.MULTIPROCESSOR_COUNT)
@@ -39,10 +50,20 @@ class Engine:
             driver.call("cuEventDestroy_v2", setup.anchor)
             raise
 
-    def attach(self, ring: int, stream: Any) -> Consumer:
-        if lane := lib.hs_cuda_attach(self._native, ring, stream):
-            return _Lane(self, lane)
+    def build_graphs(self, idle_stream: Any, posts: Sequence[Post]) -> None:
+        """*Blocking.* The context is current. A ring without graphs launches one by one."""
+        for post in posts[:_MOST_BATCHING_RINGS]:
+            self._graphs[post.mark] = lib.hs_cuda_build_graphs(self._native, idle_stream, post.mark)
+        self._driver.call("cuStreamSynchronize", idle_stream)
+
+    def attach(self, ring: int, stream: Any, post: Post) -> Consumer:
+        parts = post.mark, post.mailbox.address, self._graphs.get(post.mark, ffi.NULL)
+        if lane := lib.hs_cuda_attach(self._native, ring, stream, *parts):
+            return _Lane(self, lane, post.mailbox)
         raise DeviceUnavailable("the host has no memory for another CUDA queue")
+
+    def failed(self) -> bool:
+        return bool(lib.hs_cuda_failed(self._native).call)
 
     def failure(self) -> str:
         """Why the thread has ended."""
@@ -59,7 +80,7 @@ class Engine:
         of the driver. Waiting here instead lets streams go on beside a long kernel.
         """
         with self._turn:
-            if not lib.hs_cuda_pause(self._native) and not self._stopped:
+            if not lib.hs_cuda_pause(self._native) and not self.stopped:
                 raise DeviceLost(self.failure())
             try:
                 yield
@@ -70,7 +91,9 @@ class Engine:
         """*Blocking.* Nothing is in flight, and the context is current."""
         with self._turn:
             lib.hs_cuda_stop(self._native)
-            self._stopped = True
+            self.stopped = True
+            while self._graphs:
+                lib.hs_cuda_destroy_graphs(self._native, self._graphs.popitem()[1])
             # The rings' counters live in the lanes, and the consumers keep this object alive.
             self._native = ffi.gc(self._native, lib.hs_cuda_destroy)
 
@@ -79,15 +102,25 @@ class Engine:
 
 
 class _Lane(Consumer):
-    def __init__(self, engine: Engine, native: Any) -> None:
-        self._engine, self._native = engine, native
+    def __init__(self, engine: Engine, native: Any, mailbox: Mailbox) -> None:
+        self._engine, self._native, self._mailbox = engine, native, mailbox
 
     def times(self, position: int) -> tuple[float, float]:
         times = lib.hs_cuda_times(self._native, position)
         return times[0], times[1]
 
+    def connect(self, entry: Entry, position: int, image: bytes) -> bytes:
+        start = _PACKET_BYTES + entry.info.args[-1].offset
+        if len(image) < start + talk.LINK.size:  # the plan of an empty grid
+            return image
+        return image[:start] + talk.LINK.pack(self._mailbox.address, position)
+
+    def take(self) -> list[Request]:
+        return [] if self._engine.stopped else self._mailbox.take(salvage=self._engine.failed())
+
     def fault(self) -> Fault:
-        return Fault(self._engine.failure(), fatal=True)
+        uncertain = lib.hs_cuda_uncertain(self._native)
+        return Fault(self._engine.failure(), fatal=True, uncertain=uncertain)
 
     def restart(self) -> None:
         raise DeviceLost(f"no CUDA context recovers from a fault: {self._engine.failure()}")

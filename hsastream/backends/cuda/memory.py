@@ -5,12 +5,11 @@ from contextlib import suppress
 from typing import Any
 
 from hsastream.backends.base import Memory
-from hsastream.backends.cuda.driver import Attribute, DriverError, Gpu, Status
+from hsastream.backends.cuda.driver import HOST_MAPPED, Attribute, DriverError, Gpu, Status
 from hsastream.backends.cuda.program import Pause
 from hsastream.errors import DeviceLost, OutOfMemory
 
 _ALLOCATION_PINNED, _LOCATION_DEVICE = 1, 1
-_HOST_PORTABLE, _HOST_DEVICE_MAP = 1, 2
 _PAGE = 4096
 
 
@@ -23,6 +22,7 @@ class Allocator:
     def __init__(self, gpu: Gpu, idle_stream: Any, pause: Pause) -> None:
         """The context is current."""
         self._gpu, self._stream, self._pause = gpu, idle_stream, pause
+        self._total: int = gpu.driver.get("size_t", "cuDeviceTotalMem_v2", gpu.handle)
         self._pool: Any = None
         self._pool_open = threading.Lock()  # keeps `close` from crossing with a free
         self._starts: dict[int, int] = {}  # of the allocations that had to be aligned
@@ -33,8 +33,9 @@ class Allocator:
 
     def allocate(self, size: int, memory: Memory) -> int:
         advice = "drop some buffers, or ask for less"
-        if size >= 1 << 62:
-            raise OutOfMemory(f"no device has {size:,} bytes of {memory} memory; {advice}")
+        # The driver would take all that there is, from other processes too, before it refused.
+        if size > (self._total if memory == "device" else 1 << 62):
+            raise OutOfMemory(f"no room for {size:,} bytes of {memory} memory; {advice}")
         try:
             with self._gpu.current():
                 return self._allocate(size, memory)
@@ -57,8 +58,7 @@ class Allocator:
         if memory == "device":
             start = driver.get("uint64_t", "cuMemAlloc_v2", size + _PAGE)
         else:
-            flags = _HOST_PORTABLE | _HOST_DEVICE_MAP
-            start = driver.get("uint64_t", "cuMemHostAlloc", size + _PAGE, flags)
+            start = driver.get("uint64_t", "cuMemHostAlloc", size + _PAGE, HOST_MAPPED)
         address = start + -start % _PAGE
         self._starts[address] = start
         return int(address)

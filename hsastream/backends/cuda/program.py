@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from enum import IntEnum
 from itertools import count
 from typing import Any
 
 from hsastream.abi.info import ArgInfo, KernelInfo
 from hsastream.abi.packet import Geometry, dispatch_packet
-from hsastream.backends.base import Entry, Program
-from hsastream.backends.cuda import binary
+from hsastream.backends.base import Entry, Program, Talk
+from hsastream.backends.cuda import binary, talk
 from hsastream.backends.cuda.driver import Attribute, Driver, DriverError, Gpu, Status
 from hsastream.errors import DeviceLost, LoadError
 
@@ -19,6 +20,7 @@ Pause = Callable[[], AbstractContextManager[object]]
 _LIMIT_STACK_SIZE = 0
 _JIT_ERROR_LOG_BUFFER, _JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 5, 6
 _JIT_INPUT_PTX = 1
+_UNBATCHED_AT = 10  # the offset of a packet's `reserved`
 
 
 class _Property(IntEnum):
@@ -27,10 +29,11 @@ class _Property(IntEnum):
     LOCAL_SIZE_BYTES = 3
     NUM_REGS = 4
     MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+    REQUIRED_CLUSTER_WIDTH = 11
 
 
 class CudaEntry(Entry):
-    def __init__(self, gpu: Gpu, function: Any) -> None:
+    def __init__(self, gpu: Gpu, module: Any, function: Any) -> None:
         """The context is current, and the device idle."""
         driver = gpu.driver
         # Left to the first launch, loading would hold every stream behind the running kernels.
@@ -38,6 +41,15 @@ class CudaEntry(Entry):
         self.function = function
         self._address = int(driver.ffi.cast("uintptr_t", function))
         self.info = _describe(gpu, function)
+        if found := _variable(driver, module, talk.TALK_VARIABLE + self.info.name):
+            self.talk = Talk(found[1])
+            *explicit, link = self.info.args
+            link = replace(link, value_kind="hidden_mailbox")
+            self.info = replace(self.info, args=(*explicit, link))
+        # A graph's node is updated with a kernel and its geometry, and that leaves out clusters.
+        self._unbatched = gpu.capability >= 90 and bool(
+            driver.get("int", "cuFuncGetAttribute", _Property.REQUIRED_CLUSTER_WIDTH, function)
+        )
         shared = gpu.attribute(Attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
         dynamic = shared - self.info.group_segment_fixed_size
         driver.call(
@@ -45,9 +57,11 @@ class CudaEntry(Entry):
         )
 
     def plan(self, geometry: Geometry) -> tuple[bytes, bytes]:
-        """Only `native/cuda/submit.c` reads the packet, and it wants what `cuLaunchKernel` does."""
+        """Only `native/cuda` reads the packet, and it wants what `cuLaunchKernel` does."""
         size = self.info.kernarg_segment_size
         packet = dispatch_packet(geometry, geometry.groups, self._address, geometry.shared, size)
+        if self._unbatched:
+            packet = packet[:_UNBATCHED_AT] + b"\1" + packet[_UNBATCHED_AT + 1 :]
         return packet, bytes(size)
 
 
@@ -59,7 +73,7 @@ class CudaProgram(Program):
         kind = binary.identify(code)
         try:
             with gpu.current() as driver:
-                image = _assemble(driver, binary.ptx_text(code)) if kind == "ptx" else code
+                image = assemble(gpu, binary.ptx_text(code)) if kind == "ptx" else code
                 with pause():
                     self._load(driver, image)
         except DriverError as error:
@@ -76,7 +90,8 @@ class CudaProgram(Program):
             functions = driver.ffi.new("void *[]", total)
             if total:
                 driver.call("cuModuleEnumerateFunctions", functions, total, self._module)
-            self.entries = [CudaEntry(self._gpu, function) for function in functions]
+            entries = (CudaEntry(self._gpu, self._module, function) for function in functions)
+            self.entries = [entry for entry in entries if entry.info.name != talk.HIDDEN_KERNEL]
             for entry in self.entries:
                 _reserve_stack(driver, entry.info)
         except BaseException:
@@ -88,12 +103,8 @@ class CudaProgram(Program):
             return None
         try:
             with self._gpu.current() as driver:
-                size = driver.ffi.new("size_t *")
-                arguments = (size, self._module, name.encode())
-                return driver.get("uint64_t", "cuModuleGetGlobal_v2", *arguments), size[0]
+                return _variable(driver, self._module, name)
         except DriverError as error:
-            if error.status in (Status.NOT_FOUND, Status.INVALID_VALUE):
-                return None
             raise DeviceLost(str(error)) from None
 
     def unload(self) -> None:
@@ -102,8 +113,23 @@ class CudaProgram(Program):
             driver.call("cuModuleUnload", self._module)
 
 
-def _assemble(driver: Driver, ptx: bytes) -> bytes:
+def _variable(driver: Driver, module: Any, name: str) -> tuple[int, int] | None:
+    size = driver.ffi.new("size_t *")
+    try:
+        return driver.get("uint64_t", "cuModuleGetGlobal_v2", size, module, name.encode()), size[0]
+    except DriverError as error:
+        if error.status in (Status.NOT_FOUND, Status.INVALID_VALUE):
+            return None
+        raise
+
+
+def assemble(gpu: Gpu, ptx: bytes) -> bytes:
     """A cubin. This can take long, so it is kept apart from loading, which pauses the device."""
+    with gpu.current() as driver:
+        return _link(driver, ptx)
+
+
+def _link(driver: Driver, ptx: bytes) -> bytes:
     ffi = driver.ffi
     log, link = ffi.new("char[16384]"), ffi.new("void **")
     options = ffi.new("int[]", [_JIT_ERROR_LOG_BUFFER, _JIT_ERROR_LOG_BUFFER_SIZE_BYTES])

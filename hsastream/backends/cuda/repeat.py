@@ -47,6 +47,6 @@ next:
 """
 
 NAMES = tuple(f"repeat_{size}" for size in _WORDS)
-PTX = ".version 6.0\n.target sm_50\n.address_size 64\n" + "".join(
+KERNELS = "".join(
     _KERNEL.format(size=size, type=kind, word=word) for size, (kind, word) in _WORDS.items()
 )

@@ -117,16 +117,22 @@ void hs_wake_at(hs_ring *ring, uint64_t position) {
         ring->watch(ring);
 }
 
+/* The consumer may need this very core, so the first yield comes early. The others are rare, since
+ * in a sandbox each takes microseconds, during which the answer lies unread. */
 bool hs_spin(hs_ring *ring, uint64_t position, uint64_t nanoseconds) {
-    uint64_t deadline = hs_nanoseconds() + nanoseconds;
+    enum { YIELD_EVERY_NS = 16000 };
+    uint64_t now = hs_nanoseconds(), deadline = now + nanoseconds, yield_at = now;
     do {
         for (int look = 0; look < 64; look++) {
             if (hs_ring_completed(ring) >= position) return true;
             hs_pause();
         }
-        sched_yield(); /* the consumer may need this very core */
-    } while (hs_nanoseconds() < deadline);
-    return false;
+        if (now >= yield_at) {
+            sched_yield();
+            yield_at = now + YIELD_EVERY_NS;
+        }
+    } while ((now = hs_nanoseconds()) < deadline);
+    return hs_ring_completed(ring) >= position;
 }
 
 bool hs_halted(hs_ring *ring) { return atomic_load(&ring->halted); }

@@ -6,6 +6,15 @@
 
 typedef struct hs_cuda_engine hs_cuda_engine;
 typedef struct hs_cuda_lane hs_cuda_lane;
+typedef struct hs_cuda_graphs hs_cuda_graphs;
+
+/* CUDA_KERNEL_NODE_PARAMS_v2 */
+typedef struct {
+    void *function;
+    unsigned groups[3], block[3], shared;
+    void **parameters, **extra;
+    void *kernel, *context;
+} hs_cuda_node;
 
 /* Python opens the driver, and fills each field with the function of that name. */
 typedef struct {
@@ -19,12 +28,22 @@ typedef struct {
     int (*cuMemsetD16Async)(uint64_t target, uint16_t value, size_t count, void *stream);
     int (*cuMemsetD32Async)(uint64_t target, uint32_t value, size_t count, void *stream);
     int (*cuPointerGetAttribute)(void *value, int attribute, uint64_t address);
-    int (*cuStreamWaitEvent)(void *stream, void *event, unsigned flags);
+    int (*cuStreamWriteValue64_v2)(void *stream, uint64_t address, uint64_t value, unsigned flags);
+    int (*cuStreamWaitValue64_v2)(void *stream, uint64_t address, uint64_t value, unsigned flags);
+    int (*cuStreamQuery)(void *stream);
     int (*cuEventCreate)(void **event, unsigned flags);
     int (*cuEventRecord)(void *event, void *stream);
-    int (*cuEventQuery)(void *event);
     int (*cuEventElapsedTime)(float *milliseconds, void *start, void *end);
     int (*cuEventDestroy_v2)(void *event);
+    int (*cuGraphCreate)(void **graph, unsigned flags);
+    int (*cuGraphAddKernelNode_v2)(void **node, void *graph, void **after, size_t count,
+                                   const hs_cuda_node *launch);
+    int (*cuGraphInstantiateWithFlags)(void **executable, void *graph, unsigned long long flags);
+    int (*cuGraphExecKernelNodeSetParams_v2)(void *executable, void *node,
+                                             const hs_cuda_node *launch);
+    int (*cuGraphLaunch)(void *executable, void *stream);
+    int (*cuGraphExecDestroy)(void *executable);
+    int (*cuGraphDestroy)(void *graph);
 } hs_cuda_driver;
 
 typedef struct {
@@ -32,6 +51,7 @@ typedef struct {
     void *context;
     void *repeat[5]; /* the kernels of repeat.py, for words of 1, 2, 4, 8 and 16 bytes */
     uint32_t repeat_groups;
+    void *mark_first, *mark_next, *placeholder; /* the kernels of marks.py */
     /* A timing event that completed at about `anchor_time`. The engine takes it over. */
     void *anchor;
     double anchor_time;
@@ -45,21 +65,32 @@ typedef struct {
 
 /* NULL if there is no memory or no thread to be had. */
 hs_cuda_engine *hs_cuda_start(const hs_cuda_setup *setup);
-/* Ends the thread and destroys its events. Nothing is in flight, and the context is current. */
+/* Ends the thread and destroys its events. Nothing is in flight, and the context is
+ * current. */
 void hs_cuda_stop(hs_cuda_engine *engine);
 /* In place of hs_cuda_stop, when the thread may be held up in the driver. The engine is leaked. */
 void hs_cuda_abandon(hs_cuda_engine *engine);
 /* After hs_cuda_stop, once nobody uses the engine or its lanes. */
 void hs_cuda_destroy(hs_cuda_engine *engine);
 
-/* Serves the `hs_ring` at this address on a stream. NULL if there is no memory. */
-hs_cuda_lane *hs_cuda_attach(hs_cuda_engine *engine, uint64_t ring, void *stream);
+/* For the lane that will have this mark, or NULL if they cannot be had. The context is current.
+ * It can wait for every running kernel. The stream must finish before they are attached. */
+hs_cuda_graphs *hs_cuda_build_graphs(hs_cuda_engine *engine, void *stream, uint64_t mark);
+/* After hs_cuda_stop, with the context current. */
+void hs_cuda_destroy_graphs(hs_cuda_engine *engine, hs_cuda_graphs *graphs);
+
+/* Serves the `hs_ring` at this address on a stream. `mark` is a word of pinned memory, `mailbox` an
+ * `hs_mailbox` there, and `graphs` may be NULL. NULL if there is no memory. */
+hs_cuda_lane *hs_cuda_attach(hs_cuda_engine *engine, uint64_t ring, void *stream, uint64_t mark,
+                             uint64_t mailbox, hs_cuda_graphs *graphs);
+/* How many positions after the first uncompleted one may have halted the ring instead. */
+uint64_t hs_cuda_uncertain(hs_cuda_lane *lane);
 /* The start and the end of a timed packet that has completed. */
 const double *hs_cuda_times(hs_cuda_lane *lane, uint64_t position);
 /* `call` is NULL while nothing has failed. */
 hs_cuda_failure hs_cuda_failed(hs_cuda_engine *engine);
 
-/* Blocks until nothing is in flight, and keeps it so until hs_cuda_resume. False if the engine has
- * ended instead. One caller at a time. */
+/* Blocks until nothing is in flight, and keeps it so until hs_cuda_resume. No graph then refers to
+ * a module. False if the engine has ended instead. One caller at a time. */
 bool hs_cuda_pause(hs_cuda_engine *engine);
 void hs_cuda_resume(hs_cuda_engine *engine);

@@ -9,10 +9,11 @@
 enum { CAPTURE_MODE_RELAXED = 2 }; /* from cuda.h */
 
 enum {
-    TURN = 16,       /* packets that one lane submits before the next has its turn */
-    POLL_EVERY = 64, /* packets between the polls of a busy lane that nobody awaits */
+    TURN = 16, /* packets after which a lane lets the next have its turn */
+    GLANCE_NS = 10000,
     SPIN_NS = 200000,
-    NAP_DIVISOR = 16, /* a nap lengthens a wait by at most this part of it */
+    UNYIELDING_NS = 25000, /* outlasts a short kernel's round trip, which a yield would lengthen */
+    NAP_DIVISOR = 16,      /* a nap lengthens a wait by at most this part of it */
     LONGEST_NAP_NS = 2000000,
     TIMER_SLACK_NS = 1000,
     FIRST_PATIENCE_NS = 5000000,
@@ -71,6 +72,14 @@ void hs_cuda_notify(hs_cuda_lane *lane) {
     engine->active_at = hs_nanoseconds(); /* whoever wakes is likely to launch */
 }
 
+static void announce_mail(hs_cuda_lane *lane) {
+    hs_cuda_engine *engine = lane->engine;
+    pthread_mutex_lock(&engine->lock);
+    if (!engine->abandoned) eventfd_write(lane->ring->wake_fd, 1);
+    pthread_mutex_unlock(&engine->lock);
+    engine->active_at = hs_nanoseconds(); /* a kernel that is answered is likely to call again */
+}
+
 static bool in_flight(hs_cuda_engine *engine) {
     for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
         if (lane->completed < lane->submitted) return true;
@@ -86,6 +95,8 @@ static bool holding(hs_cuda_engine *engine) {
     if (!in_flight(engine)) {
         engine->hold_until = 0;
         engine->patience = FIRST_PATIENCE_NS;
+        for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
+            hs_cuda_clear_graphs(lane);
         if (change_state(engine, HS_PAUSING, HS_PAUSED)) hs_futex_wake(&engine->state, 1);
         return true;
     }
@@ -101,27 +112,31 @@ static bool holding(hs_cuda_engine *engine) {
     return false;
 }
 
+/* Each look takes the cache line from the producer, so a busy lane gets few. */
+static uint64_t last_published(hs_cuda_lane *lane) {
+    if (hs_lane_busy(lane) && hs_nanoseconds() - lane->seen_at < GLANCE_NS) return lane->seen;
+    return atomic_load(&lane->published);
+}
+
 /* Gives a lane its turn. Returns whether a packet was submitted or completed. */
 static bool serve(hs_cuda_lane *lane, bool hold) {
     uint64_t submitted = lane->submitted, completed = lane->completed;
-    uint64_t published = atomic_load(&lane->published);
+    uint64_t published = last_published(lane);
     if (published != lane->seen) {
         lane->seen = published;
-        lane->engine->active_at = hs_nanoseconds();
+        lane->engine->active_at = lane->seen_at = hs_nanoseconds();
     }
-    for (int turn = 0; turn < TURN && !hold && lane->submitted < published; turn++)
-        if (ended(lane->engine) || !hs_cuda_submit(lane)) break;
+    while (!hold && lane->submitted < published && lane->submitted - submitted < TURN)
+        if (ended(lane->engine) || !hs_cuda_submit_some(lane)) break;
     if (lane->completed == lane->submitted) return false;
-    /* A query costs a good part of a launch. */
-    if (lane->submitted == submitted || lane->submitted - lane->polled >= POLL_EVERY ||
-        atomic_load(&lane->ring->wake_at) <= lane->polled)
-        hs_cuda_poll(lane);
+    if (hs_mail_due(lane->mailbox)) announce_mail(lane);
+    hs_cuda_poll(lane);
     return lane->submitted != submitted || lane->completed != completed;
 }
 
 static bool has_news(hs_cuda_engine *engine) {
     for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
-        if (atomic_load(&lane->published) != lane->seen) return true;
+        if (last_published(lane) != lane->seen) return true;
     return atomic_load(&engine->roused);
 }
 
@@ -131,8 +146,17 @@ static void nap(hs_cuda_engine *engine, const struct timespec *timeout) {
     atomic_store(&engine->asleep, 0);
 }
 
-/* Nothing moved in the last pass. The driver cannot interrupt us for an event that was recorded
- * cheaply, so work in flight is polled, ever more rarely. */
+/* A fault only stops the marks. It takes a driver call to tell that from a long kernel. */
+static void look_for_fault(hs_cuda_engine *engine) {
+    for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next) {
+        if (lane->completed == lane->submitted) continue;
+        int status = engine->setup.driver.cuStreamQuery(lane->stream);
+        if (status != HS_ERROR_NOT_READY) hs_cuda_check(engine, "cuStreamQuery", status);
+    }
+}
+
+/* Nothing moved in the last pass. A mark raises no interrupt, so work in flight is polled, ever
+ * more rarely. */
 static void rest(hs_cuda_engine *engine) {
     uint64_t quiet = hs_nanoseconds() - engine->active_at;
     bool polling = in_flight(engine);
@@ -141,17 +165,31 @@ static void rest(hs_cuda_engine *engine) {
             if (has_news(engine)) return;
             hs_pause();
         }
-        if (!polling || quiet > SPIN_NS / 8) sched_yield(); /* the event loop may need this core */
+        if (quiet > UNYIELDING_NS) sched_yield(); /* the event loop may need this core */
         return;
     }
+    look_for_fault(engine);
     uint64_t length = quiet / NAP_DIVISOR;
     struct timespec timeout = {.tv_nsec = length < LONGEST_NAP_NS ? length : LONGEST_NAP_NS};
     nap(engine, polling ? &timeout : NULL);
 }
 
+/* Leaves the counter just before the packet that failed. */
+static void settle(hs_cuda_lane *lane) {
+    int status = lane->engine->setup.driver.cuStreamQuery(lane->stream);
+    hs_cuda_poll(lane);
+    /* The stream is sound, so it was a call that failed, perhaps for the lane's next packet. */
+    if (status == HS_ERROR_NOT_READY)
+        atomic_store(&lane->uncertain, lane->submitted - lane->completed);
+}
+
 static void halt_rings(hs_cuda_engine *engine) {
+    if (!hs_cuda_failed(engine).call) return;
+    for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
+        settle(lane);
     pthread_mutex_lock(&engine->lock);
-    if (engine->failure.call && !engine->abandoned)
+    engine->halted = true;
+    if (!engine->abandoned)
         for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
             hs_ring_halt(lane->ring);
     pthread_mutex_unlock(&engine->lock);
@@ -203,7 +241,6 @@ void hs_cuda_stop(hs_cuda_engine *engine) {
     destroy_event(engine, engine->setup.anchor);
     for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next) {
         for (hs_flight *flight = lane->flights; flight < lane->flights + HS_WINDOW; flight++) {
-            destroy_event(engine, flight->done);
             destroy_event(engine, flight->start);
             destroy_event(engine, flight->end);
         }
@@ -232,13 +269,20 @@ void hs_cuda_destroy(hs_cuda_engine *engine) {
     free(engine);
 }
 
-hs_cuda_lane *hs_cuda_attach(hs_cuda_engine *engine, uint64_t address, void *stream) {
+hs_cuda_lane *hs_cuda_attach(hs_cuda_engine *engine, uint64_t address, void *stream, uint64_t mark,
+                             uint64_t mailbox, hs_cuda_graphs *graphs) {
     hs_ring *ring = (hs_ring *)address;
     size_t size = sizeof(hs_cuda_lane) + ring->capacity * sizeof(double[2]);
     hs_cuda_lane *lane = aligned_alloc(64, (size + 63) & -(size_t)64);
     if (!lane) return NULL;
-    *lane = (hs_cuda_lane){
-        .engine = engine, .ring = ring, .stream = stream, .times = (void *)(lane + 1)};
+    *lane = (hs_cuda_lane){.engine = engine,
+                           .ring = ring,
+                           .stream = stream,
+                           .mark = (void *)mark,
+                           .mailbox = (void *)mailbox,
+                           .graphs = graphs,
+                           .times = (void *)(lane + 1)};
+    atomic_store(lane->mark, 0);
     ring->consumer = lane;
     ring->publish = publish;
     ring->watch = watch;
@@ -248,7 +292,7 @@ hs_cuda_lane *hs_cuda_attach(hs_cuda_engine *engine, uint64_t address, void *str
     pthread_mutex_lock(&engine->lock);
     lane->next = atomic_load(&engine->lanes);
     atomic_store(&engine->lanes, lane);
-    if (engine->failure.call) hs_ring_halt(ring);
+    if (engine->halted) hs_ring_halt(ring);
     pthread_mutex_unlock(&engine->lock);
     return lane;
 }
@@ -256,6 +300,8 @@ hs_cuda_lane *hs_cuda_attach(hs_cuda_engine *engine, uint64_t address, void *str
 const double *hs_cuda_times(hs_cuda_lane *lane, uint64_t position) {
     return lane->times[hs_ring_slot(lane->ring, position) - lane->ring->packets];
 }
+
+uint64_t hs_cuda_uncertain(hs_cuda_lane *lane) { return atomic_load(&lane->uncertain); }
 
 hs_cuda_failure hs_cuda_failed(hs_cuda_engine *engine) {
     pthread_mutex_lock(&engine->lock);

@@ -1,24 +1,37 @@
-/* One thread serves all the rings of a device, each through a lane: a CUDA stream and its events.
+/* One thread serves all the rings of a device, each through a lane: a CUDA stream and its mark.
  *
  * The event loop stores `published` and rouses the thread. It never calls the driver, whose lock
- * any thread may hold for as long as a kernel runs. The thread submits each packet with an event
- * behind it, polls the events, and alone stores `counter`. So a position completes whatever the
- * packets after it do. When a lane's window is full, its packets stay in the ring: the driver
- * would block the thread, and with it every lane, once a stream's own queue filled. */
+ * any thread may hold for as long as a kernel runs. The thread submits the packets, and between any
+ * two the device flushes its writes and stores its progress to the mark, a word of host memory.
+ * The thread reads that, and alone stores `counter`. So a position completes whatever the packets
+ * after it do, and after a fault, when the driver answers nothing, the mark names the culprit.
+ *
+ * When a lane's window is full, its packets stay in the ring: the driver would block the thread,
+ * and with it every lane, once a stream's own queue filled. */
 #pragma once
 #include "api.h"
+#include "core/mailbox.h"
 #include "core/ring.h"
 #include <pthread.h>
 
 /* In entries of the driver's queue. That holds about 1,024, and streams may have to share one. */
 #define HS_WINDOW 256
 
-/* A packet that the driver has. Events are made on first use, and kept. */
+/* A lane with this many packets in flight can be left alone for a moment. */
+#define HS_BUSY_PACKETS 12
+
+/* From cuda.h. */
+#define HS_LAUNCH_PARAM_BUFFER_POINTER ((void *)1)
+#define HS_LAUNCH_PARAM_BUFFER_SIZE ((void *)2)
+enum { HS_ERROR_NOT_READY = 600 };
+
+/* A packet that the driver has. */
 typedef struct {
-    void *done, *start, *end; /* a timed packet uses the last two in place of the first */
-    void *last;               /* whichever follows the packet */
+    uint64_t mark; /* the lane's mark is at least this once the packet has completed */
     uint32_t cost;
-    double submitted_at; /* of a timed packet */
+    /* Of a timed packet. Events are made on first use, and kept. */
+    void *start, *end;
+    double submitted_at;
 } hs_flight;
 
 struct hs_cuda_lane {
@@ -27,14 +40,19 @@ struct hs_cuda_lane {
     hs_cuda_lane *next;
     hs_ring *ring;
     void *stream;
+    _Atomic uint64_t *mark;
+    hs_mailbox *mailbox;
+    hs_cuda_graphs *graphs;
     double (*times)[2]; /* by slot; published by `counter` */
 
     HS_OWN_LINE _Atomic uint64_t published;
     HS_OWN_LINE _Atomic int64_t counter;
+    _Atomic uint64_t uncertain;
 
     /* The thread's own. */
     HS_OWN_LINE uint64_t seen, submitted, completed;
-    uint64_t polled;    /* `submitted` at the last poll */
+    uint64_t seen_at;   /* when `seen` last grew */
+    uint64_t unbatched; /* the last position of a batch that the driver refused */
     uint64_t straggler; /* `submitted` when a pause last ran out of patience */
     uint32_t cost;      /* of all that is in flight */
     hs_flight flights[HS_WINDOW];
@@ -51,10 +69,10 @@ struct hs_cuda_engine {
     HS_OWN_LINE _Atomic uint32_t asleep;
     _Atomic bool roused; /* there is news other than a packet */
 
-    /* Guards the next two fields, new lanes, and writes to the wake descriptor. Never held across
+    /* Guards the next three fields, new lanes, and writes to the wake descriptor. Never held across
      * a driver call. */
     HS_OWN_LINE pthread_mutex_t lock;
-    bool abandoned;
+    bool abandoned, halted;
     hs_cuda_failure failure;
 
     /* The thread's own, in nanoseconds. */
@@ -63,6 +81,29 @@ struct hs_cuda_engine {
 
 static inline hs_flight *hs_lane_flight(hs_cuda_lane *lane, uint64_t position) {
     return &lane->flights[position % HS_WINDOW];
+}
+
+/* A batch's first position, and in the low byte how far beyond it the batch has got. A graph can
+ * store that byte without being told where in the ring it is. */
+static inline uint64_t hs_mark(uint64_t first, uint8_t beyond) { return first << 8 | beyond; }
+static inline uint64_t hs_marked_position(uint64_t mark) { return (mark >> 8) + (mark & 0xff); }
+
+static inline bool hs_lane_busy(const hs_cuda_lane *lane) {
+    return lane->submitted - lane->completed >= HS_BUSY_PACKETS;
+}
+
+/* The driver has the lane's next packet. */
+static inline void hs_lane_advance(hs_cuda_lane *lane, uint64_t mark, uint32_t cost) {
+    hs_flight *flight = hs_lane_flight(lane, ++lane->submitted);
+    flight->mark = mark;
+    flight->cost = cost;
+    lane->cost += cost;
+}
+
+/* Our plans count groups in `grid_size`, put the size of the arguments where AQL has that of the
+ * private segment, and set `reserved` for a kernel that must stay out of batches. */
+static inline uint32_t hs_argument_bytes(const hs_packet *packet) {
+    return packet->private_segment_size;
 }
 
 static inline bool hs_is_wait(const hs_packet *packet) {
@@ -81,3 +122,8 @@ void hs_cuda_notify(hs_cuda_lane *lane);
 bool hs_cuda_submit(hs_cuda_lane *lane);
 /* Finds how far the stream has got, and moves the counter there. */
 void hs_cuda_poll(hs_cuda_lane *lane);
+
+/* Hands over the next packets up to `seen`: several at once if it can, else as hs_cuda_submit. */
+bool hs_cuda_submit_some(hs_cuda_lane *lane);
+/* Takes the users' kernels out of the graphs. Nothing is in flight. */
+void hs_cuda_clear_graphs(hs_cuda_lane *lane);

@@ -1,22 +1,28 @@
 /* Finds which packets have completed, and when the timed ones ran. */
 #include "engine.h"
-
-enum { ERROR_NOT_READY = 600 }; /* from cuda.h */
+#include <math.h>
 
 /* The driver gives intervals as floats, which keep a tenth of a microsecond up to here. */
 #define ANCHOR_LIFE_MS 1000.0f
 
-static bool finished(hs_cuda_lane *lane, uint64_t position) {
-    int status = lane->engine->setup.driver.cuEventQuery(hs_lane_flight(lane, position)->last);
-    return status != ERROR_NOT_READY && hs_cuda_check(lane->engine, "cuEventQuery", status);
+/* Both events come before a mark that was seen, so the driver is about to know of them too. */
+static bool elapsed(hs_cuda_engine *engine, float *milliseconds, void *start, void *end) {
+    int status;
+    do
+        status = engine->setup.driver.cuEventElapsedTime(milliseconds, start, end);
+    while (status == HS_ERROR_NOT_READY);
+    return hs_cuda_check(engine, "cuEventElapsedTime", status);
 }
 
-static bool measure(hs_cuda_engine *engine, hs_flight *flight, double times[2]) {
+static void measure(hs_cuda_engine *engine, hs_flight *flight, double times[2]) {
     hs_cuda_setup *setup = &engine->setup;
     float since_anchor, duration;
-    if (!HS_CALL(engine, cuEventElapsedTime, &since_anchor, setup->anchor, flight->start) ||
-        !HS_CALL(engine, cuEventElapsedTime, &duration, flight->start, flight->end))
-        return false;
+    if (!elapsed(engine, &since_anchor, setup->anchor, flight->start) ||
+        !elapsed(engine, &duration, flight->start, flight->end)) {
+        /* A later packet's fault took the timestamps with it. This one is not to blame. */
+        times[0] = times[1] = NAN;
+        return;
+    }
     /* The two clocks drift, but a packet runs after it is submitted and before it is seen done. */
     double estimate = setup->anchor_time + since_anchor * 1e-3, start = estimate;
     double latest = hs_nanoseconds() * 1e-9 - duration * 1e-3;
@@ -31,7 +37,6 @@ static bool measure(hs_cuda_engine *engine, hs_flight *flight, double times[2]) 
     }
     times[0] = start;
     times[1] = start + duration * 1e-3;
-    return true;
 }
 
 /* What a wait waited for is retired before it, so that the host sees the device's order. Waits form
@@ -43,9 +48,8 @@ static void retire(hs_cuda_lane *lane, uint64_t last) {
         const hs_packet *packet = hs_ring_slot(lane->ring, position);
         hs_flight *flight = hs_lane_flight(lane, position);
         if (hs_is_wait(packet)) retire(packet->wait.ring->consumer, packet->wait.position);
-        if (packet->flags & HS_TIMED &&
-            !measure(lane->engine, flight, lane->times[packet - lane->ring->packets]))
-            break;
+        if (packet->flags & HS_TIMED)
+            measure(lane->engine, flight, lane->times[packet - lane->ring->packets]);
         lane->cost -= flight->cost;
         lane->completed = position;
         atomic_store_explicit(&lane->counter, position, memory_order_release);
@@ -55,16 +59,5 @@ static void retire(hs_cuda_lane *lane, uint64_t last) {
 }
 
 void hs_cuda_poll(hs_cuda_lane *lane) {
-    lane->polled = lane->submitted;
-    /* The oldest comes first, so that a long kernel costs one query. Then bisect. */
-    uint64_t done = lane->completed + 1, beyond = lane->submitted + 1;
-    if (done == beyond || !finished(lane, done)) return;
-    while (beyond - done > 1) {
-        uint64_t middle = done + (beyond - done) / 2;
-        if (finished(lane, middle))
-            done = middle;
-        else
-            beyond = middle;
-    }
-    retire(lane, done);
+    retire(lane, hs_marked_position(atomic_load_explicit(lane->mark, memory_order_acquire)));
 }

@@ -3,20 +3,15 @@
 #include <string.h>
 
 /* From cuda.h. */
-#define LAUNCH_PARAM_BUFFER_POINTER ((void *)1)
-#define LAUNCH_PARAM_BUFFER_SIZE ((void *)2)
-enum { EVENT_TIMING = 0, EVENT_DISABLE_TIMING = 2, ATTRIBUTE_MEMORY_TYPE = 2, MEMORYTYPE_HOST = 1 };
+enum { EVENT_TIMING = 0, ATTRIBUTE_MEMORY_TYPE = 2, MEMORYTYPE_HOST = 1 };
+enum { WAIT_VALUE_GEQ = 0, WRITE_VALUE_AFTER_BARRIER = 0 };
 
 enum { REPEAT_BLOCK = 256, WIDEST_WORD = 16 };
 
-/* Our plans count groups in `grid_size`, and put the size of the arguments where AQL has that of
- * the private segment. */
-static uint32_t argument_bytes(const hs_packet *packet) { return packet->private_segment_size; }
-
 static bool dispatch(hs_cuda_lane *lane, const hs_packet *packet) {
-    size_t size = argument_bytes(packet);
-    void *extra[] = {LAUNCH_PARAM_BUFFER_POINTER, packet->kernarg, LAUNCH_PARAM_BUFFER_SIZE, &size,
-                     NULL};
+    size_t size = hs_argument_bytes(packet);
+    void *extra[] = {HS_LAUNCH_PARAM_BUFFER_POINTER, packet->kernarg, HS_LAUNCH_PARAM_BUFFER_SIZE,
+                     &size, NULL};
     const uint32_t *groups = packet->grid_size;
     const uint16_t *block = packet->group_size;
     return HS_CALL(lane->engine, cuLaunchKernel, (void *)packet->kernel_object, groups[0],
@@ -70,8 +65,8 @@ static bool fill(hs_cuda_lane *lane, uint64_t target, uint64_t size, const char 
 
 static bool wait_for(hs_cuda_lane *lane, hs_cuda_lane *other, uint64_t position) {
     if (other->completed >= position) return true;
-    void *event = hs_lane_flight(other, position)->last;
-    return HS_CALL(lane->engine, cuStreamWaitEvent, lane->stream, event, 0);
+    return HS_CALL(lane->engine, cuStreamWaitValue64_v2, lane->stream, (uint64_t)other->mark,
+                   hs_lane_flight(other, position)->mark, WAIT_VALUE_GEQ);
 }
 
 static bool run(hs_cuda_lane *lane, const hs_packet *packet) {
@@ -85,16 +80,22 @@ static bool run(hs_cuda_lane *lane, const hs_packet *packet) {
     return wait_for(lane, packet->wait.ring->consumer, packet->wait.position);
 }
 
-static bool record(hs_cuda_lane *lane, void **event, unsigned flags) {
-    if (!*event && !HS_CALL(lane->engine, cuEventCreate, event, flags)) return false;
+static bool record(hs_cuda_lane *lane, void **event) {
+    if (!*event && !HS_CALL(lane->engine, cuEventCreate, event, EVENT_TIMING)) return false;
     return HS_CALL(lane->engine, cuEventRecord, *event, lane->stream);
+}
+
+static bool run_timed(hs_cuda_lane *lane, const hs_packet *packet) {
+    hs_flight *flight = hs_lane_flight(lane, lane->submitted + 1);
+    flight->submitted_at = hs_nanoseconds() * 1e-9;
+    return record(lane, &flight->start) && run(lane, packet) && record(lane, &flight->end);
 }
 
 /* Roughly how much of the driver's queue the packet takes. Arguments travel in that queue. */
 static uint32_t cost_of(const hs_packet *packet) {
     uint32_t events = packet->flags & HS_TIMED ? 2 : 0;
     if (HS_TYPE(packet->header) != HS_PACKET_DISPATCH) return events + 2;
-    return events + 1 + argument_bytes(packet) / 2048;
+    return events + 1 + hs_argument_bytes(packet) / 2048;
 }
 
 /* A wait goes to the driver after what it waits for. Then it cannot be ahead of that work in a
@@ -109,19 +110,11 @@ bool hs_cuda_submit(hs_cuda_lane *lane) {
     const hs_packet *packet = hs_ring_slot(lane->ring, lane->submitted + 1);
     uint32_t cost = cost_of(packet);
     if (lane->cost + cost > HS_WINDOW || premature(packet)) return false;
-    hs_flight *flight = hs_lane_flight(lane, lane->submitted + 1);
-    if (packet->flags & HS_TIMED) {
-        flight->submitted_at = hs_nanoseconds() * 1e-9;
-        if (!record(lane, &flight->start, EVENT_TIMING) || !run(lane, packet) ||
-            !record(lane, &flight->end, EVENT_TIMING))
-            return false;
-        flight->last = flight->end;
-    } else {
-        if (!run(lane, packet) || !record(lane, &flight->done, EVENT_DISABLE_TIMING)) return false;
-        flight->last = flight->done;
-    }
-    flight->cost = cost;
-    lane->cost += cost;
-    lane->submitted++;
+    uint64_t mark = hs_mark(lane->submitted + 1, 0);
+    if (!(packet->flags & HS_TIMED ? run_timed(lane, packet) : run(lane, packet)) ||
+        !HS_CALL(lane->engine, cuStreamWriteValue64_v2, lane->stream, (uint64_t)lane->mark, mark,
+                 WRITE_VALUE_AFTER_BARRIER))
+        return false;
+    hs_lane_advance(lane, mark, cost);
     return true;
 }

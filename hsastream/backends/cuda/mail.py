@@ -1,0 +1,35 @@
+"""The memory through which a device's rings hear from it: a mark and a mailbox for each."""
+
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from hsastream.backends.cuda.driver import HOST_MAPPED, Driver
+from hsastream.rpc.mailbox import Mailbox, mailbox_bytes, senders_bytes
+
+_LINE = 128
+
+
+class Post(NamedTuple):
+    mark: int
+    mailbox: Mailbox
+
+
+def open_posts(driver: Driver, count: int, idle_stream: Any, opened: ExitStack) -> list[Post]:
+    """All at once as the device opens, so that no launch allocates. The context is current."""
+    # A line more of each: for the mark, and for what `Senders` of talk.hpp adds.
+    host_step, device_step = (
+        size + -size % _LINE + _LINE for size in (mailbox_bytes(), senders_bytes())
+    )
+    host = driver.get("uint64_t", "cuMemHostAlloc", count * host_step, HOST_MAPPED)
+    opened.callback(driver.call, "cuMemFreeHost", host)
+    device = driver.get("uint64_t", "cuMemAlloc_v2", count * device_step)
+    opened.callback(driver.call, "cuMemFree_v2", device)
+    driver.call("cuMemsetD8Async", device, 0, count * device_step, idle_stream)
+    driver.call("cuStreamSynchronize", idle_stream)
+    posts = []
+    for index in range(count):
+        mark = host + index * host_step
+        driver.ffi.cast("uint64_t *", mark)[0] = 0
+        posts.append(Post(mark, Mailbox(mark + _LINE, device + index * device_step)))
+        opened.callback(posts[-1].mailbox.close)
+    return posts

@@ -1,0 +1,26 @@
+"""The kernels that store a lane's mark within a graph: see `native/cuda/batch.c`.
+
+Each starts after the kernel before it has ended, and ends before the next starts. Its release
+store therefore publishes all that the one wrote, and cannot be lost to a fault in the other.
+"""
+
+_KERNEL = """
+.visible .entry {name}(.param .u64 mark_, .param .u64 value_) {{
+    .reg .u64 mark, value;
+    ld.param.u64 mark, [mark_];
+    ld.param.u64 value, [value_];
+    st.release.sys.global.{type} [mark], value;
+    ret;
+}}
+"""
+_TYPES = {"mark_first": "u64", "mark_next": "u8"}
+
+# Holds a dispatch's place in a graph, with room for the most arguments that a batch takes.
+_PLACEHOLDER = """
+.visible .entry placeholder(.param .align 8 .b8 arguments[512]) { ret; }
+"""
+
+NAMES = (*_TYPES, "placeholder")
+KERNELS = (
+    "".join(_KERNEL.format(name=name, type=kind) for name, kind in _TYPES.items()) + _PLACEHOLDER
+)

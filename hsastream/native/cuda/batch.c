@@ -1,0 +1,214 @@
+/* Submits a backlog of dispatches as one launch of a graph, which costs a fraction of theirs.
+ *
+ * A graph is a chain in which each dispatch is followed by a kernel that stores the lane's mark.
+ * Building one can wait for every running kernel, so all are built as the device opens, around
+ * placeholders. A graph is updated only while it is not in flight, and only in the nodes that
+ * differ. What the driver will not have in a graph goes out packet by packet. */
+#include "engine.h"
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    LEAST_BATCH = 4,
+    MOST_BATCH = 32,
+    MOST_ARGUMENT_BYTES = 512, /* what the placeholder of marks.py takes */
+    MOMENT_NS = 30000,         /* that a busy lane waits for its batch to fill */
+};
+
+static const unsigned SIZES[] = {MOST_BATCH, MOST_BATCH, MOST_BATCH, MOST_BATCH,  16,
+                                 16,         8,          8,          LEAST_BATCH, LEAST_BATCH};
+#define GRAPHS (sizeof SIZES / sizeof *SIZES)
+
+/* A dispatch, as the executable graph has it. */
+typedef struct {
+    void *node;
+    hs_packet packet;
+    char arguments[MOST_ARGUMENT_BYTES];
+} step;
+
+typedef struct {
+    void *graph, *executable, *first_marker;
+    uint64_t last; /* position of its latest launch */
+    unsigned count;
+    step *steps;
+} hs_graph;
+
+struct hs_cuda_graphs {
+    hs_graph all[GRAPHS];
+    step steps[];
+};
+
+/* A node's parameters, with what they point to. */
+typedef struct {
+    hs_cuda_node node;
+    void *extra[5];
+    size_t size;
+    uint64_t words[2];
+} launch;
+
+static const hs_cuda_node *with_arguments(launch *launch, void *arguments, size_t size) {
+    void *extra[] = {HS_LAUNCH_PARAM_BUFFER_POINTER, arguments, HS_LAUNCH_PARAM_BUFFER_SIZE,
+                     &launch->size, NULL};
+    launch->size = size;
+    launch->node.extra = size ? memcpy(launch->extra, extra, sizeof extra) : NULL;
+    return &launch->node;
+}
+
+static const hs_cuda_node *dispatch_node(launch *launch, const hs_packet *packet) {
+    const uint32_t *groups = packet->grid_size;
+    const uint16_t *block = packet->group_size;
+    launch->node = (hs_cuda_node){.function = (void *)packet->kernel_object,
+                                  .groups = {groups[0], groups[1], groups[2]},
+                                  .block = {block[0], block[1], block[2]},
+                                  .shared = packet->group_segment_size};
+    return with_arguments(launch, packet->kernarg, hs_argument_bytes(packet));
+}
+
+static const hs_cuda_node *marker_node(launch *launch, void *function, uint64_t mark,
+                                       uint64_t value) {
+    launch->node = (hs_cuda_node){.function = function, .groups = {1, 1, 1}, .block = {1, 1, 1}};
+    launch->words[0] = mark;
+    launch->words[1] = value;
+    return with_arguments(launch, launch->words, sizeof launch->words);
+}
+
+static hs_packet placeholder(const hs_cuda_setup *setup) {
+    static char zeros[MOST_ARGUMENT_BYTES];
+    return (hs_packet){.group_size = {1, 1, 1},
+                       .grid_size = {1, 1, 1},
+                       .private_segment_size = sizeof zeros,
+                       .kernel_object = (uint64_t)setup->placeholder,
+                       .kernarg = zeros};
+}
+
+static const hs_packet *upcoming(hs_cuda_lane *lane, unsigned index) {
+    return hs_ring_slot(lane->ring, lane->submitted + 1 + index);
+}
+
+static void remember(step *step, const hs_packet *packet) {
+    step->packet = *packet;
+    memcpy(step->arguments, packet->kernarg, hs_argument_bytes(packet));
+}
+
+static bool unchanged(const step *step, const hs_packet *packet) {
+    return !memcmp(&step->packet, packet, offsetof(hs_packet, kernarg)) &&
+           !memcmp(step->arguments, packet->kernarg, hs_argument_bytes(packet));
+}
+
+static bool build(const hs_cuda_setup *setup, hs_graph *graph, uint64_t mark) {
+    const hs_cuda_driver *driver = &setup->driver;
+    if (driver->cuGraphCreate(&graph->graph, 0)) return false;
+    hs_packet nothing = placeholder(setup);
+    void *marker = NULL;
+    launch launch;
+    for (unsigned index = 0; index < graph->count; index++) {
+        step *step = &graph->steps[index];
+        void *function = index ? setup->mark_next : setup->mark_first;
+        remember(step, &nothing);
+        if (driver->cuGraphAddKernelNode_v2(&step->node, graph->graph, marker ? &marker : NULL,
+                                            marker != NULL, dispatch_node(&launch, &nothing)) ||
+            driver->cuGraphAddKernelNode_v2(&marker, graph->graph, &step->node, 1,
+                                            marker_node(&launch, function, mark, index)))
+            return false;
+        if (!index) graph->first_marker = marker;
+    }
+    return !driver->cuGraphInstantiateWithFlags(&graph->executable, graph->graph, 0);
+}
+
+hs_cuda_graphs *hs_cuda_build_graphs(hs_cuda_engine *engine, void *stream, uint64_t mark) {
+    hs_cuda_graphs *graphs = calloc(1, sizeof *graphs + GRAPHS * MOST_BATCH * sizeof(step));
+    for (unsigned index = 0; graphs && index < GRAPHS; index++) {
+        hs_graph *graph = &graphs->all[index];
+        *graph = (hs_graph){.count = SIZES[index], .steps = graphs->steps + index * MOST_BATCH};
+        /* The first launch allocates too. */
+        if (!build(&engine->setup, graph, mark) ||
+            engine->setup.driver.cuGraphLaunch(graph->executable, stream)) {
+            hs_cuda_destroy_graphs(engine, graphs);
+            return NULL;
+        }
+    }
+    return graphs;
+}
+
+void hs_cuda_destroy_graphs(hs_cuda_engine *engine, hs_cuda_graphs *graphs) {
+    const hs_cuda_driver *driver = &engine->setup.driver;
+    if (!graphs) return;
+    for (hs_graph *graph = graphs->all; graph < graphs->all + GRAPHS; graph++) {
+        if (graph->executable) driver->cuGraphExecDestroy(graph->executable);
+        if (graph->graph) driver->cuGraphDestroy(graph->graph);
+    }
+    free(graphs);
+}
+
+static bool set_node(hs_cuda_lane *lane, hs_graph *graph, void *node, const hs_cuda_node *to) {
+    const hs_cuda_driver *driver = &lane->engine->setup.driver;
+    return !driver->cuGraphExecKernelNodeSetParams_v2(graph->executable, node, to);
+}
+
+static bool set_step(hs_cuda_lane *lane, hs_graph *graph, unsigned index, const hs_packet *packet) {
+    step *step = &graph->steps[index];
+    launch launch;
+    if (unchanged(step, packet)) return true;
+    step->packet.header = HS_PACKET_INVALID; /* equals nothing, should the update fail halfway */
+    if (!set_node(lane, graph, step->node, dispatch_node(&launch, packet))) return false;
+    remember(step, packet);
+    return true;
+}
+
+void hs_cuda_clear_graphs(hs_cuda_lane *lane) {
+    if (!lane->graphs) return;
+    hs_packet nothing = placeholder(&lane->engine->setup);
+    for (hs_graph *graph = lane->graphs->all; graph < lane->graphs->all + GRAPHS; graph++)
+        for (unsigned index = 0; index < graph->count; index++)
+            set_step(lane, graph, index, &nothing);
+}
+
+static bool update(hs_cuda_lane *lane, hs_graph *graph) {
+    for (unsigned index = 0; index < graph->count; index++)
+        if (!set_step(lane, graph, index, upcoming(lane, index))) return false;
+    void *function = lane->engine->setup.mark_first;
+    uint64_t first = hs_mark(lane->submitted + 1, 0);
+    launch launch;
+    return set_node(lane, graph, graph->first_marker,
+                    marker_node(&launch, function, (uint64_t)lane->mark, first));
+}
+
+/* Of this size, and not in flight. */
+static hs_graph *spare_graph(hs_cuda_lane *lane, unsigned count) {
+    for (hs_graph *graph = lane->graphs->all; graph < lane->graphs->all + GRAPHS; graph++)
+        if (graph->count == count && graph->last <= lane->completed) return graph;
+    return NULL;
+}
+
+/* With no graph to spare the stream has work enough, and the packets can wait for one. */
+static bool submit_batch(hs_cuda_lane *lane, unsigned count) {
+    hs_graph *graph = spare_graph(lane, count);
+    if (!graph || lane->cost + count > HS_WINDOW) return false;
+    if (!update(lane, graph)) {
+        lane->unbatched = lane->submitted + count;
+        return hs_cuda_submit(lane);
+    }
+    if (!HS_CALL(lane->engine, cuGraphLaunch, graph->executable, lane->stream)) return false;
+    uint64_t first = lane->submitted + 1;
+    for (unsigned index = 0; index < count; index++)
+        hs_lane_advance(lane, hs_mark(first, index), 1);
+    graph->last = lane->submitted;
+    return true;
+}
+
+static bool plain(const hs_packet *packet) {
+    return HS_TYPE(packet->header) == HS_PACKET_DISPATCH && !(packet->flags & HS_TIMED) &&
+           !packet->reserved && hs_argument_bytes(packet) <= MOST_ARGUMENT_BYTES;
+}
+
+bool hs_cuda_submit_some(hs_cuda_lane *lane) {
+    if (!lane->graphs || lane->submitted < lane->unbatched) return hs_cuda_submit(lane);
+    uint64_t backlog = lane->seen - lane->submitted;
+    unsigned count = 0;
+    while (count < MOST_BATCH && count < backlog && plain(upcoming(lane, count)))
+        count++;
+    bool growing = count == backlog && count < MOST_BATCH;
+    if (growing && hs_lane_busy(lane) && hs_nanoseconds() - lane->seen_at < MOMENT_NS) return false;
+    if (count < LEAST_BATCH) return hs_cuda_submit(lane);
+    return submit_batch(lane, 1u << (31 - __builtin_clz(count)));
+}
