@@ -9,6 +9,11 @@ import hsastream as hs
 from hsastream import backends
 from tests import vgpu
 from tests.kit import Kit
+from tests.vgpu.plugin import (  # noqa: F401
+    pytest_configure,
+    pytest_runtest_call,
+    pytest_runtest_teardown,
+)
 
 REQUIRED_IN_CI = ("cpu", "hsa")
 

@@ -15,6 +15,7 @@ def main() -> None:
     add("--gpus", type=int, default=1, metavar="N")
     add("--small-bar", action="store_true", help="hide device memory from the host")
     add("--retire-only", action="store_true", help="complete dispatches without running them")
+    add("--hdp-flush", action="store_true", help="require it for kernargs in device memory")
     add("--record", type=Path, metavar="FILE", help="append a line of JSON for each dispatch")
     add("--rocm", type=Path, metavar="PREFIX", help="default: $ROCM_PATH, else .rocm")
     add("command", nargs="+", metavar="COMMAND", help="put -- before it")

@@ -53,6 +53,7 @@ def environment(
     gpus: int = 1,
     small_bar: bool = False,
     retire_only: bool = False,
+    hdp_flush: bool = False,
     record: StrPath | None = None,
     rocm: StrPath | None = None,
 ) -> dict[str, str]:
@@ -76,6 +77,9 @@ def environment(
     )
     variables.pop("VGPU_RETIRE_ONLY", None)
     variables.pop("VGPU_RECORD", None)
+    variables.pop("VGPU_HDP_FLUSH", None)
+    if hdp_flush:
+        variables["VGPU_HDP_FLUSH"] = "1"
     if retire_only:
         variables["VGPU_RETIRE_ONLY"] = "1"
     if record is not None:

@@ -86,7 +86,7 @@ def test_wild_store_reaches_the_runtime(scenario: Scenario) -> None:
 
 def test_settings_are_not_inherited(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:
     plain = environment()
-    outer = environment(arch="gfx90a", gpus=2, retire_only=True, record=tmp_path / "record")
+    outer = environment(arch="gfx90a", gpus=2, retire_only=True, hdp_flush=True, record=tmp_path)
     monkeypatch.setattr(os, "environ", outer)
     assert environment() == plain
 

@@ -5,39 +5,31 @@
 
 #define MAX_GROUP_ITEMS 1024
 #define MAX_GROUP_SEGMENT 65536
-#define VENDOR_FORMAT_PM4 1
 #define SCRATCH_REQUEST 1
-
-union packet {
-    u16 header;
-    hsa_kernel_dispatch_packet_t dispatch;
-    hsa_barrier_and_packet_t barrier; /* barrier-OR has the same layout */
-    struct {
-        u16 header;
-        u8 format;
-        hsa_signal_t signal;
-        i64 value, mask;
-        u32 condition;
-    } vendor;
-};
 
 struct processor {
     struct queue *queue;
     amd_queue_t *amd;
     struct executor *executor;
-    u64 index, limit;   /* the packet in hand, and the write index when the doorbell last rang */
+    u64 index, limit;   /* the packet in hand, and the first that the doorbell has not announced */
     union packet *slot; /* where that packet lies in the ring */
     union packet packet;
     u32 dependencies_met; /* a bit for each signal of a barrier that has been seen at 0 */
+    condition *awaited;
     bool faulted;
 };
 
-static enum outcome await(struct processor *p, condition *ready) {
-    if (!idle_until(ready, p, &p->queue->stop)) return STOPPED;
-    return p->faulted ? MEMORY_FAULT : OK;
+static bool inspect_and_test(void *argument) {
+    struct processor *p = argument;
+    inspect_ring(p->queue->inspector);
+    return p->awaited(p);
 }
 
-static u8 packet_type(u16 header) { return BITS(header, HSA_PACKET_HEADER_TYPE, 8); }
+static enum outcome await(struct processor *p, condition *ready) {
+    p->awaited = ready;
+    if (!idle_until(inspect_and_test, p, &p->queue->stop)) return STOPPED;
+    return p->faulted ? MEMORY_FAULT : OK;
+}
 
 static u64 slot_address(const struct processor *p) {
     const struct kfd_ioctl_create_queue_args *args = &p->queue->args;
@@ -124,18 +116,15 @@ static enum outcome reserve_scratch(struct processor *p) {
     return outcome;
 }
 
-/* Only ROCr's copy and fill kernels have the old 256-byte header. Loading code depends on them. */
-static bool belongs_to_runtime(const struct descriptor *kernel) {
-    return kernel->entry == 256 && !kernel->kernarg_size;
-}
-
 static enum outcome run_dispatch(struct processor *p) {
     struct dispatch dispatch = {.packet = p->packet.dispatch,
                                 .packet_address = slot_address(p),
                                 .queue_address = (u64)p->amd,
                                 .index = p->index,
                                 .gpu = p->queue->gpu,
-                                .stop = &p->queue->stop};
+                                .stop = &p->queue->stop,
+                                .inspector = p->queue->inspector};
+    dispatch.reports_writes = inspector_wants_writes(dispatch.inspector, p->packet.header);
     enum outcome outcome = validate(&dispatch.packet);
     if (outcome != OK) return outcome;
     if (!gpu_read(dispatch.gpu, dispatch.packet.kernel_object, &dispatch.kernel,
@@ -190,7 +179,8 @@ static enum outcome run_vendor(struct processor *p) {
 /* ---- The ring: fetch, execute, retire ---- */
 
 static bool doorbell_rang(void *argument) {
-    return LOAD(((struct processor *)argument)->queue->doorbell) != SILENT;
+    const struct queue *queue = ((struct processor *)argument)->queue;
+    return LOAD(queue->doorbell) != SILENT || inspect_silence(queue->inspector);
 }
 
 static bool slot_published(void *argument) {
@@ -202,12 +192,14 @@ static bool slot_published(void *argument) {
 static enum outcome fetch(struct processor *p) {
     while (p->index >= p->limit) {
         if (await(p, doorbell_rang) != OK) return STOPPED;
-        __atomic_exchange_n(p->queue->doorbell, SILENT, __ATOMIC_SEQ_CST);
-        p->limit = LOAD(&p->amd->write_dispatch_id); /* producers may ring out of order */
+        u64 value = __atomic_exchange_n(p->queue->doorbell, SILENT, __ATOMIC_SEQ_CST);
+        u64 write_index = LOAD(&p->amd->write_dispatch_id);
+        p->limit = inspect_doorbell(p->queue->inspector, value, p->limit, write_index);
     }
     p->slot = gpu_access(p->queue->gpu, slot_address(p));
     if (!p->slot) return MEMORY_FAULT;
     if (await(p, slot_published) != OK) return STOPPED;
+    inspect_start(p->queue->inspector);
     p->packet = *p->slot;
     return OK;
 }
@@ -225,6 +217,7 @@ static enum outcome execute(struct processor *p) {
 }
 
 static enum outcome retire(struct processor *p, u64 started) {
+    inspect_end(p->queue->inspector);
     STORE(&p->slot->header, HSA_PACKET_TYPE_INVALID);
     STORE(&p->amd->read_dispatch_id, ++p->index);
     hsa_signal_t completion = p->packet.dispatch.completion_signal; /* same place in every type */

@@ -14,7 +14,6 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#define EXPORT __attribute__((visibility("default")))
 #define UNUSED __attribute__((unused))
 
 /* The definition that ours hides. */
@@ -56,13 +55,20 @@ EXPORT DIR *opendir(const char *path) {
     return NEXT(opendir)(redirect(path, buffer));
 }
 
+static int open_device(const char *call) {
+    int error = planned_failure(call);
+    if (!error) return memory_open();
+    errno = error;
+    return -1;
+}
+
 EXPORT int open(const char *path, int flags, ...) {
     va_list rest;
     va_start(rest, flags);
     int mode = (flags & O_CREAT) || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(rest, int) : 0;
     va_end(rest);
-    if (starts_with(path, "/dev/dri/renderD") || starts_with(path, "/dev/kfd"))
-        return memory_open();
+    if (starts_with(path, "/dev/kfd")) return open_device("OPEN_KFD");
+    if (starts_with(path, "/dev/dri/renderD")) return open_device("OPEN_RENDER_NODE");
     char buffer[PATH_MAX];
     return NEXT(open)(redirect(path, buffer), flags, mode);
 }
@@ -96,7 +102,7 @@ EXPORT sem_t *sem_open(const char *name, int flags, ...) {
     return NEXT(sem_open)(name, flags, mode, value);
 }
 
-EXPORT int drmOpenRender(UNUSED int minor) { return memory_open(); }
+EXPORT int drmOpenRender(UNUSED int minor) { return open_device("OPEN_RENDER_NODE"); }
 
 EXPORT int drmClose(int fd) { return close(fd); }
 

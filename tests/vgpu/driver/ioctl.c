@@ -161,5 +161,6 @@ int kfd_ioctl(unsigned long request, void *args) {
         return EINVAL;
     }
     TRACE("ioctl %s", call->name);
-    return call->serve(args);
+    int error = planned_failure(call->name);
+    return error ? error : call->serve(args);
 }

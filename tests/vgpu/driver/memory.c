@@ -31,9 +31,13 @@ static int backing = -1;
 static bool inherited;
 static u64 next_offset = (MAX_GPUS + 1) * DOORBELL_STRIDE;
 static u64 vram_used[MAX_GPUS];
+static u64 bytes_used;
 static u64 *doorbells[MAX_GPUS];
+static u32 *flush_registers[MAX_GPUS];
+static u64 flushes[MAX_GPUS];
 
-/* An entry is a host page's address, with a low bit for each GPU that has it mapped. */
+/* An entry is a host page's address, with a low bit for each GPU that has it mapped, and
+ * then its flags. */
 static uintptr_t *page_table[1 << (ADDRESS_BITS - LEAF_SHIFT)];
 
 static void *map_backing(u64 offset, u64 size) {
@@ -73,10 +77,35 @@ u64 doorbell_offset(u32 gpu, u32 queue_id) {
 
 u64 *doorbell_pointer(u32 gpu, u32 queue_id) { return &doorbells[gpu][queue_id]; }
 
-void *gpu_pointer(u32 gpu, u64 address) {
+static inline uintptr_t *find_entry(u64 address) {
     if (address >> ADDRESS_BITS) return NULL;
     uintptr_t *leaf = LOAD(&page_table[address >> LEAF_SHIFT]);
-    uintptr_t entry = leaf ? LOAD(&leaf[address / PAGE % LEAF_ENTRIES]) : 0;
+    return leaf ? &leaf[address / PAGE % LEAF_ENTRIES] : NULL;
+}
+
+bool page_has(u64 address, enum page_flag flag) {
+    uintptr_t *entry = find_entry(address);
+    return entry && LOAD(entry) & flag;
+}
+
+void page_mark(u64 address, enum page_flag flag, bool set) {
+    pthread_mutex_lock(&lock);
+    uintptr_t *entry = find_entry(address);
+    if (entry) STORE(entry, set ? *entry | flag : *entry & ~(uintptr_t)flag);
+    pthread_mutex_unlock(&lock);
+}
+
+u64 memory_flushes(u32 gpu) {
+    pthread_mutex_lock(&lock);
+    if (flush_registers[gpu] && __atomic_exchange_n(flush_registers[gpu], 0, __ATOMIC_SEQ_CST))
+        flushes[gpu]++;
+    u64 count = flushes[gpu];
+    pthread_mutex_unlock(&lock);
+    return count;
+}
+
+void *gpu_pointer(u32 gpu, u64 address) {
+    uintptr_t *place = find_entry(address), entry = place ? LOAD(place) : 0;
     return BIT(entry, gpu) ? (void *)(entry - entry % PAGE + address % PAGE) : NULL;
 }
 
@@ -108,6 +137,7 @@ bool gpu_write(u32 gpu, u64 address, const void *from, size_t size) {
 }
 
 static void set_pages(const struct buffer *buffer, u32 gpu_mask, bool present) {
+    u32 flags = buffer->flags & KFD_IOC_ALLOC_MEM_FLAGS_VRAM ? PAGE_ON_DEVICE : 0;
     for (u64 at = 0; at < buffer->size; at += PAGE) {
         u64 address = buffer->address + at;
         uintptr_t **leaf = &page_table[address >> LEAF_SHIFT];
@@ -117,7 +147,7 @@ static void set_pages(const struct buffer *buffer, u32 gpu_mask, bool present) {
         uintptr_t page = (uintptr_t)buffer->host + at;
         bool same_page = *entry - *entry % PAGE == page;
         if (present)
-            STORE(entry, (same_page ? *entry : page) | gpu_mask);
+            STORE(entry, (same_page ? *entry : page | flags) | gpu_mask);
         else if (same_page)
             STORE(entry, *entry & ~(uintptr_t)gpu_mask);
     }
@@ -126,6 +156,7 @@ static void set_pages(const struct buffer *buffer, u32 gpu_mask, bool present) {
 static int place(struct buffer *buffer, struct kfd_ioctl_alloc_memory_of_gpu_args *args) {
     bool vram = buffer->flags & KFD_IOC_ALLOC_MEM_FLAGS_VRAM;
     if (vram && buffer->size > VRAM_SIZE - vram_used[buffer->gpu]) return ENOMEM;
+    if (bytes_used + buffer->size > LOAD(&limits.bytes)) return ENOMEM;
     if (buffer->flags & KFD_IOC_ALLOC_MEM_FLAGS_USERPTR) {
         buffer->host = (u8 *)args->mmap_offset;
     } else if (buffer->flags & KFD_IOC_ALLOC_MEM_FLAGS_DOORBELL) {
@@ -138,6 +169,9 @@ static int place(struct buffer *buffer, struct kfd_ioctl_alloc_memory_of_gpu_arg
         next_offset += buffer->size;
     }
     if (vram) vram_used[buffer->gpu] += buffer->size;
+    bytes_used += buffer->size;
+    if (buffer->flags & KFD_IOC_ALLOC_MEM_FLAGS_MMIO_REMAP)
+        flush_registers[buffer->gpu] = (u32 *)buffer->host;
     return 0;
 }
 
@@ -162,7 +196,9 @@ int memory_allocate(struct kfd_ioctl_alloc_memory_of_gpu_args *args) {
 int memory_free(u64 handle) {
     struct buffer *buffer = (struct buffer *)handle;
     pthread_mutex_lock(&lock);
-    set_pages(buffer, (1 << MAX_GPUS) - 1, false);
+    set_pages(buffer, PAGE - 1, false); /* every GPU and every flag */
+    bytes_used -= buffer->size;
+    if ((u8 *)flush_registers[buffer->gpu] == buffer->host) flush_registers[buffer->gpu] = NULL;
     if (buffer->flags & KFD_IOC_ALLOC_MEM_FLAGS_VRAM) vram_used[buffer->gpu] -= buffer->size;
     pthread_mutex_unlock(&lock);
     if (buffer->offset) {

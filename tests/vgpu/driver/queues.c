@@ -35,12 +35,21 @@ static int start_queue(struct kfd_ioctl_create_queue_args *args, u32 gpu, u32 id
     struct queue *queue = zeroed(sizeof *queue);
     *queue = (struct queue){.args = *args, .gpu = gpu, .doorbell = doorbell_pointer(gpu, id)};
     STORE(queue->doorbell, SILENT);
+    queue->inspector = inspector_create(queue);
     if (start_thread(queue)) {
+        inspector_destroy(queue->inspector);
         free(queue);
         return ENOMEM;
     }
     queues[id] = queue;
     return 0;
+}
+
+static bool within_limit(u32 type) {
+    u64 count = 0;
+    for (u32 id = 0; id < MAX_QUEUES; id++)
+        count += queues[id] && queues[id]->args.queue_type == type;
+    return type != KFD_IOC_QUEUE_TYPE_COMPUTE_AQL || count < LOAD(&limits.queues);
 }
 
 int queue_create(struct kfd_ioctl_create_queue_args *args) {
@@ -50,7 +59,8 @@ int queue_create(struct kfd_ioctl_create_queue_args *args) {
     pthread_mutex_lock(&lock);
     while (id < MAX_QUEUES && queues[id])
         id++;
-    int error = id < MAX_QUEUES ? start_queue(args, gpu, id) : ENOMEM;
+    bool room = id < MAX_QUEUES && within_limit(args->queue_type);
+    int error = room ? start_queue(args, gpu, id) : ENOMEM;
     pthread_mutex_unlock(&lock);
     return error;
 }
@@ -72,6 +82,7 @@ int queue_destroy(u32 id) {
         idle_nudge();
         pthread_join(queue->thread, NULL);
         queues[id] = NULL;
+        inspector_destroy(queue->inspector);
         free(queue);
     }
     pthread_mutex_unlock(&lock);

@@ -20,17 +20,31 @@ static char *put_hex(char *end, const void *bytes, size_t size) {
     return end;
 }
 
+/* The offsets of the 8-byte words that are addresses of the GPU's. */
+static char *put_mapped(char *end, u32 gpu, const u8 *kernarg, size_t size) {
+    const char *separator = "";
+    for (size_t at = 0; at + sizeof(u64) <= size; at += sizeof(u64)) {
+        if (!gpu_pointer(gpu, *(const u64 *)(kernarg + at))) continue;
+        end += sprintf(end, "%s%zu", separator, at);
+        separator = ", ";
+    }
+    return end;
+}
+
 static void append(const struct queue *queue, const struct dispatch *dispatch, const u8 *kernarg,
                    size_t size) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, open_file);
-    char *line = zeroed(ROOM_FOR_NAMES + 2 * (sizeof dispatch->packet + size)), *end = line;
+    char *line = zeroed(ROOM_FOR_NAMES + 4 * (sizeof dispatch->packet + size)), *end = line;
     end += sprintf(end, "{\"pid\": %d, \"gpu\": %u, \"queue\": %u, \"index\": %lu, \"packet\": \"",
                    getpid(), queue->gpu, queue->args.queue_id, dispatch->index);
     end = put_hex(end, &dispatch->packet, sizeof dispatch->packet);
     end = stpcpy(end, "\", \"kernarg\": \"");
     end = put_hex(end, kernarg, size);
-    end = stpcpy(end, "\"}\n");
+    end = stpcpy(end, "\", \"mapped\": [");
+    end = put_mapped(end, queue->gpu, kernarg, size);
+    bool on_device = page_has((u64)dispatch->packet.kernarg_address, PAGE_ON_DEVICE);
+    end += sprintf(end, "], \"kernarg_on_device\": %s}\n", on_device ? "true" : "false");
     /* One write, so that lines from several queues or processes do not mix. */
     if (write(file, line, end - line) != end - line) die("cannot write to %s", settings.record);
     free(line);

@@ -17,6 +17,7 @@ static u64 pair(const struct engine *e, u32 first) {
 
 static enum outcome move(struct engine *e, u64 to, u64 from, u64 size) {
     while (size) {
+        inspect_copy_source(from);
         void *source = gpu_access(e->gpu, from);
         u64 step = MIN(size, PAGE - from % PAGE);
         if (!source || !gpu_write(e->gpu, to, source, step)) return MEMORY_FAULT;

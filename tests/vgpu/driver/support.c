@@ -27,6 +27,7 @@ __attribute__((constructor)) static void read_settings(void) {
         .kfd_minor = number_setting("VGPU_KFD_MINOR", 14),
         .gfx942 = !arch || !strcmp(arch, "gfx942"),
         .retire_only = number_setting("VGPU_RETIRE_ONLY", 0),
+        .hdp_flush = number_setting("VGPU_HDP_FLUSH", 0),
         .trace = number_setting("VGPU_TRACE", 0),
     };
 }

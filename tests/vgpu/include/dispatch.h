@@ -19,7 +19,13 @@ struct dispatch {
     u64 packet_address, queue_address, index;
     u32 gpu;
     const bool *stop;
+    struct inspector *inspector;
+    bool reports_writes; /* to the inspector */
 };
+
+/* strict.c */
+void inspect_ring(struct inspector *in); /* looks for newly published packets */
+void inspect_write(struct inspector *in, u64 address);
 
 /* Registers and on-chip memory, kept from one dispatch to the next. One thread uses it. */
 struct executor;

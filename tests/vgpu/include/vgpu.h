@@ -51,7 +51,7 @@ enum outcome {
 struct settings {
     const char *sysfs, *record;
     u32 gpus, kfd_minor;
-    bool gfx942, retire_only, trace;
+    bool gfx942, retire_only, hdp_flush, trace;
 };
 extern struct settings settings;
 

@@ -171,7 +171,15 @@ static enum outcome update(struct wave *w, const struct request *request) {
     return OK;
 }
 
+static void report_writes(const struct wave *w, const struct request *request) {
+    EACH_LANE(lane, request->lanes) {
+        u64 address = request->addresses[lane];
+        if (is_global(address)) inspect_write(w->dispatch->inspector, address);
+    }
+}
+
 enum outcome perform(struct wave *w, const struct request *request) {
+    if (w->dispatch->reports_writes && request->access.kind != READ) report_writes(w, request);
     switch (request->access.kind) {
     case READ: return load(w, request);
     case WRITE: return store(w, request);

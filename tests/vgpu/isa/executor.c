@@ -213,6 +213,7 @@ static enum outcome schedule(struct run *run) {
     u32 rounds_since_start = 0;
     while (run->resident || !run->all_started) {
         if (LOAD(run->dispatch->stop)) return STOPPED;
+        inspect_ring(run->dispatch->inspector);
         struct round round = {0};
         for (u32 place = 0; place < run->places_used; place++) {
             struct group *group = &run->group[place];

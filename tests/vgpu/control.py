@@ -1,0 +1,28 @@
+"""Makes the virtual driver fail or run short, from inside a process that is on the rig."""
+
+import ctypes
+import errno
+from ctypes import c_char_p, c_int64, c_uint64
+
+_UNLIMITED = (1 << 64) - 1
+
+
+def fail_call(nth: int, error: int = errno.ENOMEM) -> None:
+    """Fail the `nth` ioctl or open of the device from now, on any thread. 0 calls that off."""
+    ctypes.CDLL(None).vgpu_fail_call(c_int64(nth), error)
+
+
+def failed_call() -> str | None:
+    """The name of the call that failed since `fail_call`, if one has."""
+    function = ctypes.CDLL(None).vgpu_failed_call
+    function.restype = c_char_p
+    name = function()
+    return name and name.decode()
+
+
+def limit(*, queues: int = _UNLIMITED, memory: int = _UNLIMITED) -> None:
+    """Cap the process's compute queues, and its bytes of host and device memory together.
+
+    ROCr's own count towards both. What exists already is kept.
+    """
+    ctypes.CDLL(None).vgpu_limit(c_uint64(queues), c_uint64(memory))
