@@ -18,7 +18,7 @@ from hsastream.errors import (
     OutOfMemory,
 )
 from hsastream.future import Future
-from hsastream.geometry import cover, exactly
+from hsastream.geometry import cover, exactly, teams
 from hsastream.hooks import Message
 from hsastream.inspection import CodeObjectInfo, inspect
 from hsastream.kernel import Bound, Kernel
@@ -58,5 +58,6 @@ __all__ = [
     "exactly",
     "inspect",
     "open_device",
+    "teams",
     "unordered",
 ]

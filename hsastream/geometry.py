@@ -3,9 +3,13 @@
 import functools
 import math
 import operator
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Integral
 
+from hsastream.abi import openmp
+from hsastream.abi.openmp import Teams
 from hsastream.abi.packet import Geometry, Triple
 from hsastream.backends.base import Entry, Limits
 from hsastream.errors import GeometryError
@@ -13,6 +17,14 @@ from hsastream.errors import GeometryError
 Size = int | Sequence[int]
 
 _DEFAULT_BLOCKS = {1: (256,), 2: (16, 16), 3: (8, 8, 4)}
+_TEAMS_VARIABLES = {
+    "OMP_NUM_TEAMS": "most_teams",
+    "OMP_TEAMS_THREAD_LIMIT": "most_threads",
+    "LIBOMPTARGET_AMDGPU_TEAMS_PER_CU": "teams_per_unit",
+    "LIBOMPTARGET_MIN_THREADS_FOR_LOW_TRIP_COUNT": "fewest_threads",
+}
+_REUSE_VARIABLE = "LIBOMPTARGET_REUSE_BLOCKS_FOR_HIGH_TRIP_COUNT"
+_YES, _NO = ("", "1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, which is faster; the makers intern them
@@ -29,7 +41,7 @@ class Items:
         return f"{'exactly' if self.exact else 'cover'}({counts}{offset})"
 
 
-Grid = Size | Items
+Grid = Size | Items | Teams
 
 _intern = functools.lru_cache(maxsize=1024)(Items)
 
@@ -66,6 +78,47 @@ def exactly(items: Size, *, offset: Size | None = None) -> Items:
     return _intern(counts, True, offsets)
 
 
+def _clause(value: object, name: str, least: int) -> int | None:
+    if value is None:
+        return None
+    if not isinstance(value, Integral) or int(value) < least:
+        raise GeometryError(f"{name} must be an integer of at least {least}, but is {value!r}")
+    return int(value)
+
+
+def _setting(variable: str, text: str) -> int:
+    try:
+        return int(text.strip() or 0)
+    except ValueError:
+        raise GeometryError(f"{variable} must be an integer, but is {text!r}") from None
+
+
+@functools.lru_cache(maxsize=1024)
+def _intern_teams(
+    trip_count: int | None, num_teams: int | None, thread_limit: int | None, reuse: str, *texts: str
+) -> Teams:
+    if (word := reuse.strip().lower()) not in _YES + _NO:
+        raise GeometryError(f"{_REUSE_VARIABLE} must be true or false, but is {reuse!r}")
+    numbers = zip(_TEAMS_VARIABLES.values(), map(_setting, _TEAMS_VARIABLES, texts), strict=True)
+    settings = {field: number for field, number in numbers if number > 0}
+    return Teams(trip_count, num_teams, thread_limit, reuse_teams=word in _YES, **settings)
+
+
+def teams(
+    trip_count: int | None = None, num_teams: int | None = None, thread_limit: int | None = None
+) -> Teams:
+    """The launch that OpenMP would choose for a loop, under the environment as it is now.
+
+    There may be fewer work-items than iterations, so the kernel must stride over its loop.
+    """
+    return _intern_teams(
+        _clause(trip_count, "trip_count", 0),
+        _clause(num_teams, "num_teams", 1),
+        _clause(thread_limit, "thread_limit", 1),
+        *(os.environ.get(variable, "") for variable in (_REUSE_VARIABLE, *_TEAMS_VARIABLES)),
+    )
+
+
 def _triple(sizes: Sequence[int], fill: int = 1) -> Triple:
     x, y, z = (*sizes, fill, fill, fill)[:3]
     return x, y, z
@@ -100,6 +153,8 @@ def _check_block(entry: Entry, limits: Limits, block: Triple) -> None:
 
 
 def _check_grid(entry: Entry, limits: Limits, geometry: Geometry) -> None:
+    if entry.environment and max(geometry.items[1:]) > 1:
+        raise GeometryError("an OpenMP kernel has one dimension: use grid=hs.teams(trip_count)")
     for axis, name in enumerate("xyz"):
         items, size, groups = geometry.items[axis], geometry.block[axis], geometry.groups[axis]
         if items > limits.items[axis]:
@@ -130,11 +185,32 @@ def _check_shared(entry: Entry, limits: Limits, shared: int) -> int:
     return int(shared)
 
 
+def _resolve_teams(
+    entry: Entry, limits: Limits, asked: Teams, block: Size | None, shared: int
+) -> Geometry:
+    fixed = entry.info.reqd_workgroup_size if block is None else _sizes(block, "block", 1)
+    if fixed and math.prod(fixed) != fixed[0]:
+        raise GeometryError(f"teams have one dimension, but the block is {fixed}")
+    if fixed and asked.thread_limit and fixed[0] > asked.thread_limit:
+        raise GeometryError(f"a block of {fixed[0]} exceeds thread_limit={asked.thread_limit}")
+    capacity = openmp.Capacity(
+        threads=min(limits.block[0], entry.info.max_flat_workgroup_size),
+        teams=min(limits.groups[0], limits.items[0] // limits.block[0]),
+        compute_units=limits.compute_units,
+        warp_size=entry.info.wavefront_size,
+    )
+    kernel = entry.environment or openmp.KernelEnvironment()
+    count, threads = openmp.shape(asked, kernel, capacity, fixed[0] if fixed else None)
+    return replace(resolve(entry, limits, count, threads, shared), mode=kernel.mode)
+
+
 def resolve(
     entry: Entry, limits: Limits, grid: Grid | None, block: Size | None, shared: int
 ) -> Geometry:
     if grid is None:
         raise GeometryError("a launch needs grid=: a count of groups, or hs.cover(items)")
+    if isinstance(grid, Teams):
+        return _resolve_teams(entry, limits, grid, block, shared)
     counts = grid.counts if isinstance(grid, Items) else _sizes(grid, "grid")
     sizes = _default_block(entry, grid) if block is None else _sizes(block, "block", 1)
     full = _triple(sizes)
@@ -147,10 +223,10 @@ def resolve(
         items, offset = list(_triple(counts)), grid.offset
     else:
         items = [-(-count // size) * size for count, size in pairs]
-    if any(offset) and not any(
-        arg.value_kind == "hidden_global_offset_x" for arg in entry.info.args
-    ):
-        raise GeometryError("the kernel takes no global offset: pass it as an argument")
+    if any(offset) and not entry.global_offsets:
+        raise GeometryError(
+            "the kernel takes no global offset, as only OpenCL has one: pass it as an argument"
+        )
     shared = _check_shared(entry, limits, shared)
     geometry = Geometry(
         _triple(items), full, max(len(counts), len(sizes)), shared, _triple(offset, 0)

@@ -16,6 +16,7 @@ from tests import vgpu
 
 ROOT = Path(__file__).parents[1]
 DEVICE_LIBS = Path("/usr/lib/x86_64-linux-gnu/amdgcn/bitcode")
+OPENMP_RUNTIME = Path("/usr/lib/llvm-19/lib/libomptarget-amdgpu-gfx90a.bc")
 CLANG_ARCH = "gfx90a"  # Debian's device libraries have no gfx942
 
 _HIP_PRELUDE = """
@@ -26,10 +27,16 @@ extern "C" __device__ int printf(const char *, ...);
 # Debian keeps __printf_alloc in opencl.bc, which HIP does not link by itself.
 _BUFFERED_LIBS = "opencl ockl oclc_isa_version_90a oclc_wavefrontsize64_on oclc_abi_version_{}00"
 
+# A generic-mode kernel comes to call these only after the linker has chosen what to keep.
+_OPENMP_KEPT = """
+    barrier_simple_generic kernel_parallel kernel_end_parallel get_warp_size
+    barrier_simple_spmd get_hardware_num_threads_in_block get_hardware_thread_id_in_block
+"""
+
 _HIPRTC = """
 import sys
 from pathlib import Path
-from hsastream.abi.code_object import Target
+from hsastream.abi.target import Target
 from hsastream.backends.hsa.compiler import HiprtcCompiler
 
 source, output, arch, *options = sys.argv[1:]
@@ -69,13 +76,13 @@ def _build(name: str, source: str, *commands: list[str], env: dict | None = None
         return Path(folder, "out").read_bytes()
 
 
-def _clang(*options: str, libraries: bool = True) -> list[str]:
-    if not (shutil.which("clang-19") and shutil.which("ld.lld-19")):
-        missing("clang-19 and lld-19")
+def _clang(*options: str, libraries: bool = True, release: int = 19) -> list[str]:
+    if not (shutil.which(f"clang-{release}") and shutil.which("ld.lld-19")):
+        missing(f"clang-{release} and lld-19")
     if libraries and not DEVICE_LIBS.is_dir():
         missing("Debian's rocm-device-libs")
     found = f"--rocm-device-lib-path={DEVICE_LIBS}" if libraries else "-nogpulib"
-    return ["clang-19", "-O2", found, *options]
+    return [f"clang-{release}", "-O2", found, *options]
 
 
 def _gcn(version: int) -> list[str]:
@@ -102,16 +109,53 @@ def hip(source: str, *, version: int = 5, buffered: bool = False) -> bytes:
     return _build("in.hip", _HIP_PRELUDE + source, _clang(*options, "in.hip", "-o", "out"))
 
 
-def opencl(source: str, *, version: int = 5, implicit_bytes: int | None = None) -> bytes:
-    """OpenCL 1.2. `implicit_bytes` shortens the block of hidden arguments, as old compilers did."""
+def opencl(
+    source: str, *, version: int = 5, implicit_bytes: int | None = None, standard: str = "1.2"
+) -> bytes:
+    """`implicit_bytes` shortens the block of hidden arguments, as old compilers did."""
     # Without the late link, printf is a stub that prints nothing.
-    options = [*_gcn(version), "-cl-std=CL1.2", "-Xclang", "-mlink-builtin-bitcode-postopt"]
+    options = [*_gcn(version), f"-cl-std=CL{standard}", "-Xclang", "-mlink-builtin-bitcode-postopt"]
     text = _build("in.cl", source, _clang(*options, "-S", "-emit-llvm", "in.cl", "-o", "out"))
     module = text.decode()
     if implicit_bytes:
         attribute = f'"amdgpu-implicitarg-num-bytes"="{implicit_bytes}" '
         module = re.sub(r'(?="uniform-work-group-size")', attribute, module)
-    return _build("in.ll", module, _clang(*_gcn(version), "in.ll", "-o", "out", libraries=False))
+    return llvm_ir(module, version=version)
+
+
+def opencl_v3(source: str) -> bytes:
+    """OpenCL 1.2 from the last Debian clang that writes version 3, which must name each feature."""
+    options = [*_gcn(3), f"-mcpu={CLANG_ARCH}:sramecc+:xnack-", "-cl-std=CL1.2", "-c", "in.cl"]
+    link = ["ld.lld-19", "--no-undefined", "-shared", "in.o", "-o", "out"]
+    return _build("in.cl", source, _clang(*options, release=15), link)
+
+
+def llvm_ir(source: str, *, version: int = 5) -> bytes:
+    options = [*_gcn(version), "-mllvm", f"--amdhsa-code-object-version={version}"]
+    return _build("in.ll", source, _clang(*options, "in.ll", "-o", "out", libraries=False))
+
+
+def openmp(source: str) -> bytes:
+    """The target regions of a C source, linked with LLVM's OpenMP device runtime."""
+    if not OPENMP_RUNTIME.is_file():
+        missing("Debian's libomp-19-dev")
+    options = ["-fopenmp", f"--offload-arch={CLANG_ARCH}", "--offload-device-only", "-emit-llvm"]
+    kept = [f"-Wl,-u,__kmpc_{name}" for name in _OPENMP_KEPT.split()]
+    link = [*_gcn(5), "-flto", *kept, "in.bc", str(OPENMP_RUNTIME), "-o", "out"]
+    commands = [*options, "-c", "in.c", "-o", "in.bc"], link
+    return _build("in.c", source, *(_clang(*command, libraries=False) for command in commands))
+
+
+def host_library(*units: str) -> bytes:
+    """A shared library with a bundle for each of these HIP sources."""
+    stub = """struct dim3 { unsigned x, y, z; };
+        extern "C" int hipLaunchKernel(const void *, dim3, dim3, void **, unsigned long, void *);"""
+    source = "".join(f"\n#if UNIT == {i}\n{unit}\n#endif\n" for i, unit in enumerate(units))
+    options = ["-nogpuinc", "-fPIC", "-fhip-new-launch-api", f"--offload-arch={CLANG_ARCH}", "-c"]
+    objects = [f"{i}.o" for i in range(len(units))]
+    commands = [_clang(*options, f"-DUNIT={i}", "in.hip", "-o", o) for i, o in enumerate(objects)]
+    link = ["ld.lld-19", "-shared", "--allow-multiple-definition", *objects, "-o", "out"]
+    return _build("in.hip", _HIP_PRELUDE + stub + source, *commands, link)
 
 
 def freestanding(source: str, *options: str) -> bytes:

@@ -1,5 +1,6 @@
 """What an AMDGPU launch supplies besides the user's arguments."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,11 +9,16 @@ from hsastream.abi.code_object import CodeObject
 from hsastream.abi.info import ArgInfo, KernelInfo
 from hsastream.abi.packet import Geometry
 
+HEAP = "hidden_heap_v1"
+
 # These depend on the hardware queue, so native/hsa/queue.c writes them as it publishes.
 _QUEUE_KINDS = ("hidden_queue_ptr", "hidden_private_base", "hidden_shared_base")
 _PATCH_BITS = 21
 
 _HIP_STACK, _OTHER_STACK = 1 << 10, 16 << 10
+
+# Clang makes a kernel of each block given to enqueue_kernel, and a handle to enqueue it by.
+_ENQUEUE_HANDLE = re.compile(r"(.+)\.runtime[._]handle")
 
 _GFX9_CALLS_AND_ATOMICS = (  # the bits that matter in an instruction's first word, and their value
     (0xFD000000, 0xDD000000),  # FLAT and GLOBAL opcodes from 64 on
@@ -40,10 +46,10 @@ def _values(geometry: Geometry) -> dict[str, int]:
     return values
 
 
-def kernarg_block(kernel: KernelInfo, geometry: Geometry) -> bytes:
-    """The kernarg segment: zeros, but for the hidden arguments that the geometry decides."""
+def kernarg_block(kernel: KernelInfo, geometry: Geometry, heap: int = 0) -> bytes:
+    """The kernarg segment: zeros, but for the geometry and the device heap."""
     block = bytearray(kernel.kernarg_segment_size)
-    values = _values(geometry)
+    values = _values(geometry) | {HEAP: heap}
     for arg in _hidden_args(kernel):
         if value := values.get(arg.value_kind):
             block[arg.offset : arg.offset + arg.size] = value.to_bytes(arg.size, "little")
@@ -56,9 +62,25 @@ def queue_patches(kernel: KernelInfo) -> int:
     return sum(places.get(kind, 0) << i * _PATCH_BITS for i, kind in enumerate(_QUEUE_KINDS))
 
 
-def _is_opencl(kernel: KernelInfo) -> bool:
-    """HIP claims the same language, but only OpenCL names the types of its parameters."""
-    return any(arg.type_name for arg in kernel.args)
+def _is_opencl(code: CodeObject, kernel: KernelInfo) -> bool:
+    """HIP claims to be OpenCL C 2.0, but does not name the types of its parameters."""
+    if code.marked_as_hip or kernel.language is None:
+        return False
+    if kernel.language.startswith("OpenCL") and kernel.language_version not in (None, (2, 0)):
+        return True
+    return any(arg.type_name for other in code.kernels.values() for arg in other.args)
+
+
+def takes_offsets(code: CodeObject, kernel: KernelInfo) -> bool:
+    """HIP lists the slots and ignores them. Code that names no language is taken at its word."""
+    listed = all(slot(kernel, f"hidden_global_offset_{axis}") is not None for axis in "xyz")
+    unnamed = kernel.language is None and not code.marked_as_hip
+    return listed and (unnamed or _is_opencl(code, kernel))
+
+
+def enqueued_kernels(code: CodeObject) -> list[str]:
+    """Those that other kernels launch. The two enqueue slots prove nothing: many list them."""
+    return sorted(found[1] for name in code.symbols if (found := _ENQUEUE_HANDLE.fullmatch(name)))
 
 
 def stack_size(code: CodeObject, kernel: KernelInfo) -> int:
@@ -73,9 +95,13 @@ def stack_size(code: CodeObject, kernel: KernelInfo) -> int:
 def allows_partial_groups(code: CodeObject, kernel: KernelInfo) -> bool:
     """A missing uniform flag means something only from a compiler that would have written it.
 
-    None does below version 5, and neither do clang 15's HIP and early Triton.
+    None does below version 5, where OpenCL's version decides, and neither do clang 15's HIP and
+    early Triton.
     """
-    would_say = code.version >= 5 and (code.marked_as_hip or _is_opencl(kernel))
+    opencl = _is_opencl(code, kernel)
+    if code.version < 5:
+        return opencl and (kernel.language_version or ()) >= (2, 0)
+    would_say = code.marked_as_hip or opencl
     return would_say and not kernel.uniform_work_group_size
 
 
@@ -96,15 +122,3 @@ def known_silent(code: CodeObject, kernel: KernelInfo) -> bool:
         return False
     words = np.frombuffer(data, "<u4", len(data) // 4)
     return not any((words & mask == value).any() for mask, value in _GFX9_CALLS_AND_ATOMICS)
-
-
-def uses_heap(code: CodeObject, kernel: KernelInfo) -> bool:
-    """Whether the kernel is known to use HIP's malloc.
-
-    A compiler that cannot tell what a kernel uses lists every slot, the multigrid one among them.
-    Then the evidence is whether the library's allocator was linked in.
-    """
-    if slot(kernel, "hidden_heap_v1") is None or known_silent(code, kernel):
-        return False
-    linked = any(name.startswith("__ockl_dm_") for name in code.symbols)
-    return linked or slot(kernel, "hidden_multigrid_sync_arg") is None

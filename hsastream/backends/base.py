@@ -15,6 +15,7 @@ from enum import Flag, auto
 from typing import Literal
 
 from hsastream.abi.info import KernelInfo
+from hsastream.abi.openmp import KernelEnvironment
 from hsastream.abi.packet import Geometry, Triple
 from hsastream.rpc.requests import Request
 
@@ -86,6 +87,8 @@ class Entry(ABC):
 
     info: KernelInfo
     partial_groups: bool = False  # whether the grid may end in a group that is not full
+    global_offsets: bool = False  # whether it adds OpenCL's global offset to its indices
+    environment: KernelEnvironment | None = None  # if it is an OpenMP target region
     talk: Talk = Talk.NEVER
     supplied: tuple[int, ...] = ()  # the values of leading 8-byte arguments that no user passes
     wide_slots: bool = False  # whether a narrower scalar is passed in the low bytes of eight

@@ -1,4 +1,5 @@
 import os
+import platform
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,11 @@ BUILD = "from tests.hsa.harness import build_kernels; build_kernels()"
 
 @pytest.fixture(scope="session")
 def rocm() -> Path:
+    """The virtual GPU's ROCm. These tests bring their own GPU, whatever the machine has."""
+    if platform.machine() != "x86_64":
+        pytest.skip("the virtual GPU runs only on x86-64")
     try:
+        vgpu.environment()
         return vgpu.rocm_prefix()
     except vgpu.RigError as error:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from hsastream.abi.code_object import Target
 from hsastream.abi.packet import Geometry
+from hsastream.abi.target import Target
 from hsastream.backends import hsa
 from hsastream.backends.base import Image
 from hsastream.backends.hsa.compiler import HiprtcCompiler

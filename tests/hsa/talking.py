@@ -33,7 +33,28 @@ def on_gpu(arch: str, queues: int = 2, **builders: Callable[[], bytes]) -> Calla
     return decorate
 
 
-async def run(device, kernel, *args, grid=1, block=1, fault=None, **options) -> list[str]:
+def with_binaries(
+    arch: str = "gfx90a", *, small_bar: bool = False, **builders: Callable[[], bytes]
+) -> Callable:
+    """One test in one process. The body gets every binary by its keyword, and opens the device."""
+
+    def decorate(body: Callable) -> Callable:
+        async def main() -> None:
+            await body(**{name: Path(sys.argv[1], name).read_bytes() for name in builders})
+
+        def test(rocm: Path, tmp_path: Path) -> None:
+            for name, build in builders.items():
+                (tmp_path / name).write_bytes(build())
+            program = f"import {body.__module__} as tests; tests.{body.__name__}.body()"
+            python(program, tmp_path, env=vgpu.environment(arch=arch, small_bar=small_bar))
+
+        test.body = lambda: trio.run(main)
+        return test
+
+    return decorate
+
+
+async def run(device, kernel, *args, grid=1, block=1, shared=0, fault=None, **options) -> list[str]:
     """What one launch printed, with "!" before stderr's. It must fail with a match of `fault`."""
     lines = []
 
@@ -42,7 +63,7 @@ async def run(device, kernel, *args, grid=1, block=1, fault=None, **options) -> 
             lines.append("!" * message.stderr + message.text)
 
         async with device.open_stream(on_print=hear, **options) as stream:
-            await stream.run(kernel, *args, grid=grid, block=block)
+            await stream.run(kernel, *args, grid=grid, block=block, shared=shared)
 
     if fault is None:
         await launch()

@@ -6,7 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from hsastream.backends.hsa.declarations import FUNCTIONS, Hsa, MemoryFault
+from hsastream.backends.hsa.declarations import (
+    FUNCTIONS,
+    LINK_INFO_WORDS,
+    LINK_TYPE_WORD,
+    Hsa,
+    MemoryFault,
+)
 
 NATIVE = Path(__file__).parents[2] / "hsastream" / "native"
 
@@ -77,6 +83,8 @@ def test_constants(rocm):
 
 def test_layouts(rocm):
     facts = [
+        f"sizeof(hsa_amd_memory_pool_link_info_t) == 4 * {LINK_INFO_WORDS}",
+        f"offsetof(hsa_amd_memory_pool_link_info_t, link_type) == 4 * {LINK_TYPE_WORD}",
         "sizeof(rocr_barrier) == sizeof(hsa_barrier_and_packet_t)",
         "sizeof(rocr_pointer_info) <= sizeof(hsa_amd_pointer_info_t)",
         "sizeof(hsa_amd_profiling_dispatch_time_t) == sizeof(uint64_t[2])",

@@ -4,10 +4,8 @@ import functools
 import re
 
 import numpy as np
-import pytest
 import trio
 
-import hsastream as hs
 from hsastream.backends.base import Talk
 from tests import toolchain
 from tests.hsa.talking import falls_asleep, on_gpu, run, side_by_side
@@ -154,17 +152,3 @@ async def test_tritons_device_print(device, module):
     lines = await run(device, module["show"], values, *scratch, block=64)
     found = (re.fullmatch(r"pid \(0, 0, 0\) idx \( ?(\d+)\) value: (\d+)\n", x) for x in lines)
     assert sorted((int(x[1]), int(x[2])) for x in found) == [(i, 100 + i) for i in range(64)]
-
-
-@on_gpu("gfx90a", corpus=lambda: toolchain.corpus("hip_assert_malloc.gfx90a.v5.co"))
-async def test_assert_and_malloc_from_hips_own_headers(device, module):
-    await run(device, module.kernel("check", signature="int"), 0, fault="x > 0")
-    allocate = module.kernel("allocate", signature="void*, unsigned long")
-    with pytest.raises(hs.LoadError, match="no device heap"):
-        await run(device, allocate, device.empty(1, np.int64), 8)
-
-
-@on_gpu("gfx942", v5=lambda: toolchain.hiprtc("__global__ void get(void **p) { *p = malloc(8); }"))
-async def test_malloc_is_refused_before_it_can_fault(device, module):
-    with pytest.raises(hs.LoadError, match="no device heap"):
-        await run(device, module["get"], device.empty(1, np.int64))

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from hsastream.abi.code_object import Target
+from hsastream.abi.target import Target
 from hsastream.backends.base import Limits, Memory
 from hsastream.backends.hsa.declarations import Hsa
 from hsastream.backends.hsa.runtime import HsaError, Runtime, reported_as
@@ -33,7 +33,14 @@ class Agent:
         return self.rocr.text(name).strip()
 
     def target(self) -> Target:
-        query = ("hsa_isa_get_info_alt", self.number(Hsa.AGENT_INFO_ISA, "uint64_t"))
+        return self._isa(self.number(Hsa.AGENT_INFO_ISA, "uint64_t"))
+
+    def targets(self) -> list[Target]:
+        """Its own first, then any generic ones that it runs."""
+        return [self._isa(isa) for isa in self.rocr.collect("hsa_agent_iterate_isas", self.handle)]
+
+    def _isa(self, isa: int) -> Target:
+        query = ("hsa_isa_get_info_alt", isa)
         length = self.rocr.get(*query, Hsa.ISA_INFO_NAME_LENGTH, ctype="uint32_t")
         name = self.rocr.get_array(*query, Hsa.ISA_INFO_NAME, ctype=f"char[{length + 1}]")
         return Target.parse(self.rocr.text(name))
@@ -66,13 +73,13 @@ def agents(rocr: Runtime, kind: Hsa) -> list[Agent]:
     return [agent for agent in found if agent.number(Hsa.AGENT_INFO_DEVICE) == kind]
 
 
-def _host_heaps(gpu: Agent) -> dict[int, int]:
-    """Those of every NUMA node, the GPU's own first."""
+def _cpus(gpu: Agent) -> list[Agent]:
+    """Every NUMA node, the GPU's own first."""
     cpus = agents(gpu.rocr, Hsa.DEVICE_TYPE_CPU)
     with suppress(HsaError):
         nearest = gpu.number(Hsa.AMD_AGENT_INFO_NEAREST_CPU, "uint64_t")
         cpus.sort(key=lambda cpu: cpu.handle != nearest)
-    return {pool: flags for cpu in cpus for pool, flags in cpu.heaps().items()}
+    return cpus
 
 
 def _choose(heaps: dict[int, int], memory: Memory, wanted: int, avoided: int = 0) -> int:
@@ -87,7 +94,9 @@ class Allocator:
 
     def __init__(self, gpu: Agent) -> None:
         self._gpu = gpu
-        host = _host_heaps(gpu)
+        cpus = _cpus(gpu)
+        self.cpu = cpus[0]
+        host = {pool: flags for cpu in cpus for pool, flags in cpu.heaps().items()}
         self.pools: dict[Memory, int] = {
             "device": _choose(gpu.heaps(), "device", _COARSE),
             # The kernarg pool is fine-grained too, but the GPU does not cache it.
@@ -105,13 +114,19 @@ class Allocator:
         with reported_as(OutOfMemory, refusal):
             address = rocr.get("hsa_amd_memory_pool_allocate", self.pools[memory], size, 0)
             if memory != "device":
-                self._share(address)
+                self._share(address, self._gpu)
         return address
 
-    def _share(self, address: int) -> None:
-        rocr = self._gpu.rocr
+    def allocate_mapped(self, size: int) -> int:
+        """Device memory that the host can write, which takes a large BAR."""
+        address = self.allocate(size, "device")
+        self._share(address, self._gpu, self.cpu)
+        return address
+
+    def _share(self, address: int, *users: Agent) -> None:
+        rocr, handles = self._gpu.rocr, [user.handle for user in users]
         try:
-            rocr.call("hsa_amd_agents_allow_access", 1, [self._gpu.handle], rocr.ffi.NULL, address)
+            rocr.call("hsa_amd_agents_allow_access", len(handles), handles, rocr.ffi.NULL, address)
         except HsaError:
             self.free(address)
             raise

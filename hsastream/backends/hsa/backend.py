@@ -6,8 +6,11 @@ from hsastream.backends.base import Backend, Consumer, DeviceInfo, Image, Memory
 from hsastream.backends.hsa.agent import Agent, Allocator, limits
 from hsastream.backends.hsa.compiler import HiprtcCompiler
 from hsastream.backends.hsa.consumer import HsaConsumer
+from hsastream.backends.hsa.heap import DeviceHeap
+from hsastream.backends.hsa.kernargs import KernargPlace
 from hsastream.backends.hsa.program import HsaProgram
 from hsastream.backends.hsa.runtime import HsaError
+from hsastream.backends.hsa.solo import Soloist
 from hsastream.backends.hsa.watcher import Watcher, gpu_loss
 from hsastream.errors import DeviceUnavailable, OutOfMemory
 
@@ -20,7 +23,9 @@ class HsaBackend(Backend):
         self._allocator = Allocator(gpu)
         self.limits = limits(gpu, self._allocator.pools["device"])
         self.compiler = HiprtcCompiler(gpu.target())
-        self._heap = self._allocator.heap()
+        self._heap = DeviceHeap(gpu, self._allocator)
+        self._soloist = Soloist(gpu, self._allocator, self._heap.blocks)
+        self._kernargs = KernargPlace(gpu, self._allocator)
         self._room = rings
         self._consumers: list[HsaConsumer] = []
         self._watcher = Watcher(gpu, rings)  # last, as only this needs releasing
@@ -40,15 +45,15 @@ class HsaBackend(Backend):
         self._allocator.free(address)
 
     def load(self, image: Image) -> Program:
-        return HsaProgram(self._gpu, self._allocator, image.code)
+        return HsaProgram(self._gpu, self._allocator, self._heap, self._soloist, image.code)
 
     def consume(self, ring: int) -> Consumer:
         self._refuse_if_lost()
         if len(self._consumers) == self._room:
             raise DeviceUnavailable(f"the device was opened for {self._room} queues, all in use")
         try:
-            parts = self._gpu, self._allocator, self._heap, self._watcher
-            self._consumers.append(HsaConsumer(*parts, ring))
+            parts = self._gpu, self._allocator, self._heap.blocks, self._watcher
+            self._consumers.append(HsaConsumer(*parts, ring, self._kernargs))
         except (HsaError, OutOfMemory) as error:
             raise DeviceUnavailable(f"cannot make a queue; ask for fewer: {error}") from error
         return self._consumers[-1]
@@ -57,6 +62,7 @@ class HsaBackend(Backend):
         if self._closed:
             return
         self._closed = True
+        self._soloist.closed.set()
         self._watcher.stop()
         for consumer in self._consumers:
             consumer.hang_up()
@@ -68,6 +74,6 @@ class HsaBackend(Backend):
             return
         with ExitStack() as release:
             release.callback(self._watcher.release)
-            release.callback(self._heap.clear)
+            release.callback(self._heap.release)
             for consumer in self._consumers:
                 release.callback(consumer.release)

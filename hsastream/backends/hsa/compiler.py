@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from importlib.resources import files
 
 from hsastream.abi import code_object
-from hsastream.abi.code_object import Target
+from hsastream.abi.target import Target
 from hsastream.backends.hsa.libraries import loaded_path, open_library
 from hsastream.backends.rtc import RtcCompiler
 from hsastream.errors import CompileError

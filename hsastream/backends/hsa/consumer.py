@@ -5,7 +5,8 @@ from contextlib import ExitStack, suppress
 from hsastream.backends.base import Consumer, Entry, Fault
 from hsastream.backends.hsa.agent import Agent, Allocator
 from hsastream.backends.hsa.declarations import Hsa
-from hsastream.backends.hsa.program import HsaEntry
+from hsastream.backends.hsa.entry import HsaEntry
+from hsastream.backends.hsa.kernargs import KernargPlace
 from hsastream.backends.hsa.runtime import HsaError, native_address
 from hsastream.backends.hsa.talk import Switchboard
 from hsastream.backends.hsa.watcher import Watcher, describe_fault
@@ -22,7 +23,13 @@ _SIZE_UNKNOWN = (1 << 32) - 1  # ROCr then grows a queue's scratch memory on dem
 
 class HsaConsumer(Consumer):
     def __init__(
-        self, gpu: Agent, allocator: Allocator, heap: Heap, watcher: Watcher, ring: int
+        self,
+        gpu: Agent,
+        allocator: Allocator,
+        heap: Heap,
+        watcher: Watcher,
+        ring: int,
+        kernargs: KernargPlace | None = None,
     ) -> None:
         self._gpu, self._rocr, self._watcher, self._ring = gpu, gpu.rocr, watcher, ring
         self._capacity: int = lib.hs_hsa_ring_capacity(ring)
@@ -35,6 +42,10 @@ class HsaConsumer(Consumer):
             seed = allocator.allocate(SEED_SIZE, "host")
             undo.callback(allocator.free, seed)
             parts = ffi.new("hs_hsa_parts *", [counter, fill_round, self._slots, seed, SEED_SIZE])
+            if kernargs and kernargs.on_device:
+                parts.mirror = allocator.allocate_mapped(lib.hs_hsa_ring_slab_size(ring))
+                parts.read_back = kernargs.read_back
+                undo.callback(allocator.free, parts.mirror)
             self._native = lib.hs_hsa_queue_create(watcher.native, ring, parts)
             if not self._native:
                 raise OutOfMemory("the host has no memory for another queue")

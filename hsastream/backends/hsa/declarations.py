@@ -14,12 +14,14 @@ int hsa_status_string(int status, const char **text);
 int hsa_system_get_info(int attribute, void *value);
 int hsa_iterate_agents(int (*visit)(uint64_t agent, void *data), void *data);
 int hsa_agent_get_info(uint64_t agent, int attribute, void *value);
+int hsa_agent_iterate_isas(uint64_t agent, int (*visit)(uint64_t isa, void *data), void *data);
 int hsa_isa_get_info_alt(uint64_t isa, int attribute, void *value);
 int hsa_amd_register_system_event_handler(void *handler, void *data);
 
 int hsa_amd_agent_iterate_memory_pools(uint64_t agent, int (*visit)(uint64_t pool, void *data),
                                        void *data);
 int hsa_amd_memory_pool_get_info(uint64_t pool, int attribute, void *value);
+int hsa_amd_agent_memory_pool_get_info(uint64_t agent, uint64_t pool, int attribute, void *value);
 int hsa_amd_memory_pool_allocate(uint64_t pool, size_t size, uint32_t flags, uint64_t *address);
 int hsa_amd_memory_pool_free(uint64_t address);
 int hsa_memory_copy(uint64_t target, uint64_t source, size_t size);
@@ -47,6 +49,8 @@ int hsa_executable_get_symbol_by_name(uint64_t executable, const char *name, con
 int hsa_executable_symbol_get_info(uint64_t symbol, int attribute, void *value);
 """
 
+LINK_INFO_WORDS, LINK_TYPE_WORD = 7, 5  # hsa_amd_memory_pool_link_info_t, in 32-bit words
+
 
 class Hsa(IntEnum):
     """ROCr's constants, less their `HSA_` prefix."""
@@ -71,6 +75,7 @@ class Hsa(IntEnum):
     AMD_AGENT_INFO_COMPUTE_UNIT_COUNT = 0xA002
     AMD_AGENT_INFO_PRODUCT_NAME = 0xA009
     AMD_AGENT_INFO_MAX_WAVES_PER_CU = 0xA00A
+    AMD_AGENT_INFO_TIMESTAMP_FREQUENCY = 0xA016  # refused by ROCr 5.2
     AMD_AGENT_INFO_NEAREST_CPU = 0xA113  # refused by ROCr 5.2
     DEVICE_TYPE_CPU = 0
     DEVICE_TYPE_GPU = 1
@@ -86,6 +91,11 @@ class Hsa(IntEnum):
     AMD_MEMORY_POOL_GLOBAL_FLAG_KERNARG_INIT = 1
     AMD_MEMORY_POOL_GLOBAL_FLAG_FINE_GRAINED = 2
     AMD_MEMORY_POOL_GLOBAL_FLAG_COARSE_GRAINED = 4
+    AMD_AGENT_MEMORY_POOL_INFO_ACCESS = 0
+    AMD_AGENT_MEMORY_POOL_INFO_NUM_LINK_HOPS = 1
+    AMD_AGENT_MEMORY_POOL_INFO_LINK_INFO = 2
+    AMD_MEMORY_POOL_ACCESS_NEVER_ALLOWED = 0
+    AMD_LINK_INFO_TYPE_XGMI = 4
 
     AMD_SIGNAL_AMD_GPU_ONLY = 1
     QUEUE_TYPE_SINGLE = 1

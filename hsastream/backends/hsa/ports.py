@@ -38,15 +38,14 @@ def find_client(code: CodeObject) -> Client | None:
 
 def _follow(gpu: Agent, code: CodeObject, pointer: int) -> int:
     """The struct that LLVM 19's symbol points to, which must be the program's own."""
-    value = ffi.new("uint64_t *")
-    gpu.rocr.call("hsa_memory_copy", int(ffi.cast("uintptr_t", value)), pointer, 8)
-    start = value[0] - pointer + code.symbols[_POINTER].address
+    value = int.from_bytes(gpu.rocr.read(pointer, 8), "little")
+    start = value - pointer + code.symbols[_POINTER].address
     sizes = {symbol.size for symbol in code.symbols.values() if symbol.address == start} - {0}
     if sizes and libc.CLIENT.size not in sizes:
         raise _unknown_layout(f"{_POINTER} points to one of {max(sizes)}")
     if not any(start in span and start + libc.CLIENT.size <= span.stop for span in code.writable):
         raise _unknown_layout(f"{_POINTER} points to no room for one")
-    return int(value[0])
+    return value
 
 
 class ProgramPorts:
@@ -75,9 +74,7 @@ class ProgramPorts:
             self._release = undo.pop_all()
 
     def _write_client(self) -> None:
-        client = ffi.from_buffer(self._ports.client())
-        source = int(ffi.cast("uintptr_t", client))
-        self._gpu.rocr.call("hsa_memory_copy", self._client, source, len(client))
+        self._gpu.rocr.write(self._client, self._ports.client())
 
     def begin(self, ring: int, position: int) -> None:
         with self._lock:

@@ -22,6 +22,19 @@ using ::intptr_t, ::uintptr_t, ::size_t, ::ptrdiff_t, ::memcpy, ::memset, ::prin
 using ::sin, ::cos, ::tan, ::asin, ::acos, ::atan, ::atan2, ::sinh, ::cosh, ::tanh;
 } // namespace std
 
+/* This release has malloc, but leaves these undefined. In one that has them they would clash. */
+#if HIP_VERSION_MAJOR == 6 && HIP_VERSION_MINOR == 3 && !defined(__CLANG_CUDA_WRAPPERS_NEW)
+#pragma clang diagnostic push
+#pragma clang diagnostic ignored "-Winline-new-delete"
+__device__ inline void *operator new(size_t size) { return malloc(size ? size : 1); }
+__device__ inline void *operator new[](size_t size) { return operator new(size); }
+__device__ inline void operator delete(void *block) noexcept { free(block); }
+__device__ inline void operator delete[](void *block) noexcept { free(block); }
+__device__ inline void operator delete(void *block, size_t) noexcept { free(block); }
+__device__ inline void operator delete[](void *block, size_t) noexcept { free(block); }
+#pragma clang diagnostic pop
+#endif
+
 #undef CHAR_BIT
 #undef INT_MAX
 #define CHAR_BIT __CHAR_BIT__

@@ -104,6 +104,16 @@ class Runtime:
         )
         return handles
 
+    def read(self, address: int, size: int) -> bytes:
+        """From memory that the host may be unable to reach. Blocking."""
+        data = self.ffi.new("char[]", size)
+        self.call("hsa_memory_copy", int(self.ffi.cast("uintptr_t", data)), address, size)
+        return bytes(self.ffi.buffer(data))
+
+    def write(self, address: int, data: bytes) -> None:
+        source = self.ffi.from_buffer(data)
+        self.call("hsa_memory_copy", address, int(self.ffi.cast("uintptr_t", source)), len(data))
+
     def create_signal(self, value: int, *, awaited: bool = True) -> int:
         """Only a signal that the host awaits takes one of the driver's 4096 events."""
         attributes = 0 if awaited else Hsa.AMD_SIGNAL_AMD_GPU_ONLY

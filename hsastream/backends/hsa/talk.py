@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from hsastream.backends.hsa.agent import Agent, Allocator
+from hsastream.backends.hsa.entry import HsaEntry
+from hsastream.backends.hsa.offload import Reduction
 from hsastream.backends.hsa.ports import ProgramPorts
-from hsastream.backends.hsa.program import HsaEntry
 from hsastream.backends.hsa.runtime import reported_as
 from hsastream.errors import OutOfMemory
 from hsastream.native._hsa import lib
@@ -27,9 +28,10 @@ _SILENT_BYTES = 4096
 
 @dataclass
 class _Launch:
-    """One that may leave something to read after it has ended."""
+    """One that may leave something to read or to reset after it has ended."""
 
     ports: ProgramPorts | None
+    reduction: Reduction | None
     buffer: PrintBuffer | None = None
     records: Iterator[Request] | None = None
 
@@ -51,12 +53,12 @@ class Switchboard:
         if entry.hostcall_slot is not None:
             self._hostcall = self._hostcall or self._make_hostcall()
             addresses[entry.hostcall_slot] = self._hostcall.address
-        launch = _Launch(entry.ports)
+        launch = _Launch(entry.ports, entry.reduction)
         if entry.printf_slot is not None:
             addresses[entry.printf_slot] = self._lend_buffer(entry, position, launch).address
         if launch.ports:
             launch.ports.begin(self._ring, position)
-        if launch.ports or launch.buffer:
+        if launch.ports or launch.buffer or launch.reduction:
             self._launches[position] = launch
         connected = bytearray(image)
         for slot, address in addresses.items():
@@ -119,6 +121,8 @@ class Switchboard:
             self._allocator.free(launch.buffer.address)
         if launch.ports:
             launch.ports.end(self._ring, position, trapped=trapped)
+        if launch.reduction and trapped:  # some teams may have counted themselves in
+            launch.reduction.reset()
 
     def recover(self, position: int) -> None:
         """The launch at `position` trapped, and its waves are gone."""

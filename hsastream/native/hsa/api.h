@@ -32,6 +32,8 @@ typedef struct {
     uint64_t round;           /* a signal for the copies of a fill, but for its last */
     const uint64_t *slots;    /* a signal for each slot of the ring, which the host never awaits */
     uint64_t seed, seed_size; /* host memory that the GPU can read */
+    uint64_t mirror;          /* device memory as large as the slab, for kernargs; or 0 */
+    bool read_back;           /* whether writes to it cross PCIe, and so need flushing */
 } hs_hsa_parts;
 
 typedef enum {
@@ -66,6 +68,7 @@ void hs_hsa_queue_restart(hs_hsa_queue *queue, uint64_t hardware, uint64_t compl
 /* Writes the start and end of a timed packet, in system ticks. Returns a status. */
 int hs_hsa_queue_ticks(hs_hsa_queue *queue, uint64_t position, uint64_t *ticks);
 uint64_t hs_hsa_ring_capacity(uint64_t ring);
+uint64_t hs_hsa_ring_slab_size(uint64_t ring);
 uint64_t hs_hsa_ring_completed(uint64_t ring);
 bool hs_hsa_ring_halted(uint64_t ring);
 

@@ -47,6 +47,43 @@ static void patch_queue_arguments(const hs_hsa_queue *queue, const hs_packet *pa
     patch(packet, 2, &hardware->group_segment_aperture_base_hi, sizeof(uint32_t));
 }
 
+/* Writes through a BAR are combined and posted. A read cannot pass them, so its answer shows that
+ * they have arrived. The last byte is written again in case the CPU sent its line early. */
+static inline void read_back(volatile char *last, char value) {
+#if defined(__x86_64__)
+    __builtin_ia32_sfence();
+    *last = value;
+    __builtin_ia32_mfence();
+#elif defined(__aarch64__)
+    __asm__ volatile("dsb st" ::: "memory");
+    *last = value;
+    __asm__ volatile("dsb sy" ::: "memory");
+#else
+#error "no fences are known for this processor"
+#endif
+    (void)*last;
+}
+
+/* The slab stays in host memory, where fill patterns are read. A dispatch's block is copied to the
+ * same offset of the mirror, and so is free again when the slab's is. */
+static inline void submit_work(hs_hsa_queue *queue, const hs_packet *packet, uint64_t position,
+                               uint64_t completion_signal) {
+    if (!queue->parts.mirror || HS_TYPE(packet->header) != HS_PACKET_DISPATCH) {
+        submit(queue, packet, completion_signal);
+        return;
+    }
+    const hs_ring *ring = queue->ring;
+    const char *source = packet->kernarg;
+    uint64_t offset = (uint64_t)(source - ring->slab);
+    uint64_t end = ring->slab_ends[hs_slot_index(queue, position)];
+    uint64_t size = (end - offset) & (ring->slab_size - 1);
+    char *target = memcpy((char *)queue->parts.mirror + offset, source, size);
+    if (size && queue->parts.read_back) read_back(target + size - 1, source[size - 1]);
+    hs_packet mirrored = *packet;
+    mirrored.kernarg = target;
+    submit(queue, &mirrored, completion_signal);
+}
+
 /* Steps the counter once all before it has ended, and `gate`, unless that is 0, has reached 0. */
 static void submit_step(hs_hsa_queue *queue, uint64_t gate) {
     /* When every position in flight is timed, this slot is that of the last packet to complete,
@@ -74,10 +111,10 @@ __attribute__((noinline)) static void submit_special(hs_hsa_queue *queue, const 
     if (packet->completion_signal) patch_queue_arguments(queue, packet);
     if (packet->flags & HS_TIMED) {
         /* Timestamps land in the completion signal, so it cannot be the shared one. */
-        submit(queue, packet, arm_slot_signal(queue, position));
+        submit_work(queue, packet, position, arm_slot_signal(queue, position));
         submit_step(queue, 0);
     } else {
-        submit(queue, packet, queue->parts.counter);
+        submit_work(queue, packet, position, queue->parts.counter);
     }
 }
 
@@ -89,7 +126,7 @@ static void publish(hs_ring *ring, uint64_t first, uint64_t last) {
             packet->flags | packet->completion_signal)
             submit_special(queue, packet, position);
         else
-            submit(queue, packet, queue->parts.counter);
+            submit_work(queue, packet, position, queue->parts.counter);
     }
     ring_doorbell(queue);
 }
@@ -159,5 +196,7 @@ int hs_hsa_queue_ticks(hs_hsa_queue *queue, uint64_t position, uint64_t *ticks) 
 bool hs_hsa_ring_halted(uint64_t ring) { return atomic_load(&((hs_ring *)ring)->halted); }
 
 uint64_t hs_hsa_ring_capacity(uint64_t ring) { return ((hs_ring *)ring)->capacity; }
+
+uint64_t hs_hsa_ring_slab_size(uint64_t ring) { return ((hs_ring *)ring)->slab_size; }
 
 uint64_t hs_hsa_ring_completed(uint64_t ring) { return hs_ring_completed((hs_ring *)ring); }

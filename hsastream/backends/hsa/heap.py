@@ -1,0 +1,64 @@
+"""The device heap behind HIP's malloc and new.
+
+The allocator is in each code object's device library, and its state is one control block a device.
+HIP prepares that with a kernel, which zeroes it and hands it a few slabs. Those are optional: the
+allocator asks the host for each further slab and large block. So a copy prepares it as well.
+"""
+
+import struct
+import threading
+
+from hsastream.backends.hsa.agent import Agent, Allocator
+from hsastream.rpc.heap import Heap
+
+_CONTROL_BYTES = 128 << 10
+_SLAB_BYTES = 2 << 20  # `free` finds a block's slab by rounding its address down to this
+
+
+def _fresh_control() -> bytes:
+    """The block opens with three rows of 16 counters, a cache line each. The third row says how
+    many slabs of a kind can be recorded. Older libraries set that on first use; newer ones do not.
+    """
+    recordable = struct.pack("<I124x", 256) * 16
+    return (bytes(2 * len(recordable)) + recordable).ljust(_CONTROL_BYTES, b"\0")
+
+
+class DeviceHeap:
+    def __init__(self, gpu: Agent, allocator: Allocator) -> None:
+        self._gpu, self._allocator = gpu, allocator
+        self._lock = threading.Lock()
+        self._control = 0
+        self._starts: dict[int, int] = {}  # of the allocations that hold realigned slabs
+        self.blocks = Heap(self._allocate, self._free)
+
+    def control(self) -> int:
+        """The control block, made on first use. Blocking; any thread."""
+        with self._lock:
+            if not self._control:
+                address = self._allocator.allocate(_CONTROL_BYTES, "device")
+                try:
+                    self._gpu.rocr.write(address, _fresh_control())
+                except BaseException:
+                    self._allocator.free(address)
+                    raise
+                self._control = address
+            return self._control
+
+    def _allocate(self, size: int) -> int:
+        address = self._allocator.allocate(size, "device")
+        if size == _SLAB_BYTES and address % _SLAB_BYTES:  # ROCr promises only whole pages
+            self._allocator.free(address)
+            start = self._allocator.allocate(2 * size, "device")
+            address = start + -start % _SLAB_BYTES
+            self._starts[address] = start
+        return address
+
+    def _free(self, address: int) -> None:
+        self._allocator.free(self._starts.pop(address, address))
+
+    def release(self) -> None:
+        """No kernel is running."""
+        self.blocks.clear()
+        if self._control:
+            self._allocator.free(self._control)
+            self._control = 0

@@ -1,0 +1,111 @@
+"""OpenMP target regions, with LLVM's own device runtime."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import trio
+
+import hsastream as hs
+from tests import toolchain
+from tests.hsa.talking import run, with_binaries
+
+# A region's parameters are its variables, in the order in which it first uses them.
+SOURCE = """
+int omp_get_num_devices(void), omp_get_num_threads(void), omp_get_num_teams(void);
+void *malloc(unsigned long);
+void scale(int n, float *v, float k) {
+#pragma omp target teams distribute parallel for
+    for (int i = 0; i < n; i++) v[i] *= k;
+}
+void sum(int n, int *v, long total) {
+#pragma omp target teams distribute parallel for reduction(+ : total)
+    for (int i = 0; i < n; i++) total += v[i];
+}
+void table(int n, int *v) {
+#pragma omp target teams distribute
+    for (int row = 0; row < n; row++) {
+        v[row * 8] = omp_get_num_teams();
+#pragma omp parallel for
+        for (int i = 1; i < 8; i++) v[row * 8 + i] = row * i;
+    }
+}
+void serial(long *v, unsigned long opaque) {
+#pragma omp target
+    {
+        v[0] = omp_get_num_devices();
+        if (opaque) ((void (*)(void))opaque)();  // which keeps it in generic mode
+        long *block = malloc(8);
+        v[1] = (long)block, *block = 40;
+#pragma omp parallel for
+        for (int i = 2; i < 100; i++) v[i] = *block + omp_get_num_threads();
+    }
+}
+"""
+
+
+def region(module, function: str, signature: str | None = None) -> hs.Kernel:
+    (name,) = (name for name in module if f"_{function}_l" in name)
+    return module.kernel(name, signature=signature)
+
+
+async def launch(device, kernel, *args, **clauses) -> tuple[str, int, int]:
+    """Returns the mode, the teams and the threads."""
+    bound = kernel.bind(*args, grid=hs.teams(**clauses))
+    await run(device, bound, grid=None, block=None)
+    shape = bound._plan.geometry
+    return shape.mode, shape.groups[0], shape.block[0]
+
+
+async def check_loop(device, module) -> None:
+    values = await device.upload(np.arange(5000, dtype=np.float32))
+    typed = region(module, "scale", "int, float*, float")
+    assert await launch(device, typed, 4999, values, 0.5, trip_count=4999) == ("spmd", 16, 256)
+    arguments = np.int32(70), values, np.float32(-4)
+    assert await launch(device, region(module, "scale"), *arguments, trip_count=70) == (
+        "spmd",
+        3,
+        32,
+    )
+    factors = np.repeat([-2, 0.5, 1], [70, 4929, 1])
+    assert np.array_equal(await values.download(), np.arange(5000) * factors)
+    with pytest.raises(hs.GeometryError, match="one dimension"):
+        typed.bind(1, values, 1, grid=(1, 2), block=64)
+
+
+async def check_reductions(device, module) -> None:
+    """From several streams at once, though they share one reduction buffer."""
+    kernel = region(module, "sum", "int, long*, const int*")
+    values = await device.upload(np.arange(1000, dtype=np.int32))
+
+    async def add_up(count: int) -> None:
+        total = await device.upload(np.int64([5]))
+        await launch(device, kernel, count, total, values, trip_count=count)
+        assert (await total.download()).tolist() == [5 + sum(range(count))]
+
+    async with trio.open_nursery() as nursery:
+        for count in (1000, 999, 333, 1):
+            nursery.start_soon(add_up, count)
+
+
+async def check_generic_modes(device, module) -> None:
+    cells = device.zeros((5, 8), np.int32)
+    shape = await launch(device, region(module, "table", "int, int*"), 5, cells, trip_count=5)
+    assert shape == ("generic-spmd", 5, 256)
+    assert (await cells.download()).tolist() == [
+        [5, *(r * i for i in range(1, 8))] for r in range(5)
+    ]
+    out = device.zeros(100, np.int64)
+    shape = await launch(device, region(module, "serial", "long*, long"), out, 0, thread_limit=64)
+    assert shape == ("generic", 1, 128)
+    devices, block, *rest = (await out.download()).tolist()
+    assert devices == 1 and block and rest == [40 + 64] * 98
+
+
+@with_binaries(binary=partial(toolchain.openmp, SOURCE))
+async def test_target_regions(binary):
+    async with hs.open_device("hsa") as device:
+        module = await device.load(binary)
+        await check_loop(device, module)
+        await check_reductions(device, module)
+        await check_generic_modes(device, module)

@@ -1,0 +1,130 @@
+"""What comes with a loaded binary: init and fini kernels, the heap, and several code objects."""
+
+import gc
+import io
+from contextlib import redirect_stdout
+from functools import partial
+
+import numpy as np
+import pytest
+import trio
+from structlog.testing import capture_logs
+
+import hsastream as hs
+from hsastream.backends.hsa import program
+from tests import toolchain
+from tests.hsa.talking import run, with_binaries
+
+LIFE = r"""
+__device__ volatile int state;
+__device__ __attribute__((constructor)) void up() { state += 41; printf("up\n"); }
+__device__ __attribute__((destructor)) void down() { printf("down %d\n", state); }
+extern "C" __global__ void step(int *out) { *out = ++state; }
+"""
+BROKEN = """
+[[gnu::visibility("protected")]] volatile int state;
+[[gnu::{}]] static void broken() {{ {} }}
+"""
+TRAP, SPIN = "if (!state) __builtin_trap();", "while (!state) __builtin_amdgcn_s_sleep(9);"
+HEAP = """
+extern "C" __global__ void take(int **blocks, int words) {
+    int *block = blocks[threadIdx.x] = threadIdx.x % 2 ? new int[words] : (int *)malloc(4l * words);
+    if (block) block[0] = block[words - 1] = threadIdx.x;
+}
+extern "C" __global__ void give(int **blocks, int words, int *sums) {
+    int *block = blocks[threadIdx.x];
+    sums[threadIdx.x] = block[0] + block[words - 1];
+    if (threadIdx.x % 2) delete[] block; else free(block);
+}
+"""
+UNIT = """
+template <class T> __global__ void put(T *out) {{ *out = 5; }}
+template __global__ void put<int>(int *);
+static __global__ __attribute__((used)) void own(int *out) {{ *out = {number}; }}
+__device__ int {name}_total = {number}, twice = {number};
+extern "C" __global__ void {name}(int *out) {{ *out = {name}_total + twice; }}
+"""
+
+
+def broken(kind: str, body: str):
+    return partial(toolchain.freestanding, BROKEN.format(kind, body))
+
+
+async def result(device, kernel) -> int:
+    out = device.zeros(1, np.int32)
+    await run(device, kernel, out)
+    return int((await out.download())[0])
+
+
+@with_binaries(life=partial(toolchain.hip, LIFE))
+async def test_init_runs_first_and_fini_last(life):
+    with redirect_stdout(io.StringIO()) as printed:
+        async with hs.open_device("hsa") as device:
+            kept = await device.load(life)
+            assert printed.getvalue() == "up\n" and list(kept) == ["step"]
+            assert await result(device, kept["step"]) == 42
+            await device.load(life)
+            gc.collect()
+            with trio.fail_after(15):
+                while "down" not in printed.getvalue():
+                    await trio.sleep(0.005)
+    assert printed.getvalue() == "up\nup\ndown 41\ndown 42\n"
+
+
+@with_binaries(
+    init_traps=broken("constructor", TRAP),
+    init_spins=broken("constructor", SPIN),
+    fini_traps=broken("destructor", TRAP),
+    fini_spins=broken("destructor", SPIN),
+)
+async def test_init_and_fini_that_fail(init_traps, init_spins, fini_traps, fini_spins):
+    program.FINI_SECONDS = 0.3
+    with capture_logs() as events:
+        async with hs.open_device("hsa") as device:
+            with pytest.raises(
+                hs.LoadError, match=r"init kernel amdgcn.device.init failed: a trap"
+            ):
+                await device.load(init_traps)
+            await device.load(fini_spins)
+        program.FINI_SECONDS = 15
+        async with hs.open_device("hsa") as device:
+            await device.load(fini_traps)
+        async with hs.open_device("hsa", grace=0) as device:
+            with trio.move_on_after(0.2) as waiting:
+                await device.load(init_spins)
+    reasons = [event["reason"] for event in events if event["event"] == "fini_failed"]
+    assert len(reasons) == 2 and "still running" in reasons[0] and "a trap" in reasons[1]
+    assert waiting.cancelled_caught
+
+
+@with_binaries("gfx942", binary=partial(toolchain.hiprtc, HEAP))
+async def test_the_heap_is_shared_by_a_devices_modules(binary):
+    async with hs.open_device("hsa") as device:
+        take = (await device.load(binary)).kernel("take", signature="void*, int")
+        give = (await device.load(binary)).kernel("give", signature="void*, int, int*")
+        blocks, sums = device.zeros(6, np.uint64), device.zeros(6, np.int32)
+        for words in (3, 700, 5000):  # from two kinds of slab, then from the host
+            await run(device, take, blocks, words, block=6)
+            addresses = np.sort(await blocks.download())
+            assert addresses[0] and np.diff(addresses).min() >= 4 * words
+            await run(device, give, blocks, words, sums, block=6)
+            assert (await sums.download()).tolist() == [0, 2, 4, 6, 8, 10]
+        await run(device, take, blocks, 2**31 - 1)  # more than the device has
+        assert (await blocks.download())[0] == 0
+
+
+@with_binaries(
+    library=partial(
+        toolchain.host_library, UNIT.format(name="one", number=1), UNIT.format(name="two", number=2)
+    )
+)
+async def test_translation_units_make_one_module(library):
+    async with hs.open_device("hsa") as device:
+        module = await device.load(library)
+        assert sorted(module) == ["one", "own", "own", "put<int>", "two"]
+        assert [await result(device, module[n]) for n in ("one", "two", "put<int>")] == [2, 4, 5]
+        assert (await module.variable("two_total", np.int32).download()).tolist() == [2]
+        with pytest.raises(hs.LoadError, match="overloaded"):
+            module["own"]
+        with pytest.raises(hs.LoadError, match="each have their own 'twice'"):
+            module.variable("twice", np.int32)
