@@ -19,6 +19,8 @@ from hsastream.errors import (
 )
 from hsastream.future import Future
 from hsastream.geometry import cover, exactly, teams
+from hsastream.graph import Graph
+from hsastream.guest import enter_from_asyncio, from_asyncio
 from hsastream.hooks import Message
 from hsastream.inspection import CodeObjectInfo, inspect
 from hsastream.kernel import Bound, Kernel
@@ -43,6 +45,7 @@ __all__ = [
     "Error",
     "Future",
     "GeometryError",
+    "Graph",
     "Kernel",
     "KernelFault",
     "KernelInfo",
@@ -55,7 +58,9 @@ __all__ = [
     "StreamStatistics",
     "cover",
     "devices",
+    "enter_from_asyncio",
     "exactly",
+    "from_asyncio",
     "inspect",
     "open_device",
     "teams",

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from hsastream.errors import ArgumentError
+from hsastream.loop import checkpoint
 from hsastream.scheduler.memory import Allocation, Span
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def check_shape(shape: Shape, least: int = 0) -> tuple[int, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _tag(dtype: np.dtype[Any], alignment: int) -> object:
+def _tag(dtype: np.dtype[Any], alignment: int, read_only: bool) -> object:
     """Stands for all that a pointer parameter checks, and hashes faster than a dtype."""
     return object()
 
@@ -76,7 +77,7 @@ class Buffer(Span):
         address = allocation.address + offset
         super().__init__(allocation, address, math.prod(shape) * dtype.itemsize, ordered)
         self.device, self.shape, self.dtype = device, shape, dtype
-        self._tag = _tag(dtype, address % 16)
+        self._tag = _tag(dtype, address % 16, allocation.read_only)
 
     @property
     def size(self) -> int:
@@ -148,6 +149,33 @@ class Buffer(Span):
         """A new array, with the result of every write queued so far."""
         return await self.device._download(self)
 
+    async def wait_idle(self) -> None:
+        """Waits for the work queued so far that touches these bytes, and raises its failure."""
+        await checkpoint()
+        self.device._scheduler.check_open()
+        self.device._scheduler.check_not_in_hook()
+        for work in self._pending():
+            await work._wait_finished()
+            if work._failure is not None and not work._failure.raised:
+                work._failure.throw()
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.device._exchange.place(self)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Shares the memory, ordered after the work queued so far. Where the consumer's stream
+        cannot be made to wait for that, this blocks: `await buffer.wait_idle()` first avoids it."""
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a buffer is shared in place; for a copy, `await buffer.download()`")
+        return self.device._exchange.export(self, stream, max_version)
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         """A live view of a "host" buffer. It is not ordered with queued work."""
         if self.memory != "host":
@@ -155,9 +183,7 @@ class Buffer(Span):
                 'only a buffer made with memory="host" has a NumPy view: '
                 "use `await buffer.download()`"
             )
-        if not self._allocation.exported:
-            self.device._scheduler.check_open()
-        self._allocation.exported = True
+        self.device._exchange.lend(self._allocation)
         return np.asarray(host_view(self, self.dtype, self.shape), dtype, copy=copy)
 
     def __repr__(self) -> str:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,22 +17,27 @@ import trio
 from numpy.typing import ArrayLike, DTypeLike
 from trio.lowlevel import enable_ki_protection
 
-from hsastream import launch_log
+from hsastream import launch_log, timeline
 from hsastream.backends.base import Image
 from hsastream.backends.cache import compile_cached
 from hsastream.buffer import Buffer, Shape, check_dtype, check_shape, host_view
 from hsastream.declaration import Declaration, from_triton, is_triton
 from hsastream.errors import ArgumentError, CompileError, LoadError
+from hsastream.exchange import Exchange
+from hsastream.graph import Graph
 from hsastream.hooks import Handler, PrintHook
+from hsastream.kernel import Bound
 from hsastream.log import logger
+from hsastream.loop import checkpoint, require_trio
 from hsastream.module import Module
 from hsastream.native._core import lib
 from hsastream.scheduler.lane import Lane
 from hsastream.scheduler.resources import Resources
 from hsastream.scheduler.scheduler import Scheduler
 from hsastream.signal import Signal
+from hsastream.staging import Array, Mover
 from hsastream.stream import Stream
-from hsastream.transfer import Array, Transfers
+from hsastream.transfer import Transfers
 
 BufferMemory = Literal["device", "host"]
 
@@ -62,17 +68,20 @@ class Device:
         self.limits = scheduler.backend.limits
         self._scheduler = scheduler
         self._resources = Resources(scheduler)
-        self._logs_launches = launch_log.wanted()
+        scheduler.logs_launches = launch_log.wanted()
         self._stream_numbers = itertools.count(1)
-        self._zeroing = self._new_transfers()
+        self._exchange = Exchange(self)
+        self._zeroing = Transfers(self._new_mover())
 
-    def _new_transfers(self) -> Transfers:
+    def _new_mover(self) -> Mover:
         """A lane to itself, so that one download that must wait holds up no other."""
-        lane = Lane(self._scheduler, pinned=self._scheduler.queues.transfers)
-        return Transfers(lane, self._resources)
+        return Mover(
+            Lane(self._scheduler, pinned=self._scheduler.queues.transfers), self._resources
+        )
 
     async def compile(self, source: str | os.PathLike[str], options: Sequence[str] = ()) -> Module:
         """Compiles HIP or CUDA C++, given as text or as a `Path`. Results are cached on disk."""
+        require_trio()
         self._scheduler.check_open()
         if isinstance(options, str) or not all(isinstance(option, str) for option in options):
             raise ArgumentError(f'options must be a list such as ["-DN=4"], not {options!r}')
@@ -93,7 +102,7 @@ class Device:
     async def load(self, binary: str | os.PathLike[str] | bytes | Any, /) -> Module:
         """Loads compiled code, given as a path, as bytes, or as what `triton.compile` returns."""
         self._scheduler.check_open()
-        await trio.lowlevel.checkpoint()
+        await checkpoint()
         if is_triton(binary):
             image, declared = from_triton(binary)
             return await self._load(image, "", declared)
@@ -134,19 +143,34 @@ class Device:
     @enable_ki_protection
     async def upload(self, array: ArrayLike, memory: BufferMemory = "device") -> Buffer:
         """A new buffer with a copy of the array."""
-        await trio.lowlevel.checkpoint()
+        await checkpoint()
         array = np.asarray(array)
         dtype = check_dtype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
         allocation = await self._resources.allocate(array.nbytes, _check(memory))
         buffer = Buffer(self, allocation, array.shape, dtype)
-        await self._new_transfers().write_now(buffer, array)
+        await Transfers(self._new_mover()).write_in_turn(buffer, array)
         return buffer
 
     async def _download(self, buffer: Buffer) -> Array:
         array = np.empty(buffer.shape, buffer.dtype)
+        require_trio()
         await trio.lowlevel.checkpoint_if_cancelled()
-        await self._new_transfers().copy(array, buffer)
+        await Transfers(self._new_mover()).copy(array, buffer)
         return array
+
+    async def from_dlpack(self, tensor: Any) -> Buffer:
+        """A buffer on the tensor's own memory, once the producer's pending work has finished."""
+        return await self._exchange.adopt(tensor)
+
+    @enable_ki_protection
+    def graph(self, launches: Iterable[Bound]) -> Graph:
+        """Bound launches with the meaning of that order, for `launch` to take in one call."""
+        self._scheduler.check_open()
+        return Graph(self, launches)
+
+    def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
+        """Writes a timeline for Perfetto of the work that is queued and finishes in the `with`."""
+        return timeline.record(self._scheduler, path, f"{self.backend}:{self.index} {self.name}")
 
     def open_stream(
         self,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from trio.lowlevel import checkpoint, current_statistics, enable_ki_protection
 
+from hsastream.loop import require_trio
 from hsastream.native._core import lib
 from hsastream.scheduler.faults import describe
 from hsastream.scheduler.scheduler import LAUNCHES_PER_YIELD
@@ -23,8 +24,10 @@ _SPIN_NANOSECONDS = 40_000
 class Future(Work):
     """Something to wait on. Any number of tasks may; dropping it leaves the work running."""
 
-    kernel: Kernel | None  # None for a copy or a fill
+    kernel: Kernel | None  # None for a copy or a fill; of a graph, the last
+    _label = ""  # what it is, if it is no launch
     _times: tuple[float, float] | None = None
+    _began: Future | None = None  # the first part of its graph
 
     @property
     def stream(self) -> Stream:
@@ -50,7 +53,11 @@ class Future(Work):
         scheduler.budget = LAUNCHES_PER_YIELD
         # All that can be done while the kernel runs comes first, and the reaping is left to later.
         scheduler.yields = yields = scheduler.yields + 1
-        await checkpoint()
+        try:
+            await checkpoint()
+        except RuntimeError:
+            require_trio()
+            raise
         queue = self._queue
         if queue is not None and not self._held and self._position > queue.reap():
             alone = scheduler.yields == yields and not current_statistics().tasks_runnable
@@ -74,7 +81,8 @@ class Future(Work):
             self._failure.throw()
         if self._times is None:
             raise RuntimeError("the work was not timed: open its stream with timing=True")
-        return self._times[1] - self._times[0]
+        start = self._began._times if self._began is not None else None
+        return self._times[1] - (start or self._times)[0]
 
     def _record_times(self) -> None:
         """Reads the device's timestamps as the packet retires, before its slot is reused."""

@@ -27,13 +27,14 @@ from hsastream.parameters import (
     Pointer,
     Supplied,
     describe,
-    make_parameters,
+    make_parameters, may_hide_addresses,
     packer,
 )
 from hsastream.scheduler import queue as queue_module
 from hsastream.scheduler.queue import Queue
 
 if TYPE_CHECKING:
+    from hsastream.device import Device
     from hsastream.module import Module
 
 _MOST_PLANS = 512
@@ -145,7 +146,7 @@ class Kernel:
             try:
                 values.append(parameter.convert(value))
                 if isinstance(value, Buffer) and isinstance(parameter, Pointer):
-                    self._check_device(value)
+                    _check_device(self.module.device, value)
                     (writes if parameter.writes else reads).append(value)
             except Mismatch as mismatch:
                 label = self._label(self._parameters.index(parameter))
@@ -170,13 +171,6 @@ class Kernel:
                 size = slot.group_bytes * math.prod(shape.groups)
                 writes.append(self.module.device.empty(size, "uint8"))
                 values[index] = writes[-1].address
-
-    def _check_device(self, buffer: Buffer) -> None:
-        if buffer.device is not self.module.device:
-            raise Mismatch(
-                f"the buffer is on another device ({buffer.device!r}, not "
-                f"{self.module.device!r}): copy it over first"
-            )
 
     def _count_error(self, given: int) -> ArgumentError:
         wanted = len(self._parameters)
@@ -229,7 +223,7 @@ class Bound:
         kernel._add_scratch(values, self._plan.geometry, self._writes)
         self._packed = kernel._packer.pack(*values)
         if uses != ():
-            self._writes += used_buffers(kernel, uses)
+            self._writes += used_buffers(kernel.module.device, uses)
         self._buffers = (*self._reads, *self._writes)
 
     @cached_property
@@ -237,6 +231,11 @@ class Bound:
         if self._plan.talk:
             return fastpath.decline
         return fastpath.for_bound(len(self._reads), len(self._writes))
+
+    def _opaque(self) -> bool:
+        """Whether its arguments could hold addresses that `uses=` does not list."""
+        values = self.kernel._packer.unpack(self._packed)
+        return any(map(may_hide_addresses, self.kernel._slots, values))
 
     def _write(self, queue: Queue, timed: bool, plan: Plan | None = None) -> int:
         launch = lib.hs_launch_timed if timed else lib.hs_launch
@@ -247,13 +246,20 @@ class Bound:
         return f"<Bound {self.kernel.name}>"
 
 
-def used_buffers(kernel: Kernel, uses: Iterable[Buffer]) -> list[Buffer]:
+def _check_device(device: Device, buffer: Buffer) -> None:
+    if buffer.device is not device:
+        raise Mismatch(
+            f"the buffer is on another device ({buffer.device!r}, not {device!r}): copy it over"
+        )
+
+
+def used_buffers(device: Device, uses: Iterable[Buffer]) -> list[Buffer]:
     buffers: list[Any] = list(uses) if isinstance(uses, Iterable) else [uses]
     try:
         for buffer in buffers:
             if not isinstance(buffer, Buffer):
                 raise Mismatch(f"expected buffers, but got {describe(buffer)}")
-            kernel._check_device(buffer)
+            _check_device(device, buffer)
     except Mismatch as mismatch:
-        raise ArgumentError(f"{kernel.name}, uses=: {mismatch}") from None
+        raise ArgumentError(f"uses=: {mismatch}") from None
     return buffers

@@ -16,6 +16,7 @@ from hsastream.backends.base import Backend
 from hsastream.device import Device
 from hsastream.errors import ArgumentError, DeviceLost, Discarded
 from hsastream.log import logger
+from hsastream.loop import require_trio
 from hsastream.scheduler import faults
 from hsastream.scheduler.pool import QueuePool
 from hsastream.scheduler.scheduler import Scheduler
@@ -58,6 +59,7 @@ async def open_device(
     Streams share up to `queues` queues. On closing, work that its stream left behind gets `grace`
     seconds to finish; after that it is logged, and its memory is leaked rather than freed.
     """
+    require_trio()
     if not isinstance(queues, int) or not 1 <= queues <= MOST_QUEUES:
         raise ArgumentError(f"queues must be from 1 to {MOST_QUEUES}, not {queues!r}")
     if not isinstance(grace, int | float) or not grace >= 0:

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from hsastream.abi.ctype import parse_signature
 from hsastream.abi.demangle import demangle, split_function
 from hsastream.abi.probe import read_probe
-from hsastream.backends.base import Entry
+from hsastream.backends.base import Entry, Program
 from hsastream.buffer import Buffer, check_dtype
 from hsastream.declaration import Declaration, declare, recorded_types
 from hsastream.errors import ArgumentError, LoadError
@@ -37,7 +37,7 @@ class Module:
     def __init__(
         self,
         device: Device,
-        code: Code,
+        code: Code[Program],
         probes: Mapping[str, str],
         source: str,
         declared: Mapping[str, Declaration],

@@ -83,6 +83,8 @@ class Pointer(Parameter):
 
     def _check(self, buffer: Buffer) -> None:
         ctype, dtype = self.ctype, buffer.dtype
+        if self.writes and buffer._allocation.read_only:
+            raise Mismatch("the buffer is read-only, but the pointer is not known to be const")
         if ctype is None or ctype.void:
             return
         if buffer._address % min(ctype.divisor, 16):
@@ -302,6 +304,15 @@ def make_parameters(entry: Entry, declaration: Declaration) -> list[Parameter]:
         *(_parameter(arg, ctype, entry.wide_slots) for arg, ctype in pairs),
         *(Supplied(arg, group_bytes=size) for arg, size in scratch),
     ]
+
+
+def may_hide_addresses(parameter: Parameter, value: object) -> bool:
+    ctype = parameter.ctype
+    if isinstance(parameter, Number):
+        return isinstance(value, int) and value >= 1 << 32
+    if isinstance(parameter, Pointer):
+        return ctype is None or ctype.dtype in (None, "int64", "uint64")
+    return isinstance(parameter, Blob) and parameter.size >= 8 and not (ctype and ctype.dtype)
 
 
 def packer(parameters: Sequence[Parameter]) -> struct.Struct:

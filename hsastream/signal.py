@@ -6,10 +6,10 @@ import operator
 from collections.abc import Callable
 from weakref import WeakValueDictionary
 
-import trio
 from trio.lowlevel import enable_ki_protection
 
 from hsastream.errors import ArgumentError
+from hsastream.loop import checkpoint
 from hsastream.scheduler.scheduler import Scheduler
 from hsastream.scheduler.work import Failure, Latch, Work
 
@@ -79,7 +79,7 @@ class Signal:
         if self._counting:
             self._scheduler.check_not_in_hook()
         watch = self._watch(*(given[0] if given else (operator.eq, 0)))
-        await trio.lowlevel.checkpoint()
+        await checkpoint()
         while not watch._resolved():
             self._scheduler.check_open()
             await watch._changed()

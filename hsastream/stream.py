@@ -2,38 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 import trio
-from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
+from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
 
-from hsastream import launch_log
-from hsastream.backends.base import Talk
 from hsastream.buffer import Buffer
-from hsastream.errors import ArgumentError
 from hsastream.future import Future
 from hsastream.geometry import Grid, Size
 from hsastream.hooks import Handler, Hooks, PrintHook
-from hsastream.kernel import Bound, Kernel, used_buffers
 from hsastream.log import logger
-from hsastream.parameters import describe
+from hsastream.loop import checkpoint, require_trio
 from hsastream.scheduler.lane import Lane
-from hsastream.scheduler.queue import Queue
 from hsastream.scheduler.scheduler import LAUNCHES_PER_YIELD
-from hsastream.scheduler.talk import Conversation
-from hsastream.scheduler.work import Work
 from hsastream.signal import Signal
-from hsastream.transfer import Array, Transfers
+from hsastream.staging import Array, Mover
+from hsastream.submission import After, Launchable, Submission
+from hsastream.transfer import Transfers
 
 if TYPE_CHECKING:
     from hsastream.device import Device
-
-Launchable = Kernel | Bound
-After = Iterable[Future | Signal] | Future | Signal
 
 
 @dataclass(frozen=True)
@@ -58,12 +50,12 @@ class Stream:
         self._scheduler = device._scheduler
         self._lane = Lane(self._scheduler, self)
         self._hooks = Hooks(self, on_print, handlers)
-        self._timing = timing
+        self._lane.timing = timing
         logger().debug("stream_opened", stream=name)
 
     @cached_property
     def _transfers(self) -> Transfers:
-        return Transfers(self._lane, self.device._resources, self._timing)
+        return Transfers(Mover(self._lane, self.device._resources))
 
     @enable_ki_protection
     async def launch(
@@ -85,12 +77,13 @@ class Stream:
         """
         scheduler, lane = self._scheduler, self._lane
         scheduler.budget = budget = scheduler.budget - 1
-        if budget > 0:
-            await checkpoint_if_cancelled()
-        else:
-            await self._breathe()
+        try:
+            await (checkpoint_if_cancelled() if budget > 0 else self._breathe())
+        except RuntimeError:
+            require_trio()
+            raise
         if not (after or uses) and signal is None:
-            queue = lane.direct or self._claim()
+            queue = lane.direct or lane.claim()
             if queue is not None:
                 try:
                     future = kernel._fast(lane, queue, kernel, args, grid, block, shared)
@@ -98,9 +91,11 @@ class Stream:
                     future = None
                 if future is not None:
                     return future
-        launch = self._prepare(kernel, args, grid, block, shared, after, signal, uses)
-        await lane.wait_room()
-        return launch()
+        geometry = grid, block, shared
+        launch = Submission(lane, self._hooks, kernel, args, geometry, after, signal, uses)
+        if lane.obstacle() is not None:
+            await lane.wait_room()
+        return launch.submit()
 
     @enable_ki_protection
     def launch_nowait(
@@ -118,15 +113,16 @@ class Stream:
         """As `launch`, but raises `trio.WouldBlock` when there is no room."""
         lane = self._lane
         if not (after or uses) and signal is None and isinstance(kernel, Launchable):
-            queue = lane.direct or self._claim()
+            queue = lane.direct or lane.claim()
             if queue is not None:
                 future = kernel._fast(lane, queue, kernel, args, grid, block, shared)
                 if future is not None:
                     return future
-        launch = self._prepare(kernel, args, grid, block, shared, after, signal, uses)
+        geometry = grid, block, shared
+        launch = Submission(lane, self._hooks, kernel, args, geometry, after, signal, uses)
         if lane.obstacle() is not None:
             raise trio.WouldBlock
-        return launch()
+        return launch.submit()
 
     async def run(self, kernel: Launchable, /, *args: Any, **options: Any) -> Future:
         """`launch`, then wait. Returns the finished future."""
@@ -141,76 +137,12 @@ class Stream:
             self._lane.direct.reap()
         await checkpoint()
 
-    def _claim(self) -> Queue | None:
-        return None if self._timing or self.device._logs_launches else self._lane.claim()
-
-    def _prepare(
-        self,
-        kernel: Launchable,
-        args: tuple[Any, ...],
-        grid: Grid | None,
-        block: Size | None,
-        shared: int,
-        after: After,
-        signal: Signal | None,
-        uses: Iterable[Buffer],
-    ) -> Callable[[], Future]:
-        """Makes every check, and returns the step that queues the launch, which cannot fail."""
-        self._lane.check_open()
-        if not isinstance(kernel, Launchable):
-            raise ArgumentError(
-                f'expected a kernel, as from module["name"], not {describe(kernel)}'
-            )
-        if kernel._scheduler is not self._scheduler:
-            raise ArgumentError(f"{kernel!r} was loaded on another device than {self.device!r}")
-        if isinstance(kernel, Kernel):
-            kernel = Bound(kernel, args, grid, block, shared)
-        elif args or grid is not None or block is not None or shared:
-            raise ArgumentError(f"{kernel!r} already has its arguments and geometry")
-        waits = list(after) if isinstance(after, Iterable) else [after]
-        for wait in waits:
-            if not isinstance(wait, Future | Signal):
-                raise ArgumentError(f"after= takes futures and signals, not {describe(wait)}")
-        if signal is not None and not isinstance(signal, Signal):
-            raise ArgumentError(f"signal= takes a device.signal(...), not {describe(signal)}")
-        used = [] if uses == () else used_buffers(kernel.kernel, uses)
-        return partial(self._submit, kernel, waits, signal, used)
-
-    def _submit(
-        self, bound: Bound, after: list[Future | Signal], signal: Signal | None, used: list[Buffer]
-    ) -> Future:
-        future = Future()
-        future.kernel = bound.kernel
-        if self.device._logs_launches:
-            launch_log.record(bound, self.name)
-        needs: list[Work] = [wait._watch() if isinstance(wait, Signal) else wait for wait in after]
-        write = partial(bound._write, timed=self._timing)
-        writes, follows, module = bound._writes + used, [], bound.kernel.module
-        if talk := bound._plan.talk:
-            write = partial(self._write_talking, bound, future)
-            if Talk.ALONE in talk:
-                follows, module._last_alone = [module._last_alone], future
-        self._lane.submit(
-            future, write, writes, reads=bound._reads, writes=writes, needs=needs, follows=follows
-        )
-        if self._timing:
-            future._record_times()
-        if signal is not None:
-            signal._count(future)
-        return future
-
-    def _write_talking(self, bound: Bound, future: Future, queue: Queue) -> int:
-        plan = bound._plan.connected(bound.kernel._entry, queue)
-        if position := bound._write(queue, self._timing, plan):
-            # What can fail on the host, or must be heard first, holds back what comes after it.
-            hold = plan.talk != Talk.PRINTS or self._hooks.on_print is not None
-            conversation = Conversation(future, self._hooks, hold=hold)
-            self._scheduler.switchboard.begin(queue, position, conversation)
-        return position
-
     async def copy(self, target: Buffer | Array, source: Buffer | Array, /) -> Future:
-        """Queues a copy. Either side may be a NumPy array, which is never touched once this has
-        returned or been cancelled: so a copy into an array returns when it has finished."""
+        """Queues a copy. One side may be on another device, or be a NumPy array.
+
+        An array is never touched once this has returned or been cancelled: so a copy into an array
+        returns when it has finished.
+        """
         await checkpoint()
         return await self._transfers.copy(target, source)
 
@@ -223,6 +155,7 @@ class Stream:
     async def wait_idle(self) -> None:
         """Waits for all that has been queued so far, and raises a failure among it."""
         self._scheduler.check_caller()
+        require_trio()
         self._scheduler.check_not_in_hook()
         last = self._lane.last
         await (last.wait() if isinstance(last, Future) and last._failure is None else checkpoint())
@@ -239,6 +172,7 @@ class Stream:
         return StreamStatistics(in_flight, len(lane.backlog))
 
     async def __aenter__(self) -> Stream:
+        require_trio()
         self._lane.check_open()
         return self
 

@@ -12,8 +12,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from hsastream.abi import dlpack
 from hsastream.abi.info import KernelInfo
 from hsastream.abi.openmp import KernelEnvironment
 from hsastream.abi.packet import Geometry, Triple
@@ -59,6 +60,7 @@ class Fault:
     reason: str
     fatal: bool
     uncertain: int = 0  # how many positions after the first uncompleted one may be at fault instead
+    step: int | None = None  # of the `Replay` at the first uncompleted position, if known
 
 
 class Talk(Flag):
@@ -90,6 +92,7 @@ class Entry(ABC):
     global_offsets: bool = False  # whether it adds OpenCL's global offset to its indices
     environment: KernelEnvironment | None = None  # if it is an OpenMP target region
     talk: Talk = Talk.NEVER
+    hidden_state: bool = True  # whether it may reach memory through no argument, as with globals
     supplied: tuple[int, ...] = ()  # the values of leading 8-byte arguments that no user passes
     wide_slots: bool = False  # whether a narrower scalar is passed in the low bytes of eight
 
@@ -101,7 +104,27 @@ class Entry(ABC):
         """
 
 
-class Program(ABC):
+class Loaded(ABC):
+    @abstractmethod
+    def unload(self) -> None:
+        """*Blocking.* None of its work is in flight."""
+
+
+class Step(NamedTuple):
+    """One launch of a graph."""
+
+    entry: Entry
+    image: bytes  # the packet, which may be empty, then the kernarg block with all its arguments
+    after: tuple[int, ...]  # the earlier steps that it must follow
+
+
+class Replay(Loaded):
+    """A graph in the backend's own form. Its programs stay loaded while it is in flight."""
+
+    packet: bytes  # runs all of it at one position; it may be timed
+
+
+class Program(Loaded):
     """Loaded code."""
 
     entries: Sequence[Entry]
@@ -109,10 +132,6 @@ class Program(ABC):
     @abstractmethod
     def variable(self, name: str) -> tuple[int, int] | None:
         """The address and size of a device global, if there is one of that name."""
-
-    @abstractmethod
-    def unload(self) -> None:
-        """*Blocking.* None of its kernels is in flight."""
 
 
 class Consumer(ABC):
@@ -125,6 +144,7 @@ class Consumer(ABC):
         Called once, after the packet completed and before its slot is reused.
         """
 
+    @abstractmethod
     def connect(self, entry: Entry, position: int, image: bytes) -> bytes:
         """Readies the launch of a kernel that talks, which is about to take `position`.
 
@@ -132,8 +152,8 @@ class Consumer(ABC):
         has the same length. If the ring then has no room, `position` may go to other work. The
         core may also empty the packet after a fault. Raises `OutOfMemory`.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def take(self) -> list[Request]:
         """Some of what this ring's kernels have asked, in order; never more than about 1 MB.
 
@@ -143,7 +163,13 @@ class Consumer(ABC):
         result is empty or has a later position. Once the result is empty, the backend writes to the
         wake descriptor as soon as there is more.
         """
-        raise NotImplementedError
+
+    def hold_foreign_stream(self, stream: int | None, position: int) -> bool:
+        """Makes another library's stream, in DLPack's terms, wait for a published position.
+
+        False if the backend cannot, and the host has to wait.
+        """
+        return False
 
     @abstractmethod
     def fault(self) -> Fault:
@@ -166,6 +192,20 @@ class Backend(ABC):
     compiler: Compiler
     unified_memory: bool = False  # whether the host can also reach "device" memory
     waits_on_device: bool = False  # whether its rings take HS_WAIT packets
+    replays: bool = False  # whether it has `replay`; if not, a graph is its packets in a row
+    dlpack_device: tuple[int, int] = (dlpack.CPU, 0)  # of "device" memory
+
+    def replay(self, steps: Sequence[Step]) -> Replay:
+        """Two or more launches, none of which talks."""
+        raise NotImplementedError(f"{self.info.backend} has no graphs of its own")
+
+    def import_stream(self) -> int | None:
+        """The stream to name to a producer's `__dlpack__`."""
+        return None
+
+    def wait_for_producer(self) -> None:
+        """*Blocking.* Waits for the work that a producer had pending in `__dlpack__`."""
+        raise NotImplementedError(f"{self.info.backend} has no producers with streams")
 
     @abstractmethod
     def allocate(self, size: int, memory: Memory) -> int:

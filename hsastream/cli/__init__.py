@@ -27,7 +27,7 @@ def _devices(_: argparse.Namespace) -> int:
 
 
 def _demo(options: argparse.Namespace) -> int:
-    return trio.run(demo.run, options.device, options.tiles, options.size)
+    return trio.run(demo.run, options.device, options.tiles, options.size, options.trace)
 
 
 def _inspect(options: argparse.Namespace) -> int:
@@ -48,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("demo", parents=[on_device], help="run an image pipeline")
     command.add_argument("--tiles", type=_positive, default=128, help="how many (%(default)s)")
     command.add_argument("--size", type=_positive, default=512, help="a tile's side (%(default)s)")
+    command.add_argument("--trace", metavar="FILE", help="write a timeline for Perfetto")
     command.set_defaults(run=_demo)
 
     command = commands.add_parser("inspect", help="list the targets and kernels of an AMD binary")

@@ -1,5 +1,6 @@
 """An image pipeline over many tiles on several streams, checked against NumPy."""
 
+import contextlib
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -81,16 +82,17 @@ def wrong_tiles(tiles: Image, edges: Image, counts: Counts) -> int:
     )
 
 
-async def run(name: str | None, count: int, size: int) -> int:
+async def run(name: str | None, count: int, size: int, trace: str | None) -> int:
     tiles = make_tiles(count, size)
     async with hs.open_device(name) as device:
         print(f"device      {device.backend}:{device.index}  {device.name} ({device.arch})")
         print(f"pipeline    upload, blur, edges, histogram, download on {STREAMS} streams")
         module = await compile_pipeline(device)
         await process(module, tiles[:STREAMS])  # fills the memory pool
-        start = time.perf_counter()
-        edges, counts = await process(module, tiles)
-        seconds = time.perf_counter() - start
+        with contextlib.nullcontext() if trace is None else device.trace(trace):
+            start = time.perf_counter()
+            edges, counts = await process(module, tiles)
+            seconds = time.perf_counter() - start
     print(f"work        {count} tiles of {size} x {size} in {seconds * 1e3:.1f} ms")
     print(f"throughput  {count / seconds:,.0f} tiles/s, {tiles.size / seconds / 1e6:,.1f} Mpixel/s")
     wrong = wrong_tiles(tiles, edges, counts)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
+from hsastream.backends.base import Fault
 from hsastream.errors import DeviceLost, Error, KernelFault
 from hsastream.log import logger
 from hsastream.native._core import lib
@@ -15,8 +17,19 @@ if TYPE_CHECKING:
     from hsastream.scheduler.scheduler import Scheduler
 
 
-def describe(work: Work) -> str:
-    what = "a copy or fill" if work.kernel is None else f"kernel {work.kernel.name}"
+def _running_kernels(work: Work, step: int | None = None) -> tuple[Any, ...]:
+    """The work's kernel, or those of its graph that may be the one running."""
+    if not work._kernels:
+        return () if work.kernel is None else (work.kernel,)
+    if not work._one_packet and work._queue is not None:
+        step = len(work._kernels) - (work._position - work._queue.retired)
+    known = step is not None and 0 <= step < len(work._kernels)
+    return (work._kernels[step or 0],) if known else tuple(dict.fromkeys(work._kernels))
+
+
+def describe(work: Work, step: int | None = None) -> str:
+    names = [kernel.name for kernel in _running_kernels(work, step)]
+    what = f"kernel {' or '.join(names)}" if names else "a copy or fill"
     stream = work._lane and work._lane.stream
     return what if stream is None else f"{what} on {stream!r}"
 
@@ -27,26 +40,31 @@ def running(scheduler: Scheduler) -> list[Work]:
     return [work for work in heads if work._lane is not None]
 
 
-def blame(suspects: list[Work], reason: str) -> KernelFault:
+def blame(suspects: list[Work], reason: str, steps: Mapping[Work, int | None] = {}) -> KernelFault:
     launches = [work for work in suspects if work.kernel is not None] or suspects
-    who = " or ".join(dict.fromkeys(map(describe, launches))) or "the device"
+    names = (describe(work, steps.get(work)) for work in launches)
+    who = " or ".join(dict.fromkeys(names)) or "the device"
     fault = KernelFault(f"{who} failed: {reason}")
     fault.candidates = tuple(launches)
     if len(launches) == 1 and launches[0]._lane is not None:
-        fault.kernel, fault.stream = launches[0].kernel, launches[0]._lane.stream
+        kernels = _running_kernels(launches[0], steps.get(launches[0]))
+        fault.kernel = kernels[0] if len(kernels) == 1 else None
+        fault.stream = launches[0]._lane.stream
     logger().info("kernel_fault", work=who, reason=reason)
     return fault
 
 
 def _investigate(scheduler: Scheduler, queues: list[Queue], reason: str) -> KernelFault:
-    suspects, last_words = [], []
+    suspects, last_words, steps = [], [], dict[Work, int | None]()
     for queue in queues:
         last_words += scheduler.switchboard.last_words(queue)
-        uncertain = queue.consumer.fault().uncertain if lib.hs_halted(queue.ring) else 0
-        suspects += [work for work in queue.works[: 1 + uncertain] if work._lane is not None]
+        fault = queue.consumer.fault() if lib.hs_halted(queue.ring) else Fault(reason, True)
+        suspects += [work for work in queue.works[: 1 + fault.uncertain] if work._lane is not None]
+        steps.update(dict.fromkeys(queue.works[:1], fault.step))
     last_words = [(work, text) for work, text in last_words if work in suspects]
     asserted = [work for work, text in last_words if "assert" in text.lower()]
-    return blame(asserted or suspects, "\n".join([reason, *(text for _, text in last_words)]))
+    reason = "\n".join([reason, *(text for _, text in last_words)])
+    return blame(asserted or suspects, reason, steps)
 
 
 def handle_halt(scheduler: Scheduler, queue: Queue) -> None:

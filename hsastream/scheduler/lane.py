@@ -54,6 +54,8 @@ class Lane:
         "scheduler",
         "stream",
         "thread",
+        "timing",
+        "traced",
     )
 
     def __init__(self, scheduler: Scheduler, stream: Any = None, pinned: Queue | None = None):
@@ -68,6 +70,10 @@ class Lane:
         self.failure: Failure | None = None
         self.broken = False  # by a fault on the device: all later work fails too
         self.closed = False
+        self.timing, self.traced = False, True
+
+    def timed(self) -> bool:
+        return self.timing or (self.traced and self.scheduler.recorder is not None)
 
     def check_open(self) -> None:
         self.scheduler.check_open(losing=self.failing())
@@ -81,6 +87,8 @@ class Lane:
         """Sets `direct`, if the next work needs nothing but a queue."""
         last, scheduler = self.last, self.scheduler
         if self.backlog or self.closed or self.failure or last._held or not scheduler.usable():
+            return None
+        if self.timing or scheduler.observed():
             return None
         queue = scheduler.queues.choose(self) if last._finished() else last._queue
         assert queue is not None
@@ -124,6 +132,10 @@ class Lane:
             span._track(self, work, hazards, writes=True)
         hazards.needs.update(dict.fromkeys(needs))
         hazards.follows.update(dict.fromkeys(follows))
+        if self.scheduler.recorder is not None and self.traced:
+            self.scheduler.recorder.submitted(
+                work, [*hazards.needs, *hazards.follows, *hazards.settled]
+            )
         self.backlog.append(Job(work, write, kept, self.last, hazards))
         self.last = work
         if self.failure is not None:

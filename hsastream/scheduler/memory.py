@@ -40,11 +40,22 @@ class Block(NamedTuple):
 class Allocation:
     """The bytes behind a buffer and its slices. `owner` is whatever keeps them valid."""
 
-    __slots__ = ("__weakref__", "address", "exported", "history", "memory", "owner")
+    __slots__ = (
+        "__weakref__",
+        "address",
+        "exported",
+        "history",
+        "memory",
+        "origin",
+        "owner",
+        "read_only",
+        "size",
+    )
 
     def __init__(self, address: int, size: int, memory: Memory, owner: object) -> None:
         self.address, self.memory, self.owner = address, memory, owner
-        self.history = History(size)
+        self.size, self.read_only = size, False
+        self.history, self.origin = History(size), address  # the history counts from `origin`
         self.exported = False  # another library may still see it after the device closes
 
 
@@ -58,9 +69,13 @@ class Span:
         self._ordered = ordered
         self._segment = UNTRACKED
 
+    def _pending(self) -> list[Work]:
+        start = self._address - self._allocation.origin
+        return self._allocation.history.pending(start, start + self.nbytes)
+
     def _track(self, lane: Lane, work: Work, hazards: Hazards, *, writes: bool) -> None:
         if self._ordered and self.nbytes:
-            history, start = self._allocation.history, self._address - self._allocation.address
+            history, start = self._allocation.history, self._address - self._allocation.origin
             track = history.write if writes else history.read
             self._segment = track(start, start + self.nbytes, lane, work, hazards)
         else:  # a segment that nobody consults keeps later launches on the fast path

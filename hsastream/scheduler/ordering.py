@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from typing import TYPE_CHECKING
 
 from hsastream.scheduler.work import Work
@@ -45,14 +45,19 @@ UNTRACKED = Segment()
 class Hazards:
     """What one piece of work comes after: it `needs` their results, or merely `follows` them."""
 
-    __slots__ = ("follows", "needs")
+    __slots__ = ("follows", "needs", "settled")
 
     def __init__(self) -> None:
         self.needs: dict[Work, None] = {}
         self.follows: dict[Work, None] = {}
+        self.settled: list[Work] = []  # it would need these, had they not finished
 
     def after_write(self, writer: Work | None, lane: Lane) -> None:
-        if writer is not None and writer._lane is not lane and writer._matters():
+        if writer is None or writer._lane is lane:
+            return
+        if not writer._matters():
+            self.settled.append(writer)
+        else:
             # Once the program has been told of a failure, the buffer is its to use again.
             told = writer._failure is not None and writer._failure.raised
             (self.follows if told else self.needs)[writer] = None
@@ -61,11 +66,12 @@ class Hazards:
 class History:
     """Segment `i` covers the bytes from `_bounds[i]` to `_bounds[i + 1]`."""
 
-    __slots__ = ("_bounds", "_segments")
+    __slots__ = ("_bounds", "_compact_size", "_segments")
 
     def __init__(self, size: int) -> None:
         self._bounds = [0, size]
         self._segments = [Segment()]
+        self._compact_size = _FEW_READERS
 
     def __len__(self) -> int:
         return len(self._segments)
@@ -110,6 +116,23 @@ class History:
         if last - first > 1:
             last = self._merge_alike(first, last)
         return self._segments[first] if last - first == 1 else UNTRACKED
+
+    def pending(self, start: int, end: int) -> list[Work]:
+        """The work on these bytes that has not finished, or has failed unnoticed."""
+        first, last = bisect_right(self._bounds, start) - 1, bisect_left(self._bounds, end)
+        found: dict[Work, None] = {}
+        for segment in self._segments[first:last]:
+            if segment.writer is not None and segment.writer._matters():
+                found[segment.writer] = None
+            found |= {work: None for work in segment.readers.values() if not work._finished()}
+        return list(found)
+
+    def compact(self) -> None:
+        """Forgets finished work, each time that the history has doubled."""
+        if len(self) > 2 * self._compact_size:
+            for segment in self._segments:
+                segment.prune()
+            self._compact_size = max(self._merge_alike(0, len(self)), _FEW_READERS)
 
     def _merge_alike(self, first: int, last: int) -> int:
         """Keeps a read of a much-sliced buffer from paying for every slice again."""

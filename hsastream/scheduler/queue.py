@@ -53,8 +53,9 @@ class Queue:
 
     def record(self, work: Work, position: int, kept: object) -> None:
         work._queue, work._position = self, position
-        self.works.append(work)
-        self.kept.append(kept)
+        count = position - self.retired - len(self.works)  # a graph takes several
+        self.works += [work] * count
+        self.kept += [kept] * count
 
     def hand_to(self, lane: Lane | None) -> None:
         if self.user is not None and self.user is not lane and self.user.direct is self:

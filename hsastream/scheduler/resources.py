@@ -5,21 +5,24 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from functools import partial
+from typing import Any, Generic, TypeVar
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from hsastream.backends.base import Image, Memory, Program
+from hsastream.backends.base import Image, Loaded, Memory, Program
 from hsastream.errors import OutOfMemory
 from hsastream.log import logger
 from hsastream.scheduler.memory import Allocation, MemoryPool, Region
 from hsastream.scheduler.scheduler import Scheduler
 
+T = TypeVar("T", bound=Loaded)
 
-class Code:
-    """Keeps a program loaded for as long as anything refers to it."""
 
-    def __init__(self, program: Program) -> None:
+class Code(Generic[T]):
+    """Keeps a program or a graph loaded for as long as anything refers to it."""
+
+    def __init__(self, program: T) -> None:
         self.program = program
 
 
@@ -27,8 +30,8 @@ class Resources:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._untidy = trio.Event()
-        self._programs: dict[weakref.ref[Code], Program] = {}
-        self._dropped: deque[weakref.ref[Code]] = deque()
+        self._programs: dict[weakref.ref[Code[Any]], Loaded] = {}
+        self._dropped: deque[weakref.ref[Code[Any]]] = deque()
         self.pool = MemoryPool(scheduler.backend, self._tidy_soon)
 
     def _take(self, size: int, memory: Memory) -> Allocation | None:
@@ -67,16 +70,20 @@ class Resources:
                 await offload(partial(self._grow, size, memory, evicted), add)
         return allocation
 
-    async def load(self, image: Image) -> Code:
+    async def load(self, image: Image) -> Code[Program]:
         self._scheduler.check_open()
         self._scheduler.check_not_in_hook()  # a driver may load code only between kernels
         backend = self._scheduler.backend
         return await self._scheduler.offload(lambda: Code(backend.load(image)), self._adopt)
 
-    def _adopt(self, code: Code) -> None:
+    def keep(self, loaded: T) -> Code[T]:
+        self._adopt(code := Code(loaded))
+        return code
+
+    def _adopt(self, code: Code[Any]) -> None:
         self._programs[weakref.ref(code, self._drop)] = code.program
 
-    def _drop(self, reference: weakref.ref[Code]) -> None:
+    def _drop(self, reference: weakref.ref[Code[Any]]) -> None:
         self._dropped.append(reference)
         self._tidy_soon()
 
@@ -103,13 +110,13 @@ class Resources:
                 regions = self.pool.evict(everything=False)
                 await self._scheduler.offload(partial(self._release, programs, regions))
 
-    def _release(self, programs: list[Program], regions: list[Region]) -> None:
+    def _release(self, programs: list[Loaded], regions: list[Region]) -> None:
         for program in programs:
             program.unload()
         self.pool.free(regions)
 
     def close(self) -> None:
         """Blocking. Nothing is in flight."""
-        programs, self._programs = list(self._programs.values()), {}
+        programs, self._programs = list(self._programs.values())[::-1], {}  # graphs before code
         self._release(programs, [])
         self.pool.close()

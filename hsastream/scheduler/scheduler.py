@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from threading import get_ident
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import outcome
 import trio
@@ -25,6 +25,13 @@ from hsastream.scheduler.work import Failure, Latch, Work
 T = TypeVar("T")
 
 LAUNCHES_PER_YIELD = 64
+
+
+class Recorder(Protocol):
+    def submitted(self, work: Work, after: Iterable[Work]) -> None: ...
+
+    def printed(self, work: Work, text: bytes) -> None: ...
+
 
 _open: weakref.WeakSet[Scheduler] = weakref.WeakSet()
 
@@ -54,8 +61,11 @@ class Scheduler:
         self.leaked: list[object] = []  # what kernels that never finished may still be using
         self.latches: weakref.WeakSet[Latch] = weakref.WeakSet()  # to fail if the device goes
         self.offloaded: set[Latch] = set()
+        self.logs_launches = False
+        self.recorder: Recorder | None = None
         self.switchboard = Switchboard(self)
         self.nursery: trio.Nursery | None = None  # of the service tasks
+        self.hooks_started = 0  # and not yet ended, though some may not have run yet
         self.hook_tasks: set[trio.lowlevel.Task] = set()
         self._unraised: list[Failure] = []
         self._ready: dict[Lane, None] = {}
@@ -127,28 +137,43 @@ class Scheduler:
     async def serve(self) -> None:
         while True:
             await trio.lowlevel.wait_readable(self.wake_fd)
-            with contextlib.suppress(BlockingIOError):
-                os.eventfd_read(self.wake_fd)
-            self._pumping = True
-            for queue in self.queues.all:
-                queue.reap()
-                if not queue.dead and lib.hs_halted(queue.ring):
-                    faults.handle_halt(self, queue)
-            self.switchboard.serve()
-            self._pumping = False
-            self.pump_ready()
+            self.step()
+
+    @enable_ki_protection
+    def step(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(self.wake_fd)
+        self._pumping = True
+        for queue in self.queues.all:
+            queue.reap()
+            if not queue.dead and lib.hs_halted(queue.ring):
+                faults.handle_halt(self, queue)
+        self.switchboard.serve()
+        self._pumping = False
+        self.pump_ready()
+
+    def has_ready(self) -> bool:
+        return bool(self._ready)
+
+    def observed(self) -> bool:
+        """Whether each launch has to be seen, which rules out the fast path."""
+        return self.logs_launches or self.recorder is not None
 
     def start_hook(self, function: Callable[..., Awaitable[None]], *arguments: object) -> None:
-        @enable_ki_protection
-        async def run() -> None:
-            self.hook_tasks.add(task := trio.lowlevel.current_task())
-            try:
-                await function(*arguments)
-            finally:
-                self.hook_tasks.remove(task)
-
         assert self.nursery is not None
-        self.nursery.start_soon(run)
+        self.hooks_started += 1
+        self.nursery.start_soon(self._run_hook, function, arguments)
+
+    @enable_ki_protection
+    async def _run_hook(
+        self, function: Callable[..., Awaitable[None]], arguments: tuple[object, ...]
+    ) -> None:
+        self.hook_tasks.add(task := trio.lowlevel.current_task())
+        try:
+            await function(*arguments)
+        finally:
+            self.hook_tasks.remove(task)
+            self.hooks_started -= 1
 
     def check_not_in_hook(self) -> None:
         task: trio.lowlevel.Task | None = trio.lowlevel.current_task()

@@ -120,6 +120,8 @@ class Switchboard:
                 if isinstance(request, Call):
                     request.answer(CALL_FAILED % 2**64)
             elif isinstance(request, Print):
+                if self._scheduler.recorder is not None:
+                    self._scheduler.recorder.printed(conversation.work, request.text)
                 if request.stderr:
                     conversation.complaints.append(request.text)
                 conversation.listener.print(conversation, request)

@@ -52,6 +52,8 @@ class Work:
     _listeners: dict[Callable[[], object], None] | None = None
     _uses_memory = True  # work that cannot run need not wait for the kinds that use none
     kernel: Any = None
+    _kernels: tuple[Any, ...] = ()  # of a graph, each with a packet of its own unless `_one_packet`
+    _one_packet = False
 
     def _finished(self) -> bool:
         queue = self._queue

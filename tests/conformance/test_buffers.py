@@ -7,16 +7,16 @@ import pytest
 import trio
 
 import hsastream as hs
-from hsastream import transfer
+from hsastream import staging, transfer
 from tests.kit import ONE, open_kit
 
 
 @pytest.fixture(params=["whole", "chunked"])
 def chunks(request, monkeypatch):
     if request.param == "chunked":
-        monkeypatch.setattr(transfer, "CHUNK_BYTES", 200)
+        monkeypatch.setattr(staging, "CHUNK_BYTES", 200)
         monkeypatch.setattr(transfer, "STAGED_BYTES", 400)
-        monkeypatch.setattr(transfer, "_ON_LOOP_BYTES", 100)
+        monkeypatch.setattr(staging, "_ON_LOOP_BYTES", 100)
 
 
 def views():

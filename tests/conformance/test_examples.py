@@ -6,6 +6,9 @@ from tests.kit import ROOT, run_script
 
 EXPECTED = {
     "channel_worker.py": "[worker] 27 reaches 1 in 111 steps",
+    "chunked_pipeline.py": "8 chunks match NumPy",
+    "deadline_server.py": "request 1: too slow\nrequest 2: 55\n",
+    "graph_replay.py": "200 steps in 4 launches, heat kept: True",
 }
 
 

@@ -18,6 +18,8 @@ void hs_ring_destroy(hs_ring *ring);
 /* Each returns the packet's position, or 0 with nothing written when there is no room. */
 uint64_t hs_launch(hs_ring *ring, const hs_plan *plan, const char *arguments);
 uint64_t hs_launch_timed(hs_ring *ring, const hs_plan *plan, const char *arguments);
+/* All behind one doorbell, or none. Their images hold their arguments. */
+uint64_t hs_launch_all(hs_ring *ring, const hs_plan *plans, uint64_t count);
 uint64_t hs_copy(hs_ring *ring, uint64_t target, uint64_t source, uint64_t size, bool timed);
 uint64_t hs_fill(hs_ring *ring, uint64_t target, uint64_t size, const char *pattern,
                  uint32_t pattern_size, bool timed);

@@ -61,6 +61,19 @@ uint64_t hs_launch_timed(hs_ring *ring, const hs_plan *plan, const char *argumen
     return publish(ring);
 }
 
+uint64_t hs_launch_all(hs_ring *ring, const hs_plan *plans, uint64_t count) {
+    uint64_t written = ring->written, slab_head = ring->slab_head;
+    for (uint64_t index = 0; index < count; index++) {
+        if (!write_dispatch(ring, &plans[index], "")) {
+            ring->written = written;
+            ring->slab_head = slab_head;
+            return 0;
+        }
+    }
+    ring->publish(ring, written + 1, ring->written);
+    return ring->written;
+}
+
 static hs_packet *write_vendor(hs_ring *ring, enum hs_vendor_format format, bool timed) {
     hs_packet *packet = hs_ring_slot(ring, ring->written);
     *packet = (hs_packet){

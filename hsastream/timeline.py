@@ -1,0 +1,129 @@
+"""A record of a device's work, in the JSON trace format that Perfetto and Chrome open."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+from hsastream.files import replacing
+from hsastream.future import Future
+from hsastream.scheduler.scheduler import Scheduler
+from hsastream.scheduler.work import Work
+
+if TYPE_CHECKING:
+    from hsastream.stream import Stream
+
+Event = dict[str, Any]
+
+_LONGEST_MARK = 80
+
+
+class Recorder:
+    def __init__(self, title: str) -> None:
+        self._title, self._origin = title, time.monotonic()
+        self._works: dict[Future, list[Work]] = {}  # with what each comes after
+        self._carried: dict[object, list[Work]] = {}  # by lane, from work that has no slice
+        self._prints: list[tuple[float, Work, bytes]] = []
+        self._tracks: dict[object, int] = {}
+        self._busy_until: dict[int, float] = {}
+
+    def submitted(self, work: Work, after: Iterable[Work]) -> None:
+        causes = [*self._carried.pop(work._lane, ()), *after]
+        if isinstance(work, Future) and (work.kernel is not None or work._label):
+            self._works[work] = causes
+        else:
+            self._carried[work._lane] = causes
+
+    def printed(self, work: Work, text: bytes) -> None:
+        self._prints.append((time.monotonic(), work, text))
+
+    def _track(self, stream: Stream | None, start: float) -> int:
+        """Uploads and downloads may overlap one another, which slices of one track must not."""
+        keys: Iterable[object] = count() if stream is None else [stream]
+        for key in keys:
+            track = self._tracks.setdefault(key, len(self._tracks) + 1)
+            if self._busy_until.get(track, start) <= start:
+                break
+        return track
+
+    def _slices(self) -> dict[Work, Event]:
+        slices: dict[Work, Event] = {}
+        timed = [(work, work._times) for work in self._works if work._times is not None]
+        for work, times in sorted(timed, key=lambda item: item[1]):
+            start, end = (round((moment - self._origin) * 1e9) for moment in times)
+            track = self._track(work.stream, start)
+            # The device's clock and the host's, which times staged copies, differ a little.
+            start = max(start, int(self._busy_until.get(track, 0)))
+            self._busy_until[track] = end = max(end, start + 1)
+            slices[work] = {
+                "ph": "X",
+                "name": work._label if work.kernel is None else work.kernel.name,
+                "cat": "copy" if work.kernel is None else "kernel",
+                "tid": track,
+                "ts": start / 1e3,
+                "dur": (end - start) / 1e3,
+            }
+        return slices
+
+    def _arrows(self, slices: dict[Work, Event]) -> Iterator[Event]:
+        pairs = (
+            (slices[cause], slices[work])
+            for work, causes in self._works.items()
+            for cause in dict.fromkeys(causes)
+            if work in slices and cause in slices
+        )
+        for number, (cause, effect) in enumerate(pairs, 1):
+            arrow = {"name": "dependency", "cat": "dependency", "id": number}
+            yield arrow | {"ph": "s", "tid": cause["tid"], "ts": cause["ts"]}
+            start = max(effect["ts"], cause["ts"])
+            yield arrow | {"ph": "f", "bp": "e", "tid": effect["tid"], "ts": start}
+
+    def _marks(self, slices: dict[Work, Event]) -> Iterator[Event]:
+        """The host hears a print after it was made, so a late one is put at its kernel's end."""
+        for heard, work, data in self._prints:
+            if (span := slices.get(work)) is not None:
+                text = data.decode(errors="replace")
+                moment = min(
+                    max((heard - self._origin) * 1e6, span["ts"]), span["ts"] + span["dur"]
+                )
+                mark = {"ph": "i", "s": "t", "cat": "print", "tid": span["tid"], "ts": moment}
+                yield mark | {"name": text.strip()[:_LONGEST_MARK], "args": {"text": text}}
+
+    def document(self) -> dict[str, Any]:
+        slices = self._slices()
+        events: list[Event] = [{"ph": "M", "name": "process_name", "args": {"name": self._title}}]
+        for key, track in self._tracks.items():
+            name = str(getattr(key, "name", "uploads and downloads"))
+            events.append({"ph": "M", "name": "thread_name", "tid": track, "args": {"name": name}})
+        events += [*slices.values(), *self._arrows(slices), *self._marks(slices)]
+        return {
+            "displayTimeUnit": "ns",
+            "otherData": {"unfinished or failed": len(self._works) - len(slices)},
+            "traceEvents": [{"pid": 1, "tid": 0} | event for event in events],
+        }
+
+
+@contextlib.contextmanager
+def record(scheduler: Scheduler, path: str | os.PathLike[str], title: str) -> Iterator[None]:
+    scheduler.check_open()
+    if scheduler.recorder is not None:
+        raise RuntimeError("this device is already being traced")
+    error: BaseException | None = None
+    with replacing(path) as file:  # opened first, so that a wrong path wastes no run
+        scheduler.recorder = recorder = Recorder(title)
+        for queue in scheduler.queues.all:
+            queue.hand_to(None)  # the fast path records nothing
+        try:
+            yield
+        except BaseException as raised:  # the trace of a run that failed is worth the most
+            error = raised
+        scheduler.recorder = None
+        scheduler.queues.reap()
+        json.dump(recorder.document(), file)
+    if error is not None:
+        raise error

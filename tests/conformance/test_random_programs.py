@@ -1,0 +1,158 @@
+"""Promise 6, proven: a random program on many streams gives what it would, run in order in NumPy."""
+
+import random
+
+import numpy as np
+import pytest
+import trio
+
+from hsastream import staging, transfer
+from hsastream.scheduler import ordering
+from tests.kit import ONE, open_kit
+
+LENGTH, BUFFERS, STREAMS, QUEUES, STEPS = 48, 3, 7, 3, 400
+
+
+class Program:
+    def __init__(self, kit, seed):
+        self.kit, self.chance = kit, random.Random(seed)
+        self.streams = [kit.device.open_stream() for _ in range(STREAMS)]
+        self.model = np.zeros((BUFFERS, LENGTH), np.int32)
+        memories = ["device", "device", "host"]
+        self.buffers = [kit.device.zeros(LENGTH, np.int32, memory) for memory in memories]
+        self.views, self.launches, self.futures, self.signals, self.gates = {}, [], [], [], []
+
+    def view(self, length, *, apart_from=None):
+        """A slice and its model. Slices are reused, as the fast path depends on that."""
+        index = self.chance.choice([i for i in range(BUFFERS) if i != apart_from])
+        start = self.chance.randrange(0, LENGTH - length + 1, 4)
+        part = slice(start, start + length)
+        buffer = self.views.setdefault((index, start, length), self.buffers[index][part])
+        return index, buffer, self.model[index, part]
+
+    def length(self):
+        return self.chance.choice([4, 12, 24, LENGTH])
+
+    def draw_launch(self):
+        """The arguments of `mix`, and its effect on the model."""
+        if self.launches and self.chance.random() < 0.5:
+            return self.chance.choice(self.launches[-3:])
+        n, salt = self.length(), self.chance.randrange(100)
+        index, out, out_model = self.view(n)
+        _, source, source_model = self.view(n, apart_from=index)
+
+        def apply():
+            out_model[:] = out_model * 31 + source_model + salt
+
+        self.launches.append(((out, source, salt, n), apply))
+        return self.launches[-1]
+
+    def options(self):
+        roll = self.chance.random()
+        if roll < 0.1:
+            self.signals.append(self.kit.device.signal(1))
+            return {"after": self.signals[-1:]}
+        if roll < 0.2 and self.futures:
+            return {"after": self.chance.choices(self.futures[-10:], k=2)}
+        return {"signal": self.kit.device.signal(1)} if roll < 0.25 else {}
+
+    async def launch(self, stream):
+        args, apply = self.draw_launch()
+        for _ in range(self.chance.randint(1, 3)):
+            with trio.CancelScope() as scope:
+                if self.chance.random() < 0.1:
+                    scope.cancel()
+                launch = stream.launch(self.kit["mix"], *args, grid=1, block=64, **self.options())
+                self.futures.append(await launch)
+                apply()
+
+    async def graph(self, stream):
+        drawn = [self.draw_launch() for _ in range(self.chance.randint(1, 5))]
+        graph = self.kit.device.graph(self.kit["mix"].bind(*a, grid=1, block=64) for a, _ in drawn)
+        for _ in range(self.chance.randint(1, 2)):
+            self.futures.append(await stream.launch(graph, **self.options()))
+            for _, apply in drawn:
+                apply()
+
+    async def copy(self, stream):
+        n = self.length()
+        (_, target, target_model), (_, source, source_model) = self.view(n), self.view(n)
+        self.futures.append(await stream.copy(target, source))
+        target_model[:] = source_model
+
+    async def fill(self, stream):
+        _, target, model = self.view(self.length())
+        model[:] = value = self.chance.randrange(1000)
+        self.futures.append(await stream.fill(target, value))
+
+    async def write(self, stream):
+        await self.release(stream)  # a large one waits for its turn
+        _, target, model = self.view(self.length())
+        model[:] = self.chance.choices(range(1000), k=len(model))
+        await stream.copy(target, model.copy())
+
+    async def read(self, stream):
+        _, source, model = self.view(self.length())
+        with trio.move_on_after(0.001):  # it may be held, and is then abandoned
+            await stream.copy(np.empty_like(model), source)
+        await self.release(stream)
+        assert np.array_equal(await source.download(), model)
+
+    async def hold(self, stream):
+        self.gates.append(await self.kit.hold(stream))
+
+    async def release(self, _):
+        self.chance.shuffle(self.signals)
+        while self.signals:
+            self.signals.pop().set(0)
+        while self.gates:
+            self.gates.pop().open()
+
+    async def wait(self, _):
+        with trio.move_on_after(0.0005):
+            await self.chance.choice(self.futures or [self.kit.device.signal(0)]).wait()
+
+    async def run(self):
+        weights = {self.launch: 16, self.graph: 3, self.copy: 4, self.fill: 3, self.wait: 1}
+        weights |= {self.write: 1, self.read: 1, self.hold: 2, self.release: 1}
+        stream = self.streams[0]
+        for step in self.chance.choices(list(weights), list(weights.values()), k=STEPS):
+            stream = stream if self.chance.random() < 0.4 else self.chance.choice(self.streams)
+            await step(stream)
+        await self.release(stream)
+        assert np.array_equal([await buffer.download() for buffer in self.buffers], self.model)
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_random_programs(backend, seed, monkeypatch):
+    monkeypatch.setattr(staging, "CHUNK_BYTES", 64)
+    monkeypatch.setattr(transfer, "STAGED_BYTES", 100)
+    async with open_kit(backend, queues=QUEUES) as kit:
+        await Program(kit, seed).run()
+
+
+async def test_the_random_programs_notice_a_missing_dependency(monkeypatch):
+    monkeypatch.setattr(ordering.Hazards, "after_write", lambda *_: None)
+    async with open_kit("cpu", queues=QUEUES) as kit:
+        program = Program(kit, 0)
+        with pytest.raises(AssertionError):
+            await program.run()
+        await program.release(None)
+
+
+async def test_tracking_stays_cheap_with_ten_thousand_slices(kit, monkeypatch):
+    """Counted in segments visited, which a busy machine does not change."""
+    buffer, total, visits = await kit.ints(10_000), await kit.ints(), []
+    slices = [buffer[index : index + 1] for index in range(10_000)]
+    visit = ordering.Hazards.after_write
+    monkeypatch.setattr(ordering.Hazards, "after_write", lambda *a: visits.append(visit(*a)))
+    async with kit.device.open_stream() as one, kit.device.open_stream() as two:
+        for turn in range(2):
+            for index, part in enumerate(slices):
+                await (one, two)[(index // 100 + turn) % 2].launch(kit["add"], part, 1, 1, **ONE)
+        await one.wait_idle()
+        await two.wait_idle()
+        for _ in range(100):
+            await one.launch(kit["mix"], total, buffer, 0, 1, **ONE)
+    assert len(visits) < 4 * 10_000
+    assert (await buffer.download() == 2).all()
