@@ -25,7 +25,8 @@ async def main(n: int = 512, replays: int = 4) -> None:
             for _ in range(replays):
                 await stream.launch(graph)
         heat = await even.download()
-    print(f"{replays * len(graph)} steps in {replays} launches, heat kept: {np.isclose(heat.sum(), 1)}")
+    kept = np.isclose(heat.sum(), 1)
+    print(f"{replays * len(graph)} steps in {replays} launches, heat kept: {kept}")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # About what a sleep and a wake-up through the event loop would cost.
 _SPIN_NANOSECONDS = 40_000
+_FIRST_SPIN_NANOSECONDS = 8_000
 
 
 class Future(Work):
@@ -60,8 +61,14 @@ class Future(Work):
             raise
         queue = self._queue
         if queue is not None and not self._held and self._position > queue.reap():
-            alone = scheduler.yields == yields and not current_statistics().tasks_runnable
-            ended = alone and lib.hs_spin(queue.ring, self._position, _SPIN_NANOSECONDS)
+            # Asking trio whether any task is ready costs about as much as the first spin.
+            ended = scheduler.yields == yields and (
+                lib.hs_spin(queue.ring, self._position, _FIRST_SPIN_NANOSECONDS)
+                or (
+                    not current_statistics().tasks_runnable
+                    and lib.hs_spin(queue.ring, self._position, _SPIN_NANOSECONDS)
+                )
+            )
             if ended and self._failure is None and not queue.watched:
                 return
         while not self._resolved():

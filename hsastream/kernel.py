@@ -27,7 +27,8 @@ from hsastream.parameters import (
     Pointer,
     Supplied,
     describe,
-    make_parameters, may_hide_addresses,
+    make_parameters,
+    may_hide_addresses,
     packer,
 )
 from hsastream.scheduler import queue as queue_module

@@ -89,7 +89,11 @@ async def test_what_cannot_be_shared_is_refused(cpu):
     frozen = await cpu.device.from_dlpack(array)
     async with cpu.device.open_stream() as stream:
         await stream.run(cpu["mix"], await cpu.ints(), frozen, 0, 1, **ONE)
-        for write in (cpu.store(stream, frozen, 1), stream.fill(frozen, 1), stream.copy(frozen, array)):
+        for write in (
+            cpu.store(stream, frozen, 1),
+            stream.fill(frozen, 1),
+            stream.copy(frozen, array),
+        ):
             with pytest.raises(hs.ArgumentError, match=r"read-only|writable"):
                 await write
 
@@ -118,7 +122,9 @@ async def test_kernels_take_half_bfloat16_and_complex_buffers(device):
     buffers = [await device.upload(array) for array in arrays]
     async with device.open_stream() as stream:
         await stream.fill(buffers[1][:1], 1.5)
-        await stream.launch((await device.compile(source))["scale"], *buffers, 2, 0.5, grid=1, block=4)
+        await stream.launch(
+            (await device.compile(source))["scale"], *buffers, 2, 0.5, grid=1, block=4
+        )
     assert [(await buffer.download()).tolist() for buffer in buffers] == [
         [0, 2, 4, 6],
         [0.75, 0.5, 1, 1.5],

@@ -114,8 +114,9 @@ def test_a_fault_names_the_kernel_within_the_graph(backend):
         async with open_kit(None) as kit, kit.device.open_stream() as stream:
             out = kit.device.zeros(1, np.int32, memory="host")
             view, add = np.asarray(out), kit["add"].bind(out, 1, 1, **ONE)
+            trap = kit["trap_writing"].bind(out, **ONE)
             try:
-                await stream.run(kit.device.graph([add, add, kit["trap_writing"].bind(out, **ONE), add]))
+                await stream.run(kit.device.graph([add, add, trap, add]))
             except hs.KernelFault as fault:
                 print(fault.kernel.name, view[0])
 

@@ -1,4 +1,4 @@
-"""Promise 6, proven: a random program on many streams gives what it would, run in order in NumPy."""
+"""Promise 6: a random program on many streams gives what NumPy does, running it in order."""
 
 import random
 

@@ -32,7 +32,10 @@ async def test_after_takes_a_future_or_a_signal_of_another_device(kit, other):
 async def test_a_copy_between_devices_is_ordered_on_both(kit, other, on, monkeypatch):
     monkeypatch.setattr(staging, "CHUNK_BYTES", 100)
     for first, second in [(kit, other), (other, kit)]:
-        source, target = await first.device.upload(np.arange(999, dtype="i4")), await second.ints(999)
+        source, target = (
+            await first.device.upload(np.arange(999, dtype="i4")),
+            await second.ints(999),
+        )
         async with first.device.open_stream() as one, second.device.open_stream() as two:
             gate = await first.hold(one)
             await first.add(one, source, 1)

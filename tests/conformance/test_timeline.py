@@ -59,7 +59,10 @@ async def test_a_trace_has_tracks_copies_arrows_and_marks(kit, tmp_path):
 
 
 async def test_a_trace_survives_an_exception_and_a_wrong_path_fails_first(kit, tmp_path):
-    with pytest.raises(FileNotFoundError, match="absent"), kit.device.trace(tmp_path / "absent" / "x"):
+    with (
+        pytest.raises(FileNotFoundError, match="absent"),
+        kit.device.trace(tmp_path / "absent" / "x"),
+    ):
         pytest.fail("the block ran")
     with pytest.raises(KeyError), kit.device.trace(tmp_path / "run.json"):
         async with kit.device.open_stream() as stream:
@@ -71,7 +74,9 @@ async def test_a_trace_survives_an_exception_and_a_wrong_path_fails_first(kit, t
 
 def test_the_demo_writes_one(backend, tmp_path):
     path = tmp_path / "demo.json"
-    assert cli.main(["demo", f"--device={backend}", "--tiles=8", "--size=32", f"--trace={path}"]) == 0
+    assert (
+        cli.main(["demo", f"--device={backend}", "--tiles=8", "--size=32", f"--trace={path}"]) == 0
+    )
     slices = load(path)["X"]
     assert len(slices) == 8 * 7
     assert len({event["track"] for event in slices}) == 4

@@ -1,0 +1,2 @@
+#pragma once
+#include <hs_bf16.hpp>
