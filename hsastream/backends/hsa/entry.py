@@ -1,6 +1,6 @@
 """A loaded kernel: its packet, its hidden arguments, and what it may ask of the host."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hsastream.abi import hidden, openmp
 from hsastream.abi.code_object import CodeObject
@@ -44,6 +44,7 @@ class HsaEntry(Entry):
         self._kernel_object, self._heap = kernel_object, services.heap
         self._kernarg_size = descriptor.kernarg_size
         self._static_lds = max(info.group_segment_fixed_size, descriptor.group_segment_fixed_size)
+        self._is_hip = code.marked_as_hip
         self._stack = hidden.stack_size(code, info)
         self._patches = hidden.queue_patches(info).to_bytes(8, "little")
         self.hostcall_slot = hidden.slot(info, "hidden_hostcall_buffer")
@@ -65,6 +66,8 @@ class HsaEntry(Entry):
         return Talk.PRINTS if listed else Talk.NEVER
 
     def plan(self, geometry: Geometry) -> tuple[bytes, bytes]:
+        if self._is_hip:  # its runtime always says three
+            geometry = replace(geometry, dimensions=3)
         lds = self._static_lds + geometry.shared
         packet = dispatch_packet(geometry, geometry.items, self._kernel_object, lds, self._stack)
         kernarg = hidden.kernarg_block(self.info, geometry, self._heap)
