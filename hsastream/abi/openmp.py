@@ -64,7 +64,9 @@ def kernel_environment(name: str, data: bytes) -> KernelEnvironment:
             f"expected the OpenMP environment of {name} to have {_KERNEL.size} bytes and a mode "
             f"from 1 to 3, but it has {len(data)} that begin {data[:4].hex()}. Build with clang 19."
         )
-    mode, min_threads, max_threads, _, max_teams, size, length = _KERNEL.unpack(data)
+    mode, min_threads, max_threads, min_teams, max_teams, size, length = _KERNEL.unpack(data)
+    if min_teams == -1:  # a region with no teams construct, which each team would run in full
+        max_teams = 1
     reduction = max(size, 0) * max(length, 0)
     return KernelEnvironment(_MODES[mode], min_threads, max_threads, max_teams, reduction)
 

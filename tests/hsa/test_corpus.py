@@ -127,7 +127,7 @@ async def hiprtc_scale(call):
 
 
 async def ir_implicit(call):
-    """Each stores the block's first 8 bytes: the offset in x, or from version 5 two group counts."""
+    """Each stores its first 8 bytes: the offset in x, or from version 5 two group counts."""
     grid, expected = hs.exactly(1, offset=77), 77
     if ".v5." in call.name:
         grid, expected = (3, 2), 2 << 32 | 3

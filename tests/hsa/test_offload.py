@@ -13,6 +13,7 @@ from tests.hsa.talking import run, with_binaries
 # A region's parameters are its variables, in the order in which it first uses them.
 SOURCE = """
 int omp_get_num_devices(void), omp_get_num_threads(void), omp_get_num_teams(void);
+int omp_get_team_num(void);
 void *malloc(unsigned long);
 void scale(int n, float *v, float k) {
 #pragma omp target teams distribute parallel for
@@ -20,7 +21,10 @@ void scale(int n, float *v, float k) {
 }
 void sum(int n, int *v, long total) {
 #pragma omp target teams distribute parallel for reduction(+ : total)
-    for (int i = 0; i < n; i++) total += v[i];
+    for (int i = 0; i < n; i++) {
+        total += v[i];
+        if (v[i] < 0) __builtin_trap();
+    }
 }
 void table(int n, int *v) {
 #pragma omp target teams distribute
@@ -29,6 +33,10 @@ void table(int n, int *v) {
 #pragma omp parallel for
         for (int i = 1; i < 8; i++) v[row * 8 + i] = row * i;
     }
+}
+void chosen(int n, int *v) {
+#pragma omp target teams num_teams(n)
+    v[omp_get_team_num()] = omp_get_num_teams();
 }
 void serial(long *v, unsigned long opaque) {
 #pragma omp target
@@ -62,11 +70,8 @@ async def check_loop(device, module) -> None:
     typed = region(module, "scale", "int, float*, float")
     assert await launch(device, typed, 4999, values, 0.5, trip_count=4999) == ("spmd", 16, 256)
     arguments = np.int32(70), values, np.float32(-4)
-    assert await launch(device, region(module, "scale"), *arguments, trip_count=70) == (
-        "spmd",
-        3,
-        32,
-    )
+    shape = await launch(device, region(module, "scale"), *arguments, trip_count=70)
+    assert shape == ("spmd", 3, 32)
     factors = np.repeat([-2, 0.5, 1], [70, 4929, 1])
     assert np.array_equal(await values.download(), np.arange(5000) * factors)
     with pytest.raises(hs.GeometryError, match="one dimension"):
@@ -83,6 +88,10 @@ async def check_reductions(device, module) -> None:
         await launch(device, kernel, count, total, values, trip_count=count)
         assert (await total.download()).tolist() == [5 + sum(range(count))]
 
+    # The last team traps after the others have counted themselves in.
+    spoilt = await device.upload(np.int32([1] * 480 + [-1] * 32))
+    with pytest.raises(hs.KernelFault, match="trap"):
+        await launch(device, kernel, 512, device.zeros(1, np.int64), spoilt, trip_count=512)
     async with trio.open_nursery() as nursery:
         for count in (1000, 999, 333, 1):
             nursery.start_soon(add_up, count)
@@ -95,6 +104,9 @@ async def check_generic_modes(device, module) -> None:
     assert (await cells.download()).tolist() == [
         [5, *(r * i for i in range(1, 8))] for r in range(5)
     ]
+    counts, chosen = device.zeros(4, np.int32), region(module, "chosen")
+    await launch(device, chosen, counts, np.int32(3), num_teams=3)
+    assert (await counts.download()).tolist() == [3, 3, 3, 0]
     out = device.zeros(100, np.int64)
     shape = await launch(device, region(module, "serial", "long*, long"), out, 0, thread_limit=64)
     assert shape == ("generic", 1, 128)

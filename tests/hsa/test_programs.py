@@ -4,6 +4,7 @@ import gc
 import io
 from contextlib import redirect_stdout
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from structlog.testing import capture_logs
 
 import hsastream as hs
 from hsastream.backends.hsa import program
+from hsastream.backends.hsa.heap import DeviceHeap
 from tests import toolchain
 from tests.hsa.talking import run, with_binaries
 
@@ -111,6 +113,16 @@ async def test_the_heap_is_shared_by_a_devices_modules(binary):
             assert (await sums.download()).tolist() == [0, 2, 4, 6, 8, 10]
         await run(device, take, blocks, 2**31 - 1)  # more than the device has
         assert (await blocks.download())[0] == 0
+
+
+def test_a_slab_is_aligned_to_its_size_whatever_rocr_returns():
+    slab, freed = 2 << 20, []
+    starts = iter([slab + 4096, 4 * slab + 4096])
+    allocator = SimpleNamespace(allocate=lambda size, memory: next(starts), free=freed.append)
+    heap = DeviceHeap(None, allocator)
+    assert heap.blocks.allocate(slab) == 5 * slab
+    heap.release()
+    assert freed == [slab + 4096, 4 * slab + 4096]
 
 
 @with_binaries(

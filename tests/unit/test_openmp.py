@@ -27,7 +27,8 @@ GENERIC, MIXED = KernelEnvironment("generic"), KernelEnvironment("generic-spmd")
 NUM_TEAMS, THREAD_LIMIT, PER_UNIT, FEWEST = geometry._TEAMS_VARIABLES
 REUSE = "LIBOMPTARGET_REUSE_BLOCKS_FOR_HIGH_TRIP_COUNT"
 STRIDE = """extern "C" __global__ void count(int *v, int n) {
-    for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x) v[i] += i;
+    for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x)
+        v[i] += i;
 }"""
 
 
@@ -125,7 +126,7 @@ def test_bad_variables(monkeypatch, variable):
 
 
 def test_a_kernels_environment_is_read_or_refused():
-    data = struct.pack("<4B6i20x", 1, 1, 3, 0, 1, 128, -1, -1, 8, 1024)
+    data = struct.pack("<4B6i20x", 1, 1, 3, 0, 1, 128, 1, -1, 8, 1024)
     assert openmp.kernel_environment("k", data) == KernelEnvironment(
         "generic-spmd", 1, 128, -1, 8192
     )

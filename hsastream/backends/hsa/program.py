@@ -55,9 +55,9 @@ class HsaProgram(Program):
         self._executables: list[Executable] = []
         self._finalisers: list[HsaEntry] = []
         self._release = ExitStack()
-        parts = [
-            (part, code_object.parse(part)) for part in containers.select(binary, gpu.targets())
-        ]
+        with reported_as(LoadError, "ROCr could not list what the device runs"):
+            targets = gpu.targets()
+        parts = [(part, code_object.parse(part)) for part in containers.select(binary, targets)]
         for _, code in parts:
             _check_loadable(code)
         try:
