@@ -1,8 +1,8 @@
 """Straight-line code for the common launch, generated for each list of parameters.
 
 A loop over the parameters would cost more than the rest of a launch. The generated function makes
-every check, and returns None, having done nothing, unless all pass and the lane has nothing new to
-wait for. The general path then queues the launch or explains what is wrong with it.
+every check, and returns None, having done nothing, unless all pass and the launch can be published
+at once. The general path then queues the launch or explains what is wrong with it.
 """
 
 import functools
@@ -12,6 +12,7 @@ from threading import get_ident
 from types import CodeType
 from typing import Any
 
+from hsastream import shortcut
 from hsastream.future import Future
 from hsastream.native._core import lib
 from hsastream.parameters import Local, Mismatch, Number, Parameter, Pointer, Supplied
@@ -19,14 +20,17 @@ from hsastream.parameters import Local, Mismatch, Number, Parameter, Pointer, Su
 FastPath = Callable[..., Future | None]
 
 _TEMPLATE = """
-def launch(lane, queue, target, args, grid, block, shared):
+def launch(lane, queue, target, args, grid, block, shared, after):
     try:
         {fetch}
         if not ({checks}):
             return None
-        position = hs_launch(queue.ring, {plan}, {packed})
+        plan, packed = {plan}, {packed}
     except DECLINED:
         return None
+    if after or not ({ours}):
+        return shortcut(lane, queue, {kernel}, plan, packed, ({reads}), ({writes}), after)
+    position = hs_launch(queue.ring, plan, packed)
     if not position:
         return None
     lane.last = {records}future = Future()
@@ -44,6 +48,7 @@ _NAMES = {
     "Future": Future,
     "get_ident": get_ident,
     "hs_launch": lib.hs_launch,
+    "shortcut": shortcut.launch,
 }
 
 
@@ -61,11 +66,14 @@ def _build(
 ) -> FastPath:
     """`writes` tells, for each `a{i}` that is a buffer, whether the kernel may write to it."""
     fetch += [f"s{i} = a{i}._segment" for i in writes]
-    checks += [f"s{i}.owner is lane" if w else f"lane in s{i}.readers" for i, w in writes.items()]
+    ours = [f"s{i}.owner is lane" if w else f"lane in s{i}.readers" for i, w in writes.items()]
     records = (f"s{i}.writer = " if w else f"s{i}.readers[lane] = " for i, w in writes.items())
     source = _TEMPLATE.format(
         fetch="; ".join(fetch),
         checks=" and ".join([*checks, "lane.thread == get_ident()"]),
+        ours=" and ".join(ours) or "True",
+        reads="".join(f"a{i}, " for i in writes if not writes[i]),
+        writes="".join(f"a{i}, " for i in writes if writes[i]),
         records="".join(records),
         **parts,
     )

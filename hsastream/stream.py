@@ -82,11 +82,11 @@ class Stream:
         except RuntimeError:
             require_trio()
             raise
-        if not (after or uses) and signal is None:
+        if signal is None and not uses:
             queue = lane.direct or lane.claim()
             if queue is not None:
                 try:
-                    future = kernel._fast(lane, queue, kernel, args, grid, block, shared)
+                    future = kernel._fast(lane, queue, kernel, args, grid, block, shared, after)
                 except AttributeError:
                     future = None
                 if future is not None:
@@ -112,10 +112,10 @@ class Stream:
     ) -> Future:
         """As `launch`, but raises `trio.WouldBlock` when there is no room."""
         lane = self._lane
-        if not (after or uses) and signal is None and isinstance(kernel, Launchable):
+        if signal is None and not uses and isinstance(kernel, Launchable):
             queue = lane.direct or lane.claim()
             if queue is not None:
-                future = kernel._fast(lane, queue, kernel, args, grid, block, shared)
+                future = kernel._fast(lane, queue, kernel, args, grid, block, shared, after)
                 if future is not None:
                     return future
         geometry = grid, block, shared

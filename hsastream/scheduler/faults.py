@@ -9,7 +9,7 @@ from hsastream.backends.base import Fault
 from hsastream.errors import DeviceLost, Error, KernelFault
 from hsastream.log import logger
 from hsastream.native._core import lib
-from hsastream.scheduler.lane import Job, Lane
+from hsastream.scheduler.lane import Lane, Published
 from hsastream.scheduler.queue import Queue
 from hsastream.scheduler.work import Failure, Work
 
@@ -103,7 +103,7 @@ def _sweep(queue: Queue, doomed: dict[Work, Failure]) -> None:
         lane = work._lane
         if lane is None:
             continue
-        needs = kept.needs if isinstance(kept, Job) else ()
+        needs = kept.needs if isinstance(kept, Published) else ()
         causes = (doomed[need] for need in (work, *needs) if need in doomed)
         if (cause := failed_lanes.get(lane) or next(causes, None)) is not None:
             lib.hs_cancel(queue.ring, position)

@@ -28,10 +28,19 @@ BACKLOG_LIMIT = 1024
 Writer = Callable[[Queue], int]
 
 
-class Job:
+class Published:
+    """What is kept with a packet whose failure would have to reach other lanes."""
+
+    __slots__ = ("kept", "needs")
+
+    def __init__(self, needs: list[Work], kept: object) -> None:
+        self.needs, self.kept = needs, kept
+
+
+class Job(Published):
     """Work with what it takes to publish it. Without a `write`, it just finishes in its turn."""
 
-    __slots__ = ("failures_seen", "kept", "needs", "previous", "waits", "work", "write")
+    __slots__ = ("failures_seen", "previous", "waits", "work", "write")
 
     def __init__(
         self, work: Work, write: Writer | None, kept: object, previous: Work, hazards: Hazards

@@ -78,9 +78,14 @@ class Span:
             history, start = self._allocation.history, self._address - self._allocation.origin
             track = history.write if writes else history.read
             self._segment = track(start, start + self.nbytes, lane, work, hazards)
-        else:  # a segment that nobody consults keeps later launches on the fast path
-            self._segment = Segment(work, {lane: work})
-            self._segment.owner = lane
+
+    def _find_segment(self) -> bool:
+        if self._ordered and self.nbytes:
+            start = self._address - self._allocation.origin
+            self._segment = self._allocation.history.find(start, start + self.nbytes)
+        else:  # a segment that nobody consults keeps launches on the fast path
+            self._segment = Segment()
+        return self._segment.exact
 
 
 def _size_class(size: int) -> int:

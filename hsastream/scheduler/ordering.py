@@ -21,25 +21,38 @@ class Segment:
     away is emptied, which sends them to `History`.
     """
 
-    __slots__ = ("owner", "prune_at", "readers", "writer")
+    __slots__ = ("exact", "owner", "prune_at", "readers", "writer")
 
     def __init__(self, writer: Work | None = None, readers: dict[Lane, Work] | None = None) -> None:
         self.writer = writer
         self.readers = readers or {}
         self.owner: Lane | None = None
         self.prune_at = _FEW_READERS
+        self.exact = True  # whether it is still the range that a span took it for
 
     def retire(self) -> None:
-        self.writer, self.readers, self.owner = None, {}, None
+        self.writer, self.readers, self.owner, self.exact = None, {}, None, False
+
+    def note_write(self, lane: Lane, work: Work) -> None:
+        self.writer, self.readers, self.owner = work, {lane: work}, lane
+
+    def note_read(self, lane: Lane, work: Work) -> None:
+        self.readers[lane] = work
+        if self.owner is not lane:
+            self.owner = None
+        if len(self.readers) > self.prune_at:
+            self.prune()
 
     def prune(self) -> None:
         if self.writer is not None and not self.writer._matters():
             self.writer = None
-        self.readers = {lane: work for lane, work in self.readers.items() if not work._finished()}
+        readers = list(self.readers.items())
+        self.readers = {lane: work for lane, work in readers if not work._finished()}
         self.prune_at = max(_FEW_READERS, 2 * len(self.readers))
 
 
 UNTRACKED = Segment()
+UNTRACKED.retire()
 
 
 class Hazards:
@@ -95,24 +108,27 @@ class History:
             for other, reader in segment.readers.items():
                 if other is not lane and not reader._finished():
                     hazards.follows[reader] = None
-            segment.retire()
-        del self._segments[first + 1 : last], self._bounds[first + 1 : last]
-        segment = self._segments[first]
-        if last - first > 1:  # slices that knew the old segment would take it for their own
-            segment = self._segments[first] = Segment()
-        segment.writer, segment.readers, segment.owner = work, {lane: work}, lane
-        return segment
+        if last - first > 1:
+            for segment in self._segments[first:last]:
+                segment.retire()
+            self._segments[first:last] = [Segment()]
+            del self._bounds[first + 1 : last]
+        self._segments[first].note_write(lane, work)
+        return self._segments[first]
+
+    def find(self, start: int, end: int) -> Segment:
+        """The one segment that is this range, or else `UNTRACKED`."""
+        first, last = self._cut(start), self._cut(end)
+        return self._segments[first] if last - first == 1 else UNTRACKED
 
     def read(self, start: int, end: int, lane: Lane, work: Work, hazards: Hazards) -> Segment:
         """Returns the one segment that is this range, or else `UNTRACKED`."""
         first, last = self._cut(start), self._cut(end)
         for segment in self._segments[first:last]:
-            if last - first > 1 or len(segment.readers) >= segment.prune_at:
+            if last - first > 1:
                 segment.prune()
             hazards.after_write(segment.writer, lane)
-            segment.readers[lane] = work
-            if segment.owner is not lane:
-                segment.owner = None
+            segment.note_read(lane, work)
         if last - first > 1:
             last = self._merge_alike(first, last)
         return self._segments[first] if last - first == 1 else UNTRACKED

@@ -166,9 +166,10 @@ async def test_a_dropped_buffer_is_not_reused_under_a_kernel(kit, timed_out):
         gate.open()
         await write
         assert (await y.download() == 2).all()
-        assert address in [buffer.address for buffer in [device.empty_like(y) for _ in range(3)]]
         del y
         assert device.statistics().pool_used_bytes == before
+        again = [device.empty(1000, np.int32) for _ in range(2)]
+        assert address in [buffer.address for buffer in again]
 
 
 async def test_a_dropped_module_stays_loaded_for_its_kernels(kit):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import trio
 
-from hsastream import staging, transfer
+from hsastream import shortcut, staging, transfer
 from hsastream.scheduler import ordering
 from tests.kit import ONE, open_kit
 
@@ -133,6 +133,7 @@ async def test_random_programs(backend, seed, monkeypatch):
 
 async def test_the_random_programs_notice_a_missing_dependency(monkeypatch):
     monkeypatch.setattr(ordering.Hazards, "after_write", lambda *_: None)
+    monkeypatch.setattr(shortcut, "_wait_in_ring", lambda *_: False)
     async with open_kit("cpu", queues=QUEUES) as kit:
         program = Program(kit, 0)
         with pytest.raises(AssertionError):

@@ -27,6 +27,7 @@ uint64_t hs_wait(hs_ring *ring, hs_ring *other, uint64_t position);
 
 /* Frees the slots and slab blocks of completed packets, and returns the last completed position. */
 uint64_t hs_reap(hs_ring *ring);
+uint64_t hs_completed(hs_ring *ring);
 /* Asks for a wake-up when `position` completes, in place of any earlier request. */
 void hs_wake_at(hs_ring *ring, uint64_t position);
 /* Whether `position` completed within the time. */

@@ -121,6 +121,8 @@ uint64_t hs_reap(hs_ring *ring) {
     return ring->reaped;
 }
 
+uint64_t hs_completed(hs_ring *ring) { return hs_ring_completed(ring); }
+
 void hs_wake_at(hs_ring *ring, uint64_t position) {
     atomic_store(&ring->wake_at, position);
     uint64_t completed = hs_ring_completed(ring);
