@@ -18,6 +18,7 @@ _BUILT_IN = """
     cmath stddef.h cstddef stdint.h cstdint stdio.h cstdio stdlib.h cstdlib string.h cstring
 """
 _HEADERS = dict.fromkeys(_BUILT_IN.split(), "\n")
+_INCLUDE_BF16 = "#include <hip/hip_bf16.h>\n"
 
 
 def _read(path: str) -> str:
@@ -32,7 +33,8 @@ class HiprtcCompiler(RtcCompiler):
         self._target = target
         self.prelude = _read("hsa/prelude.h")
         calls = _read("include/hsastream/rpc.h") + _read("hsa/call.h")
-        self.headers = _HEADERS | {"hsastream/rpc.h": calls}
+        bfloat16 = {"hip/hip_bf16.h": _read("hsa/bf16.h"), "cuda_bf16.h": _INCLUDE_BF16}
+        self.headers = _HEADERS | bfloat16 | {"hsastream/rpc.h": calls}
 
     def library_path(self) -> str:
         try:
