@@ -1,5 +1,8 @@
 """Structured concurrency for GPU queues: trio streams on AMD, NVIDIA and the CPU."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from hsastream.abi.info import ArgInfo, KernelInfo
 from hsastream.backends import devices
 from hsastream.backends.base import DeviceInfo
@@ -29,6 +32,16 @@ from hsastream.module import Module
 from hsastream.signal import Signal
 from hsastream.stream import Stream, StreamStatistics
 
+if TYPE_CHECKING:
+    from hsastream import bench
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "bench":  # its tables take longer to import than all the rest
+            return importlib.import_module("hsastream.bench")
+        raise AttributeError(f"module 'hsastream' has no attribute {name!r}")
+
+
 __all__ = [
     "ArgInfo",
     "ArgumentError",
@@ -56,6 +69,7 @@ __all__ = [
     "Signal",
     "Stream",
     "StreamStatistics",
+    "bench",
     "cover",
     "devices",
     "enter_from_asyncio",

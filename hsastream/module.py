@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
@@ -25,6 +26,9 @@ from hsastream.scheduler.work import Work
 
 if TYPE_CHECKING:
     from hsastream.device import Device
+
+
+_OPENMP_REGION = re.compile(r"__omp_offloading_[0-9a-f]+_[0-9a-f]+_(.+)(_l\d+)")
 
 
 def _squeeze(name: str) -> str:
@@ -51,7 +55,9 @@ class Module:
         self._entries: defaultdict[str, list[Entry]] = defaultdict(list)
         for entry in code.program.entries:
             name = entry.info.name
-            spellings = (name, entry.info.symbol, demangle(name), split_function(name)[0])
+            spellings: tuple[str, ...] = (name, entry.info.symbol, demangle(name), split_function(name)[0])
+            if region := _OPENMP_REGION.fullmatch(name):
+                spellings += (split_function(region[1])[0], region[1] + region[2])
             for spelling in set(map(_squeeze, spellings)):
                 self._entries[spelling].append(entry)
 
@@ -108,6 +114,11 @@ class Module:
         entries = self._entries.get(_squeeze(name), [])
         if len(entries) == 1:
             return entries[0]
+        if len({entry.info.name for entry in entries}) == 1:
+            raise LoadError(
+                f"{len(entries)} translation units each define a kernel named {name!r}: "
+                "rename one, or load them apart"
+            )
         if entries:
             choices = ", ".join(repr(demangle(entry.info.name)) for entry in entries)
             raise LoadError(f"{name!r} is overloaded: choose one of {choices}")

@@ -192,6 +192,7 @@ class Backend(ABC):
     compiler: Compiler
     unified_memory: bool = False  # whether the host can also reach "device" memory
     waits_on_device: bool = False  # whether its rings take HS_WAIT packets
+    times_submission: bool = False  # whether an idle device's timestamps include the host's delays
     replays: bool = False  # whether it has `replay`; if not, a graph is its packets in a row
     dlpack_device: tuple[int, int] = (dlpack.CPU, 0)  # of "device" memory
 

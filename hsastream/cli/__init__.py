@@ -1,20 +1,29 @@
 """The `hsastream` command."""
 
 import argparse
+import math
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import trio
 
 import hsastream as hs
 from hsastream import backends
-from hsastream.cli import demo, inspect
+from hsastream.bench.comparison import THRESHOLD
+from hsastream.cli import bench, demo, inspect
 
 
 def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"expected a positive integer, not {text!r}")
     return int(text)
+
+
+def _amount(text: str) -> float:
+    if not (value := float(text)) >= 0:
+        raise ValueError(text)
+    return value
 
 
 def _devices(_: argparse.Namespace) -> int:
@@ -32,6 +41,14 @@ def _demo(options: argparse.Namespace) -> int:
 
 def _inspect(options: argparse.Namespace) -> int:
     return inspect.run(options.file, options.json)
+
+
+def _bench(options: argparse.Namespace) -> int:
+    return bench.run(options.device, options.file, options.output, options.timeout)
+
+
+def _compare(options: argparse.Namespace) -> int:
+    return bench.run_compare(options.old, options.new, options.threshold / 100)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -55,6 +72,27 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("file", metavar="FILE", help="a code object, a bundle or a HIP library")
     command.add_argument("--json", action="store_true", help="print every field, as JSON")
     command.set_defaults(run=_inspect)
+
+    command = commands.add_parser("bench", parents=[on_device], help="time launches, or a sweep")
+    command.add_argument("file", nargs="?", type=Path, metavar="FILE.py", help="defines a sweep")
+    command.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        action="append",
+        default=[],
+        help="save as .json, .csv, .png or .svg",
+    )
+    command.add_argument("--timeout", type=_amount, default=math.inf, help="seconds for the sweep")
+    command.set_defaults(run=_bench)
+
+    command = commands.add_parser("compare", help="show what changed between two saved reports")
+    command.add_argument("old", type=Path, metavar="OLD.json")
+    command.add_argument("new", type=Path, metavar="NEW.json")
+    command.add_argument(
+        "--threshold", type=_amount, default=100 * THRESHOLD, help="percent (%(default)g)"
+    )
+    command.set_defaults(run=_compare)
     return parser
 
 

@@ -11,8 +11,8 @@ from rich.text import Text
 
 import hsastream as hs
 from hsastream.abi.demangle import demangle, split_function
+from hsastream.cli import terminal
 
-_UNLIMITED = 1 << 20  # columns: a pipe gets each name whole, on one line
 _RESOURCES = ("kernarg", "LDS", "stack", "group", "wave", "VGPR", "SGPR", "spills")
 
 
@@ -21,9 +21,7 @@ def run(path: str, as_json: bool) -> int:
     if as_json:
         print(json.dumps([asdict(code) for code in found], indent=2))
         return 0
-    console = Console(highlight=False)
-    if not console.is_terminal:
-        console = Console(highlight=False, width=_UNLIMITED)
+    console = terminal.console()
     for number, code in enumerate(found):
         if number:
             console.print()

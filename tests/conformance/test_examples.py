@@ -2,6 +2,7 @@
 
 import pytest
 
+from hsastream import cli
 from tests.kit import ROOT, run_script
 
 EXPECTED = {
@@ -18,5 +19,10 @@ def test_example(backend, name):
     assert EXPECTED[name] in run_script(backend, script).stdout
 
 
+def test_the_sweep_example(backend, capsys):
+    assert cli.main(["bench", f"--device={backend}", str(ROOT / "examples/sweep_saxpy.py")]) == 0
+    assert "GB/s" in capsys.readouterr().out
+
+
 def test_every_example_is_run():
-    assert {path.name for path in (ROOT / "examples").glob("*.py")} == set(EXPECTED)
+    assert {path.name for path in (ROOT / "examples").glob("*.py")} == {*EXPECTED, "sweep_saxpy.py"}

@@ -1,0 +1,80 @@
+"""What changed between two reports."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from rich.table import Table
+
+from hsastream.bench import tables
+from hsastream.bench.report import Report
+from hsastream.bench.result import Result, duration
+
+THRESHOLD = 0.03
+
+Verdict = Literal["same", "faster", "slower", "now fails", "now works", "added", "not measured"]
+
+
+@dataclass(frozen=True)
+class Change:
+    old: Result | None
+    new: Result | None
+    verdict: Verdict
+
+    @property
+    def regression(self) -> bool:
+        return self.verdict in ("slower", "now fails")
+
+    @property
+    def ratio(self) -> float | None:
+        """The new median over the old."""
+        if self.old and self.new and self.old.median > 0 and self.new.samples:
+            return self.new.median / self.old.median
+        return None
+
+
+def _keyed(report: Report) -> dict[tuple[str, int], Result]:
+    """A configuration that is listed twice is matched in order."""
+    seen, rows = Counter[str](), {}
+    for row in report:
+        seen[key := json.dumps([row.name, row.cache, row.params], sort_keys=True)] += 1
+        rows[key, seen[key]] = row
+    return rows
+
+
+def _verdict(old: Result | None, new: Result | None, threshold: float) -> Verdict:
+    if old is None:
+        return "added"
+    if new is None or not (new.samples or new.error):
+        return "not measured"
+    if new.error is not None:
+        return "same" if old.error is not None else "now fails"
+    if not old.samples:
+        return "now works"
+    if new.interval[0] > old.interval[1] and new.median > old.median * (1 + threshold):
+        return "slower"
+    if new.interval[1] < old.interval[0] and old.median > new.median * (1 + threshold):
+        return "faster"
+    return "same"
+
+
+def compare(old: Report, new: Report, *, threshold: float = THRESHOLD) -> list[Change]:
+    """A change counts if the confidence intervals are apart, and it exceeds `threshold`."""
+    before, after = _keyed(old), _keyed(new)
+    pairs = ((before.get(key), after.get(key)) for key in before | after)
+    return [Change(*pair, _verdict(*pair, threshold)) for pair in pairs]
+
+
+def table(changes: Sequence[Change]) -> Table:
+    columns: dict[str, list[str]] = {
+        "case": [row.label for change in changes if (row := change.new or change.old)],
+        "old": [duration(change.old.median) if change.old else "" for change in changes],
+        "new": [duration(change.new.median) if change.new else "" for change in changes],
+        "change": [f"{change.ratio - 1:+.1%}" if change.ratio else "" for change in changes],
+        "verdict": [change.verdict for change in changes],
+    }
+    return tables.make("", columns, left=["case", "verdict"])

@@ -1,0 +1,34 @@
+"""Times on the host's clock, for what the device's cannot see: launchers and whole pipelines."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Awaitable, Callable, Mapping
+
+from hsastream.bench.report import Report
+from hsastream.bench.result import Result
+from hsastream.device import Device
+
+# Does the operation this many times. It may return the seconds that count, if not all of them do.
+Contender = Callable[[int], Awaitable[float | None]]
+
+
+async def race(
+    device: Device, title: str, contenders: Mapping[str, Contender], *, count: int, rounds: int = 15
+) -> Report:
+    """Seconds an operation. Each round has a new order, and the first is a warm-up."""
+    samples: dict[str, list[tuple[float, ...]]] = {name: [] for name in contenders}
+    order, chance = list(contenders), random.Random(0)
+    for _ in range(rounds + 1):
+        chance.shuffle(order)
+        for name in order:
+            start = time.perf_counter()
+            seconds = await contenders[name](count)
+            elapsed = time.perf_counter() - start
+            samples[name].append(((elapsed if seconds is None else seconds) / count,))
+    report = Report(
+        rows=[Result(name=name, rounds=tuple(taken[1:])) for name, taken in samples.items()]
+    )
+    report.describe(title, device)
+    return report

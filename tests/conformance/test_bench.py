@@ -1,0 +1,140 @@
+"""The harness on each backend. Nothing here depends on how long a launch takes."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import trio
+
+import hsastream as hs
+from hsastream import cli
+from hsastream.bench import sampling
+from tests.kit import ONE, ROOT
+
+QUICK = {"warmup": 0, "max_time": 0}
+
+
+@pytest.mark.parametrize("cache", ["hot", "cold"])
+async def test_measure_stops_at_its_noise_target(kit, cache, monkeypatch):
+    monkeypatch.setattr(sampling, "_MOST_TO_FLUSH", 1 << 16)
+    bound = kit["add"].bind(await kit.ints(64), 1, 64, grid=1, block=64)
+    options = {"cache": cache, "warmup": 0, "noise": 1e9, "max_time": 60, "bytes": 512, "flops": 64}
+    for target in (bound, kit.device.graph([bound] * 3)):
+        result = await hs.bench.measure(kit.device, target, **options)
+        assert (result.converged, len(result.rounds), result.name) == (True, 10, "add")
+        assert 0 < result.interval[0] <= result.median <= result.interval[1]
+        assert result.gb_per_second == pytest.approx(512e-9 / result.median)
+        assert result.flop_per_second == pytest.approx(64 / result.median)
+
+
+async def test_measure_says_when_it_ran_out_of_time(kit):
+    result = await hs.bench.measure(kit.device, kit["nothing"].bind(**ONE), **QUICK)
+    assert result.samples
+    assert not result.converged
+    assert "missed the noise target" in str(result)
+    for bad in ({"cache": "warm"}, {"noise": -1}, {"bytes": "many"}):
+        with pytest.raises(hs.ArgumentError):
+            await hs.bench.measure(kit.device, kit["nothing"].bind(**ONE), **bad)
+    with pytest.raises(hs.ArgumentError, match="bind"):
+        await hs.bench.measure(kit.device, kit["nothing"])
+
+
+async def test_a_sweep_checks_poisoned_outputs_and_keeps_failures_as_rows(kit):
+    out = await kit.device.upload(np.full(8, 5, np.int32))  # right already, were it not poisoned
+
+    async def case(device, written, value):
+        if value == "broken":
+            await device.compile("not C++")
+        return kit["store"].bind(out, value, written, grid=1, block=8)
+
+    axes = {"written": [8, 7], "value": [5, "broken"]}
+    report = await hs.bench.sweep(kit.device, case, axes=axes, check=lambda got: got == 5, **QUICK)
+    assert [(row.error or "").partition(":")[0] for row in report] == [
+        *("", "CompileError", "AssertionError", "CompileError")
+    ]
+    assert (report.best.params, report.stopped) == ({"written": 8, "value": 5}, None)
+    assert [bool(row.samples) for row in report] == [True, False, False, False]
+
+
+async def test_cases_are_built_together_and_timed_in_changing_order(kit, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4))
+    order, everyone, take_round = [], kit.device.signal(3), sampling.Sampler.take_round
+
+    async def case(number):
+        everyone.add(-1)
+        await everyone.wait(eq=0)
+        return kit["nothing"].bind(**ONE)
+
+    async def recorded(self):
+        order.append(self.result.params["number"])
+        await take_round(self)
+
+    monkeypatch.setattr(sampling.Sampler, "take_round", recorded)
+    await hs.bench.sweep(
+        kit.device, case, axes={"number": range(3)}, warmup=0, noise=1e9, max_time=60
+    )
+    rounds = [tuple(order[start : start + 3]) for start in range(0, 30, 3)]
+    assert all(sorted(turns) == [0, 1, 2] for turns in rounds)
+    assert {turns[0] for turns in rounds} == {0, 1, 2}
+
+
+@pytest.mark.parametrize("how", ["timed out", "interrupted", "cancelled"])
+async def test_a_sweep_that_is_stopped_keeps_its_rows(kit, how, monkeypatch):
+    take_round, report = sampling.Sampler.take_round, hs.bench.Report()
+
+    async def stopping(self):
+        if self.result.rounds:
+            if how == "interrupted":
+                raise KeyboardInterrupt
+            (outer if how == "cancelled" else timeout).cancel()
+        await take_round(self)
+
+    timeout = trio.CancelScope()
+    monkeypatch.setattr(sampling.Sampler, "take_round", stopping)
+    with trio.CancelScope() as outer, monkeypatch.context() as patch:
+        patch.setattr(trio, "move_on_after", lambda seconds: timeout)
+        bound = kit["nothing"].bind(**ONE)
+        await hs.bench.sweep(kit.device, lambda: bound, axes={"n": [1, 2]}, warmup=0, into=report)
+    assert (report.stopped, [len(row.rounds) for row in report]) == (how, [1, 1])
+
+
+async def test_concurrency_has_a_row_for_each_load(kit):
+    async def make():
+        return kit["tally"].bind(await kit.ints(), 0, **ONE)
+
+    report = await hs.bench.concurrency(
+        kit.device, make, streams=[1, 3], in_flight=[1, 2], duration=0
+    )
+    assert [tuple(row.params.values()) for row in report] == [(1, 1), (1, 2), (3, 1), (3, 2)]
+    assert all(row.throughput > 0 and row.p99 >= row.p50 > 0 for row in report)
+
+
+def test_the_command_measures_launch_overhead(backend, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(cli.bench.launch_overhead, "__kwdefaults__", {"count": 8, "rounds": 2})
+    assert cli.main(["bench", f"--device={backend}", "-o", str(tmp_path / "a.json")]) == 0
+    assert "launch and await" in capsys.readouterr().out
+    assert hs.bench.Report.load(tmp_path / "a.json").device["backend"] == backend
+
+
+def test_a_terminal_shows_progress_and_ctrl_c_saves_the_rows(tmp_path):
+    sweep = (ROOT / "examples/sweep_saxpy.py").read_text() + "settings = dict(noise=0, max_time=99)"
+    (tmp_path / "mé sweep.py").write_bytes(b"\xef\xbb\xbf" + sweep.replace("\n", "\r\n").encode())
+    command = ["bench", "--device=cpu", tmp_path / "mé sweep.py", "-o", tmp_path / "out.json"]
+    reader, terminal = pty.openpty()
+    options = {"stdout": subprocess.PIPE, "stderr": terminal, "env": os.environ | {"TERM": "xterm"}}
+    with subprocess.Popen(
+        [sys.executable, "-m", "hsastream", *command], cwd=ROOT, **options
+    ) as process:
+        os.close(terminal)
+        shown = b""
+        while shown.count(b"timing") < 25:  # it is drawn again after each round
+            shown += os.read(reader, 4096)
+        process.send_signal(signal.SIGINT)
+        assert b"(interrupted)" in process.communicate()[0]
+    os.close(reader)
+    assert process.returncode == 130
+    assert all(row.samples for row in hs.bench.Report.load(tmp_path / "out.json"))

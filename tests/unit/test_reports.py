@@ -1,0 +1,106 @@
+"""Benchmark reports: their statistics, files and comparison."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hsastream as hs
+from hsastream import cli
+from hsastream.bench import Report, Result
+
+STORED = Path(__file__).with_name("reports") / "version-1.json"
+HOSTILE = '=cmd("[bold]$\\é",\n<b>$)'
+
+
+def row(median, name="k", wobble=0.01, **params):
+    rounds = tuple((median * (1 + wobble * step / 5),) for step in range(-5, 6))
+    return Result(name=name, params=params, rounds=rounds, bytes=1e3, registers=8, spills=0)
+
+
+def test_the_interval_covers_the_true_median_though_rounds_drift():
+    random, covered = np.random.default_rng(0), 0
+    for _ in range(400):
+        rounds = 10 + random.normal(0, 1, (20, 1)) + random.normal(0, 0.1, (20, 8))
+        low, high = Result(name="", rounds=tuple(map(tuple, rounds))).interval
+        covered += low <= 10 <= high
+        assert high - low < 3
+    assert covered >= 0.94 * 400
+
+
+def test_version_1_opens_whole(tmp_path):
+    report = Report.load(STORED)
+    assert (report[0].median, report[0].gb_per_second, report[1].error) == (
+        2e-6,
+        0.016,
+        "CompileError: no",
+    )
+    report.save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_bytes()) == json.loads(STORED.read_bytes())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_report_saved_by_an_editor_loads(tmp_path, encoding):
+    (tmp_path / "é r.json").write_text(STORED.read_text(), encoding, newline="\r\n")
+    assert Report.load(tmp_path / "é r.json") == Report.load(STORED)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("{", "", "not JSON"),
+        ("hsastream-report", "other", "not a benchmark report"),
+        ('"version": 1', '"version": 2', "upgrade"),
+        ("2e-06", "NaN", "not a time"),
+        (": 12", ': "12"', "registers"),
+        ('"title"', '"name"', "title"),
+    ],
+)
+def test_a_damaged_report_is_refused(tmp_path, old, new, message):
+    (tmp_path / "r.json").write_text(STORED.read_text().replace(old, new, 1))
+    with pytest.raises(hs.LoadError, match=message):
+        Report.load(tmp_path / "r.json")
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path):
+    (path := tmp_path / "r.json").write_text("old")
+    with pytest.raises(TypeError):
+        Report(rows=[row(1, bad=object())]).save(path)
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("r.json", "old")]
+
+
+@pytest.mark.parametrize("numeric", [True, False])
+def test_users_text_stays_text(tmp_path, numeric):
+    rows = [row(n * 1e-6, HOSTILE, size=n if numeric else f"s{n}", kind=HOSTILE) for n in (1, 20)]
+    report = Report(HOSTILE, [*rows, Result(name=HOSTILE, error="[red]oops")])
+    assert all(text in str(report) for text in ("[bold]", "[red]oops", "20.00 µs", "registers"))
+    for suffix in ("csv", "svg", "png"):
+        report.save(tmp_path / f"r.{suffix}")
+    with (tmp_path / "r.csv").open(newline="", encoding="utf-8") as file:
+        first = next(csv.DictReader(file))
+    assert (first["kind"], first["median_s"]) == ("'" + HOSTILE, "1e-06")
+    assert "<b>" not in (tmp_path / "r.svg").read_text()
+    assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("new", "verdict", "status"),
+    [
+        (row(1.2), "slower", 1),
+        (row(0.8), "faster", 0),
+        (row(1.02, wobble=0), None, 0),
+        (row(1.2, wobble=0.5), None, 0),
+        (Result(name="k", error="no"), "now fails", 1),
+        (Result(name="k"), "not measured", 0),
+    ],
+)
+def test_compare(tmp_path, capsys, new, verdict, status):
+    paths = [str(tmp_path / name) for name in ("old.json", "new.json")]
+    Report(rows=[row(1), row(2, "steady")]).save(paths[0])
+    Report(rows=[row(2, "steady"), new]).save(paths[1])
+    assert cli.main(["compare", *paths]) == status
+    output = capsys.readouterr().out
+    assert (verdict or "2 the same") in output
+    assert "steady" not in output
