@@ -55,7 +55,12 @@ class Module:
         self._entries: defaultdict[str, list[Entry]] = defaultdict(list)
         for entry in code.program.entries:
             name = entry.info.name
-            spellings: tuple[str, ...] = (name, entry.info.symbol, demangle(name), split_function(name)[0])
+            spellings: tuple[str, ...] = (
+                name,
+                entry.info.symbol,
+                demangle(name),
+                split_function(name)[0],
+            )
             if region := _OPENMP_REGION.fullmatch(name):
                 spellings += (split_function(region[1])[0], region[1] + region[2])
             for spelling in set(map(_squeeze, spellings)):
