@@ -17,3 +17,14 @@ int launch_saxpy(launch_call launch, sync_call sync, void *function, void *strea
     }
     return status;
 }
+
+typedef int (*graph_call)(void *executable, void *stream);
+
+int launch_graph(graph_call launch, sync_call sync, void *executable, void *stream, int count) {
+    int status = 0;
+    for (int i = 0; i < count && !status; i++) {
+        status = launch(executable, stream);
+        if (sync && !status) status = sync(stream);
+    }
+    return status;
+}

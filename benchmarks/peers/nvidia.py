@@ -2,9 +2,13 @@
 
 import ctypes
 from ctypes import c_void_p
+from functools import partial
 from importlib.metadata import version
+from itertools import cycle
+from typing import Any
 
 import cupy
+import cupyx
 import numpy as np
 import torch
 import trio
@@ -105,3 +109,79 @@ def launchers(device: hs.Device, batch: int) -> Entries:
     entries.sustained["C loop"] = _c_loop(sync_each=False)
     entries.round_trip["C loop"] = _c_loop(sync_each=True)
     return entries
+
+
+def graphs(chain: int) -> Entries:
+    """The contenders count kernels."""
+    driver, loops = ctypes.CDLL("libcuda.so.1"), c_loops()
+    kernel, stream = cupy.RawKernel(SAXPY, "saxpy"), cupy.cuda.Stream(non_blocking=True)
+    args = (np.float32(2), *(cupy.zeros(ITEMS, np.float32) for _ in range(2)), np.int32(ITEMS))
+    kernel((1,), (ITEMS,), args)
+    cupy.cuda.Device().synchronize()
+    with stream:
+        stream.begin_capture()
+        for _ in range(chain):
+            kernel((1,), (ITEMS,), args)
+        graph = stream.end_capture()
+
+    def replays(sync: object, count: int) -> None:
+        handles = c_void_p(graph.graphExec), c_void_p(stream.ptr)
+        check(loops.launch_graph(driver.cuGraphLaunch, sync, *handles, count // chain))
+        stream.synchronize()
+
+    name = "cuGraphLaunch from C"
+    return Entries(
+        sustained={name: blocking(partial(replays, None))},
+        round_trip={name: blocking(partial(replays, driver.cuStreamSynchronize))},
+    )
+
+
+def dependencies() -> dict[str, Contender]:
+    kernel = cupy.RawKernel(SAXPY, "saxpy")
+    one, two = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+    ping, pong = (cupy.cuda.Event(disable_timing=True) for _ in range(2))
+    x, y = (cupy.zeros(ITEMS, np.float32) for _ in range(2))
+    grid, block, args = (1,), (ITEMS,), (np.float32(1), x, y, np.int32(ITEMS))
+
+    def two_streams(count: int) -> None:
+        for _ in range(count // 2):
+            kernel(grid, block, args, stream=one)
+            ping.record(one)
+            two.wait_event(ping)
+            kernel(grid, block, args, stream=two)
+            pong.record(two)
+            one.wait_event(pong)
+        two.synchronize()
+
+    def one_stream(count: int) -> None:
+        with one:
+            for _ in range(count):
+                kernel(grid, block, args)
+        one.synchronize()
+
+    return {"CuPy, two streams": blocking(two_streams), "CuPy, one stream": blocking(one_stream)}
+
+
+def pipeline(source: str, values: Any, steps: int, width: int, block: int) -> tuple[Contender, Any]:
+    """Over `width` streams, with the array that it fills. All that can be is prepared."""
+    kernel, size = cupy.RawKernel(source, "churn"), values[0].nbytes
+    inputs, outputs = (cupyx.empty_like_pinned(values) for _ in range(2))
+    inputs[...] = values
+    streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(width)]
+    chunks = [cupy.empty_like(values[0]) for _ in range(width)]
+    plan = [
+        (stream, chunk.data, (chunk, np.int32(steps)), given.ctypes, wanted.ctypes)
+        for stream, chunk, given, wanted in zip(cycle(streams), cycle(chunks), inputs, outputs)
+    ]
+    geometry = (values.shape[1] // block,), (block,)
+
+    def run(count: int) -> None:
+        for _ in range(count):
+            for stream, memory, args, given, wanted in plan:
+                memory.copy_from_host_async(given.data, size, stream)
+                kernel(*geometry, args, stream=stream)
+                memory.copy_to_host_async(wanted.data, size, stream)
+            for stream in streams:
+                stream.synchronize()
+
+    return blocking(run), outputs

@@ -122,3 +122,18 @@ def test_other_files_are_named(code, given):
 def test_ptx_may_have_a_bom_and_crlf():
     code = b"\xef\xbb\xbf" + OWN_PTX.replace("\n", "\r\n").encode()
     assert tuple(binary.kernel_names(code)) == repeat.NAMES + marks.NAMES
+
+
+@pytest.mark.parametrize(
+    ("declaration", "body", "shares"),
+    [
+        ("", "__shared__ volatile float s[9]; s[threadIdx.x] = sinf(*x); *x = s[1];", False),
+        ("__device__ float g;", "g = *x;", True),
+        ("__device__ float g = 3;", "g += *x;", True),
+        ("__constant__ float* g;", "*g = *x;", True),
+        ("", "static float g; *x = g++;", True),
+    ],
+)
+def test_variables_are_found(compiler, declaration, body, shares):
+    source = f'{declaration} extern "C" __global__ void k(float* x) {{ {body} }}'
+    assert binary.has_variables(compiler.compile(source, []).code) == shares

@@ -8,10 +8,13 @@ from collections import Counter, defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count
+from unittest.mock import Mock
 
 import pytest
 
 from hsastream.abi.packet import Geometry, dispatch_packet
+from hsastream.backends.base import Step
+from hsastream.backends.cuda.replay import CudaReplay, direct_edges
 from hsastream.native import _core
 from hsastream.native._cuda import ffi, lib
 from hsastream.rpc.mailbox import mailbox_bytes
@@ -146,7 +149,7 @@ class Rig:
         self.driver, self.wake_fd = FakeDriver(), os.eventfd(0)
         setup = ffi.new("hs_cuda_setup *")
         setup.mark_first, setup.mark_next = (ffi.cast("void *", f) for f in (MARK_FIRST, MARK_NEXT))
-        self._kept, self.lanes, self._graphs = [], {}, []
+        self._kept, self.lanes, self._graphs, self.replays = [], {}, [], []
         for name, field in ffi.typeof("hs_cuda_driver").fields:
             if hasattr(self.driver, name):
                 self._kept.append(ffi.callback(field.type, getattr(self.driver, name)))
@@ -159,7 +162,7 @@ class Rig:
         self._plan = _core.ffi.new("hs_plan *", (self._image, 4, 4, 16))
 
     def _ring(self, stream):
-        slab, mark, box = (ffi.new("char[]", size) for size in (65536, 8, mailbox_bytes()))
+        slab, mark, box = (ffi.new("char[]", size) for size in (65536, 16, mailbox_bytes()))
         self._kept += (slab, mark, box)
         ring = core.hs_ring_create(1024, number(slab), len(slab), self.wake_fd)
         idle = ffi.cast("void *", IDLE)
@@ -188,6 +191,8 @@ class Rig:
         lib.hs_cuda_stop(self.engine)
         for graphs in self._graphs:
             lib.hs_cuda_destroy_graphs(self.engine, graphs)
+        for replay in self.replays:
+            lib.hs_cuda_release_replay(self.engine, replay.native)
         lib.hs_cuda_destroy(self.engine)
         for ring in self.rings.values():
             core.hs_ring_destroy(ring)
@@ -305,3 +310,70 @@ def test_a_pause_waits_for_a_long_kernel_and_lets_other_streams_run(rig):
     rig.launch(2)
     lib.hs_cuda_resume(rig.engine)
     eventually(lambda: rig.completed(2) == 21)
+
+
+class Chain:
+    """A user's graph of kernels with these arguments."""
+
+    def __init__(self, rig, arguments):
+        packet, entry = bytes(_core.ffi.buffer(rig._image, 64)), Mock()
+        steps = [
+            Step(entry, packet + argument.to_bytes(4, "little"), tuple(range(index))[-3:])
+            for index, argument in enumerate(arguments)
+        ]
+        self._rig, self._replay = rig, CudaReplay(None, steps)
+        self._image = _core.ffi.from_buffer(self._replay.packet)
+        self._plan = _core.ffi.new("hs_plan *", (self._image, 0, 0, 16))
+        rig.replays.append(self._replay)
+
+    def launch(self, stream):
+        return core.hs_launch(self._rig.rings[stream], self._plan, b"")
+
+
+def test_a_replay_goes_step_by_step_until_the_device_has_been_idle(rig):
+    chain, built = Chain(rig, range(1000)), len(rig.driver.executables)
+    rig.launch(1)
+    eventually(lambda: rig.driver.queued[1])
+    chain.launch(2)
+    eventually(lambda: len(rig.driver.queued[2]) == 256)
+    rig.driver.allow(2, 999)
+    eventually(lambda: len(rig.driver.queued[2]) == 1000)
+    assert not rig.completed(2)
+    rig.driver.allow(2, 2000)
+    eventually(lambda: rig.completed(2) == 1)
+    assert len(rig.driver.executables) == built
+    rig.driver.allow(1, 1)
+    eventually(lambda: rig.completed(1))
+    chain.launch(2)
+    eventually(lambda: rig.completed(2) == 2)
+    assert rig.driver.ran[2] == [*range(1000)] * 2
+    assert rig.driver.calls["graphs launched"] == 1
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_a_replay_in_flight_is_shared_only_with_a_stream_that_waits_for_it(rig, ordered):
+    chain = Chain(rig, range(5))
+    position = chain.launch(1)
+    eventually(lambda: rig.driver.queued[1])
+    if ordered:
+        core.hs_wait(rig.rings[2], rig.rings[1], position)
+    chain.launch(2)
+    eventually(lambda: len(rig.driver.queued[2]) == 5)
+    assert rig.driver.calls["graphs launched"] == 1 + ordered
+
+
+def test_a_foreign_stream_is_held_only_for_what_the_driver_has(rig):
+    foreign = ffi.cast("void *", 7)
+    rig.backlog(1, range(1000))
+    eventually(lambda: len(rig.driver.queued[1]) == 128)
+    assert not lib.hs_cuda_hold(rig.lanes[1], foreign, 1000)
+    assert lib.hs_cuda_hold(rig.lanes[1], foreign, 40)
+    rig.driver.allow(1, 39)
+    assert rig.driver.cuStreamQuery(foreign) == NOT_READY
+    rig.driver.allow(1, 40)
+    assert rig.driver.cuStreamQuery(foreign) == 0
+
+
+def test_only_the_edges_that_no_others_imply_are_kept():
+    after = [(), (), (0, 1), (0, 1, 2), (0,), (1, 3, 4)]
+    assert list(direct_edges(after)) == [[], [], [1, 0], [2], [0], [4, 3]]

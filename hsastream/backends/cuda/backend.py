@@ -1,11 +1,23 @@
 """An open NVIDIA GPU."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any
 
+from hsastream.abi import dlpack
 from hsastream.abi.packet import Triple
-from hsastream.backends.base import Backend, Consumer, DeviceInfo, Image, Limits, Memory, Program
+from hsastream.backends.base import (
+    Backend,
+    Consumer,
+    DeviceInfo,
+    Image,
+    Limits,
+    Memory,
+    Program,
+    Replay,
+    Step,
+)
 from hsastream.backends.cuda import binary, marks, repeat
 from hsastream.backends.cuda.compiler import NvrtcCompiler
 from hsastream.backends.cuda.driver import Attribute, DriverError, Gpu
@@ -13,9 +25,11 @@ from hsastream.backends.cuda.engine import Engine
 from hsastream.backends.cuda.mail import open_posts
 from hsastream.backends.cuda.memory import Allocator
 from hsastream.backends.cuda.program import CudaProgram, assemble
-from hsastream.errors import CompileError, DeviceUnavailable, LoadError
+from hsastream.backends.cuda.replay import CudaReplay
+from hsastream.errors import CompileError, DeviceLost, DeviceUnavailable, LoadError
 
 _STREAM_NON_BLOCKING = 1
+_EVENT_BLOCKING_UNTIMED = 1 | 2
 _LEAST_CAPABILITY = 70  # threads of a warp that wait for each other make progress from here on
 
 OWN_PTX = ".version 6.0\n.target sm_70\n.address_size 64\n" + repeat.KERNELS + marks.KERNELS
@@ -23,17 +37,20 @@ OWN_PTX = ".version 6.0\n.target sm_70\n.address_size 64\n" + repeat.KERNELS + m
 
 class CudaBackend(Backend):
     waits_on_device = True
+    replays = True
     compiler: NvrtcCompiler
 
     def __init__(self, info: DeviceInfo, gpu: Gpu, rings: int) -> None:
         _check_support(gpu)
         self.info, self._gpu = info, gpu
         self.limits = _limits(gpu)
+        self.dlpack_device = (dlpack.CUDA, info.index)
         version = gpu.driver.get("int", "cuDriverGetVersion")
         self.compiler = NvrtcCompiler(gpu.capability, version, partial(assemble, gpu))
         with gpu.current(), ExitStack() as opened:
             # Creating a stream can wait for every running kernel, so `consume` must find them made.
             idle_stream, *self._spare_streams = (self._stream(opened) for _ in range(rings + 1))
+            self._import_stream = self._stream(opened)
             self._spare_posts = open_posts(gpu.driver, rings, idle_stream, opened)
             self._engine = Engine(gpu, idle_stream, self._own_kernels(opened))
             opened.callback(self._engine.stop)
@@ -69,6 +86,23 @@ class CudaBackend(Backend):
             except CompileError as error:
                 raise LoadError(f"PTX that prints, asserts or calls the host: {error}") from None
         return CudaProgram(self._gpu, code, self._engine.pause)
+
+    def replay(self, steps: Sequence[Step]) -> Replay:
+        return CudaReplay(self._engine, steps)
+
+    def import_stream(self) -> int:
+        return int(self._gpu.driver.ffi.cast("uintptr_t", self._import_stream))
+
+    def wait_for_producer(self) -> None:
+        """An event lets the thread sleep, and leaves out the imports that come later."""
+        try:
+            with self._gpu.current() as driver, ExitStack() as made:
+                event = driver.get("void *", "cuEventCreate", _EVENT_BLOCKING_UNTIMED)
+                made.callback(driver.call, "cuEventDestroy_v2", event)
+                driver.call("cuEventRecord", event, self._import_stream)
+                driver.call("cuEventSynchronize", event)
+        except DriverError as error:
+            raise DeviceLost(f"the work that makes the tensor failed: {error}") from None
 
     def consume(self, ring: int) -> Consumer:
         if not self._spare_streams:

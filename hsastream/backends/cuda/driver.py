@@ -227,4 +227,6 @@ def unavailable_on_error() -> Iterator[None]:
         advice = ""
         if error.status == Status.NOT_INITIALIZED:
             advice = "; CUDA does not survive a fork, so start child processes with spawn"
+        elif (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+            advice = f"; CUDA_VISIBLE_DEVICES is {visible!r}"
         raise DeviceUnavailable(f"CUDA cannot be used: {error}{advice}") from None

@@ -3,12 +3,12 @@
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from hsastream.backends.base import Consumer, Entry, Fault
 from hsastream.backends.cuda import marks, repeat, talk
-from hsastream.backends.cuda.driver import Attribute, Gpu
+from hsastream.backends.cuda.driver import Attribute, DriverError, Gpu
 from hsastream.backends.cuda.mail import Post
 from hsastream.errors import DeviceLost, DeviceUnavailable
 from hsastream.native._cuda import ffi, lib
@@ -17,6 +17,7 @@ from hsastream.rpc.requests import Request
 
 _REPEAT_GROUPS_PER_UNIT = 8
 _PACKET_BYTES = 64
+_LEGACY_STREAM = 1  # DLPack's numbers for the default streams are the driver's handles
 _MOST_BATCHING_RINGS = 17  # the graphs of each add milliseconds to opening the device
 
 
@@ -25,6 +26,7 @@ class Engine:
 
     def __init__(self, gpu: Gpu, idle_stream: Any, kernels: Mapping[str, Any]) -> None:
         """The context is current. `kernels` has those of `repeat` and `marks`."""
+        self.gpu = gpu
         self._driver = driver = gpu.driver
         self._turn = threading.Lock()
         self.stopped = False
@@ -87,6 +89,13 @@ class Engine:
             finally:
                 lib.hs_cuda_resume(self._native)
 
+    def release(self, replay: Any) -> None:
+        """*Blocking.* Destroys the CUDA graph of a replay that is not in flight."""
+        if lib.hs_cuda_instantiated(replay):
+            # A lost context keeps its graphs. The rings report the loss.
+            with suppress(DeviceLost, DriverError), self.pause(), self.gpu.current():
+                lib.hs_cuda_release_replay(self._native, replay)
+
     def stop(self) -> None:
         """*Blocking.* Nothing is in flight, and the context is current."""
         with self._turn:
@@ -117,6 +126,12 @@ class _Lane(Consumer):
 
     def take(self) -> list[Request]:
         return [] if self._engine.stopped else self._mailbox.take(salvage=self._engine.failed())
+
+    def hold_foreign_stream(self, stream: int | None, position: int) -> bool:
+        handle = ffi.cast("void *", stream or _LEGACY_STREAM)
+        with suppress(DriverError), self._engine.gpu.current():
+            return bool(lib.hs_cuda_hold(self._native, handle, position))
+        return False
 
     def fault(self) -> Fault:
         uncertain = lib.hs_cuda_uncertain(self._native)

@@ -9,7 +9,7 @@ from typing import Any
 
 from hsastream.abi.info import ArgInfo, KernelInfo
 from hsastream.abi.packet import Geometry, dispatch_packet
-from hsastream.backends.base import Entry, Program, Talk
+from hsastream.backends.base import Entry, Loaded, Program, Talk
 from hsastream.backends.cuda import binary, talk
 from hsastream.backends.cuda.driver import Attribute, Driver, DriverError, Gpu, Status
 from hsastream.errors import DeviceLost, LoadError
@@ -39,6 +39,7 @@ class CudaEntry(Entry):
         # Left to the first launch, loading would hold every stream behind the running kernels.
         driver.call("cuFuncLoad", function)
         self.function = function
+        self.replays: set[Loaded] = set()  # that launch it
         self._address = int(driver.ffi.cast("uintptr_t", function))
         self.info = _describe(gpu, function)
         if found := _variable(driver, module, talk.TALK_VARIABLE + self.info.name):
@@ -82,6 +83,9 @@ class CudaProgram(Program):
                 f"expected code that runs on {arch}, but the driver refused this {kind}: {error}\n"
                 f"Build it with -arch={arch}, with a CUDA toolkit no newer than the driver."
             ) from None
+        hidden_state = kind == "fatbin" or binary.has_variables(image)
+        for entry in self.entries:
+            entry.hidden_state = hidden_state
 
     def _load(self, driver: Driver, image: bytes) -> None:
         self._module = driver.get("void *", "cuModuleLoadData", image)
@@ -108,6 +112,9 @@ class CudaProgram(Program):
             raise DeviceLost(str(error)) from None
 
     def unload(self) -> None:
+        # They are dropped too, and no CUDA graph should outlive its kernels.
+        for replay in set[Loaded]().union(*(entry.replays for entry in self.entries)):
+            replay.unload()
         # A lost context keeps its modules. The rings report the loss.
         with suppress(DeviceLost, DriverError), self._pause(), self._gpu.current() as driver:
             driver.call("cuModuleUnload", self._module)

@@ -7,6 +7,16 @@
 typedef struct hs_cuda_engine hs_cuda_engine;
 typedef struct hs_cuda_lane hs_cuda_lane;
 typedef struct hs_cuda_graphs hs_cuda_graphs;
+typedef struct hs_cuda_replay hs_cuda_replay;
+
+/* The `setup` of a vendor packet whose `kernel_object` is an `hs_cuda_replay`. */
+enum { HS_CUDA_REPLAY = 0xc0 };
+
+typedef struct {
+    const char *image;     /* the packet, then its arguments */
+    const uint32_t *after; /* distinct earlier steps */
+    uint32_t edges;
+} hs_cuda_step;
 
 /* CUDA_KERNEL_NODE_PARAMS_v2 */
 typedef struct {
@@ -79,12 +89,22 @@ hs_cuda_graphs *hs_cuda_build_graphs(hs_cuda_engine *engine, void *stream, uint6
 /* After hs_cuda_stop, with the context current. */
 void hs_cuda_destroy_graphs(hs_cuda_engine *engine, hs_cuda_graphs *graphs);
 
-/* Serves the `hs_ring` at this address on a stream. `mark` is a word of pinned memory, `mailbox` an
- * `hs_mailbox` there, and `graphs` may be NULL. NULL if there is no memory. */
+/* Borrows the steps, of which there is at least one. NULL if there is no memory. */
+hs_cuda_replay *hs_cuda_create_replay(const hs_cuda_step *steps, uint32_t count);
+/* These three are for a replay that is not in flight. Releasing needs the context current. */
+bool hs_cuda_instantiated(hs_cuda_replay *replay);
+void hs_cuda_release_replay(hs_cuda_engine *engine, hs_cuda_replay *replay);
+void hs_cuda_destroy_replay(hs_cuda_replay *replay);
+
+/* Serves the `hs_ring` at this address on a stream. `mark` is two words of pinned memory, `mailbox`
+ * an `hs_mailbox` there, and `graphs` may be NULL. NULL if there is no memory. */
 hs_cuda_lane *hs_cuda_attach(hs_cuda_engine *engine, uint64_t ring, void *stream, uint64_t mark,
                              uint64_t mailbox, hs_cuda_graphs *graphs);
 /* How many positions after the first uncompleted one may have halted the ring instead. */
 uint64_t hs_cuda_uncertain(hs_cuda_lane *lane);
+/* Makes any stream of the current context wait for a published position. False if the driver
+ * refuses, or has not been given that position within a few milliseconds. */
+bool hs_cuda_hold(hs_cuda_lane *lane, void *stream, uint64_t position);
 /* The start and the end of a timed packet that has completed. */
 const double *hs_cuda_times(hs_cuda_lane *lane, uint64_t position);
 /* `call` is NULL while nothing has failed. */

@@ -6,7 +6,6 @@
  * differ. What the driver will not have in a graph goes out packet by packet. */
 #include "engine.h"
 #include <stdlib.h>
-#include <string.h>
 
 enum {
     LEAST_BATCH = 4,
@@ -72,13 +71,20 @@ static const hs_cuda_node *marker_node(launch *launch, void *function, uint64_t 
     return with_arguments(launch, launch->words, sizeof launch->words);
 }
 
-static hs_packet placeholder(const hs_cuda_setup *setup) {
+hs_packet hs_cuda_placeholder(const hs_cuda_setup *setup) {
     static char zeros[MOST_ARGUMENT_BYTES];
     return (hs_packet){.group_size = {1, 1, 1},
                        .grid_size = {1, 1, 1},
                        .private_segment_size = sizeof zeros,
                        .kernel_object = (uint64_t)setup->placeholder,
                        .kernarg = zeros};
+}
+
+bool hs_cuda_add_node(const hs_cuda_setup *setup, void **node, void *graph, void **after,
+                      size_t count, const hs_packet *packet) {
+    launch launch;
+    return !setup->driver.cuGraphAddKernelNode_v2(node, graph, after, count,
+                                                  dispatch_node(&launch, packet));
 }
 
 static const hs_packet *upcoming(hs_cuda_lane *lane, unsigned index) {
@@ -98,15 +104,15 @@ static bool unchanged(const step *step, const hs_packet *packet) {
 static bool build(const hs_cuda_setup *setup, hs_graph *graph, uint64_t mark) {
     const hs_cuda_driver *driver = &setup->driver;
     if (driver->cuGraphCreate(&graph->graph, 0)) return false;
-    hs_packet nothing = placeholder(setup);
+    hs_packet nothing = hs_cuda_placeholder(setup);
     void *marker = NULL;
     launch launch;
     for (unsigned index = 0; index < graph->count; index++) {
         step *step = &graph->steps[index];
         void *function = index ? setup->mark_next : setup->mark_first;
         remember(step, &nothing);
-        if (driver->cuGraphAddKernelNode_v2(&step->node, graph->graph, marker ? &marker : NULL,
-                                            marker != NULL, dispatch_node(&launch, &nothing)) ||
+        if (!hs_cuda_add_node(setup, &step->node, graph->graph, marker ? &marker : NULL,
+                              marker != NULL, &nothing) ||
             driver->cuGraphAddKernelNode_v2(&marker, graph->graph, &step->node, 1,
                                             marker_node(&launch, function, mark, index)))
             return false;
@@ -157,7 +163,7 @@ static bool set_step(hs_cuda_lane *lane, hs_graph *graph, unsigned index, const 
 
 void hs_cuda_clear_graphs(hs_cuda_lane *lane) {
     if (!lane->graphs) return;
-    hs_packet nothing = placeholder(&lane->engine->setup);
+    hs_packet nothing = hs_cuda_placeholder(&lane->engine->setup);
     for (hs_graph *graph = lane->graphs->all; graph < lane->graphs->all + GRAPHS; graph++)
         for (unsigned index = 0; index < graph->count; index++)
             set_step(lane, graph, index, &nothing);

@@ -17,6 +17,7 @@ enum {
     LONGEST_NAP_NS = 2000000,
     TIMER_SLACK_NS = 1000,
     FIRST_PATIENCE_NS = 5000000,
+    HANDOVER_NS = 20000000, /* that hs_cuda_hold waits for the thread */
 };
 
 static hs_cuda_lane *first_lane(hs_cuda_engine *engine) { return atomic_load(&engine->lanes); }
@@ -80,9 +81,9 @@ static void announce_mail(hs_cuda_lane *lane) {
     engine->active_at = hs_nanoseconds(); /* a kernel that is answered is likely to call again */
 }
 
-static bool in_flight(hs_cuda_engine *engine) {
+bool hs_cuda_in_flight(hs_cuda_engine *engine) {
     for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
-        if (lane->completed < lane->submitted) return true;
+        if (hs_lane_working(lane)) return true;
     return false;
 }
 
@@ -92,7 +93,7 @@ static bool in_flight(hs_cuda_engine *engine) {
 static bool holding(hs_cuda_engine *engine) {
     uint32_t state = atomic_load(&engine->state);
     if (state != HS_PAUSING) return state != HS_RUNNING;
-    if (!in_flight(engine)) {
+    if (!hs_cuda_in_flight(engine)) {
         engine->hold_until = 0;
         engine->patience = FIRST_PATIENCE_NS;
         for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
@@ -106,7 +107,7 @@ static bool holding(hs_cuda_engine *engine) {
     if (!engine->hold_until) engine->hold_until = now + engine->patience;
     if (now < engine->hold_until) return true;
     for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
-        lane->straggler = lane->submitted;
+        lane->straggler = lane->submitted + (lane->step != 0);
     engine->hold_until = 0;
     engine->patience *= 2;
     return false;
@@ -126,8 +127,10 @@ static bool serve(hs_cuda_lane *lane, bool hold) {
         lane->seen = published;
         lane->engine->active_at = lane->seen_at = hs_nanoseconds();
     }
-    while (!hold && lane->submitted < published && lane->submitted - submitted < TURN)
+    while ((!hold || lane->step) && lane->submitted < published &&
+           lane->submitted - submitted < TURN)
         if (ended(lane->engine) || !hs_cuda_submit_some(lane)) break;
+    if (lane->submitted != submitted) lane->engine->active_at = hs_nanoseconds();
     if (lane->completed == lane->submitted) return false;
     if (hs_mail_due(lane->mailbox)) announce_mail(lane);
     hs_cuda_poll(lane);
@@ -149,7 +152,7 @@ static void nap(hs_cuda_engine *engine, const struct timespec *timeout) {
 /* A fault only stops the marks. It takes a driver call to tell that from a long kernel. */
 static void look_for_fault(hs_cuda_engine *engine) {
     for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next) {
-        if (lane->completed == lane->submitted) continue;
+        if (!hs_lane_working(lane)) continue;
         int status = engine->setup.driver.cuStreamQuery(lane->stream);
         if (status != HS_ERROR_NOT_READY) hs_cuda_check(engine, "cuStreamQuery", status);
     }
@@ -159,7 +162,7 @@ static void look_for_fault(hs_cuda_engine *engine) {
  * more rarely. */
 static void rest(hs_cuda_engine *engine) {
     uint64_t quiet = hs_nanoseconds() - engine->active_at;
-    bool polling = in_flight(engine);
+    bool polling = hs_cuda_in_flight(engine);
     if (quiet < SPIN_NS) {
         for (int look = 0; look < (polling ? 1 : 256); look++) {
             if (has_news(engine)) return;
@@ -207,7 +210,7 @@ static void *run(void *argument) {
         if (atomic_load(&engine->roused) && atomic_exchange(&engine->roused, false))
             engine->active_at = hs_nanoseconds();
         if (ended(engine)) break;
-        bool hold = holding(engine), moved = false;
+        bool hold = holding(engine) || hs_cuda_draining(engine), moved = false;
         for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
             moved |= serve(lane, hold);
         if (!moved) rest(engine);
@@ -283,6 +286,7 @@ hs_cuda_lane *hs_cuda_attach(hs_cuda_engine *engine, uint64_t address, void *str
                            .graphs = graphs,
                            .times = (void *)(lane + 1)};
     atomic_store(lane->mark, 0);
+    atomic_store(lane->mark + 1, 0);
     ring->consumer = lane;
     ring->publish = publish;
     ring->watch = watch;
@@ -295,6 +299,17 @@ hs_cuda_lane *hs_cuda_attach(hs_cuda_engine *engine, uint64_t address, void *str
     if (engine->halted) hs_ring_halt(ring);
     pthread_mutex_unlock(&engine->lock);
     return lane;
+}
+
+/* As with our own waits, the work goes first, lest the two streams share a hardware queue. */
+bool hs_cuda_hold(hs_cuda_lane *lane, void *stream, uint64_t position) {
+    for (uint64_t start = hs_nanoseconds(); atomic_load(&lane->handed) < position; sched_yield())
+        if (ended(lane->engine) || hs_nanoseconds() - start > HANDOVER_NS) return false;
+    uint64_t mark = atomic_load(&hs_lane_flight(lane, position)->mark);
+    /* The flight is reused only after that. */
+    if ((uint64_t)atomic_load(&lane->counter) >= position) return true;
+    return !lane->engine->setup.driver.cuStreamWaitValue64_v2(stream, (uint64_t)lane->mark, mark,
+                                                              HS_WAIT_VALUE_GEQ);
 }
 
 const double *hs_cuda_times(hs_cuda_lane *lane, uint64_t position) {

@@ -5,6 +5,7 @@
  * two the device flushes its writes and stores its progress to the mark, a word of host memory.
  * The thread reads that, and alone stores `counter`. So a position completes whatever the packets
  * after it do, and after a fault, when the driver answers nothing, the mark names the culprit.
+ * A wait stores no mark: it is over when what it waits for is, and nothing waits for a wait.
  *
  * When a lane's window is full, its packets stay in the ring: the driver would block the thread,
  * and with it every lane, once a stream's own queue filled. */
@@ -13,6 +14,7 @@
 #include "core/mailbox.h"
 #include "core/ring.h"
 #include <pthread.h>
+#include <string.h>
 
 /* In entries of the driver's queue. That holds about 1,024, and streams may have to share one. */
 #define HS_WINDOW 256
@@ -23,11 +25,11 @@
 /* From cuda.h. */
 #define HS_LAUNCH_PARAM_BUFFER_POINTER ((void *)1)
 #define HS_LAUNCH_PARAM_BUFFER_SIZE ((void *)2)
-enum { HS_ERROR_NOT_READY = 600 };
+enum { HS_ERROR_NOT_READY = 600, HS_WAIT_VALUE_GEQ = 0 };
 
 /* A packet that the driver has. */
 typedef struct {
-    uint64_t mark; /* the lane's mark is at least this once the packet has completed */
+    _Atomic uint64_t mark; /* the lane's mark is at least this once the packet has completed */
     uint32_t cost;
     /* Of a timed packet. Events are made on first use, and kept. */
     void *start, *end;
@@ -48,13 +50,18 @@ struct hs_cuda_lane {
     HS_OWN_LINE _Atomic uint64_t published;
     HS_OWN_LINE _Atomic int64_t counter;
     _Atomic uint64_t uncertain;
+    HS_OWN_LINE _Atomic uint64_t handed; /* `submitted`, for hs_cuda_hold; publishes its flight */
 
     /* The thread's own. */
     HS_OWN_LINE uint64_t seen, submitted, completed;
-    uint64_t seen_at;   /* when `seen` last grew */
-    uint64_t unbatched; /* the last position of a batch that the driver refused */
-    uint64_t straggler; /* `submitted` when a pause last ran out of patience */
-    uint32_t cost;      /* of all that is in flight */
+    uint64_t seen_at;      /* when `seen` last grew */
+    uint64_t unbatched;    /* the last position of a batch that the driver refused */
+    uint64_t straggler;    /* `submitted` when a pause last ran out of patience */
+    uint32_t cost;         /* of all that is in flight */
+    uint32_t step;         /* how many steps of the next packet, a replay, the driver already has */
+    uint64_t stepped;      /* the cost of all steps ever launched singly */
+    hs_cuda_lane *awaited; /* by the latest wait */
+    uint64_t awaited_position;
     hs_flight flights[HS_WINDOW];
 };
 
@@ -76,7 +83,8 @@ struct hs_cuda_engine {
     hs_cuda_failure failure;
 
     /* The thread's own, in nanoseconds. */
-    uint64_t active_at, hold_until, patience;
+    uint64_t active_at, hold_until, patience, drain_until;
+    hs_cuda_lane *drainer; /* whose next packet is a replay that waits for an idle device */
 };
 
 static inline hs_flight *hs_lane_flight(hs_cuda_lane *lane, uint64_t position) {
@@ -92,18 +100,28 @@ static inline bool hs_lane_busy(const hs_cuda_lane *lane) {
     return lane->submitted - lane->completed >= HS_BUSY_PACKETS;
 }
 
+static inline bool hs_lane_working(const hs_cuda_lane *lane) {
+    return lane->completed < lane->submitted || lane->step;
+}
+
 /* The driver has the lane's next packet. */
 static inline void hs_lane_advance(hs_cuda_lane *lane, uint64_t mark, uint32_t cost) {
     hs_flight *flight = hs_lane_flight(lane, ++lane->submitted);
-    flight->mark = mark;
+    atomic_store_explicit(&flight->mark, mark, memory_order_release);
     flight->cost = cost;
     lane->cost += cost;
+    atomic_store_explicit(&lane->handed, lane->submitted, memory_order_release);
 }
 
 /* Our plans count groups in `grid_size`, put the size of the arguments where AQL has that of the
  * private segment, and set `reserved` for a kernel that must stay out of batches. */
 static inline uint32_t hs_argument_bytes(const hs_packet *packet) {
     return packet->private_segment_size;
+}
+
+/* Roughly how much of the driver's queue it takes. Arguments travel in that queue. */
+static inline uint32_t hs_dispatch_cost(const hs_packet *packet) {
+    return 1 + hs_argument_bytes(packet) / 2048;
 }
 
 static inline bool hs_is_wait(const hs_packet *packet) {
@@ -120,6 +138,11 @@ void hs_cuda_notify(hs_cuda_lane *lane);
 
 /* Hands the lane's next packet to the driver. False if it has to wait, or failed. */
 bool hs_cuda_submit(hs_cuda_lane *lane);
+/* Its parts: what goes before and after a packet's own calls, a launch, and an ordered store. */
+bool hs_cuda_begin(hs_cuda_lane *lane, const hs_packet *packet);
+bool hs_cuda_finish(hs_cuda_lane *lane, const hs_packet *packet, uint32_t cost);
+bool hs_cuda_dispatch(hs_cuda_lane *lane, const hs_packet *packet);
+bool hs_cuda_store(hs_cuda_lane *lane, _Atomic uint64_t *word, uint64_t value);
 /* Finds how far the stream has got, and moves the counter there. */
 void hs_cuda_poll(hs_cuda_lane *lane);
 
@@ -127,3 +150,13 @@ void hs_cuda_poll(hs_cuda_lane *lane);
 bool hs_cuda_submit_some(hs_cuda_lane *lane);
 /* Takes the users' kernels out of the graphs. Nothing is in flight. */
 void hs_cuda_clear_graphs(hs_cuda_lane *lane);
+/* A dispatch that does nothing. */
+hs_packet hs_cuda_placeholder(const hs_cuda_setup *setup);
+bool hs_cuda_add_node(const hs_cuda_setup *setup, void **node, void *graph, void **after,
+                      size_t count, const hs_packet *packet);
+
+/* As hs_cuda_submit, but also false when it has handed over only some of the steps. */
+bool hs_cuda_submit_replay(hs_cuda_lane *lane, const hs_packet *packet);
+/* Whether to submit nothing for now, so that a replay can be instantiated. */
+bool hs_cuda_draining(hs_cuda_engine *engine);
+bool hs_cuda_in_flight(hs_cuda_engine *engine);

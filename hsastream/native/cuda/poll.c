@@ -58,6 +58,16 @@ static void retire(hs_cuda_lane *lane, uint64_t last) {
     hs_cuda_notify(lane);
 }
 
+static uint64_t marked(hs_cuda_lane *lane) {
+    return hs_marked_position(atomic_load_explicit(lane->mark, memory_order_acquire));
+}
+
 void hs_cuda_poll(hs_cuda_lane *lane) {
-    retire(lane, hs_marked_position(atomic_load_explicit(lane->mark, memory_order_acquire)));
+    retire(lane, marked(lane));
+    while (lane->completed < lane->submitted) {
+        const hs_packet *packet = hs_ring_slot(lane->ring, lane->completed + 1);
+        if (!hs_is_wait(packet) || marked(packet->wait.ring->consumer) < packet->wait.position)
+            return;
+        retire(lane, lane->completed + 1);
+    }
 }

@@ -1,14 +1,13 @@
 /* Turns one packet into driver calls, none of which waits for the device. */
 #include "engine.h"
-#include <string.h>
 
 /* From cuda.h. */
 enum { EVENT_TIMING = 0, ATTRIBUTE_MEMORY_TYPE = 2, MEMORYTYPE_HOST = 1 };
-enum { WAIT_VALUE_GEQ = 0, WRITE_VALUE_AFTER_BARRIER = 0 };
+enum { WRITE_VALUE_AFTER_BARRIER = 0 };
 
 enum { REPEAT_BLOCK = 256, WIDEST_WORD = 16 };
 
-static bool dispatch(hs_cuda_lane *lane, const hs_packet *packet) {
+bool hs_cuda_dispatch(hs_cuda_lane *lane, const hs_packet *packet) {
     size_t size = hs_argument_bytes(packet);
     void *extra[] = {HS_LAUNCH_PARAM_BUFFER_POINTER, packet->kernarg, HS_LAUNCH_PARAM_BUFFER_SIZE,
                      &size, NULL};
@@ -65,12 +64,14 @@ static bool fill(hs_cuda_lane *lane, uint64_t target, uint64_t size, const char 
 
 static bool wait_for(hs_cuda_lane *lane, hs_cuda_lane *other, uint64_t position) {
     if (other->completed >= position) return true;
+    lane->awaited = other;
+    lane->awaited_position = position;
     return HS_CALL(lane->engine, cuStreamWaitValue64_v2, lane->stream, (uint64_t)other->mark,
-                   hs_lane_flight(other, position)->mark, WAIT_VALUE_GEQ);
+                   hs_lane_flight(other, position)->mark, HS_WAIT_VALUE_GEQ);
 }
 
 static bool run(hs_cuda_lane *lane, const hs_packet *packet) {
-    if (HS_TYPE(packet->header) == HS_PACKET_DISPATCH) return dispatch(lane, packet);
+    if (HS_TYPE(packet->header) == HS_PACKET_DISPATCH) return hs_cuda_dispatch(lane, packet);
     if (HS_TYPE(packet->header) == HS_PACKET_BARRIER_AND) return true;
     if (packet->setup == HS_COPY)
         return copy(lane, packet->copy.target, packet->copy.source, packet->copy.size);
@@ -85,17 +86,30 @@ static bool record(hs_cuda_lane *lane, void **event) {
     return HS_CALL(lane->engine, cuEventRecord, *event, lane->stream);
 }
 
-static bool run_timed(hs_cuda_lane *lane, const hs_packet *packet) {
-    hs_flight *flight = hs_lane_flight(lane, lane->submitted + 1);
-    flight->submitted_at = hs_nanoseconds() * 1e-9;
-    return record(lane, &flight->start) && run(lane, packet) && record(lane, &flight->end);
+bool hs_cuda_store(hs_cuda_lane *lane, _Atomic uint64_t *word, uint64_t value) {
+    return HS_CALL(lane->engine, cuStreamWriteValue64_v2, lane->stream, (uint64_t)word, value,
+                   WRITE_VALUE_AFTER_BARRIER);
 }
 
-/* Roughly how much of the driver's queue the packet takes. Arguments travel in that queue. */
+bool hs_cuda_begin(hs_cuda_lane *lane, const hs_packet *packet) {
+    if (!(packet->flags & HS_TIMED)) return true;
+    hs_flight *flight = hs_lane_flight(lane, lane->submitted + 1);
+    flight->submitted_at = hs_nanoseconds() * 1e-9;
+    return record(lane, &flight->start);
+}
+
+bool hs_cuda_finish(hs_cuda_lane *lane, const hs_packet *packet, uint32_t cost) {
+    uint64_t position = lane->submitted + 1, mark = hs_mark(position, 0);
+    if (packet->flags & HS_TIMED && !record(lane, &hs_lane_flight(lane, position)->end))
+        return false;
+    if (!hs_is_wait(packet) && !hs_cuda_store(lane, lane->mark, mark)) return false;
+    hs_lane_advance(lane, mark, cost);
+    return true;
+}
+
 static uint32_t cost_of(const hs_packet *packet) {
     uint32_t events = packet->flags & HS_TIMED ? 2 : 0;
-    if (HS_TYPE(packet->header) != HS_PACKET_DISPATCH) return events + 2;
-    return events + 1 + hs_argument_bytes(packet) / 2048;
+    return events + (HS_TYPE(packet->header) == HS_PACKET_DISPATCH ? hs_dispatch_cost(packet) : 2);
 }
 
 /* A wait goes to the driver after what it waits for. Then it cannot be ahead of that work in a
@@ -108,13 +122,9 @@ static bool premature(const hs_packet *packet) {
 
 bool hs_cuda_submit(hs_cuda_lane *lane) {
     const hs_packet *packet = hs_ring_slot(lane->ring, lane->submitted + 1);
+    if (HS_TYPE(packet->header) == HS_PACKET_VENDOR && packet->setup == HS_CUDA_REPLAY)
+        return hs_cuda_submit_replay(lane, packet);
     uint32_t cost = cost_of(packet);
     if (lane->cost + cost > HS_WINDOW || premature(packet)) return false;
-    uint64_t mark = hs_mark(lane->submitted + 1, 0);
-    if (!(packet->flags & HS_TIMED ? run_timed(lane, packet) : run(lane, packet)) ||
-        !HS_CALL(lane->engine, cuStreamWriteValue64_v2, lane->stream, (uint64_t)lane->mark, mark,
-                 WRITE_VALUE_AFTER_BARRIER))
-        return false;
-    hs_lane_advance(lane, mark, cost);
-    return true;
+    return hs_cuda_begin(lane, packet) && run(lane, packet) && hs_cuda_finish(lane, packet, cost);
 }
