@@ -3,10 +3,9 @@
 import os
 
 from hsastream.backends.base import Backend, DeviceInfo
-from hsastream.backends.hsa.agent import agents
 from hsastream.backends.hsa.backend import HsaBackend
-from hsastream.backends.hsa.declarations import Hsa
 from hsastream.backends.hsa.runtime import reported_as, shared_runtime, started
+from hsastream.backends.hsa.visibility import visible_gpus
 from hsastream.errors import DeviceUnavailable
 
 _DRIVER = "/dev/kfd"
@@ -46,18 +45,13 @@ def discover() -> list[DeviceInfo]:
     _check_driver()
     found = []
     with reported_as(DeviceUnavailable, "ROCr could not list its devices"):
-        for index, gpu in enumerate(agents(shared_runtime(), Hsa.DEVICE_TYPE_GPU)):
+        for index, gpu in enumerate(visible_gpus(shared_runtime())):
             arch = gpu.target().processor
             found.append(DeviceInfo("hsa", index, gpu.product_name() or f"AMD {arch}", arch))
-    if not found:
-        raise DeviceUnavailable(
-            "ROCr found no GPU. Check ROCR_VISIBLE_DEVICES, access to /dev/dri/renderD*, and that "
-            "this release of ROCm supports the GPU."
-        )
     return found
 
 
 def open_backend(info: DeviceInfo, wake_fd: int, rings: int) -> Backend:
     """`wake_fd` is not needed here: each ring carries it."""
     with reported_as(DeviceUnavailable, f"cannot open hsa:{info.index}"):
-        return HsaBackend(info, agents(shared_runtime(), Hsa.DEVICE_TYPE_GPU)[info.index], rings)
+        return HsaBackend(info, visible_gpus(shared_runtime())[info.index], rings)

@@ -28,7 +28,12 @@ class Agent:
         return list(self.rocr.get_array("hsa_agent_get_info", self.handle, attribute, ctype=ctype))
 
     def product_name(self) -> str:
-        attribute = Hsa.AMD_AGENT_INFO_PRODUCT_NAME
+        return self._text(Hsa.AMD_AGENT_INFO_PRODUCT_NAME)
+
+    def uuid(self) -> str:
+        return self._text(Hsa.AMD_AGENT_INFO_UUID)
+
+    def _text(self, attribute: Hsa) -> str:
         name = self.rocr.get_array("hsa_agent_get_info", self.handle, attribute, ctype="char[65]")
         return self.rocr.text(name).strip()
 

@@ -2,12 +2,14 @@
 
 from contextlib import ExitStack
 
+from hsastream.abi import dlpack
 from hsastream.backends.base import Backend, Consumer, DeviceInfo, Image, Memory, Program
 from hsastream.backends.hsa.agent import Agent, Allocator, limits
 from hsastream.backends.hsa.compiler import HiprtcCompiler
 from hsastream.backends.hsa.consumer import HsaConsumer
 from hsastream.backends.hsa.heap import DeviceHeap
 from hsastream.backends.hsa.kernargs import KernargPlace
+from hsastream.backends.hsa.producer import NULL_STREAM, wait_for_null_stream
 from hsastream.backends.hsa.program import HsaProgram
 from hsastream.backends.hsa.runtime import HsaError
 from hsastream.backends.hsa.solo import Soloist
@@ -18,6 +20,7 @@ from hsastream.errors import DeviceUnavailable, OutOfMemory
 class HsaBackend(Backend):
     def __init__(self, info: DeviceInfo, gpu: Agent, rings: int) -> None:
         self.info = info
+        self.dlpack_device = (dlpack.ROCM, info.index)
         self._gpu = gpu
         self._refuse_if_lost()
         self._allocator = Allocator(gpu)
@@ -37,6 +40,12 @@ class HsaBackend(Backend):
                 f"hsa:{self.info.index} was lost to {loss}. The driver runs no more of this "
                 "process's work on it: start a new process."
             )
+
+    def import_stream(self) -> int:
+        return NULL_STREAM
+
+    def wait_for_producer(self) -> None:
+        wait_for_null_stream(self._gpu, self.info.index)
 
     def allocate(self, size: int, memory: Memory) -> int:
         return self._allocator.allocate(size, memory)

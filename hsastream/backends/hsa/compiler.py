@@ -18,7 +18,6 @@ _BUILT_IN = """
     cmath stddef.h cstddef stdint.h cstdint stdio.h cstdio stdlib.h cstdlib string.h cstring
 """
 _HEADERS = dict.fromkeys(_BUILT_IN.split(), "\n")
-_INCLUDE_BF16 = "#include <hip/hip_bf16.h>\n"
 
 
 def _read(path: str) -> str:
@@ -33,7 +32,8 @@ class HiprtcCompiler(RtcCompiler):
         self._target = target
         self.prelude = _read("hsa/prelude.h")
         calls = _read("include/hsastream/rpc.h") + _read("hsa/call.h")
-        bfloat16 = {"hip/hip_bf16.h": _read("hsa/bf16.h"), "cuda_bf16.h": _INCLUDE_BF16}
+        bfloat16 = dict.fromkeys(("hip/hip_bf16.h", "cuda_bf16.h"), _read("hsa/bf16.h"))
+        bfloat16["hs_bf16.hpp"] = _read("include/hs_bf16.hpp")
         self.headers = _HEADERS | bfloat16 | {"hsastream/rpc.h": calls}
 
     def library_path(self) -> str:
