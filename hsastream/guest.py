@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import signal
+import socket
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar, TypeVarTuple
 
@@ -19,6 +21,29 @@ Args = TypeVarTuple("Args")
 _thread = threading.local()
 
 
+@contextlib.contextmanager
+def _woken_by_signals(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    """Jupyter's interrupt queues a callback but wakes no loop, and ours sleeps while a kernel runs.
+
+    trio could see to this, but on ending it would undo a descriptor that the host set meanwhile.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    reader, writer = socket.socketpair()
+    with reader, writer:
+        writer.setblocking(False)
+        if (hosts := signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)) != -1:
+            signal.set_wakeup_fd(hosts)
+        loop.add_reader(reader, reader.recv, 4096)
+        try:
+            yield
+        finally:
+            loop.remove_reader(reader)
+            if (hosts := signal.set_wakeup_fd(-1)) != writer.fileno():
+                signal.set_wakeup_fd(hosts)
+
+
 class _Guest:
     """One trio run, shared by all calls that overlap, since a thread can have only one."""
 
@@ -27,12 +52,17 @@ class _Guest:
         self.stop = trio.Event()
         self.ended: asyncio.Future[outcome.Outcome[Any]] = loop.create_future()
         trio.lowlevel.start_guest_run(
-            self.stop.wait,
+            self._run,
+            loop,
             run_sync_soon_threadsafe=loop.call_soon_threadsafe,
             run_sync_soon_not_threadsafe=loop.call_soon,
             done_callback=self._end,
             host_uses_signal_set_wakeup_fd=True,
         )
+
+    async def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        with _woken_by_signals(loop):
+            await self.stop.wait()
 
     def _end(self, result: outcome.Outcome[Any]) -> None:
         _thread.guest = None
@@ -95,7 +125,10 @@ async def from_asyncio(async_fn: Callable[[*Args], Awaitable[T]], *args: *Args) 
 
 @contextlib.asynccontextmanager
 async def enter_from_asyncio(manager: AbstractAsyncContextManager[T]) -> AsyncIterator[T]:
-    """Holds a trio `async with` open from asyncio: `enter_from_asyncio(hs.open_device())`."""
+    """Holds a trio `async with` open from asyncio: `enter_from_asyncio(hs.open_device())`.
+
+    The manager, and so a device's hooks, see none of the caller's context variables.
+    """
     entered: asyncio.Future[T] = asyncio.get_running_loop().create_future()
     leave = trio.Event()
 
@@ -104,7 +137,9 @@ async def enter_from_asyncio(manager: AbstractAsyncContextManager[T]) -> AsyncIt
             entered.set_result(value)
             await leave.wait()
 
-    holder = asyncio.create_task(from_asyncio(hold))
+    # A device's tasks serve every caller. In the opener's context, Jupyter would show all that
+    # kernels print under the cell that opened it.
+    holder = asyncio.create_task(from_asyncio(hold), context=contextvars.Context())
     try:
         either: list[asyncio.Future[Any]] = [entered, holder]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)

@@ -1,0 +1,12 @@
+"""Packages that only some tests need."""
+
+import importlib.util
+
+from tests.toolchain import missing
+
+
+def need(*packages: str) -> None:
+    """Skips the test without them, or fails it in CI."""
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            missing(f"`pip install {package}`")
