@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # About what a sleep and a wake-up through the event loop would cost.
 _SPIN_NANOSECONDS = 40_000
 _FIRST_SPIN_NANOSECONDS = 8_000
+_GRAPH_SPIN_NANOSECONDS = 150_000  # outlasts a chain of a hundred short kernels
 
 
 class Future(Work):
@@ -62,11 +63,12 @@ class Future(Work):
         queue = self._queue
         if queue is not None and not self._held and self._position > queue.reap():
             # Asking trio whether any task is ready costs about as much as the first spin.
+            patience = _GRAPH_SPIN_NANOSECONDS if self._kernels else _SPIN_NANOSECONDS
             ended = scheduler.yields == yields and (
                 lib.hs_spin(queue.ring, self._position, _FIRST_SPIN_NANOSECONDS)
                 or (
                     not current_statistics().tasks_runnable
-                    and lib.hs_spin(queue.ring, self._position, _SPIN_NANOSECONDS)
+                    and lib.hs_spin(queue.ring, self._position, patience)
                 )
             )
             if ended and self._failure is None and not queue.watched:

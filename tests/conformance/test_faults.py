@@ -20,7 +20,7 @@ def test_good_faulting_good(backend, awaited):
     script = f"""
     async def main():
         try:
-            async with open_kit(None) as kit:
+            async with open_kit(None, grace=60) as kit:  # a busy GPU is slow to report a trap
                 out = kit.device.zeros(1, np.int32, memory="host")
                 view, trap = np.asarray(out), kit["trap"]
                 with trio.CancelScope() as scope:

@@ -13,6 +13,7 @@ enum {
 
 struct hs_cuda_replay {
     void *executable;
+    bool branches;
     bool refused;                /* by the driver */
     uint64_t launches, next_try; /* at draining the lanes, in launches */
     hs_cuda_lane *lane;          /* where the executable was last launched */
@@ -23,7 +24,10 @@ struct hs_cuda_replay {
 
 hs_cuda_replay *hs_cuda_create_replay(const hs_cuda_step *steps, uint32_t count) {
     hs_cuda_replay *replay = malloc(sizeof *replay);
-    if (replay) *replay = (hs_cuda_replay){.steps = steps, .count = count};
+    if (!replay) return NULL;
+    *replay = (hs_cuda_replay){.steps = steps, .count = count};
+    for (uint32_t index = 1; index < count; index++)
+        replay->branches |= steps[index].edges != 1 || steps[index].after[0] != index - 1;
     return replay;
 }
 
@@ -129,6 +133,8 @@ bool hs_cuda_submit_replay(hs_cuda_lane *lane, const hs_packet *packet) {
                 return false;
         }
         bool whole = available(lane, replay);
+        /* Branches spread over hardware queues, where their waits would hold up other streams. */
+        if (whole && replay->branches && hs_lane_working(lane)) return false;
         if (!(whole || has_room(lane)) || !hs_cuda_begin(lane, packet)) return false;
         replay->launches++;
         if (whole) return launch_whole(lane, replay) && hs_cuda_finish(lane, packet, cost);
