@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 Event = dict[str, Any]
 
 _LONGEST_MARK = 80
+_NANOSECOND = 1e-3  # the format counts in microseconds
 
 
 class Recorder:
@@ -88,9 +89,8 @@ class Recorder:
         for heard, work, data in self._prints:
             if (span := slices.get(work)) is not None:
                 text = data.decode(errors="replace")
-                moment = min(
-                    max((heard - self._origin) * 1e6, span["ts"]), span["ts"] + span["dur"]
-                )
+                last = span["ts"] + span["dur"] - _NANOSECOND  # a slice does not hold its own end
+                moment = round(max(min((heard - self._origin) * 1e6, last), span["ts"]), 3)
                 mark = {"ph": "i", "s": "t", "cat": "print", "tid": span["tid"], "ts": moment}
                 yield mark | {"name": text.strip()[:_LONGEST_MARK], "args": {"text": text}}
 
