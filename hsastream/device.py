@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -94,6 +95,8 @@ class Device:
             options = [*options, f"-I{path.parent}"]
         if not isinstance(source, str):
             raise ArgumentError(f"source must be a str or a Path, not {type(source).__name__}")
+        if re.fullmatch(r"[^\n;{}#]*\.(cu|hip|cpp|cc|cxx|c|cl)", source):
+            raise CompileError(f"a str is the source itself; for a file, pass Path({source!r})")
         source = source.removeprefix("\ufeff")
         build = partial(compile_cached, self._scheduler.backend.compiler, source, tuple(options))
         image = await trio.to_thread.run_sync(build, abandon_on_cancel=True)
@@ -143,6 +146,7 @@ class Device:
     @enable_ki_protection
     async def upload(self, array: ArrayLike, memory: BufferMemory = "device") -> Buffer:
         """A new buffer with a copy of the array."""
+        self._scheduler.check_open()
         await checkpoint()
         array = np.asarray(array)
         dtype = check_dtype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))

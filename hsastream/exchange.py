@@ -6,6 +6,8 @@ import math
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from trio.lowlevel import enable_ki_protection
+
 from hsastream.abi import dlpack
 from hsastream.buffer import Buffer, host_view
 from hsastream.errors import ArgumentError
@@ -59,6 +61,7 @@ class Exchange:
             return False
         return queue.consumer.hold_foreign_stream(stream, work._position)
 
+    @enable_ki_protection
     async def adopt(self, tensor: Any) -> Buffer:
         await checkpoint()
         self._scheduler.check_open()

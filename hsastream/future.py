@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from trio.lowlevel import checkpoint, current_statistics, enable_ki_protection
@@ -10,6 +11,7 @@ from trio.lowlevel import checkpoint, current_statistics, enable_ki_protection
 from hsastream.loop import require_trio
 from hsastream.native._core import lib
 from hsastream.scheduler.faults import describe
+from hsastream.scheduler.queue import Queue
 from hsastream.scheduler.scheduler import LAUNCHES_PER_YIELD
 from hsastream.scheduler.work import Work
 
@@ -47,39 +49,37 @@ class Future(Work):
     @enable_ki_protection
     async def wait(self) -> None:
         """Waits for the work and raises its failure. Cancelling this leaves the work running."""
-        assert self._lane is not None
-        scheduler = self._lane.scheduler
-        scheduler.check_caller()
-        if scheduler.hook_tasks:
-            scheduler.check_not_in_hook()
+        await self
+
+    @enable_ki_protection
+    def __await__(self) -> Generator[Any, None, None]:
+        scheduler = self._lane.scheduler  # type: ignore[union-attr]
         scheduler.budget = LAUNCHES_PER_YIELD
-        # All that can be done while the kernel runs comes first, and the reaping is left to later.
         scheduler.yields = yields = scheduler.yields + 1
         try:
-            await checkpoint()
+            if scheduler.hook_tasks or scheduler.forked or scheduler.thread != get_ident():
+                scheduler.check_caller()
+                scheduler.check_not_in_hook()
+            yield from checkpoint().__await__()  # the kernel runs meanwhile
         except RuntimeError:
+            scheduler.check_caller()
             require_trio()
             raise
         queue = self._queue
-        if queue is not None and not self._held and self._position > queue.reap():
-            # Asking trio whether any task is ready costs about as much as the first spin.
-            patience = _GRAPH_SPIN_NANOSECONDS if self._kernels else _SPIN_NANOSECONDS
-            ended = scheduler.yields == yields and (
-                lib.hs_spin(queue.ring, self._position, _FIRST_SPIN_NANOSECONDS)
-                or (
-                    not current_statistics().tasks_runnable
-                    and lib.hs_spin(queue.ring, self._position, patience)
-                )
-            )
-            if ended and self._failure is None and not queue.watched:
-                return
-        while not self._resolved():
-            await self._changed()
+        if queue is None or self._held or self._position > queue.reap():
+            if queue is not None and not self._held and scheduler.yields == yields:
+                self._spin(queue)
+            while not self._resolved():
+                yield from self._changed().__await__()
         if self._failure is not None:
             self._failure.throw()
 
-    def __await__(self) -> Generator[Any, None, None]:
-        return self.wait().__await__()
+    def _spin(self, queue: Queue) -> None:
+        """Only while no other task is ready. Asking trio that costs as much as the first spin."""
+        ring, position = queue.ring, self._position
+        ended = lib.hs_spin(ring, position, _FIRST_SPIN_NANOSECONDS)
+        if not ended and not current_statistics().tasks_runnable:
+            lib.hs_spin(ring, position, _GRAPH_SPIN_NANOSECONDS if self._kernels else _SPIN_NANOSECONDS)
 
     @property
     def duration(self) -> float:

@@ -37,16 +37,12 @@ def _open(name: str | None, queues: int) -> tuple[Backend, QueuePool, int]:
     return backend, pool, wake_fd
 
 
-async def _serve(
-    device: Device, task_status: trio.TaskStatus[trio.CancelScope] = trio.TASK_STATUS_IGNORED
-) -> None:
-    """Shielded, so that running kernels are still answered while the program is cancelled."""
-    async with trio.open_nursery() as nursery:
-        nursery.cancel_scope.shield = True
-        nursery.start_soon(device._scheduler.serve)
-        nursery.start_soon(device._resources.tidy)
-        device._scheduler.nursery = nursery
-        task_status.started(nursery.cancel_scope)
+async def _serve(device: Device, scope: trio.CancelScope) -> None:
+    with scope:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(device._scheduler.serve)
+            nursery.start_soon(device._resources.tidy)
+            device._scheduler.nursery = nursery
 
 
 @contextlib.asynccontextmanager
@@ -66,11 +62,13 @@ async def open_device(
         raise ArgumentError(f"grace must be a number of seconds, not {grace!r}")
     device = Device(Scheduler(*await trio.to_thread.run_sync(_open, name, queues)))
     scheduler, errors = device._scheduler, []
+    services = trio.CancelScope(shield=True)  # kernels are answered while the program is cancelled
     async with trio.open_nursery() as nursery:
-        with trio.CancelScope(shield=True):
-            services = await nursery.start(_serve, device)
+        nursery.start_soon(_serve, device, services)
         logger().debug("device_opened", device=repr(device))
         try:
+            while scheduler.nursery is None:
+                await trio.lowlevel.checkpoint()
             yield device
             await _wait_for_open_streams(scheduler)
         except BaseException as error:

@@ -127,7 +127,7 @@ class Stream:
     async def run(self, kernel: Launchable, /, *args: Any, **options: Any) -> Future:
         """`launch`, then wait. Returns the finished future."""
         future = await self.launch(kernel, *args, **options)
-        await future.wait()
+        await future
         return future
 
     async def _breathe(self) -> None:
@@ -143,11 +143,13 @@ class Stream:
         An array is never touched once this has returned or been cancelled: so a copy into an array
         returns when it has finished.
         """
+        self._scheduler.check_caller()
         await checkpoint()
         return await self._transfers.copy(target, source)
 
     async def fill(self, buffer: Buffer, value: Any, /) -> Future:
         """Queues the setting of every item to `value`."""
+        self._scheduler.check_caller()
         await checkpoint()
         return await self._transfers.fill(buffer, value)
 

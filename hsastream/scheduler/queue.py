@@ -65,23 +65,24 @@ class Queue:
     @enable_ki_protection
     def reap(self) -> int:
         """Retires what has completed, and returns the last position retired."""
-        if self.dead or not self.works:
+        if not self.works or self.dead:
             return self.retired
         completed: int = lib.hs_reap(self.ring)
-        if completed > self.retired:
-            self._retire(completed)
+        if count := completed - self.retired:
+            due = self._take_due(completed) if self.watched else ()
+            self.retired = completed
+            del self.works[:count], self.kept[:count]
+            for work in due:
+                work._notify()
         return self.retired
 
-    def _retire(self, completed: int) -> None:
+    def _take_due(self, completed: int) -> list[Work]:
         first, watched, due = self.retired + 1, self.watched, []
         while watched and watched[0] <= completed:
             due.append(self.works[heappop(watched) - first])
         if due and watched:
             lib.hs_wake_at(self.ring, watched[0])
-        count, self.retired = completed - self.retired, completed
-        del self.works[:count], self.kept[:count]
-        for work in due:
-            work._notify()
+        return due
 
     def watch(self, position: int) -> None:
         """The loop is woken only for the lowest awaited position: each wake-up costs a launch."""

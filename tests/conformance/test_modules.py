@@ -60,3 +60,33 @@ def test_the_launch_log(backend):
     assert first == second
     assert first.startswith(expected)
     assert " lds=64 " in first
+
+
+@pytest.mark.parametrize("runtime", ["hip/hip_runtime.h", "cuda_runtime.h"])
+async def test_source_as_people_save_it(device, tmp_path, runtime):
+    folder = tmp_path / "mes données"
+    folder.mkdir()
+    source = f"""#include <{runtime}>
+    #include <stdint.h>
+    #include "côté header.h"  // naïve
+    #define TWICE(x) \\
+        (2 * (x))
+    extern "C" __global__ void put(int32_t* out) {{ *out = TWICE(VALUE); }}"""
+    (folder / "k é.cu").write_text(source, "utf-8-sig", newline="\r\n")
+    out = device.zeros(1, "i4")
+    for value in (1, 2):  # the cache must notice the header
+        (folder / "côté header.h").write_text(f"#define VALUE {value}", "utf-8-sig", newline="\r\n")
+        text = (folder / "k é.cu").read_bytes().decode()
+        for module in [
+            await device.compile(folder / "k é.cu"),
+            await device.compile(text, [f"-I{folder}"]),
+        ]:
+            async with device.open_stream() as stream:
+                await stream.fill(out, 0)
+                await stream.launch(module["put"], out, grid=1, block=1)
+            assert await out.download() == [2 * value]
+
+
+async def test_a_file_name_given_as_source_is_explained(device):
+    with pytest.raises(hs.CompileError, match=r"Path\('kernels.cu'\)"):
+        await device.compile("kernels.cu")

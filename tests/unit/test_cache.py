@@ -1,13 +1,17 @@
 """The compile cache never serves a stale or damaged binary, and never stops a compile."""
 
+import errno
 import os
+import signal
 import stat
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from hsastream.backends import cache
 from hsastream.backends.base import Compiler, Image
+from tests.kit import script_command, script_options
 
 
 class Counting(Compiler):
@@ -96,3 +100,28 @@ def test_concurrent_writers_and_trimmers(folder, monkeypatch):
     with ThreadPoolExecutor(8) as pool:
         assert any(pool.map(compiles, ["abcdefg"[i % 7] for i in range(400)]))
     assert not list(folder.glob("*.part"))
+
+
+def test_processes_killed_in_the_middle_of_writing_leave_it_sound(folder):
+    script = """
+    import pathlib, signal
+    from tests.unit.test_cache import compiles
+    pathlib.Path.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    compiles()
+    """
+    processes = [
+        subprocess.Popen(script_command(script), **script_options("cpu")) for _ in range(3)
+    ]
+    assert [process.wait() for process in processes] == [-signal.SIGKILL] * 3
+    assert len(list(folder.glob("*.part"))) == 3
+    assert [compiles(), compiles()] == [True, False]
+
+
+def test_a_cache_that_has_become_read_only_is_still_read(folder, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    compiles()
+    for name in ("tempfile.mkstemp", "pathlib.Path.touch"):
+        monkeypatch.setattr(name, refuse)
+    assert [compiles(), compiles("b"), compiles("b")] == [False, True, True]
