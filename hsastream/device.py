@@ -148,6 +148,8 @@ class Device:
         """A new buffer with a copy of the array."""
         self._scheduler.check_open()
         await checkpoint()
+        if isinstance(array, Buffer):
+            raise ArgumentError("upload takes an array: copy a buffer with `await stream.copy`")
         array = np.asarray(array)
         dtype = check_dtype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
         allocation = await self._resources.allocate(array.nbytes, _check(memory))
@@ -159,7 +161,11 @@ class Device:
         array = np.empty(buffer.shape, buffer.dtype)
         require_trio()
         await trio.lowlevel.checkpoint_if_cancelled()
-        await Transfers(self._new_mover()).copy(array, buffer)
+        mover = self._new_mover()
+        try:
+            await Transfers(mover).copy(array, buffer)
+        finally:
+            mover.lane.close(discard=False)  # or closing the device would wait for it
         return array
 
     async def from_dlpack(self, tensor: Any) -> Buffer:

@@ -87,7 +87,6 @@ class Exchange:
         size = math.prod(tensor.shape) * tensor.dtype.itemsize
         allocation = Allocation(tensor.address, size, "device", capsule)
         allocation.read_only = tensor.read_only
-        self._foreign.compact()
         allocation.history, allocation.origin = self._foreign, 0
         for ours in self._lent:  # it may be our own memory, come back
             if ours.address <= tensor.address < ours.address + ours.size:

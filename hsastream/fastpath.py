@@ -28,7 +28,7 @@ def launch(lane, queue, target, args, grid, block, shared, after):
         plan, packed = {plan}, {packed}
     except DECLINED:
         return None
-    if after or not ({ours}):
+    if after is not NOTHING or not ({ours}):
         return shortcut(lane, queue, {kernel}, plan, packed, ({reads}), ({writes}), after)
     position = hs_launch(queue.ring, plan, packed)
     if not position:
@@ -46,6 +46,7 @@ _BAD_INPUT = (AttributeError, LookupError, TypeError, ValueError, OverflowError,
 _NAMES = {
     "DECLINED": (*_BAD_INPUT, Mismatch),
     "Future": Future,
+    "NOTHING": shortcut.NOTHING,
     "get_ident": get_ident,
     "hs_launch": lib.hs_launch,
     "shortcut": shortcut.launch,

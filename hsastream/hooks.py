@@ -17,6 +17,7 @@ from hsastream.errors import ArgumentError, Discarded
 from hsastream.rpc.requests import CALL_FAILED, Call, Print
 from hsastream.scheduler import faults
 from hsastream.scheduler.talk import Conversation
+from hsastream.scheduler.work import Failure, Work
 
 if TYPE_CHECKING:
     from hsastream.kernel import Kernel
@@ -71,13 +72,14 @@ class Hooks:
         self._delivery: trio.CancelScope | None = None
         self._calls: dict[trio.CancelScope, Conversation] = {}
         self._stopped = False
+        self._unwritable: Failure | None = None
 
     def behind(self) -> bool:
         return len(self._inbox) >= _MOST_UNHEARD or self._inbox_bytes >= _MOST_UNHEARD_BYTES
 
     def print(self, conversation: Conversation, request: Print) -> None:
         if self.on_print is None:
-            _write(conversation, request)
+            self._write(conversation, request)
             return
         conversation.unheard += 1
         self._inbox.append((conversation, request))
@@ -112,7 +114,11 @@ class Hooks:
             text = request.text.decode(errors="replace")
             try:
                 result = hook(Message(text, self._stream, conversation.work.kernel, request.stderr))
-                if result is not None and inspect.isawaitable(result):
+                if (
+                    result is not None
+                    and inspect.isawaitable(result)
+                    and not isinstance(result, Work)
+                ):
                     await result
             except trio.Cancelled:
                 raise
@@ -125,7 +131,7 @@ class Hooks:
         """Output is never dropped: without a hook to take it, it is written out."""
         while self._inbox:
             conversation, request = self._next()
-            _write(conversation, request)
+            self._write(conversation, request)
             conversation.heard()
 
     def call(self, conversation: Conversation, request: Call) -> None:
@@ -164,7 +170,7 @@ class Hooks:
 
     def _abandon(self, conversation: Conversation) -> None:
         error = Discarded(f"{self._stream!r} closed while its kernel was calling a handler")
-        conversation.fail(error, raised=True)
+        conversation.fail(Failure.known(error))
 
     def hang_up(self, conversation: Conversation) -> None:
         for scope, caller in self._calls.items():
@@ -181,10 +187,10 @@ class Hooks:
             self._delivery.cancel()
             self._flush()
 
-
-def _write(conversation: Conversation, request: Print) -> None:
-    file = sys.stderr if request.stderr else sys.stdout
-    try:
-        file.write(request.text.decode(errors="replace"))
-    except Exception as error:
-        conversation.fail(error)
+    def _write(self, conversation: Conversation, request: Print) -> None:
+        file = sys.stderr if request.stderr else sys.stdout
+        try:
+            file.write(request.text.decode(errors="replace"))
+        except Exception as error:  # one error stands for all the launches that it spoils
+            pending = self._unwritable if self._unwritable and not self._unwritable.raised else None
+            self._unwritable = conversation.fail(pending or error)

@@ -27,12 +27,14 @@ from hsastream.parameters import (
     Pointer,
     Supplied,
     describe,
+    is_collection,
     make_parameters,
     may_hide_addresses,
     packer,
 )
 from hsastream.scheduler import queue as queue_module
 from hsastream.scheduler.queue import Queue
+from hsastream.shortcut import NOTHING
 
 if TYPE_CHECKING:
     from hsastream.device import Device
@@ -223,8 +225,7 @@ class Bound:
         self._plan = kernel._plan(grid, block, kernel._place_locals(values, shared))
         kernel._add_scratch(values, self._plan.geometry, self._writes)
         self._packed = kernel._packer.pack(*values)
-        if uses != ():
-            self._writes += used_buffers(kernel.module.device, uses)
+        self._writes += used_buffers(kernel.module.device, uses)
         self._buffers = (*self._reads, *self._writes)
 
     @cached_property
@@ -254,8 +255,10 @@ def _check_device(device: Device, buffer: Buffer) -> None:
         )
 
 
-def used_buffers(device: Device, uses: Iterable[Buffer]) -> list[Buffer]:
-    buffers: list[Any] = list(uses) if isinstance(uses, Iterable) else [uses]
+def used_buffers(device: Device, uses: Iterable[Buffer] | None) -> list[Buffer]:
+    if uses is None or uses is NOTHING:
+        return []
+    buffers: list[Any] = list(uses) if is_collection(uses) else [uses]
     try:
         for buffer in buffers:
             if not isinstance(buffer, Buffer):

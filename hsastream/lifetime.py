@@ -121,9 +121,7 @@ def _give_up(scheduler: Scheduler, grace: float) -> bool:
         logger().warning("kernel_stuck", work=faults.describe(work), grace=grace, memory="leaked")
     busy = any(queue.works for queue in scheduler.queues.all) or bool(scheduler.offloaded)
     kind = DeviceLost if busy else Discarded
-    failure = Failure(kind("the device closed before this finished"))
-    failure.raised = True
-    faults.fail_everything(scheduler, failure)
+    faults.fail_everything(scheduler, Failure.known(kind("the device closed before this finished")))
     trio.lowlevel.notify_closing(scheduler.wake_fd)
     return busy or scheduler.lost is not None
 
@@ -141,7 +139,7 @@ def _release(device: Device, *, stuck: bool) -> None:
 
 def _raise_all(errors: list[Any], unraised: list[BaseException]) -> None:
     """A failure outranks a cancellation, which will come again at the next checkpoint."""
-    if unraised:
+    if unraised := [error for error in unraised if not any(error is known for known in errors)]:
         errors[:] = [error for error in errors if not isinstance(error, trio.Cancelled)] + unraised
     try:
         if len(errors) > 1:

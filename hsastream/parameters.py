@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -40,6 +40,10 @@ def describe(value: object) -> str:
     if isinstance(value, int | float | complex | np.generic):
         return f"{type(value).__name__} {value}"
     return "None" if value is None else f"a {type(value).__name__}"
+
+
+def is_collection(value: object) -> TypeGuard[Iterable[Any]]:
+    return isinstance(value, Iterable) and not isinstance(value, np.ndarray)
 
 
 def _itemsize(dtype: str) -> int:

@@ -18,7 +18,8 @@ from hsastream.scheduler.work import Work
 if TYPE_CHECKING:
     from hsastream.buffer import Buffer
 
-_WAIT = Work()  # stands for a wait packet, which nobody can await
+
+NOTHING = ()  # the default of `after` and `uses`; comparing by identity suits any argument
 
 
 def launch(
@@ -33,7 +34,7 @@ def launch(
 ) -> Future | None:
     scheduler, buffers = lane.scheduler, reads + writes
     needs: list[Work] = []
-    if after:
+    if after is not NOTHING:
         if type(after) is not list and type(after) is not tuple:
             return None
         for work in after:
@@ -81,10 +82,6 @@ def _wait_in_ring(lane: Lane, queue: Queue, waits: list[Work]) -> bool:
     for other, position in on_device.items():
         if lib.hs_completed(other.ring) >= position:
             continue
-        if not (
-            lane.scheduler.backend.waits_on_device and lib.hs_wait(queue.ring, other.ring, position)
-        ):
+        if not (lane.scheduler.backend.waits_on_device and queue.wait_for(other, position)):
             return False
-        queue.works.append(_WAIT)
-        queue.kept.append(None)
     return True

@@ -19,6 +19,7 @@ from hsastream.log import logger
 from hsastream.loop import checkpoint, require_trio
 from hsastream.scheduler.lane import Lane
 from hsastream.scheduler.scheduler import LAUNCHES_PER_YIELD
+from hsastream.shortcut import NOTHING
 from hsastream.signal import Signal
 from hsastream.staging import Array, Mover
 from hsastream.submission import After, Launchable, Submission
@@ -66,9 +67,9 @@ class Stream:
         grid: Grid | None = None,
         block: Size | None = None,
         shared: int = 0,
-        after: After = (),
+        after: After | None = NOTHING,
         signal: Signal | None = None,
-        uses: Iterable[Buffer] = (),
+        uses: Iterable[Buffer] | None = NOTHING,
     ) -> Future:
         """Queues a launch and returns its future. Waits only for room, never for dependencies.
 
@@ -82,7 +83,7 @@ class Stream:
         except RuntimeError:
             require_trio()
             raise
-        if signal is None and not uses:
+        if signal is None and uses is NOTHING:
             queue = lane.direct or lane.claim()
             if queue is not None:
                 try:
@@ -106,13 +107,13 @@ class Stream:
         grid: Grid | None = None,
         block: Size | None = None,
         shared: int = 0,
-        after: After = (),
+        after: After | None = NOTHING,
         signal: Signal | None = None,
-        uses: Iterable[Buffer] = (),
+        uses: Iterable[Buffer] | None = NOTHING,
     ) -> Future:
         """As `launch`, but raises `trio.WouldBlock` when there is no room."""
         lane = self._lane
-        if signal is None and not uses and isinstance(kernel, Launchable):
+        if signal is None and uses is NOTHING and isinstance(kernel, Launchable):
             queue = lane.direct or lane.claim()
             if queue is not None:
                 future = kernel._fast(lane, queue, kernel, args, grid, block, shared, after)
@@ -192,6 +193,8 @@ class Stream:
                 waited = True
         finally:
             lane.close(discard=not waited)
+            if lane.failure is not None:
+                lane.failure.forget()  # it is raised below, unless we leave for another reason
             logger().debug("stream_closed", stream=self.name, waited=waited)
         if waited and lane.failure is not None and not lane.failure.raised:
             lane.failure.throw()

@@ -15,7 +15,7 @@ from hsastream.geometry import Grid, Size
 from hsastream.graph import Batch, Graph
 from hsastream.hooks import Hooks
 from hsastream.kernel import Bound, Kernel, used_buffers
-from hsastream.parameters import describe
+from hsastream.parameters import describe, is_collection
 from hsastream.scheduler.lane import Lane
 from hsastream.scheduler.queue import Queue
 from hsastream.scheduler.talk import Conversation
@@ -38,9 +38,9 @@ class Submission:
         target: Launchable,
         args: tuple[Any, ...],
         geometry: tuple[Grid | None, Size | None, int],
-        after: After,
+        after: After | None,
         signal: Signal | None,
-        uses: Iterable[Buffer],
+        uses: Iterable[Buffer] | None,
     ) -> None:
         lane.check_open()
         if not isinstance(target, (Kernel, Bound, Graph)):
@@ -55,8 +55,8 @@ class Submission:
             raise ArgumentError(f"signal= takes a device.signal(...), not {describe(signal)}")
         self._lane, self._hooks, self._signal = lane, hooks, signal
         self._target: Bound | Graph = target
-        self._after = _conditions(after) if after != () else []
-        self._used = used_buffers(lane.stream.device, uses) if uses != () else []
+        self._after = [] if after is None else _conditions(after)
+        self._used = used_buffers(lane.stream.device, uses)
 
     def submit(self) -> Future:
         needs = [wait._watch() if isinstance(wait, Signal) else wait for wait in self._after]
@@ -118,7 +118,7 @@ class Submission:
 
 
 def _conditions(after: After) -> list[Future | Signal]:
-    conditions = list(after) if isinstance(after, Iterable) else [after]
+    conditions: list[Any] = list(after) if is_collection(after) else [after]
     for condition in conditions:
         if not isinstance(condition, (Future, Signal)):
             raise ArgumentError(f"after= takes futures and signals, not {describe(condition)}")

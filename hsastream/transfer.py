@@ -35,15 +35,25 @@ def _check_pair(target: Buffer | Array, source: Buffer | Array) -> None:
         raise ArgumentError("cannot copy into a read-only array")
 
 
+def _holds(dtype: np.dtype[Any], item: Any, value: Any) -> bool:
+    """Whether `value` became `item` with no change but rounding."""
+    if dtype.names is not None and isinstance(value, tuple | np.void):
+        parts = zip(dtype.names, value.item() if isinstance(value, np.void) else value, strict=True)
+        return all(_holds(dtype[name].base, item[name], part) for name, part in parts)
+    if value is None or (isinstance(value, str | bytes) and dtype.kind not in "SUM"):
+        return False
+    return dtype.kind not in "iubS" or bool(np.all(item == value))
+
+
 def _pattern(value: Any, dtype: np.dtype[Any]) -> bytes:
-    """The bytes of one item, refusing a value that the type would change other than by rounding."""
+    """The bytes of one item."""
     try:
         with np.errstate(over="raise", invalid="raise"):
             item = np.array(value, dtype)
-        exact = dtype.kind not in "iub" or item.item() == value
+        fits = not item.ndim and _holds(dtype, item[()], value)
     except (TypeError, ValueError, ArithmeticError):
-        exact = False
-    if not exact or item.ndim or value is None or (isinstance(value, str) and dtype.kind != "S"):
+        fits = False
+    if not fits:
         raise ArgumentError(f"cannot fill a {dtype} buffer with {value!r}")
     data = item.tobytes()
     if data == data[:1] * len(data):

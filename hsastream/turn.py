@@ -11,10 +11,10 @@ from trio.lowlevel import enable_ki_protection
 
 from hsastream import staging
 from hsastream.buffer import Buffer
-from hsastream.errors import Error
+from hsastream.errors import Discarded, Error
 from hsastream.future import Future
 from hsastream.scheduler.lane import Lane
-from hsastream.scheduler.work import Work
+from hsastream.scheduler.work import Failure, Latch, Work
 from hsastream.staging import Mover
 
 
@@ -49,29 +49,55 @@ class Turn:
         inner.last._when(inner.last._finished, self._hold._release)
         inner.scheduler.pump_ready()
 
-    def fail(self, cause: Work | BaseException) -> None:
-        failure = cause._failure if isinstance(cause, Work) else None
-        if isinstance(cause, BaseException):
-            failure = self._lane.scheduler.new_failure(cause)
-        if failure is not None:
-            self._lane.fail(self.future, failure)
+    def failure(self) -> Failure | None:
+        return self.begun._failure or self.future._failure
+
+    def fail(self, failure: Failure) -> None:
+        self._lane.fail(self.future, failure)
+
+    def new_failure(self, error: BaseException) -> Failure:
+        return self._lane.scheduler.new_failure(error)
+
+    def close_if_private(self) -> None:
+        if self._lane.stream is None:
+            self._lane.close(discard=False)
+
+
+async def _wait_for_both(into: Turn, out_of: Turn) -> None:
+    """Or until either has failed: the other's turn may then never come."""
+    ready = Latch()
+
+    def decided() -> bool:
+        failed = into.failure() or out_of.failure()
+        return bool(failed) or (into.begun._finished() and out_of.begun._finished())
+
+    def look() -> None:
+        if ready._held and decided() and ready._held:  # asking can lead back here
+            ready._release()
+
+    for turn in (into, out_of):
+        turn.begun._when(turn.begun._resolved, look)
+    await ready._wait_finished()
 
 
 @enable_ki_protection
 async def copy_between_devices(into: Turn, target: Buffer, out_of: Turn, source: Buffer) -> None:
     """A service task, so that the caller need not wait for either device."""
+    failure: Failure | None = Failure.known(Discarded("a device closed during a copy to another"))
     with into, out_of:
-        for turn in (into, out_of):
-            await turn.begun._wait_finished()
-        if (failed := into.begun if into.begun._failure else out_of.begun)._failure:
-            into.fail(failed)
-            out_of.fail(failed)
-            return
         try:
-            await _relay(await into.begin(), target, await out_of.begin(), source)
+            await _wait_for_both(into, out_of)
+            if not (into.failure() or out_of.failure()):
+                await _relay(await into.begin(), target, await out_of.begin(), source)
+            failure = None
         except (Error, trio.ClosedResourceError) as error:
-            into.fail(error)
-            out_of.fail(into.future)
+            failure = into.failure() or out_of.failure() or into.new_failure(error)
+        finally:
+            failure = into.failure() or out_of.failure() or failure
+            for turn in (into, out_of):
+                if failure is not None:
+                    turn.fail(failure)
+                turn.close_if_private()
 
 
 async def _relay(writer: Mover, target: Buffer, reader: Mover, source: Buffer) -> None:

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from hsastream.errors import Discarded, Error
-from hsastream.native._core import lib
 from hsastream.scheduler.memory import Span
 from hsastream.scheduler.ordering import Hazards
 from hsastream.scheduler.queue import Queue
@@ -156,14 +155,24 @@ class Lane:
         if failure.raised and not self.broken:
             self.failure = None
             return
-        work._failure = self.failure = failure.spread() if failure.raised else failure
+        if failure.raised:
+            self._take_on(failure)
+        work._failure = self.failure
+
+    def _take_on(self, cause: Failure) -> None:
+        self.failure = cause.spread()
+        if self.stream is not None and self.traced and not self.closed:
+            self.scheduler.remember(
+                self.failure
+            )  # if the stream never closes, the device raises it
 
     def fail(self, work: Work, cause: Failure) -> None:
         """Fails `work`, and all that is behind it in the backlog."""
         if work._failure is not None:
             return
         if self.failure is None or self.failure.raised or self.failure.error is not cause.error:
-            self.failure = cause.spread()
+            self._take_on(cause)
+        assert self.failure is not None
         self.direct = None
         behind = work._queue is not None
         self.scheduler.note_failure()
@@ -181,8 +190,8 @@ class Lane:
         if discard and self.stream is not None:
             self.stream._hooks.stop()
         if discard and self.backlog:
-            failure = Failure(Discarded(f"{self.stream!r} closed before this work could start"))
-            failure.raised = True
+            who = "the device" if self.stream is None else repr(self.stream)
+            failure = Failure.known(Discarded(f"{who} closed before this work could start"))
             for job in self.backlog:
                 job.work._fail(failure)
             self.scheduler.note_failure()
@@ -255,10 +264,8 @@ class Lane:
         assert job.write is not None
         queue.hand_to(self)
         for other, position in on_device.items():
-            if other is not queue:
-                if not (at := lib.hs_wait(queue.ring, other.ring, position)):
-                    return queue.room_maker()
-                queue.record(Work(), at, None)
+            if other is not queue and not queue.wait_for(other, position):
+                return queue.room_maker()
         try:
             if not (at := job.write(queue)):
                 return queue.room_maker()

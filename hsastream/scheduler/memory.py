@@ -76,12 +76,14 @@ class Span:
     def _track(self, lane: Lane, work: Work, hazards: Hazards, *, writes: bool) -> None:
         if self._ordered and self.nbytes:
             history, start = self._allocation.history, self._address - self._allocation.origin
+            history.compact()
             track = history.write if writes else history.read
             self._segment = track(start, start + self.nbytes, lane, work, hazards)
 
     def _find_segment(self) -> bool:
         if self._ordered and self.nbytes:
             start = self._address - self._allocation.origin
+            self._allocation.history.compact()
             self._segment = self._allocation.history.find(start, start + self.nbytes)
         else:  # a segment that nobody consults keeps launches on the fast path
             self._segment = Segment()

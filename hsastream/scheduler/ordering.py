@@ -145,7 +145,7 @@ class History:
 
     def compact(self) -> None:
         """Forgets finished work, each time that the history has doubled."""
-        if len(self) > 2 * self._compact_size:
+        if len(self._segments) > 2 * self._compact_size:
             for segment in self._segments:
                 segment.prune()
             self._compact_size = max(self._merge_alike(0, len(self)), _FEW_READERS)

@@ -57,6 +57,14 @@ class Queue:
         self.works += [work] * count
         self.kept += [kept] * count
 
+    def wait_for(self, other: Queue, position: int) -> bool:
+        """Holds what follows until `other` has completed a position. False if there is no room."""
+        if at := lib.hs_wait(self.ring, other.ring, position):
+            self.works.append(wait := Work())
+            self.kept.append(None)
+            wait._queue, wait._position = self, at
+        return bool(at)
+
     def hand_to(self, lane: Lane | None) -> None:
         if self.user is not None and self.user is not lane and self.user.direct is self:
             self.user.direct = None

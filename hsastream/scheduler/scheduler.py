@@ -67,7 +67,8 @@ class Scheduler:
         self.nursery: trio.Nursery | None = None  # of the service tasks
         self.hooks_started = 0  # and not yet ended, though some may not have run yet
         self.hook_tasks: set[trio.lowlevel.Task] = set()
-        self._unraised: list[Failure] = []
+        self._unraised: dict[Failure, None] = {}
+        self._wake_all = False
         self._ready: dict[Lane, None] = {}
         self._pumping = False
         _open.add(self)
@@ -97,18 +98,23 @@ class Scheduler:
         if not losing:
             raise DeviceLost(f"the device was lost ({self.lost}): restart the process")
 
+    def remember(self, failure: Failure) -> Failure:
+        failure.ledger = self._unraised
+        self._unraised[failure] = None
+        return failure
+
     def new_failure(self, error: BaseException) -> Failure:
-        self._unraised = [failure for failure in self._unraised if not failure.raised]
-        self._unraised.append(Failure(error))
-        return self._unraised[-1]
+        return self.remember(Failure(error))
 
     def unraised(self) -> list[BaseException]:
-        return [failure.error for failure in self._unraised if not failure.raised]
+        return list({id(failure.error): failure.error for failure in self._unraised}.values())
 
     def note_failure(self) -> None:
+        """Any lane with a backlog may depend on it. They all look once, however many fail."""
         self.failures += 1
-        for lane in self.blocked:
-            self.wake(lane)
+        if self.blocked and not self._wake_all:
+            self._wake_all = True
+            self.poke()
 
     def wake(self, lane: Lane) -> None:
         """Lanes are pumped later, one by one: a wake-up may come from inside another's pump."""
@@ -126,8 +132,10 @@ class Scheduler:
             return
         self._pumping = True
         try:
-            while self._ready:
+            while self._ready or self._wake_all:
                 ready, self._ready = self._ready, {}
+                if not ready:
+                    ready, self._wake_all = dict(self.blocked), False
                 for lane in ready:
                     lane.pump()
         finally:
@@ -153,7 +161,7 @@ class Scheduler:
         self.pump_ready()
 
     def has_ready(self) -> bool:
-        return bool(self._ready)
+        return bool(self._ready) or self._wake_all
 
     def observed(self) -> bool:
         """Whether each launch has to be seen, which rules out the fast path."""

@@ -40,11 +40,13 @@ class Conversation:
         work._held += hold
         work._talking = True
 
-    def fail(self, error: BaseException, *, raised: bool = False) -> None:
+    def fail(self, error: BaseException | Failure) -> Failure:
         """Takes effect as the launch settles. If it never does, the device's close raises it."""
-        if self._failure is None and self.work._lane is not None:
-            self._failure = self.work._lane.scheduler.new_failure(error)
-            self._failure.raised = raised
+        if self._failure is None:
+            assert self.work._lane is not None
+            new_failure = self.work._lane.scheduler.new_failure
+            self._failure = error if isinstance(error, Failure) else new_failure(error)
+        return self._failure
 
     def heard(self) -> None:
         self.unheard -= 1

@@ -20,7 +20,15 @@ class Failure:
         self.error = error
         self.cause = cause
         self.raised = False
+        self.ledger: dict[Failure, None] = {}  # where it is listed until it is raised
         self._traceback: Any = cause._traceback if cause else error.__traceback__
+
+    @classmethod
+    def known(cls, error: BaseException) -> Failure:
+        """For what the program brought about itself, and so need not be told of."""
+        failure = cls(error)
+        failure.raised = True
+        return failure
 
     def spread(self) -> Failure:
         spread = Failure(self.error, self)
@@ -28,10 +36,14 @@ class Failure:
             spread.cause = None  # keeps the chain short on a stream that goes on failing
         return spread
 
+    def forget(self) -> None:
+        self.ledger.pop(self, None)
+
     def throw(self) -> NoReturn:
         failure: Failure | None = self
         while failure is not None:
             failure.raised = True
+            failure.forget()  # its traceback would keep the callers' buffers
             failure = failure.cause
         raise self.error.with_traceback(self._traceback)
 

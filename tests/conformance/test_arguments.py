@@ -133,7 +133,8 @@ async def test_a_buffer_or_kernel_of_another_device_is_refused(kit):
 async def test_misused_options_are_refused(kit):
     nothing = kit["nothing"]
     async with kit.device.open_stream() as stream:
-        for options in ({"after": [1]}, {"signal": 1}, {"uses": [np.zeros(1)]}):
+        await stream.run(nothing, **ONE, after=None, uses=kit.device.empty((), np.int32))
+        for options in ({"after": [1]}, {"signal": 1}, {"uses": np.ones(3)}, {"after": np.ones(3)}):
             with pytest.raises(hs.ArgumentError, match=next(iter(options))):
                 await stream.launch(nothing, **ONE, **options)
         with pytest.raises(hs.ArgumentError, match="expected a kernel"):

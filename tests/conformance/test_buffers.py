@@ -92,6 +92,11 @@ async def test_bad_copies_and_fills_are_refused(device):
         for value in (1.5, 2**31, np.int64(2**40), "1", None, [1, 2], float("nan")):
             with pytest.raises(hs.ArgumentError, match="cannot fill"):
                 await stream.fill(buffer, value)
+        for dtype, value in [("S2", b"abc"), ("i4,i4", (1.5, 2)), ("f4", b"1.5"), ("f2", 1e9)]:
+            with pytest.raises(hs.ArgumentError, match="cannot fill"):
+                await stream.fill(device.empty(2, dtype), value)
+    with pytest.raises(hs.ArgumentError, match=r"stream\.copy"):
+        await device.upload(device.empty(1, np.int32, memory="host"))
     for shape in (-1, (2, 1.0), None):
         with pytest.raises(hs.ArgumentError, match="shape"):
             device.empty(shape, np.int32)

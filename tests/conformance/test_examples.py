@@ -25,4 +25,5 @@ def test_the_sweep_example(backend, capsys):
 
 
 def test_every_example_is_run():
-    assert {path.name for path in (ROOT / "examples").glob("*.py")} == {*EXPECTED, "sweep_saxpy.py"}
+    elsewhere = {"sweep_saxpy.py", "mpi_tiles.py"}  # above, and in tests/integration
+    assert {path.name for path in (ROOT / "examples").glob("*.py")} == {*EXPECTED, *elsewhere}

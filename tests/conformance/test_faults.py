@@ -1,10 +1,15 @@
 """Promises 4 and 5: a fault names its launch, reaches all that depends on it, and is never lost."""
 
+import contextlib
+import gc
+
 import numpy as np
 import pytest
 import trio
+import trio.testing
 
 import hsastream as hs
+from hsastream.scheduler.lane import Lane
 from tests.conftest import require
 from tests.kit import ONE, open_kit, run_script
 
@@ -191,3 +196,30 @@ async def test_a_queue_survives_one_fault_after_another(surviving):
                 for _ in range(70):
                     await kit.add(good, count, 1)
         assert np.array_equal(await count.download(), [700])
+
+
+async def test_a_fault_that_was_handled_keeps_no_buffer_alive(surviving):
+    async def job(kit):
+        async with kit.device.open_stream() as stream:
+            buffer = kit.device.empty(1 << 20, np.int32)
+            await stream.launch(kit["trap_writing"], buffer, **ONE)
+
+    async with open_kit(surviving) as kit:
+        with contextlib.suppress(hs.KernelFault):
+            await job(kit)
+        await trio.testing.wait_all_tasks_blocked()
+        gc.collect()
+        assert kit.device.statistics().pool_used_bytes == 0
+
+
+async def test_a_failure_wakes_each_of_many_streams_only_a_few_times(monkeypatch):
+    pumps, pump = [], Lane.pump
+    monkeypatch.setattr(Lane, "pump", lambda lane: pumps.append(pump(lane)))
+    with pytest.raises(hs.KernelFault):
+        async with open_kit("cpu") as kit:
+            go, done = kit.device.signal(1), kit.device.signal(1)
+            await kit.device.open_stream().launch(kit["trap"], after=go, signal=done, **ONE)
+            for _ in range(1000):
+                await kit.device.open_stream().launch(kit["nothing"], after=done, **ONE)
+            go.set(0)
+    assert len(pumps) < 5000

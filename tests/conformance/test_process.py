@@ -207,3 +207,22 @@ def test_a_short_stress(backend, cores):
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=110)
     assert result.returncode == 0, result.stderr
     assert "each ran once" in result.stdout
+
+
+def test_ctrl_c_while_the_device_opens(backend):
+    script = """
+    import signal, threading
+    from hsastream import lifetime
+
+    def interrupted(*arguments, real=lifetime._open):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return real(*arguments)
+
+    async def main():
+        async with hs.open_device():
+            await trio.sleep_forever()
+
+    lifetime._open = interrupted
+    trio.run(main)
+    """
+    assert run_script(backend, script, status=-signal.SIGINT).stderr.endswith("KeyboardInterrupt\n")

@@ -157,3 +157,12 @@ async def test_tracking_stays_cheap_with_ten_thousand_slices(kit, monkeypatch):
             await one.launch(kit["mix"], total, buffer, 0, 1, **ONE)
     assert len(visits) < 4 * 10_000
     assert (await buffer.download() == 2).all()
+
+
+async def test_finished_slices_are_forgotten(kit):
+    out = await kit.ints(10_000)
+    async with kit.device.open_stream() as stream:
+        for index in range(len(out)):
+            await stream.launch(kit["store"], out[index : index + 1], index, 1, **ONE)
+    assert len(out._allocation.history) < 3000
+    assert np.array_equal(await out.download(), np.arange(10_000))

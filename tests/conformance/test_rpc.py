@@ -272,3 +272,25 @@ def test_memory_stays_bounded_under_a_flood(backend):
     trio.run(main)
     """
     run_script(backend, script)
+
+
+async def test_a_hook_may_launch(kit, talkers):
+    count = await kit.ints()
+    async with kit.device.open_stream() as other:
+
+        def hook(message):
+            return other.launch_nowait(kit["tally"], count, 0, **ONE)
+
+        async with kit.device.open_stream(on_print=hook) as stream:
+            await stream.launch(talkers["numbered"], 0, grid=1, block=5)
+    assert await count.download() == [5]
+
+
+async def test_a_broken_stdout_is_one_error(kit, talkers):
+    (closed := io.StringIO()).close()
+    with contextlib.redirect_stdout(closed), pytest.raises(ValueError, match="closed file"):
+        async with kit.device.open_stream() as stream:
+            gate = await kit.hold(stream)
+            for tag in range(50):
+                await stream.launch(talkers["numbered"], tag, **ONE)
+            gate.open()

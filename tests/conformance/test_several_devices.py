@@ -64,3 +64,22 @@ async def test_a_stream_copies_only_to_or_from_its_own_device(kit, other):
     async with kit.device.open_stream() as stream:
         with pytest.raises(hs.ArgumentError, match="own device"):
             await stream.copy(await other.ints(), await other.ints())
+
+
+@pytest.mark.parametrize("closes_first", ["the stream's device", "the other"])
+async def test_a_discarded_copy_neither_succeeds_nor_holds_a_device_open(backend, closes_first):
+    async with open_kit(backend, grace=0) as outer:
+        async with open_kit("cpu", grace=0) as inner:
+            near, far = (inner, outer) if closes_first == "the stream's device" else (outer, inner)
+            source, target = await near.ints(), await far.ints()
+            with trio.CancelScope() as scope:
+                async with near.device.open_stream() as stream:
+                    gate = await near.hold(stream)
+                    near._gates.clear()
+                    await stream.copy(target, source)
+                    waiter = far.device.open_stream()
+                    dependent = await far.add(waiter, target, 1)
+                    scope.cancel()
+            with pytest.raises(hs.Discarded):
+                await dependent
+        gate.open()

@@ -358,3 +358,45 @@ async def test_timing(kit):
     async with kit.device.open_stream() as stream:
         with pytest.raises(RuntimeError, match="timing=True"):
             _ = (await stream.run(kit["nothing"], **ONE)).duration
+
+
+@pytest.mark.parametrize("padding", range(2))
+async def test_a_ring_full_of_waits_wakes_the_launcher(kit, padding):
+    x = await kit.ints()
+
+    async def take_turns(*streams):
+        for stream in streams * 1500:
+            await stream.launch(kit["add"], x, 1, 1, **ONE)
+
+    async with kit.device.open_stream() as one, kit.device.open_stream() as two:
+        gate = await kit.hold(one)
+        for _ in range(padding):
+            await one.launch(kit["nothing"], **ONE)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(take_turns, one, two)
+            await trio.testing.wait_all_tasks_blocked()
+            gate.open()
+    assert await x.download() == [3000]
+
+
+async def test_an_abandoned_download_does_not_keep_the_device_open(backend):
+    async with open_kit(backend, grace=0) as kit:
+        with trio.move_on_after(0.1):
+            async with kit.device.open_stream() as stream:
+                gate = await kit.hold(stream)
+                kit._gates.clear()
+                await gate.flags.download()
+    gate.open()
+    with pytest.raises(hs.DeviceLost):
+        await gate.future
+
+
+async def test_the_device_reports_skipped_work_of_a_stream_that_was_never_closed(backend):
+    with pytest.raises(hs.Discarded):
+        async with open_kit(backend) as kit:
+            x, bare = await kit.ints(), kit.device.open_stream()
+            with trio.CancelScope() as scope:
+                async with kit.device.open_stream() as stream:
+                    await kit.store(stream, x, 1, after=kit.device.signal(1))
+                    await kit.add(bare, x, 1)
+                    scope.cancel()
