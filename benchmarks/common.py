@@ -1,44 +1,18 @@
-"""What the benchmarks share: the kernel, the command line, and the rounds."""
+"""What the benchmarks share: their command line, and a race on the harness with its ratios."""
 
 import argparse
 import os
-import random
-import statistics
 import sys
-import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from rich.console import Console
-from rich.table import Table
-
-ROOT = Path(__file__).resolve().parents[1]
-
-SAXPY = """
-extern "C" __global__ void saxpy(float a, const float* x, float* y, int n) {
-    int i = blockIdx.x * blockDim.x + threadIdx.x;
-    if (i < n) y[i] = a * x[i] + y[i];
-}"""
-ITEMS = 32
-
-# Does the operation this many times, and returns the seconds that took.
-Contender = Callable[[int], Awaitable[float]]
+import hsastream as hs
+from hsastream.bench.racing import Contender
 
 
 def blocking(function: Callable[[int], object]) -> Contender:
-    async def contender(count: int) -> float:
-        start = time.perf_counter()
+    async def contender(count: int) -> None:
         function(count)
-        return time.perf_counter() - start
-
-    return contender
-
-
-def clocked(function: Callable[[int], Awaitable[object]]) -> Contender:
-    async def contender(count: int) -> float:
-        start = time.perf_counter()
-        await function(count)
-        return time.perf_counter() - start
 
     return contender
 
@@ -61,18 +35,9 @@ def command_line(
     return options
 
 
-async def race(title: str, contenders: dict[str, Contender], count: int, rounds: int) -> None:
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    order, chance = list(contenders), random.Random(0)
-    for _ in range(rounds + 1):
-        chance.shuffle(order)
-        for name in order:
-            samples[name].append(await contenders[name](count) / count * 1e6)
-    table = Table("", "median us", "range", "x first", title=title, box=None)
-    first = statistics.median(next(iter(samples.values()))[1:])
-    for name, (_, *times) in samples.items():
-        median = statistics.median(times)
-        table.add_row(
-            name, f"{median:.2f}", f"{min(times):.2f}-{max(times):.2f}", f"{median / first:.2f}"
-        )
-    Console(width=100).print(table)
+async def race(
+    device: hs.Device, title: str, contenders: Mapping[str, Contender], count: int, rounds: int
+) -> None:
+    report = await hs.bench.race(device, title, contenders, count=count, rounds=rounds)
+    ratios = (f"{row.median / report[0].median:.2f}" for row in report)
+    print(report, f"Against the first: {', '.join(ratios)}", "", sep="\n", flush=True)

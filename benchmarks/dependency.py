@@ -10,7 +10,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import hsastream as hs
 from benchmarks import peers
-from benchmarks.common import ITEMS, SAXPY, Contender, clocked, command_line, race
+from benchmarks.common import command_line, race
+from hsastream.bench.overhead import ITEMS, SAXPY
+from hsastream.bench.racing import Contender
 
 LAUNCHES = 4096
 
@@ -29,7 +31,7 @@ async def main() -> None:
                     await second.launch(saxpy, 1.0, x, y, ITEMS, grid=1, block=ITEMS)
                 await second.wait_idle()
 
-            return clocked(run)
+            return run
 
         ours = {
             "hsastream, two streams": taking_turns(one, two),
@@ -37,7 +39,9 @@ async def main() -> None:
         }
         theirs = peers.of(device).dependencies() if device.backend == "cuda" else {}
         print(device, peers.versions(device) if theirs else "")
-        await race("A launch that needs the one before", theirs | ours, LAUNCHES, options.rounds)
+        await race(
+            device, "A launch that needs the one before", theirs | ours, LAUNCHES, options.rounds
+        )
         np.testing.assert_array_equal(await y.download(), 2 * LAUNCHES * (options.rounds + 1))
 
 

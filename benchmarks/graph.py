@@ -11,7 +11,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import hsastream as hs
 from benchmarks import peers
-from benchmarks.common import ITEMS, SAXPY, Contender, clocked, command_line, race
+from benchmarks.common import command_line, race
+from hsastream.bench.overhead import ITEMS, SAXPY
+from hsastream.bench.racing import Contender
 
 CHAIN = 100
 BATCH = 5 * CHAIN  # fits every launcher's queue, so that host cost leaves the device out
@@ -48,7 +50,7 @@ async def ours(device: hs.Device) -> peers.Entries:
     return peers.Entries(
         sustained={name: contender(each, None, True) for name, each in targets.items()},
         round_trip={
-            "hsastream, graph": clocked(round_trips),
+            "hsastream, graph": round_trips,
             "one by one": contender(bound, CHAIN, True),
         },
         host_cost={name: contender(each, BATCH, False) for name, each in targets.items()},
@@ -73,7 +75,7 @@ async def main() -> None:
             ("Host cost of a kernel", we.host_cost, they.host_cost),
         ]:
             if others or device.backend == "cpu":
-                await race(title, others | mine, 20_000, options.rounds)
+                await race(device, title, others | mine, 20_000, options.rounds)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """A chunked upload, compute and download over four streams, beside CuPy tuned by hand."""
 
 import sys
+import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import hsastream as hs
 from benchmarks import peers
-from benchmarks.common import Contender, clocked, command_line, race
+from benchmarks.common import command_line, race
+from hsastream.bench.racing import Contender
 
 SOURCE = """
 extern "C" __global__ void churn(unsigned* values, int steps) {
@@ -39,7 +41,9 @@ def checked(contender: Contender, result: Any, answer: Any) -> Contender:
 
     async def run(count: int) -> float:
         sample.fill(0)
-        seconds = await contender(count)
+        start = time.perf_counter()
+        await contender(count)
+        seconds = time.perf_counter() - start
         np.testing.assert_array_equal(sample, answer)
         return seconds
 
@@ -83,13 +87,13 @@ async def main() -> None:
             print(device, peers.versions(device))
             by_hand = peers.of(device).pipeline(SOURCE, values, steps, STREAMS, BLOCK)
             entries["CuPy, pinned memory"] = by_hand
-        entries["hsastream, host buffers"] = clocked(pinned), view
-        entries["the same on one stream"] = clocked(partial(pinned, streams=1)), view
-        entries["hsastream, NumPy arrays"] = clocked(partial(pipeline.run, values, array)), array
+        entries["hsastream, host buffers"] = pinned, view
+        entries["the same on one stream"] = partial(pinned, streams=1), view
+        entries["hsastream, NumPy arrays"] = partial(pipeline.run, values, array), array
         answer = expected(values.reshape(-1)[::SAMPLE].copy(), steps)
         contenders = {name: checked(*entry, answer) for name, entry in entries.items()}
         title = f"{CHUNKS} chunks of {values[0].nbytes >> 10:,} KiB, there and back"
-        await race(title, contenders, 2, options.rounds)
+        await race(device, title, contenders, 2, options.rounds)
         for _, result in entries.values():
             np.testing.assert_array_equal(result, view)
         if options.trace:

@@ -11,7 +11,8 @@ import trio
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import hsastream as hs
-from benchmarks.common import Contender, clocked, command_line, race
+from benchmarks.common import command_line, race
+from hsastream.bench.racing import Contender
 
 SOURCE = r"""
 #include <hsastream/rpc.h>
@@ -30,7 +31,7 @@ def printing(kernel: hs.Kernel, *, hook: bool) -> Contender:
             async with kernel.module.device.open_stream(on_print=on_print) as stream:
                 await stream.launch(kernel, grid=hs.cover(count))
 
-    return clocked(run)
+    return run
 
 
 def calling(kernel: hs.Kernel, *, asynchronous: bool) -> Contender:
@@ -43,7 +44,7 @@ def calling(kernel: hs.Kernel, *, asynchronous: bool) -> Contender:
         async with kernel.module.device.open_stream(handlers=handlers) as stream:
             await stream.launch(kernel, count, grid=1, block=1)
 
-    return clocked(run)
+    return run
 
 
 def peak_megabytes() -> float:
@@ -62,16 +63,17 @@ async def main() -> None:
             "numbers, to sys.stdout": printing(module["numbers"], hook=False),
             "a string, to a hook": printing(module["strings"], hook=True),
         }
-        await race("A printed line", lines, 51_200, options.rounds)
+        await race(device, "A printed line", lines, 51_200, options.rounds)
         calls = {
             "plain handler": calling(module["calls"], asynchronous=False),
             "async handler": calling(module["calls"], asynchronous=True),
         }
-        await race("A host call's round trip", calls, 1000, options.rounds)
+        await race(device, "A host call's round trip", calls, 1000, options.rounds)
         if options.flood:
-            before, seconds = peak_megabytes(), await lines["numbers, to a hook"](FLOOD)
+            before = peak_megabytes()
+            await lines["numbers, to a hook"](FLOOD)
             grown = peak_megabytes() - before
-            print(f"{FLOOD:,} lines in {seconds:.0f} s raised peak memory by {grown:.1f} MB")
+            print(f"{FLOOD:,} lines raised peak memory by {grown:.1f} MB")
 
 
 if __name__ == "__main__":

@@ -79,7 +79,9 @@ class Future(Work):
         ring, position = queue.ring, self._position
         ended = lib.hs_spin(ring, position, _FIRST_SPIN_NANOSECONDS)
         if not ended and not current_statistics().tasks_runnable:
-            lib.hs_spin(ring, position, _GRAPH_SPIN_NANOSECONDS if self._kernels else _SPIN_NANOSECONDS)
+            lib.hs_spin(
+                ring, position, _GRAPH_SPIN_NANOSECONDS if self._kernels else _SPIN_NANOSECONDS
+            )
 
     @property
     def duration(self) -> float:

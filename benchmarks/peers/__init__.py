@@ -10,9 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import hsastream as hs
-from benchmarks.common import Contender
-
-Issuer = Callable[[int], Awaitable[None]]
+from hsastream.bench.racing import Contender
 
 _MODULES = {"cpu": "opencl", "cuda": "nvidia", "hsa": "hip"}
 

@@ -8,8 +8,8 @@ from ctypes import byref, c_size_t, c_void_p
 from pathlib import Path
 
 import hsastream as hs
-from benchmarks.common import ITEMS, SAXPY
 from benchmarks.peers import Entries, c_loops, check
+from hsastream.bench.overhead import ITEMS, SAXPY
 
 
 @functools.cache

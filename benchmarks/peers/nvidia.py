@@ -14,11 +14,14 @@ import torch
 import trio
 import triton
 import triton.language as tl
+import triton.testing
 from cuda import core
 
 import hsastream as hs
-from benchmarks.common import ITEMS, SAXPY, Contender, blocking, clocked
+from benchmarks.common import blocking
 from benchmarks.peers import Entries, c_loops, check
+from hsastream.bench.overhead import ITEMS, SAXPY
+from hsastream.bench.racing import Contender
 
 
 def versions() -> str:
@@ -49,7 +52,7 @@ def _cupy() -> Entries:
 
     return Entries(
         sustained={"CuPy RawKernel": blocking(sustained)},
-        round_trip={"CuPy, blocking": blocking(round_trips), "CuPy, to_thread": clocked(in_thread)},
+        round_trip={"CuPy, blocking": blocking(round_trips), "CuPy, to_thread": in_thread},
     )
 
 
@@ -185,3 +188,25 @@ def pipeline(source: str, values: Any, steps: int, width: int, block: int) -> tu
                 stream.synchronize()
 
     return blocking(run), outputs
+
+
+def threaded_tasks(tasks: int) -> list[Contender]:
+    """Each launches on its own stream, and waits on a thread."""
+    kernel, x = cupy.RawKernel(SAXPY, "saxpy"), cupy.zeros(ITEMS, np.float32)
+    grid, block = (1,), (ITEMS,)
+
+    async def task(stream: Any, args: tuple[Any, ...], count: int) -> None:
+        for _ in range(count):
+            kernel(grid, block, args, stream=stream)
+            await trio.to_thread.run_sync(stream.synchronize)
+
+    streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(tasks)]
+    return [partial(task, s, (np.float32(2), x, x.copy(), np.int32(ITEMS))) for s in streams]
+
+
+def do_bench(x: hs.Buffer, y: hs.Buffer, block: int) -> float:
+    """The median seconds for the same source on the same memory. It always flushes the cache."""
+    kernel = cupy.RawKernel(SAXPY, "saxpy")
+    args = (np.float32(1e-3), cupy.from_dlpack(x), cupy.from_dlpack(y), np.int32(len(x)))
+    launch = partial(kernel, (len(x) // block,), (block,), args)
+    return float(triton.testing.do_bench(launch, return_mode="median")) / 1e3

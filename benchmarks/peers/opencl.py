@@ -4,8 +4,9 @@ import numpy as np
 import pyopencl as cl
 
 import hsastream as hs
-from benchmarks.common import ITEMS, blocking
+from benchmarks.common import blocking
 from benchmarks.peers import Entries
+from hsastream.bench.overhead import ITEMS
 
 SAXPY = """
 kernel void saxpy(float a, global const float* x, global float* y, int n) {

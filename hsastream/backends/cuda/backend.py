@@ -37,6 +37,7 @@ OWN_PTX = ".version 6.0\n.target sm_70\n.address_size 64\n" + repeat.KERNELS + m
 
 class CudaBackend(Backend):
     waits_on_device = True
+    times_submission = True
     replays = True
     compiler: NvrtcCompiler
 
