@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN    := .venv/bin
 ROCM   := .rocm
+NEWEST := build/newest-python
+DEVICE ?= cpu
 CONDA  ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+CREATE  = "$(or $(CONDA),$(error this needs micromamba, mamba or conda on the PATH))" \
+          create -y -q --override-channels -c conda-forge -p
 NATIVE := $(wildcard hsastream/native/*/*.[ch])
 C_CODE  = $(NATIVE) $(shell find hsastream/backends tests benchmarks -name '*.[ch]' -o -name '*.hpp')
 
 # A real AMD GPU if there is one, else the virtual GPU once `make rocm` has run.
 RIG = $(if $(wildcard /dev/kfd),,$(if $(wildcard $(ROCM)/lib),$(BIN)/python -m tests.vgpu --))
 
-.PHONY: demo demo-hsa test lint rocm clean
+.PHONY: demo demo-hsa test stress sanitize check-install lint interop rocm clean
 
 demo: .venv/installed
 	$(BIN)/hsastream demo
@@ -18,6 +22,19 @@ demo-hsa: .venv/installed rocm
 
 test: .venv/test.installed
 	$(RIG) $(BIN)/python -m pytest $(ARGS)
+
+stress: .venv/test.installed
+	$(RIG) $(BIN)/python -m tests.stress --device $(DEVICE)
+	$(RIG) $(BIN)/python -m tests.stress --device $(DEVICE) --one-core
+
+sanitize: .venv/test.installed rocm
+	$(BIN)/python -m tests.sanitize thread
+	$(BIN)/python -m tests.sanitize address
+
+check-install: .venv/lint.installed $(NEWEST)/bin/python
+	$(BIN)/python -m tests.check_install $(BIN)/python $(NEWEST)/bin/python
+
+interop: .venv/interop.installed
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check .
@@ -30,9 +47,10 @@ rocm: $(ROCM)/lib/libamdhip64.so
 
 $(ROCM)/lib/libamdhip64.so:
 	@test "$$(uname -m)" = x86_64 || { echo "conda-forge has ROCm for x86-64 only"; exit 1; }
-	@test -n "$(CONDA)" || { echo "make rocm needs micromamba, mamba or conda on the PATH"; exit 1; }
-	"$(CONDA)" create -y -q -p "$(CURDIR)/$(ROCM)" --override-channels -c conda-forge \
-		rocr-runtime=6.3.3 hip-runtime-amd=6.3.3
+	$(CREATE) "$(CURDIR)/$(ROCM)" rocr-runtime=6.3.3 hip-runtime-amd=6.3.3
+
+$(NEWEST)/bin/python:
+	$(CREATE) "$(CURDIR)/$(NEWEST)" python python-gil
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
