@@ -1,7 +1,9 @@
 """What the host's compilers make of kernels, and the language beyond its portable part."""
 
+import re
 import shutil
 import struct
+import subprocess
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from hsastream.backends import cpu
 from hsastream.backends.base import Image
 from hsastream.backends.cpu.compiler import HostCompiler
 from hsastream.backends.cpu.program import HostProgram
+from hsastream.bench.overhead import SAXPY
 from tests.conformance.test_language import GROUPS, MATH, ONE, PORTABLE, TYPES, WARPS, run
 
 SOURCE = r"""
@@ -179,3 +182,40 @@ async def test_a_threads_first_launch_keeps_its_float_arguments(device):
     kernel = (await device.compile(source))["k"]
     (out,) = await run(device, kernel, 1.5, 20.0, np.zeros(1), **ONE)
     assert out[0] == 21.5
+
+
+def test_saxpy_runs_on_vector_instructions(compiler, tmp_path):
+    if not shutil.which("objdump"):
+        pytest.skip("objdump is not installed")
+    library = tmp_path / "saxpy.so"
+    library.write_bytes(compiler.compile(SAXPY, []).code)
+    listing = subprocess.check_output(["objdump", "-d", library], text=True)
+    assert re.search(r"\b(v?mulps|vfmadd\d+ps)\b|\bfm(la|ad|ul)\s+[vz]\d+\.4?s", listing)
+
+
+TEXTBOOK = r"""
+#include <cuda_runtime.h>
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <stdint.h>
+
+__constant__ float taps[3] = {1, 2, 4};
+__global__ void blur(const float* __restrict__ in, float* __restrict__ out, int64_t n) {
+    for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += blockDim.x * gridDim.x) {
+        float sum = 0;
+        for (int k = -1; k <= 1; k++)
+            sum += taps[k + 1] * in[std::min(std::max<int64_t>(i + k, 0), n - 1)];
+        out[i] = std::sqrt(std::abs(sum));
+    }
+}
+
+int main() { std::printf("on the host"); }
+"""
+
+
+async def test_a_file_written_for_nvcc(device):
+    kernel, x = (await device.compile(TEXTBOOK))["blur"], np.arange(100, dtype=np.float32)
+    _, out = await run(device, kernel, x, np.zeros_like(x), 100, grid=2, block=8)
+    expected = np.sqrt(np.correlate(np.pad(x, 1, "edge"), [1, 2, 4]))
+    np.testing.assert_allclose(out, expected, rtol=1e-6)

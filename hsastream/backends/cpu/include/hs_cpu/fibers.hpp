@@ -20,7 +20,7 @@ constexpr unsigned any_site = ~0u;
 constexpr unsigned look_ahead = 4;
 
 struct Group {
-    Fiber scheduler, fibers[HS_CPU_MAX_GROUP + 2 * look_ahead];
+    Fiber scheduler, fibers[HS_CPU_MAX_GROUP + look_ahead];
     // Of the running warp, a bit or an element for each lane.
     unsigned live, waiting, offered_votes;
     uint64_t offered[warpSize];
@@ -99,6 +99,7 @@ HS_INLINE Fiber *this_fiber() {
 }
 
 HS_INLINE void become(Fiber *fiber) {
+    if (!fiber) __builtin_unreachable(); // spares the later barriers this_fiber()'s test
     running = fiber;
     threadIdx.x = fiber->index.x;
     threadIdx.y = fiber->index.y;
@@ -107,10 +108,8 @@ HS_INLINE void become(Fiber *fiber) {
 
 HS_INLINE void suspend(Fiber *fiber) {
     // A large group's frames outgrow the first cache, so those that are due soon are fetched now.
-    const char *soon = (const char *)fiber[look_ahead].stack;
-    __builtin_prefetch(soon);
-    __builtin_prefetch(soon + 64);
-    __builtin_prefetch(fiber + 2 * look_ahead);
+    // Fetching more than a line of each costs more than it saves.
+    __builtin_prefetch(fiber[look_ahead].stack);
     become(jump(fiber, fiber->next));
 }
 
