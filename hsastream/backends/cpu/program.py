@@ -1,5 +1,6 @@
 """Loads a compiled module, a shared library with a table of its kernels."""
 
+import ctypes
 import io
 import itertools
 import os
@@ -30,6 +31,7 @@ _GPU_CONTAINERS = {
     b"\x50\xed\x55\xba": "an NVIDIA",
 }
 _ADVICE = "give the kernel's source to `device.compile`"
+_CLOSE_ON_EXEC = 1
 _loads = itertools.count()
 
 
@@ -131,6 +133,14 @@ def _data_objects(code: bytes) -> dict[str, tuple[int, int]]:
     return objects
 
 
+def _memory_file() -> int:
+    """Through libc, because the `os` of conda's Python lacks this call."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"kernels", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise LoadError(f"cannot load the module: {os.strerror(ctypes.get_errno())}")
+    return descriptor
+
+
 def _open_library(code: bytes) -> Any:
     """The loader shares libraries by name, so each load has a name that no other ever had.
 
@@ -138,7 +148,7 @@ def _open_library(code: bytes) -> Any:
     """
     error = ffi.new("char[]", 1024)
     with (
-        os.fdopen(os.memfd_create("hsastream-kernels"), "wb") as file,
+        os.fdopen(_memory_file(), "wb") as file,
         tempfile.TemporaryDirectory(prefix="hsastream-") as folder,
     ):
         file.write(code)
