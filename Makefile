@@ -50,7 +50,7 @@ $(ROCM)/lib/libamdhip64.so:
 	$(CREATE) "$(CURDIR)/$(ROCM)" rocr-runtime=6.3.3 hip-runtime-amd=6.3.3
 
 $(NEWEST)/bin/python:
-	$(CREATE) "$(CURDIR)/$(NEWEST)" python python-gil
+	$(CREATE) "$(CURDIR)/$(NEWEST)" python
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
