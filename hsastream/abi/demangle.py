@@ -1,31 +1,114 @@
-"""C++ names, as the C++ runtime spells them."""
+"""C++ names, as the C++ runtime spells them.
+
+A name refers back to its own parts, so 300 bytes of it can spell out to terabytes, and a call to
+the demangler cannot be stopped. A name that might grow far is spelled by a process that can be.
+"""
 
 import functools
+import os
+import re
+import subprocess
+import sys
+import threading
+from contextlib import suppress
 from typing import Any
 
 from cffi import FFI
 
+_LIBRARY = "libstdc++.so.6"
 _LONGEST = 16384  # the demangler recurses on the C stack
+_LONGEST_SPELLED = 1 << 16
+_SAFE_GROWTH = 1 << 18
+_REFERENCE, _PACK = re.compile(rb"[ST][0-9A-Z]*_"), re.compile(rb"Dp|sp")
+
+_SPELLER_SECONDS = 0.25  # so the many names of one binary share a process, and none lingers
+# A line of hex for each. The timer counts CPU time, so a busy machine changes no answer.
+_SPELLER = f"""
+import ctypes, signal, sys
+spell = ctypes.CDLL("{_LIBRARY}").__cxa_demangle
+spell.restype = ctypes.c_char_p
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+signal.signal(signal.SIGVTALRM, signal.SIG_DFL)
+signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGVTALRM])
+while line := sys.stdin.readline().strip():
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
+    text = spell(bytes.fromhex(line), None, None, None) or b""
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    print(text[:{_LONGEST_SPELLED + 1}].hex(), flush=True)
+"""
+
+
+class _Speller:
+    """Any thread may call it. The lock keeps each answer with its question."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def spell(self, mangled: bytes) -> bytes:
+        with self._lock:
+            child, self._child = self._child or self._start(), None  # kept only if it answers
+            assert child.stdin and child.stdout
+            child.stdin.write(f"{mangled.hex()}\n".encode())
+            child.stdin.flush()
+            if answer := child.stdout.readline():
+                self._child = child
+            return bytes.fromhex(answer.decode())
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        command, pipe = [sys.executable, "-I", "-S", "-c", _SPELLER], subprocess.PIPE
+        child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+        threading.Timer(_SPELLER_SECONDS, self._end, [child]).start()
+        return child
+
+    def _end(self, child: subprocess.Popen[bytes]) -> None:
+        with self._lock, suppress(OSError), child:
+            if self._child is child:
+                self._child = None
+            child.kill()
 
 
 @functools.cache
-def _runtime() -> tuple[Any, Any]:
+def _speller(pid: int) -> _Speller:
+    """A forked process cannot share its parent's."""
+    return _Speller()
+
+
+@functools.cache
+def _runtime() -> tuple[Any, Any, Any]:
     ffi = FFI()
     ffi.cdef("char *__cxa_demangle(const char *, char *, size_t *, int *); void free(void *);")
-    return ffi, ffi.dlopen("libstdc++.so.6")
+    # The library's handle would find libc's `free`, though the process may use another allocator.
+    return ffi, ffi.dlopen(_LIBRARY), ffi.dlopen(None)
 
 
+def _might_grow_far(mangled: bytes) -> bool:
+    """A reference at most doubles the text, and a pack repeats it once for each element."""
+    references = _REFERENCE.findall(mangled)
+    packs = len(_PACK.findall(mangled)) if any(b"T" in each for each in references) else 0
+    return bool(len(mangled) ** (1 + min(packs, 8)) << len(references) > _SAFE_GROWTH)
+
+
+def _spell(mangled: bytes) -> bytes:
+    if _might_grow_far(mangled):
+        with suppress(OSError):
+            return _speller(os.getpid()).spell(mangled)
+        return b""
+    ffi, library, process = _runtime()
+    spelled = library.__cxa_demangle(mangled, ffi.NULL, ffi.NULL, ffi.NULL)
+    return bytes(ffi.string(ffi.gc(spelled, process.free))) if spelled else b""
+
+
+@functools.lru_cache(maxsize=4096)
 def demangle_type(mangled: str) -> str | None:
+    """None if it is not a mangled name, or is too long to be of use."""
     if len(mangled) > _LONGEST:
         return None
-    ffi, library = _runtime()
     # Before GCC 13 the demangler lacks the 16-bit floats, so two types that it knows stand in.
-    mangled = mangled.replace("DF16_", "Dh").replace("DF16b", "De")
-    spelled = library.__cxa_demangle(mangled.encode(), ffi.NULL, ffi.NULL, ffi.NULL)
-    if not spelled:
+    spelled = _spell(mangled.replace("DF16_", "Dh").replace("DF16b", "De").encode())
+    if not 0 < len(spelled) <= _LONGEST_SPELLED:
         return None
-    text: str = ffi.string(ffi.gc(spelled, library.free)).decode(errors="replace")
-    return text.replace("decimal128", "__bf16")
+    return spelled.decode(errors="replace").replace("decimal128", "__bf16")
 
 
 def demangle(name: str) -> str:
