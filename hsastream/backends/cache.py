@@ -30,7 +30,7 @@ _FORCED_OPTIONS = ("--pre-include=", "-include", "-imacros")
 _PATH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH")
 
 
-class _Untraceable(Exception):
+class Untraceable(Exception):
     """The source includes a file whose name only the preprocessor knows."""
 
 
@@ -43,16 +43,16 @@ def _values(options: Sequence[str], prefixes: tuple[str, ...]) -> Iterator[str]:
 def _included(text: bytes) -> Iterator[str]:
     for found in _INCLUDE.finditer(re.sub(rb"\\\r?\n", b"", text)):
         if (literal := _LITERAL.match(found[1])) is None:
-            raise _Untraceable
+            raise Untraceable
         yield os.fsdecode(literal[1])
 
 
-def _headers(source: str, options: Sequence[str]) -> dict[Path, bytes]:
+def reachable_headers(source: str, options: Sequence[str]) -> dict[Path, bytes]:
     """Every file that an include could mean, whichever conditionals hold and folder wins."""
     folders = [*_values(options, _FOLDER_OPTIONS), "."]
     folders += [part for name in _PATH_VARIABLES for part in os.environ.get(name, "").split(":")]
     if any(option.startswith("@") for option in options):
-        raise _Untraceable
+        raise Untraceable
     wanted = [(".", name) for name in _included(source.encode())]
     wanted += [(".", name) for name in _values(options, _FORCED_OPTIONS)]
     found: dict[Path, bytes] = {}
@@ -69,8 +69,8 @@ def _headers(source: str, options: Sequence[str]) -> dict[Path, bytes]:
 
 def _key(compiler: Compiler, source: str, options: Sequence[str]) -> str | None:
     try:
-        headers = _headers(source, options)
-    except _Untraceable:
+        headers = reachable_headers(source, options)
+    except Untraceable:
         return None
     parts = (compiler.identity, source, list(options), list(headers.items()))
     return hashlib.sha256(ascii(parts).encode()).hexdigest()

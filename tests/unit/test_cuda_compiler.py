@@ -137,3 +137,20 @@ def test_ptx_may_have_a_bom_and_crlf():
 def test_variables_are_found(compiler, declaration, body, shares):
     source = f'{declaration} extern "C" __global__ void k(float* x) {{ {body} }}'
     assert binary.has_variables(compiler.compile(source, []).code) == shares
+
+
+def test_headers_may_start_with_a_byte_order_mark(compiler, tmp_path):
+    (inner := tmp_path / "mes données").mkdir()
+    (inner / "côté.h").write_text('#pragma once\n#include "b.h"\n#include "c.h"', "utf-8-sig")
+    (inner / "b.h").write_text("#define NAME found")
+    (inner / "c.h").write_text("#define TYPE int", "utf-8-sig", newline="\r\n")
+    source = '#include "mes données/côté.h"\nextern "C" __global__ void NAME(TYPE x) {}'
+    assert set(compiler.compile(source, [f"-I{tmp_path}"]).probes) == {"found"}
+
+
+def test_a_marked_header_never_stands_in_for_its_namesake(compiler, tmp_path):
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "a.h").write_text("#define VALUE 1")
+    (tmp_path / "inner/a.h").write_text("#define VALUE 2", "utf-8-sig")
+    with pytest.raises(CompileError, match=r"inner/a.h\(1\)"):
+        compiler.compile('#include "inner/a.h"\n#include "a.h"', [f"-I{tmp_path}"])

@@ -1,11 +1,15 @@
 """Compiles HIP and CUDA source with NVRTC."""
 
+import copy
 import re
+from codecs import BOM_UTF8
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 
 from hsastream.backends.base import Image
-from hsastream.backends.cache import compile_cached
+from hsastream.backends.cache import Untraceable, compile_cached, reachable_headers
 from hsastream.backends.cuda import binary, ptx, talk
 from hsastream.backends.cuda.driver import DriverError
 from hsastream.backends.cuda.toolkit import Toolkit, find_toolkit
@@ -33,6 +37,20 @@ _ARCH_OPTIONS = ("-arch", "--gpu-architecture")
 # NVRTC always optimises, and refuses the flags that ask other compilers to.
 _NEEDLESS_OPTIONS = ("-O1", "-O2", "-O3")
 _LIKELY_TALK = re.compile(r"\b(printf|assert|hs_call)\s*\(")
+
+
+def _marked_headers(source: str, options: Sequence[str]) -> dict[Path, str]:
+    """The texts after a byte order mark, of the headers that their file's name tells apart."""
+    try:
+        headers = reachable_headers(source, options)
+    except Untraceable:
+        return {}
+    namesakes = Counter(path.name for path in headers)
+    return {
+        path: data.decode("utf-8-sig", errors="replace")
+        for path, data in headers.items()
+        if data.startswith(BOM_UTF8) and namesakes[path.name] == 1
+    }
 
 
 class _Nvrtc(RtcCompiler):
@@ -63,6 +81,22 @@ class _Nvrtc(RtcCompiler):
         if not any(option.startswith(("-std", "--std")) for option in options):
             command.append("-std=c++17")
         return command + [f"-I{folder}" for folder in self._toolkit.includes]
+
+    def compile(self, source: str, options: Sequence[str]) -> Image:
+        """NVRTC refuses a file with a byte order mark, so it gets such headers from memory."""
+        try:
+            return super().compile(source, options)
+        except CompileError as error:
+            if "\ufeff" not in str(error) or not (marked := _marked_headers(source, options)):
+                raise
+        lenient = copy.copy(self)
+        lenient.headers = dict(self.headers) | {
+            str(Path(*path.parts[start:])): f"{text}\n"
+            for path, text in marked.items()
+            for start in range(len(path.parts))
+        }
+        neighbours = [f"-I{path.parent}" for path in marked]
+        return RtcCompiler.compile(lenient, source, [*options, *neighbours])
 
     def _architecture(self) -> str:
         known = self._toolkit.capabilities
