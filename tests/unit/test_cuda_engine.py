@@ -46,9 +46,9 @@ class FakeDriver:
 
     def __init__(self):
         self.queued, self.ran = defaultdict(list), defaultdict(list)  # kernels, by stream
-        self.graphs, self.executables = {}, {}
+        self.graphs, self.executables, self.events = {}, {}, {}
         self.calls = Counter()
-        self.status = self.graph_status = 0
+        self.status = self.graph_status = self.event_status = 0
         self._pending, self._allowed = defaultdict(deque), defaultdict(int)
         self._handles, self._lock = count(1), threading.RLock()
 
@@ -96,7 +96,11 @@ class FakeDriver:
         return 0
 
     def cuLaunchKernel(self, *arguments):
-        *_, stream, _, extra = arguments
+        function, *_, stream, parameters, extra = arguments
+        if number(function) == MARK_FIRST:
+            self.calls["marking kernels"] += 1
+            words = (ffi.cast("uint64_t *", parameters[index])[0] for index in range(2))
+            return self._queue(stream, partial(store, "uint64_t", *words))
         argument = ffi.cast("int *", extra[1])[0]
         return INVALID_VALUE if argument == REFUSED else self._queue(stream, argument)
 
@@ -106,6 +110,29 @@ class FakeDriver:
     def cuStreamWaitValue64_v2(self, stream, address, value, flags):
         self.calls["waits"] += 1
         return self._queue(stream, lambda: ffi.cast("uint64_t *", address)[0] >= value)
+
+    def cuPointerGetAttribute(self, value, attribute, address):
+        return 0
+
+    def cuMemcpyAsync(self, target, source, size, stream):
+        return self._queue(stream, "copy")
+
+    def cuEventCreate(self, event, flags):
+        return self._handle(self.events, event, None)
+
+    def cuEventRecord(self, event, stream):
+        reached = self.events[number(event)] = threading.Event()
+        return self._queue(stream, reached.set)
+
+    def cuEventQuery(self, event):
+        return self.event_status or (0 if self.events[number(event)].is_set() else NOT_READY)
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        return self._queue(stream, self.events[number(event)].is_set)
+
+    def cuEventDestroy_v2(self, event):
+        del self.events[number(event)]
+        return 0
 
     def cuStreamQuery(self, stream):
         with self._lock:
@@ -177,6 +204,9 @@ class Rig:
     def launch(self, stream, argument=0):
         return core.hs_launch(self.rings[stream], self._plan, argument.to_bytes(4, "little"))
 
+    def large_copy(self, stream):
+        return core.hs_copy(self.rings[stream], 1 << 30, 1 << 31, 1 << 20, False)
+
     def backlog(self, stream, arguments):
         """The thread finds them all at once."""
         assert lib.hs_cuda_pause(self.engine)
@@ -204,7 +234,7 @@ def rig():
     rig = Rig()
     yield rig
     rig.close()
-    assert not rig.driver.graphs and not rig.driver.executables
+    assert not rig.driver.graphs and not rig.driver.executables and not rig.driver.events
 
 
 def test_a_lone_launch_needs_no_graph(rig):
@@ -280,6 +310,38 @@ def test_a_fault_halts_every_ring_just_before_its_launch(rig, good):
     assert lib.hs_cuda_failed(rig.engine).status == ILLEGAL_ADDRESS
     assert (rig.completed(1), lib.hs_cuda_uncertain(rig.lanes[1])) == (good, 0)
     assert not lib.hs_cuda_pause(rig.engine)
+
+
+def test_large_copies_are_followed_and_complete_without_a_kernel(rig):
+    foreign = ffi.cast("void *", 7)
+    first, _ = rig.large_copy(1), rig.large_copy(1)
+    core.hs_wait(rig.rings[2], rig.rings[1], first)
+    rig.large_copy(2)
+    eventually(lambda: len(rig.driver.queued[1]) == 2 and rig.driver.queued[2])
+    assert lib.hs_cuda_hold(rig.lanes[1], foreign, first)
+    rig.driver.allow(2, 1)
+    assert not rig.driver.ran[2] and rig.driver.cuStreamQuery(foreign) == NOT_READY
+    rig.driver.allow(1, 1)
+    eventually(lambda: rig.completed(2) == 2)
+    assert (rig.completed(1), rig.driver.cuStreamQuery(foreign)) == (1, 0)
+    assert not rig.driver.calls["marking kernels"]
+
+
+@pytest.mark.parametrize("stream", [1, 2])
+@pytest.mark.parametrize("launches", [1, 8])
+def test_a_fault_after_a_large_copy_is_not_put_down_to_the_copy(rig, stream, launches):
+    copy = rig.large_copy(1)
+    if stream == 2:
+        core.hs_wait(rig.rings[2], rig.rings[1], copy)
+    for _ in range(launches):
+        rig.launch(stream)
+    eventually(lambda: len(rig.driver.queued[1] + rig.driver.queued[2]) == 1 + launches)
+    rig.driver.event_status = ILLEGAL_ADDRESS  # the fault comes before the thread next looks
+    rig.driver.allow(1, 1)
+    rig.driver.status = ILLEGAL_ADDRESS
+    eventually(lambda: all(map(core.hs_halted, rig.rings.values())))
+    assert (rig.completed(1), rig.completed(stream)) == (1, 1)
+    assert not lib.hs_cuda_uncertain(rig.lanes[stream])
 
 
 def test_a_refused_launch_is_among_the_candidates(rig):

@@ -40,9 +40,11 @@ typedef struct {
     int (*cuPointerGetAttribute)(void *value, int attribute, uint64_t address);
     int (*cuStreamWriteValue64_v2)(void *stream, uint64_t address, uint64_t value, unsigned flags);
     int (*cuStreamWaitValue64_v2)(void *stream, uint64_t address, uint64_t value, unsigned flags);
+    int (*cuStreamWaitEvent)(void *stream, void *event, unsigned flags);
     int (*cuStreamQuery)(void *stream);
     int (*cuEventCreate)(void **event, unsigned flags);
     int (*cuEventRecord)(void *event, void *stream);
+    int (*cuEventQuery)(void *event);
     int (*cuEventElapsedTime)(float *milliseconds, void *start, void *end);
     int (*cuEventDestroy_v2)(void *event);
     int (*cuGraphCreate)(void **graph, unsigned flags);

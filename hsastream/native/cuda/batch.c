@@ -208,6 +208,7 @@ static bool plain(const hs_packet *packet) {
 }
 
 bool hs_cuda_submit_some(hs_cuda_lane *lane) {
+    if (!hs_cuda_catch_up(lane)) return false;
     if (!lane->graphs || lane->submitted < lane->unbatched) return hs_cuda_submit(lane);
     uint64_t backlog = lane->seen - lane->submitted;
     unsigned count = 0;

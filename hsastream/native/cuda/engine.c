@@ -6,8 +6,6 @@
 #include <stdlib.h>
 #include <sys/prctl.h>
 
-enum { CAPTURE_MODE_RELAXED = 2 }; /* from cuda.h */
-
 enum {
     TURN = 16, /* packets after which a lane lets the next have its turn */
     GLANCE_NS = 10000,
@@ -203,7 +201,7 @@ static void *run(void *argument) {
     prctl(PR_SET_NAME, "hsastream-cuda");
     prctl(PR_SET_TIMERSLACK, TIMER_SLACK_NS);
     /* Or else our queries would break a graph that another library is capturing. */
-    int mode = CAPTURE_MODE_RELAXED;
+    int mode = HS_STREAM_CAPTURE_MODE_RELAXED;
     if (HS_CALL(engine, cuCtxSetCurrent, engine->setup.context))
         HS_CALL(engine, cuThreadExchangeStreamCaptureMode, &mode);
     for (;;) {
@@ -244,6 +242,7 @@ void hs_cuda_stop(hs_cuda_engine *engine) {
     destroy_event(engine, engine->setup.anchor);
     for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next) {
         for (hs_flight *flight = lane->flights; flight < lane->flights + HS_WINDOW; flight++) {
+            destroy_event(engine, flight->done);
             destroy_event(engine, flight->start);
             destroy_event(engine, flight->end);
         }
@@ -305,11 +304,12 @@ hs_cuda_lane *hs_cuda_attach(hs_cuda_engine *engine, uint64_t address, void *str
 bool hs_cuda_hold(hs_cuda_lane *lane, void *stream, uint64_t position) {
     for (uint64_t start = hs_nanoseconds(); atomic_load(&lane->handed) < position; sched_yield())
         if (ended(lane->engine) || hs_nanoseconds() - start > HANDOVER_NS) return false;
-    uint64_t mark = atomic_load(&hs_lane_flight(lane, position)->mark);
-    /* The flight is reused only after that. */
+    hs_flight *flight = hs_lane_flight(lane, position);
+    uint64_t mark = atomic_load(&flight->mark);
+    /* The flight is reused only after that. Its event may then be recorded again, but only later.
+     */
     if ((uint64_t)atomic_load(&lane->counter) >= position) return true;
-    return !lane->engine->setup.driver.cuStreamWaitValue64_v2(stream, (uint64_t)lane->mark, mark,
-                                                              HS_WAIT_VALUE_GEQ);
+    return !hs_cuda_follow(stream, lane, flight, mark);
 }
 
 const double *hs_cuda_times(hs_cuda_lane *lane, uint64_t position) {

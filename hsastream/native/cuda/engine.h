@@ -7,12 +7,17 @@
  * after it do, and after a fault, when the driver answers nothing, the mark names the culprit.
  * A wait stores no mark: it is over when what it waits for is, and nothing waits for a wait.
  *
+ * A large copy ends in an event instead: a stream's store after it would take until the other
+ * streams' copies had finished too, and put them all in lockstep. A fault hides events, so the mark
+ * catches up before the lane's next kernel. A kernel stores it, and no copy needs a compute unit.
+ *
  * When a lane's window is full, its packets stay in the ring: the driver would block the thread,
  * and with it every lane, once a stream's own queue filled. */
 #pragma once
 #include "api.h"
 #include "core/mailbox.h"
 #include "core/ring.h"
+#include "driver.h"
 #include <pthread.h>
 #include <string.h>
 
@@ -22,17 +27,16 @@
 /* A lane with this many packets in flight can be left alone for a moment. */
 #define HS_BUSY_PACKETS 12
 
-/* From cuda.h. */
-#define HS_LAUNCH_PARAM_BUFFER_POINTER ((void *)1)
-#define HS_LAUNCH_PARAM_BUFFER_SIZE ((void *)2)
-enum { HS_ERROR_NOT_READY = 600, HS_WAIT_VALUE_GEQ = 0 };
+/* In place of a flight's mark: its `done` tells. */
+#define HS_BY_EVENT 0
 
 /* A packet that the driver has. */
 typedef struct {
     _Atomic uint64_t mark; /* the lane's mark is at least this once the packet has completed */
     uint32_t cost;
-    /* Of a timed packet. Events are made on first use, and kept. */
-    void *start, *end;
+    /* Events are made on first use, and kept. */
+    void *done;        /* of a large copy */
+    void *start, *end; /* of a timed packet */
     double submitted_at;
 } hs_flight;
 
@@ -56,6 +60,7 @@ struct hs_cuda_lane {
     HS_OWN_LINE uint64_t seen, submitted, completed;
     uint64_t seen_at;      /* when `seen` last grew */
     uint64_t unbatched;    /* the last position of a batch that the driver refused */
+    uint64_t unmarked;     /* the latest position known by an event, until a mark follows it */
     uint64_t straggler;    /* `submitted` when a pause last ran out of patience */
     uint32_t cost;         /* of all that is in flight */
     uint32_t step;         /* how many steps of the next packet, a replay, the driver already has */
@@ -143,6 +148,10 @@ bool hs_cuda_begin(hs_cuda_lane *lane, const hs_packet *packet);
 bool hs_cuda_finish(hs_cuda_lane *lane, const hs_packet *packet, uint32_t cost);
 bool hs_cuda_dispatch(hs_cuda_lane *lane, const hs_packet *packet);
 bool hs_cuda_store(hs_cuda_lane *lane, _Atomic uint64_t *word, uint64_t value);
+/* Comes before the lane's next packet, in case that can fault. */
+bool hs_cuda_catch_up(hs_cuda_lane *lane);
+/* Makes a stream wait for a flight of the lane, whose mark this is. Returns the driver's status. */
+int hs_cuda_follow(void *stream, hs_cuda_lane *lane, const hs_flight *flight, uint64_t mark);
 /* Finds how far the stream has got, and moves the counter there. */
 void hs_cuda_poll(hs_cuda_lane *lane);
 

@@ -62,12 +62,19 @@ static uint64_t marked(hs_cuda_lane *lane) {
     return hs_marked_position(atomic_load_explicit(lane->mark, memory_order_acquire));
 }
 
+/* Whether the first packet in flight is over, though it stores no mark. */
+static bool over_unmarked(hs_cuda_lane *lane) {
+    const hs_packet *packet = hs_ring_slot(lane->ring, lane->completed + 1);
+    if (hs_is_wait(packet)) {
+        hs_cuda_lane *other = packet->wait.ring->consumer;
+        return other->completed >= packet->wait.position || marked(other) >= packet->wait.position;
+    }
+    hs_flight *flight = hs_lane_flight(lane, lane->completed + 1);
+    return flight->mark == HS_BY_EVENT && !lane->engine->setup.driver.cuEventQuery(flight->done);
+}
+
 void hs_cuda_poll(hs_cuda_lane *lane) {
     retire(lane, marked(lane));
-    while (lane->completed < lane->submitted) {
-        const hs_packet *packet = hs_ring_slot(lane->ring, lane->completed + 1);
-        if (!hs_is_wait(packet) || marked(packet->wait.ring->consumer) < packet->wait.position)
-            return;
+    while (lane->completed < lane->submitted && over_unmarked(lane))
         retire(lane, lane->completed + 1);
-    }
 }

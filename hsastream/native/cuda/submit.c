@@ -1,11 +1,7 @@
 /* Turns one packet into driver calls, none of which waits for the device. */
 #include "engine.h"
 
-/* From cuda.h. */
-enum { EVENT_TIMING = 0, ATTRIBUTE_MEMORY_TYPE = 2, MEMORYTYPE_HOST = 1 };
-enum { WRITE_VALUE_AFTER_BARRIER = 0 };
-
-enum { REPEAT_BLOCK = 256, WIDEST_WORD = 16 };
+enum { REPEAT_BLOCK = 256, WIDEST_WORD = 16, LARGE_COPY = 1 << 18 };
 
 bool hs_cuda_dispatch(hs_cuda_lane *lane, const hs_packet *packet) {
     size_t size = hs_argument_bytes(packet);
@@ -33,8 +29,9 @@ static bool repeat(hs_cuda_lane *lane, uint64_t target, uint64_t size, uint64_t 
 
 static bool on_host(hs_cuda_engine *engine, uint64_t address) {
     unsigned type = 0;
-    return HS_CALL(engine, cuPointerGetAttribute, &type, ATTRIBUTE_MEMORY_TYPE, address) &&
-           type == MEMORYTYPE_HOST;
+    return HS_CALL(engine, cuPointerGetAttribute, &type, HS_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                   address) &&
+           type == HS_MEMORYTYPE_HOST;
 }
 
 static bool copy(hs_cuda_lane *lane, uint64_t target, uint64_t source, uint64_t size) {
@@ -62,12 +59,23 @@ static bool fill(hs_cuda_lane *lane, uint64_t target, uint64_t size, const char 
     return repeat(lane, target, size, (uint64_t)pattern, period);
 }
 
+int hs_cuda_follow(void *stream, hs_cuda_lane *lane, const hs_flight *flight, uint64_t mark) {
+    const hs_cuda_driver *driver = &lane->engine->setup.driver;
+    if (mark == HS_BY_EVENT)
+        return driver->cuStreamWaitEvent(stream, flight->done, HS_EVENT_WAIT_DEFAULT);
+    return driver->cuStreamWaitValue64_v2(stream, (uint64_t)lane->mark, mark,
+                                          HS_STREAM_WAIT_VALUE_GEQ);
+}
+
 static bool wait_for(hs_cuda_lane *lane, hs_cuda_lane *other, uint64_t position) {
     if (other->completed >= position) return true;
     lane->awaited = other;
     lane->awaited_position = position;
-    return HS_CALL(lane->engine, cuStreamWaitValue64_v2, lane->stream, (uint64_t)other->mark,
-                   hs_lane_flight(other, position)->mark, HS_WAIT_VALUE_GEQ);
+    hs_flight *flight = hs_lane_flight(other, position);
+    bool by_event = flight->mark == HS_BY_EVENT;
+    if (by_event) lane->unmarked = lane->submitted + 1;
+    return hs_cuda_check(lane->engine, by_event ? "cuStreamWaitEvent" : "cuStreamWaitValue64",
+                         hs_cuda_follow(lane->stream, other, flight, flight->mark));
 }
 
 static bool run(hs_cuda_lane *lane, const hs_packet *packet) {
@@ -81,30 +89,53 @@ static bool run(hs_cuda_lane *lane, const hs_packet *packet) {
     return wait_for(lane, packet->wait.ring->consumer, packet->wait.position);
 }
 
-static bool record(hs_cuda_lane *lane, void **event) {
-    if (!*event && !HS_CALL(lane->engine, cuEventCreate, event, EVENT_TIMING)) return false;
+static bool record(hs_cuda_lane *lane, void **event, unsigned flags) {
+    if (!*event && !HS_CALL(lane->engine, cuEventCreate, event, flags)) return false;
     return HS_CALL(lane->engine, cuEventRecord, *event, lane->stream);
 }
 
 bool hs_cuda_store(hs_cuda_lane *lane, _Atomic uint64_t *word, uint64_t value) {
     return HS_CALL(lane->engine, cuStreamWriteValue64_v2, lane->stream, (uint64_t)word, value,
-                   WRITE_VALUE_AFTER_BARRIER);
+                   HS_STREAM_WRITE_VALUE_DEFAULT);
 }
 
 bool hs_cuda_begin(hs_cuda_lane *lane, const hs_packet *packet) {
     if (!(packet->flags & HS_TIMED)) return true;
     hs_flight *flight = hs_lane_flight(lane, lane->submitted + 1);
     flight->submitted_at = hs_nanoseconds() * 1e-9;
-    return record(lane, &flight->start);
+    return record(lane, &flight->start, HS_EVENT_DEFAULT);
+}
+
+static bool is_vendor(const hs_packet *packet, uint16_t format) {
+    return HS_TYPE(packet->header) == HS_PACKET_VENDOR && packet->setup == format;
 }
 
 bool hs_cuda_finish(hs_cuda_lane *lane, const hs_packet *packet, uint32_t cost) {
     uint64_t position = lane->submitted + 1, mark = hs_mark(position, 0);
-    if (packet->flags & HS_TIMED && !record(lane, &hs_lane_flight(lane, position)->end))
-        return false;
-    if (!hs_is_wait(packet) && !hs_cuda_store(lane, lane->mark, mark)) return false;
+    hs_flight *flight = hs_lane_flight(lane, position);
+    if (packet->flags & HS_TIMED && !record(lane, &flight->end, HS_EVENT_DEFAULT)) return false;
+    if (is_vendor(packet, HS_COPY) && packet->copy.size >= LARGE_COPY) {
+        if (!record(lane, &flight->done, HS_EVENT_DISABLE_TIMING)) return false;
+        lane->unmarked = position;
+        mark = HS_BY_EVENT;
+    } else if (!hs_is_wait(packet)) {
+        if (!hs_cuda_store(lane, lane->mark, mark)) return false;
+        lane->unmarked = 0;
+    }
     hs_lane_advance(lane, mark, cost);
     return true;
+}
+
+bool hs_cuda_catch_up(hs_cuda_lane *lane) {
+    if (lane->unmarked <= lane->completed) return true;
+    const hs_packet *next = hs_ring_slot(lane->ring, lane->submitted + 1);
+    if (HS_TYPE(next->header) != HS_PACKET_DISPATCH && !is_vendor(next, HS_CUDA_REPLAY))
+        return true;
+    uint64_t mark = hs_mark(lane->unmarked, 0);
+    void *parameters[] = {&lane->mark, &mark};
+    lane->unmarked = 0;
+    return HS_CALL(lane->engine, cuLaunchKernel, lane->engine->setup.mark_first, 1, 1, 1, 1, 1, 1,
+                   0, lane->stream, parameters, NULL);
 }
 
 static uint32_t cost_of(const hs_packet *packet) {
@@ -122,8 +153,7 @@ static bool premature(const hs_packet *packet) {
 
 bool hs_cuda_submit(hs_cuda_lane *lane) {
     const hs_packet *packet = hs_ring_slot(lane->ring, lane->submitted + 1);
-    if (HS_TYPE(packet->header) == HS_PACKET_VENDOR && packet->setup == HS_CUDA_REPLAY)
-        return hs_cuda_submit_replay(lane, packet);
+    if (is_vendor(packet, HS_CUDA_REPLAY)) return hs_cuda_submit_replay(lane, packet);
     uint32_t cost = cost_of(packet);
     if (lane->cost + cost > HS_WINDOW || premature(packet)) return false;
     return hs_cuda_begin(lane, packet) && run(lane, packet) && hs_cuda_finish(lane, packet, cost);
