@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext, suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from hsastream.abi import dlpack
@@ -55,6 +55,7 @@ class CudaBackend(Backend):
             self._spare_posts = open_posts(gpu.driver, rings, idle_stream, opened)
             self._engine = Engine(gpu, idle_stream, self._own_kernels(opened))
             opened.callback(self._engine.stop)
+            self._engine.wait_started()
             self._engine.build_graphs(idle_stream, self._spare_posts)
             self._allocator = Allocator(gpu, idle_stream, self._engine.pause)
             opened.callback(self._allocator.close)
@@ -62,14 +63,15 @@ class CudaBackend(Backend):
 
     def _stream(self, opened: ExitStack) -> Any:
         stream = self._gpu.driver.get("void *", "cuStreamCreate", _STREAM_NON_BLOCKING)
-        opened.callback(self._gpu.driver.call, "cuStreamDestroy_v2", stream)
+        opened.callback(self._gpu.driver.undo, "cuStreamDestroy_v2", stream)
         return stream
 
     def _own_kernels(self, opened: ExitStack) -> dict[str, Any]:
         try:
-            program = CudaProgram(self._gpu, OWN_PTX.encode(), nullcontext)
+            program = CudaProgram(self._gpu, _own_code(self._gpu), nullcontext)
         except LoadError as error:
-            raise DeviceUnavailable(f"the NVIDIA driver cannot load PTX: {error}") from None
+            reason = str(error).partition("\n")[0]  # the rest is advice on the user's own code
+            raise DeviceUnavailable(f"the backend's own kernels did not load: {reason}") from None
         opened.callback(program.unload)
         return {entry.info.name: entry.function for entry in program.entries}
 
@@ -99,7 +101,7 @@ class CudaBackend(Backend):
         try:
             with self._gpu.current() as driver, ExitStack() as made:
                 event = driver.get("void *", "cuEventCreate", _EVENT_BLOCKING_UNTIMED)
-                made.callback(driver.call, "cuEventDestroy_v2", event)
+                made.callback(driver.undo, "cuEventDestroy_v2", event)
                 driver.call("cuEventRecord", event, self._import_stream)
                 driver.call("cuEventSynchronize", event)
         except DriverError as error:
@@ -120,6 +122,11 @@ class CudaBackend(Backend):
         # Another library's kernel may have lost the context, with all that we had in it.
         with suppress(DriverError), self._gpu.current():
             opened.close()
+
+
+@cache
+def _own_code(gpu: Gpu) -> bytes:
+    return assemble(gpu, OWN_PTX.encode())
 
 
 def _check_support(gpu: Gpu) -> None:

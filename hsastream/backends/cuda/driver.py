@@ -3,9 +3,9 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import IntEnum
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from cffi import FFI
@@ -15,11 +15,12 @@ from hsastream.errors import DeviceUnavailable, Error
 LIBRARY = "libcuda.so.1"
 LEAST_VERSION = 12040  # the first to list a module's kernels and their parameters
 HOST_MAPPED = 1 | 2  # for cuMemHostAlloc: portable, and in the device's address space
+_CAPTURE_MODE_RELAXED = 2
 
 _DECLARATIONS = """
 typedef struct {
     int allocation_type, handle_types, location_type, location_id;
-    char rest[72];
+    uint64_t rest[9];
 } CUmemPoolProps;
 
 int cuInit(unsigned flags);
@@ -34,6 +35,7 @@ int cuDeviceTotalMem_v2(size_t *size, int device);
 int cuDevicePrimaryCtxRetain(void **context, int device);
 int cuCtxPushCurrent_v2(void *context);
 int cuCtxPopCurrent_v2(void **context);
+int cuThreadExchangeStreamCaptureMode(int *mode);
 int cuCtxGetLimit(size_t *value, int limit);
 int cuCtxSetLimit(int limit, size_t value);
 
@@ -121,6 +123,11 @@ class Driver:
         if status := getattr(self._library, name)(*arguments):
             raise DriverError(self.describe(name, status), status)
 
+    def undo(self, name: str, *arguments: object) -> None:
+        """A clean-up. It fails only in a lost context, and must not hide the call that lost it."""
+        with suppress(DriverError):
+            self.call(name, *arguments)
+
     def get(self, ctype: str, name: str, *arguments: object) -> Any:
         """The result of a call that stores it through its first parameter."""
         result = self.ffi.new(f"{ctype} *")
@@ -158,7 +165,7 @@ class Gpu:
         self.driver.call("cuDeviceGetName", name, len(name), self.handle)
         return str(self.driver.ffi.string(name), errors="replace")
 
-    @property
+    @cached_property
     def capability(self) -> int:
         """90 for sm_90."""
         major = self.attribute(Attribute.COMPUTE_CAPABILITY_MAJOR)
@@ -176,12 +183,22 @@ class Gpu:
 
     @contextmanager
     def current(self) -> Iterator[Driver]:
-        """Makes the context this thread's, and then puts the caller's back."""
-        self.driver.call("cuCtxPushCurrent_v2", self.context)
+        """Makes the context this thread's, and then puts the caller's back.
+
+        In the default capture mode, an allocation or a wait of ours would be refused while another
+        library captures a graph on any thread, and would spoil that graph.
+        """
+        driver = self.driver
+        mode = driver.ffi.new("int *", _CAPTURE_MODE_RELAXED)
+        driver.call("cuCtxPushCurrent_v2", self.context)
         try:
-            yield self.driver
+            driver.call("cuThreadExchangeStreamCaptureMode", mode)
+            try:
+                yield driver
+            finally:
+                driver.undo("cuThreadExchangeStreamCaptureMode", mode)
         finally:
-            self.driver.get("void *", "cuCtxPopCurrent_v2")
+            driver.undo("cuCtxPopCurrent_v2", driver.ffi.new("void **"))
 
 
 @contextmanager

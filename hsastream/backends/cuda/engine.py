@@ -49,8 +49,14 @@ class Engine:
             if not self._native:
                 raise DeviceUnavailable("no thread could be started to launch CUDA kernels")
         except BaseException:
-            driver.call("cuEventDestroy_v2", setup.anchor)
+            driver.undo("cuEventDestroy_v2", setup.anchor)
             raise
+
+    def wait_started(self) -> None:
+        """*Blocking.* The thread grants a pause only once it has taken the context."""
+        if not lib.hs_cuda_pause(self._native):
+            raise DeviceUnavailable(f"CUDA cannot be used: {self.failure()}")
+        lib.hs_cuda_resume(self._native)
 
     def build_graphs(self, idle_stream: Any, posts: Sequence[Post]) -> None:
         """*Blocking.* The context is current. A ring without graphs launches one by one."""

@@ -80,4 +80,4 @@ class Allocator:
         with self._pool_open:
             if pool := self._pool:
                 self._pool = None
-                self._gpu.driver.call("cuMemPoolDestroy", pool)
+                self._gpu.driver.undo("cuMemPoolDestroy", pool)

@@ -99,7 +99,7 @@ class CudaProgram(Program):
             for entry in self.entries:
                 _reserve_stack(driver, entry.info)
         except BaseException:
-            driver.call("cuModuleUnload", self._module)
+            driver.undo("cuModuleUnload", self._module)
             raise
 
     def variable(self, name: str) -> tuple[int, int] | None:
@@ -152,7 +152,7 @@ def _link(driver: Driver, ptx: bytes) -> bytes:
         details = ffi.string(log).decode(errors="replace")
         raise DriverError(f"{error}\n{details}".strip(), error.status) from None
     finally:
-        driver.call("cuLinkDestroy", link[0])
+        driver.undo("cuLinkDestroy", link[0])
 
 
 def _reserve_stack(driver: Driver, info: KernelInfo) -> None:
