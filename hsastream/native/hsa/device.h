@@ -28,6 +28,7 @@ typedef struct {
 struct hs_hsa_queue {
     /* The producer's own. */
     hs_packet *packets;
+    bool packets_on_device;
     uint64_t mask, next_index;
     rocr_queue *hardware;
     uint64_t doorbell;
@@ -87,6 +88,8 @@ typedef struct {
     uint64_t position; /* to complete first, or HS_NEVER */
     bool round;        /* whether the `round` signal is to reach 0 first */
 } hs_transfer_needs;
+/* The agent whose memory this is, or our GPU if ROCr cannot tell. */
+uint64_t hs_owner(const hs_hsa_device *device, uint64_t address);
 void hs_transfer_enqueue(hs_hsa_queue *queue, uint64_t position);
 hs_transfer_needs hs_transfer_advance(hs_hsa_queue *queue);
 int hs_transfer_ticks(hs_hsa_queue *queue, uint64_t position, uint64_t *ticks);

@@ -13,18 +13,43 @@
  * the queue, in fields of this many bits: each is an offset plus 1, or 0. See abi/hidden.py. */
 #define PATCH_BITS 21
 
-static inline hs_packet *next_slot(const hs_hsa_queue *queue) {
-    return &queue->packets[queue->next_index & queue->mask];
+/* The command processor wrote each slot last, so no slot is in our cache until we ask for it. */
+#define SLOTS_AHEAD 8
+
+/* Writes through a BAR are combined, and may leave the CPU in any order. */
+static inline void drain_stores(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_sfence();
+#elif defined(__aarch64__)
+    __asm__ volatile("dsb st" ::: "memory");
+#else
+#error "no fences are known for this processor"
+#endif
 }
 
-static inline void submit(hs_hsa_queue *queue, const void *packet, uint64_t completion_signal) {
-    hs_packet *slot = next_slot(queue);
-    uint32_t header;
-    memcpy(&header, packet, HEADER_SIZE);
+static inline void prefetch_to_write(const void *line) {
+#if defined(__x86_64__)
+    __asm__("prefetchw %0" ::"m"(*(const char *)line)); /* the builtin needs -mprfchw for this */
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
+
+static inline hs_packet *write_body(const hs_hsa_queue *queue, const void *packet,
+                                    uint64_t completion_signal) {
+    hs_packet *slot = &queue->packets[queue->next_index & queue->mask];
+    prefetch_to_write(&queue->packets[(queue->next_index + SLOTS_AHEAD) & queue->mask]);
     memcpy((char *)slot + HEADER_SIZE, (const char *)packet + HEADER_SIZE,
            offsetof(hs_packet, flags) - HEADER_SIZE);
     slot->flags = 0;
     slot->completion_signal = completion_signal;
+    return slot;
+}
+
+static inline void write_header(hs_hsa_queue *queue, hs_packet *slot, const void *packet) {
+    uint32_t header;
+    memcpy(&header, packet, HEADER_SIZE);
+    if (queue->packets_on_device) drain_stores();
     atomic_store_explicit((_Atomic uint32_t *)slot, header, memory_order_release);
     queue->next_index++;
 }
@@ -32,6 +57,7 @@ static inline void submit(hs_hsa_queue *queue, const void *packet, uint64_t comp
 static inline void ring_doorbell(hs_hsa_queue *queue) {
     uint64_t end = queue->next_index;
     atomic_store_explicit(&queue->hardware->write_dispatch_id, end, memory_order_release);
+    if (queue->packets_on_device) drain_stores();
     queue->ring_doorbell(queue->doorbell, (int64_t)end - 1);
 }
 
@@ -47,41 +73,50 @@ static void patch_queue_arguments(const hs_hsa_queue *queue, const hs_packet *pa
     patch(packet, 2, &hardware->group_segment_aperture_base_hi, sizeof(uint32_t));
 }
 
-/* Writes through a BAR are combined and posted. A read cannot pass them, so its answer shows that
- * they have arrived. The last byte is written again in case the CPU sent its line early. */
+/* Writes through a BAR are posted. A read cannot pass them, so its answer shows that they have all
+ * arrived. The last byte is written again in case the CPU sent its line early. */
 static inline void read_back(volatile char *last, char value) {
+    drain_stores();
+    *last = value;
 #if defined(__x86_64__)
-    __builtin_ia32_sfence();
-    *last = value;
     __builtin_ia32_mfence();
-#elif defined(__aarch64__)
-    __asm__ volatile("dsb st" ::: "memory");
-    *last = value;
-    __asm__ volatile("dsb sy" ::: "memory");
 #else
-#error "no fences are known for this processor"
+    __asm__ volatile("dsb sy" ::: "memory");
 #endif
     (void)*last;
 }
 
-/* The slab stays in host memory, where fill patterns are read. A dispatch's block is copied to the
- * same offset of the mirror, and so is free again when the slab's is. */
-static inline void submit_work(hs_hsa_queue *queue, const hs_packet *packet, uint64_t position,
-                               uint64_t completion_signal) {
-    if (!queue->parts.mirror || HS_TYPE(packet->header) != HS_PACKET_DISPATCH) {
-        submit(queue, packet, completion_signal);
-        return;
-    }
+static inline char *mirrored(const hs_hsa_queue *queue, const char *in_slab) {
+    return (char *)queue->parts.mirror + (in_slab - queue->ring->slab);
+}
+
+/* Finishes the kernarg blocks of these positions, and puts them where their kernels will read.
+ *
+ * The slab stays in host memory, where fill patterns are read. A dispatch's block is copied to the
+ * same offset of the mirror, and so is free again when the slab's is. One flush serves them all. */
+static inline void place_kernargs(const hs_hsa_queue *queue, uint64_t first, uint64_t last) {
     const hs_ring *ring = queue->ring;
-    const char *source = packet->kernarg;
-    uint64_t offset = (uint64_t)(source - ring->slab);
-    uint64_t end = ring->slab_ends[hs_slot_index(queue, position)];
-    uint64_t size = (end - offset) & (ring->slab_size - 1);
-    char *target = memcpy((char *)queue->parts.mirror + offset, source, size);
-    if (size && queue->parts.read_back) read_back(target + size - 1, source[size - 1]);
-    hs_packet mirrored = *packet;
-    mirrored.kernarg = target;
-    submit(queue, &mirrored, completion_signal);
+    const char *last_byte = NULL;
+    for (uint64_t position = first; position <= last; position++) {
+        const hs_packet *packet = hs_ring_slot(ring, position);
+        if (HS_TYPE(packet->header) != HS_PACKET_DISPATCH) continue;
+        if (packet->completion_signal) patch_queue_arguments(queue, packet);
+        if (!queue->parts.mirror) continue;
+        const char *block = packet->kernarg;
+        uint64_t end = ring->slab_ends[hs_slot_index(queue, position)];
+        uint64_t size = (end - (uint64_t)(block - ring->slab)) & (ring->slab_size - 1);
+        memcpy(mirrored(queue, block), block, size);
+        if (size) last_byte = block + size - 1;
+    }
+    if (last_byte && queue->parts.read_back) read_back(mirrored(queue, last_byte), *last_byte);
+}
+
+static inline void submit_work(hs_hsa_queue *queue, const hs_packet *packet,
+                               uint64_t completion_signal) {
+    hs_packet *slot = write_body(queue, packet, completion_signal);
+    if (queue->parts.mirror && HS_TYPE(packet->header) == HS_PACKET_DISPATCH)
+        slot->kernarg = mirrored(queue, packet->kernarg);
+    write_header(queue, slot, packet);
 }
 
 /* Steps the counter once all before it has ended, and `gate`, unless that is 0, has reached 0. */
@@ -92,7 +127,7 @@ static void submit_step(hs_hsa_queue *queue, uint64_t gate) {
            !atomic_load(&queue->ring->halted))
         hs_pause();
     rocr_barrier barrier = {.header = HS_HEADER(HS_PACKET_BARRIER_AND), .dep_signal = {gate}};
-    submit(queue, &barrier, queue->parts.counter);
+    write_header(queue, write_body(queue, &barrier, queue->parts.counter), &barrier);
 }
 
 static uint64_t arm_slot_signal(hs_hsa_queue *queue, uint64_t position) {
@@ -106,27 +141,22 @@ __attribute__((noinline)) static void submit_special(hs_hsa_queue *queue, const 
     if (HS_TYPE(packet->header) == HS_PACKET_VENDOR) {
         submit_step(queue, arm_slot_signal(queue, position));
         hs_transfer_enqueue(queue, position);
-        return;
-    }
-    if (packet->completion_signal) patch_queue_arguments(queue, packet);
-    if (packet->flags & HS_TIMED) {
-        /* Timestamps land in the completion signal, so it cannot be the shared one. */
-        submit_work(queue, packet, position, arm_slot_signal(queue, position));
-        submit_step(queue, 0);
     } else {
-        submit_work(queue, packet, position, queue->parts.counter);
+        /* Timestamps land in the completion signal, so it cannot be the shared one. */
+        submit_work(queue, packet, arm_slot_signal(queue, position));
+        submit_step(queue, 0);
     }
 }
 
 static void publish(hs_ring *ring, uint64_t first, uint64_t last) {
     hs_hsa_queue *queue = ring->consumer;
+    place_kernargs(queue, first, last);
     for (uint64_t position = first; position <= last; position++) {
         const hs_packet *packet = hs_ring_slot(ring, position);
-        if (HS_TYPE(packet->header) == HS_PACKET_VENDOR ||
-            packet->flags | packet->completion_signal)
+        if (HS_TYPE(packet->header) == HS_PACKET_VENDOR || packet->flags & HS_TIMED)
             submit_special(queue, packet, position);
         else
-            submit_work(queue, packet, position, queue->parts.counter);
+            submit_work(queue, packet, queue->parts.counter);
     }
     ring_doorbell(queue);
 }
@@ -134,6 +164,9 @@ static void publish(hs_ring *ring, uint64_t first, uint64_t last) {
 static void adopt(hs_hsa_queue *queue, uint64_t address) {
     rocr_queue *hardware = queue->hardware = (rocr_queue *)address;
     queue->packets = hardware->base_address;
+    /* HSA_ALLOCATE_QUEUE_DEV_MEM puts them there. */
+    queue->packets_on_device =
+        hs_owner(queue->device, (uint64_t)queue->packets) == queue->device->agent;
     queue->mask = hardware->size - 1;
     queue->next_index = atomic_load(&hardware->write_dispatch_id);
     queue->doorbell = hardware->doorbell_signal;

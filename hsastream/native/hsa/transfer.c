@@ -11,7 +11,7 @@
 
 static uint64_t smaller(uint64_t a, uint64_t b) { return a < b ? a : b; }
 
-static uint64_t owner(const hs_hsa_device *device, uint64_t address) {
+uint64_t hs_owner(const hs_hsa_device *device, uint64_t address) {
     rocr_pointer_info info = {.size = sizeof info};
     int status = device->calls.hsa_amd_pointer_info(address, &info, NULL, NULL, NULL);
     return status == ROCR_STATUS_SUCCESS && info.agent_owner ? info.agent_owner : device->agent;
@@ -22,7 +22,7 @@ static void send(hs_hsa_queue *queue, uint64_t target, uint64_t source, uint64_t
     hs_transfer *transfer = &queue->transfer;
     /* Between two host addresses ROCr would start a thread for each copy, unless it names a GPU. */
     uint64_t source_agent =
-        transfer->target_agent == device->agent ? owner(device, source) : device->agent;
+        transfer->target_agent == device->agent ? hs_owner(device, source) : device->agent;
     uint64_t done = last ? hs_slot_signal(queue, transfer->position) : queue->parts.round;
     if (!last) atomic_store(rocr_value(done), 1);
     int status = ROCR_STATUS_SUCCESS;
@@ -60,7 +60,7 @@ static void start(hs_hsa_queue *queue, uint64_t position) {
     /* The producer reuses the slot and the pattern when it sees the counter move. This orders our
      * reads of them before that, in a way that C, and so ThreadSanitizer, can see. */
     atomic_fetch_add(queue->ring->counter, 0);
-    transfer->target_agent = owner(queue->device, target);
+    transfer->target_agent = hs_owner(queue->device, target);
     transfer->filled = size;
     transfer->seeding = true;
     queue->fill_starts[hs_slot_index(queue, position)] = 0;
