@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from hsastream.abi import packet
 from hsastream.backends.hsa.declarations import (
     FUNCTIONS,
+    LINK_ATOMICS_WORD,
     LINK_INFO_WORDS,
     LINK_TYPE_WORD,
     Hsa,
@@ -48,6 +50,9 @@ template <class R, class... A, class S, class... B>
 constexpr bool agree(R (*)(A...), S (*)(B...)) {
     return width<R> == width<S> && ((width<A> == width<B> && !std::is_floating_point_v<B>) && ...);
 }
+template <class A, class B, class C, class D, class... E> D fourth(hsa_status_t(A, B, C, D, E...));
+std::remove_pointer_t<decltype(fourth(hsa_queue_create))> queue_callback;
+std::remove_pointer_t<hsa_amd_system_event_callback_t> event_callback;
 """
 
 
@@ -72,6 +77,10 @@ def test_constants(rocm):
     in_c = re.findall(r"ROCR_(\w+) =", (NATIVE / "hsa" / "rocr.h").read_text())
     facts += [f"(int)ROCR_{name} == (int)HSA_{name}" for name in in_c]
     facts += [
+        "(int)HS_PACKET_VENDOR == (int)HSA_PACKET_TYPE_VENDOR_SPECIFIC",
+        "(int)HS_PACKET_INVALID == (int)HSA_PACKET_TYPE_INVALID",
+        f"HS_HEADER(HS_PACKET_DISPATCH) == {packet._ORDERED | packet._KERNEL_DISPATCH}",
+        f"HS_HEADER(HS_PACKET_BARRIER_AND) == {int.from_bytes(packet.EMPTY_PACKET, 'little')}",
         "(int)HS_PACKET_DISPATCH == (int)HSA_PACKET_TYPE_KERNEL_DISPATCH",
         "(int)HS_PACKET_BARRIER_AND == (int)HSA_PACKET_TYPE_BARRIER_AND",
         "HS_HEADER(0) == (1 << HSA_PACKET_HEADER_BARRIER"
@@ -82,9 +91,13 @@ def test_constants(rocm):
 
 
 def test_layouts(rocm):
+    atomics = 4 * LINK_ATOMICS_WORD
     facts = [
         f"sizeof(hsa_amd_memory_pool_link_info_t) == 4 * {LINK_INFO_WORDS}",
         f"offsetof(hsa_amd_memory_pool_link_info_t, link_type) == 4 * {LINK_TYPE_WORD}",
+        f"offsetof(hsa_amd_memory_pool_link_info_t, atomic_support_32bit) == {atomics}",
+        f"offsetof(hsa_amd_memory_pool_link_info_t, atomic_support_64bit) == {atomics + 1}",
+        "sizeof(hs_packet) == sizeof(hsa_kernel_dispatch_packet_t)",
         "sizeof(rocr_barrier) == sizeof(hsa_barrier_and_packet_t)",
         "sizeof(rocr_pointer_info) <= sizeof(hsa_amd_pointer_info_t)",
         "sizeof(hsa_amd_profiling_dispatch_time_t) == sizeof(uint64_t[2])",
@@ -99,11 +112,25 @@ def test_layouts(rocm):
     assert not failed_facts(rocm, facts)
 
 
+def test_no_field_is_left_unchecked():
+    structs = re.findall(r"struct {(.*?)} (\w+);", (NATIVE / "hsa" / "rocr.h").read_text(), re.S)
+    assert structs
+    for body, name in structs:
+        lists = (fields.split() for (ours, _), fields in LAYOUTS.items() if ours == name)
+        checked = {field.partition("=")[0] for fields in lists for field in fields}
+        declared = set(re.findall(r"(\w+)(?:\[\d+\])?[,;]", body))
+        assert {field for field in declared if not field.startswith("unused")} == checked
+
+
 def test_functions(rocm):
     in_python = re.findall(r"int (hsa_\w+)\(", FUNCTIONS)
     in_c = re.findall(r"\(\*(hsa_\w+)\)", (NATIVE / "hsa" / "api.h").read_text())
     pairs = [(f"&ours::{name}", name) for name in in_python]
     pairs += [(f"decltype(hs_hsa_calls::{name}){{}}", name) for name in in_c]
+    pairs += [
+        ("&hs_hsa_on_queue_error", "queue_callback"),
+        ("&hs_hsa_on_system_event", "event_callback"),
+    ]
     checks = "".join(f"static_assert(agree({ours}, &::{name}));\n" for ours, name in pairs)
     assert in_python and in_c
     assert not errors(rocm, "c++", f"{SIGNATURES}namespace ours {{{FUNCTIONS}}}\n{checks}")

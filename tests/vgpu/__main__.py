@@ -14,6 +14,7 @@ def main() -> None:
     add("--arch", choices=ARCHS, default="gfx942")
     add("--gpus", type=int, default=1, metavar="N")
     add("--small-bar", action="store_true", help="hide device memory from the host")
+    add("--no-atomics", action="store_true", help="report a link without PCIe atomics")
     add("--retire-only", action="store_true", help="complete dispatches without running them")
     add("--hdp-flush", action="store_true", help="require it for kernargs in device memory")
     add("--record", type=Path, metavar="FILE", help="append a line of JSON for each dispatch")

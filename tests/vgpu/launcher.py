@@ -52,6 +52,7 @@ def environment(
     arch: str = "gfx942",
     gpus: int = 1,
     small_bar: bool = False,
+    no_atomics: bool = False,
     retire_only: bool = False,
     hdp_flush: bool = False,
     record: StrPath | None = None,
@@ -62,7 +63,7 @@ def environment(
     The rig is built first if need be. None of these settings is inherited from a caller that is
     on the rig itself, except for the default ROCm prefix.
     """
-    files = topology.describe(arch, gpus, small_bar)
+    files = topology.describe(arch, gpus, small_bar, no_atomics)
     prefix = rocm_prefix(rocm)
     with _build_lock():
         _build_library(prefix)

@@ -15,9 +15,10 @@ _TOP = "sys/devices/virtual/kfd/kfd/topology"
 _HEAP_SYSTEM, _HEAP_PUBLIC, _HEAP_PRIVATE = range(3)
 _LINK_PCIE = 2
 _AQL_DOORBELLS, _SRAM_ECC, _FIRMWARE_REPORTS_EXCEPTIONS = 2 << 12, 1 << 26, 1 << 29
+_LINK_ENABLED, _LINK_NO_ATOMICS = 1, 4 | 8
 
 
-def describe(arch: str, gpus: int, small_bar: bool) -> dict[str, str]:
+def describe(arch: str, gpus: int, small_bar: bool, no_atomics: bool = False) -> dict[str, str]:
     """Return the text of each file, by its path from the root."""
     if arch not in ARCHS:
         raise ValueError(f"arch must be one of {', '.join(ARCHS)}, not {arch!r}")
@@ -25,7 +26,7 @@ def describe(arch: str, gpus: int, small_bar: bool) -> dict[str, str]:
         raise ValueError(f"gpus must be from 1 to {MAX_GPUS}, not {gpus}")
     # With a small BAR the heap is private and the CPU has no link to the GPU: HIP goes by the link.
     nodes = [_cpu_node(links=0 if small_bar else gpus)]
-    nodes += [_gpu_node(arch, index, small_bar) for index in range(gpus)]
+    nodes += [_gpu_node(arch, index, small_bar, not no_atomics) for index in range(gpus)]
     files = {
         "proc/modules": "amdgpu 1 0 - Live 0x0\n",
         "sys/module/amdgpu/initstate": "live\n",
@@ -41,9 +42,15 @@ def _table(**values: int) -> str:
     return "".join(f"{name} {value}\n" for name, value in values.items())
 
 
-def _link(source: int, target: int) -> str:
+def _link(source: int, target: int, atomics: bool = True) -> str:
+    flags = _LINK_ENABLED if atomics else _LINK_ENABLED | _LINK_NO_ATOMICS
     return _table(
-        type=_LINK_PCIE, node_from=source, node_to=target, weight=20, max_bandwidth=64000, flags=1
+        type=_LINK_PCIE,
+        node_from=source,
+        node_to=target,
+        weight=20,
+        max_bandwidth=64000,
+        flags=flags,
     )
 
 
@@ -75,7 +82,7 @@ def _cpu_node(links: int) -> dict[str, str]:
     }
 
 
-def _gpu_node(arch: str, index: int, small_bar: bool) -> dict[str, str]:
+def _gpu_node(arch: str, index: int, small_bar: bool, atomics: bool) -> dict[str, str]:
     version, device_id = _CHIPS[arch]
     first_simd = 4096 * (index + 1)
     properties = _table(
@@ -96,7 +103,8 @@ def _gpu_node(arch: str, index: int, small_bar: bool) -> dict[str, str]:
         gfx_target_version=version,
         vendor_id=0x1002,
         device_id=device_id,
-        location_id=(index + 1) << 8,
+        domain=index,  # and one bus number for all, as on some hosts
+        location_id=1 << 8,
         drm_render_minor=128 + index,
         num_sdma_engines=2,
         num_sdma_queues_per_engine=8,
@@ -114,5 +122,5 @@ def _gpu_node(arch: str, index: int, small_bar: bool) -> dict[str, str]:
         "mem_banks/0/properties": _bank(_HEAP_PRIVATE if small_bar else _HEAP_PUBLIC, VRAM_SIZE),
         "caches/0/properties": _cache(1, 32, first_simd),
         "caches/1/properties": _cache(2, 4096, first_simd),
-        "io_links/0/properties": _link(index + 1, 0),
+        "io_links/0/properties": _link(index + 1, 0, atomics),
     }

@@ -2,10 +2,16 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hsastream.abi.target import Target
 from hsastream.backends.base import Limits, Memory
-from hsastream.backends.hsa.declarations import Hsa
+from hsastream.backends.hsa.declarations import (
+    LINK_ATOMICS_WORD,
+    LINK_INFO_WORDS,
+    LINK_TYPE_WORD,
+    Hsa,
+)
 from hsastream.backends.hsa.runtime import HsaError, Runtime, reported_as
 from hsastream.errors import DeviceUnavailable, OutOfMemory
 from hsastream.rpc.heap import Heap
@@ -14,6 +20,13 @@ _KERNARG = Hsa.AMD_MEMORY_POOL_GLOBAL_FLAG_KERNARG_INIT
 _FINE = Hsa.AMD_MEMORY_POOL_GLOBAL_FLAG_FINE_GRAINED
 _COARSE = Hsa.AMD_MEMORY_POOL_GLOBAL_FLAG_COARSE_GRAINED
 _MOST_ITEMS = (1 << 32) - 1  # what a packet can hold
+# ROCr 6 reports no limit, but gfx12 has 16 bits for a group's y and z. These are ROCr 7's figures.
+_MOST_GROUPS = (1 << 31) - 1, (1 << 16) - 1, (1 << 16) - 1
+
+
+class Link(NamedTuple):
+    xgmi: bool
+    atomics: bool
 
 
 @dataclass(frozen=True)
@@ -56,6 +69,22 @@ class Agent:
 
     def pool_info(self, pool: int, attribute: Hsa, ctype: str = "uint32_t") -> int:
         return self.rocr.get("hsa_amd_memory_pool_get_info", pool, attribute, ctype=ctype)
+
+    def _route(self, pool: int, attribute: Hsa, words: int = 1) -> list[int]:
+        query = ("hsa_amd_agent_memory_pool_get_info", self.handle, pool, attribute)
+        return list(self.rocr.get_array(*query, ctype=f"uint32_t[{words}]"))
+
+    def can_reach(self, pool: int) -> bool:
+        (access,) = self._route(pool, Hsa.AMD_AGENT_MEMORY_POOL_INFO_ACCESS)
+        return access != Hsa.AMD_MEMORY_POOL_ACCESS_NEVER_ALLOWED
+
+    def link_to(self, pool: int) -> Link:
+        (hops,) = self._route(pool, Hsa.AMD_AGENT_MEMORY_POOL_INFO_NUM_LINK_HOPS)
+        if not hops:
+            return Link(xgmi=False, atomics=True)
+        words = self._route(pool, Hsa.AMD_AGENT_MEMORY_POOL_INFO_LINK_INFO, hops * LINK_INFO_WORDS)
+        xgmi = words[LINK_TYPE_WORD] == Hsa.AMD_LINK_INFO_TYPE_XGMI
+        return Link(xgmi, atomics=bool(words[LINK_ATOMICS_WORD] & 0xFFFF))
 
     def pool_size(self, pool: int) -> int:
         return self.pool_info(pool, Hsa.AMD_MEMORY_POOL_INFO_SIZE, "size_t")
@@ -108,6 +137,7 @@ class Allocator:
             "host": _choose(host, "host", _FINE, avoided=_KERNARG),
             "kernarg": _choose(host, "kernarg", _KERNARG),
         }
+        self.host_link = gpu.link_to(self.pools["host"])
 
     def allocate(self, size: int, memory: Memory) -> int:
         rocr = self._gpu.rocr
@@ -145,7 +175,7 @@ class Allocator:
 
 def limits(gpu: Agent, device_pool: int) -> Limits:
     block = gpu.numbers(Hsa.AGENT_INFO_WORKGROUP_MAX_DIM, "uint16_t[3]")
-    grid = gpu.numbers(Hsa.AGENT_INFO_GRID_MAX_DIM, "uint32_t[3]")
+    grid = list(map(min, gpu.numbers(Hsa.AGENT_INFO_GRID_MAX_DIM, "uint32_t[3]"), _MOST_GROUPS))
     caches = gpu.numbers(Hsa.AGENT_INFO_CACHE_SIZE, "uint32_t[4]")
     return Limits(
         block=(block[0], block[1], block[2]),

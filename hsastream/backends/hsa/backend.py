@@ -7,6 +7,7 @@ from hsastream.backends.base import Backend, Consumer, DeviceInfo, Image, Memory
 from hsastream.backends.hsa.agent import Agent, Allocator, limits
 from hsastream.backends.hsa.compiler import HiprtcCompiler
 from hsastream.backends.hsa.consumer import HsaConsumer
+from hsastream.backends.hsa.declarations import Hsa
 from hsastream.backends.hsa.heap import DeviceHeap
 from hsastream.backends.hsa.kernargs import KernargPlace
 from hsastream.backends.hsa.producer import NULL_STREAM, wait_for_null_stream
@@ -14,7 +15,10 @@ from hsastream.backends.hsa.program import HsaProgram
 from hsastream.backends.hsa.runtime import HsaError
 from hsastream.backends.hsa.solo import Soloist
 from hsastream.backends.hsa.watcher import Watcher, gpu_loss
-from hsastream.errors import DeviceUnavailable, OutOfMemory
+from hsastream.errors import DeviceUnavailable, Error, OutOfMemory
+
+_AMPLE_MIB = 256  # a queue has room to save its waves, and the first brings one of ROCr's own
+_QUEUE_MEMORY: tuple[Memory, ...] = ("host", "device")
 
 
 class HsaBackend(Backend):
@@ -63,9 +67,28 @@ class HsaBackend(Backend):
         try:
             parts = self._gpu, self._allocator, self._heap.blocks, self._watcher
             self._consumers.append(HsaConsumer(*parts, ring, self._kernargs))
-        except (HsaError, OutOfMemory) as error:
-            raise DeviceUnavailable(f"cannot make a queue; ask for fewer: {error}") from error
+        except OutOfMemory as error:
+            raise OutOfMemory(f"cannot make a queue: {error}") from error
+        except HsaError as error:
+            raise self._no_queue(error) from error
         return self._consumers[-1]
+
+    def _no_queue(self, error: HsaError) -> Error:
+        """ROCr has one status for every shortage, so a trial allocation tells them apart."""
+        if error.status != Hsa.STATUS_ERROR_OUT_OF_RESOURCES:
+            return DeviceUnavailable(f"cannot make a queue: {error}")
+        for memory in _QUEUE_MEMORY:
+            try:
+                self._allocator.free(self._allocator.allocate(_AMPLE_MIB << 20, memory))
+            except OutOfMemory:
+                return OutOfMemory(
+                    f'cannot make a queue with under {_AMPLE_MIB} MiB of "{memory}" memory left; '
+                    f"free some: {error}"
+                )
+        return DeviceUnavailable(
+            "cannot make a queue: the driver has no more to give. Close other devices or programs "
+            f"that use this GPU ({error})"
+        )
 
     def close(self, *, stuck: bool) -> None:
         if self._closed:

@@ -49,7 +49,8 @@ int hsa_executable_get_symbol_by_name(uint64_t executable, const char *name, con
 int hsa_executable_symbol_get_info(uint64_t symbol, int attribute, void *value);
 """
 
-LINK_INFO_WORDS, LINK_TYPE_WORD = 7, 5  # hsa_amd_memory_pool_link_info_t, in 32-bit words
+# hsa_amd_memory_pool_link_info_t, in 32-bit words. Two bytes of one say which atomics it carries.
+LINK_INFO_WORDS, LINK_ATOMICS_WORD, LINK_TYPE_WORD = 7, 4, 5
 
 
 class Hsa(IntEnum):
@@ -76,6 +77,7 @@ class Hsa(IntEnum):
     AMD_AGENT_INFO_BDFID = 0xA006
     AMD_AGENT_INFO_PRODUCT_NAME = 0xA009
     AMD_AGENT_INFO_MAX_WAVES_PER_CU = 0xA00A
+    AMD_AGENT_INFO_DOMAIN = 0xA00F
     AMD_AGENT_INFO_UUID = 0xA011
     AMD_AGENT_INFO_TIMESTAMP_FREQUENCY = 0xA016  # refused by ROCr 5.2
     AMD_AGENT_INFO_NEAREST_CPU = 0xA113  # refused by ROCr 5.2

@@ -50,6 +50,7 @@ class HsaEntry(Entry):
         self.hostcall_slot = hidden.slot(info, "hidden_hostcall_buffer")
         self.printf_slot = hidden.slot(info, "hidden_printf_buffer")
         silent = hidden.known_silent(code, info)
+        self.needs_host_atomics = self._is_hip and not silent and self.hostcall_slot is not None
         self.formats = None if silent or self.printf_slot is None else services.formats
         self.ports = None if silent else services.ports
         self.talk = self._talk(may_call=not silent and _CALL_MARKER in code.symbols)

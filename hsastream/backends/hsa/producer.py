@@ -28,7 +28,9 @@ def _call(hip: ctypes.CDLL, name: str, *arguments: object) -> None:
 def _check_same_gpu(hip: ctypes.CDLL, gpu: Agent, index: int) -> None:
     place = ctypes.create_string_buffer(32)  # domain:bus:device.function
     _call(hip, "hipDeviceGetPCIBusId", place, len(place), index)
-    if int(place.value.split(b":")[1], 16) != gpu.number(Hsa.AMD_AGENT_INFO_BDFID) >> 8 & 0xFF:
+    # Some hosts give each GPU a domain to itself, and all of them the same bus number.
+    ours = [gpu.number(Hsa.AMD_AGENT_INFO_DOMAIN), gpu.number(Hsa.AMD_AGENT_INFO_BDFID) >> 8 & 0xFF]
+    if [int(part, 16) for part in place.value.split(b":")[:2]] != ours:
         raise ArgumentError(
             f"the tensor is on HIP's device {index}, which is another GPU than hsa:{index}: set "
             "HIP_VISIBLE_DEVICES or CUDA_VISIBLE_DEVICES before either library starts"

@@ -14,7 +14,7 @@ from hsastream.backends.hsa.entry import HsaEntry
 from hsastream.backends.hsa.offload import Reduction
 from hsastream.backends.hsa.ports import ProgramPorts
 from hsastream.backends.hsa.runtime import reported_as
-from hsastream.errors import OutOfMemory
+from hsastream.errors import DeviceUnavailable, OutOfMemory
 from hsastream.native._hsa import lib
 from hsastream.rpc import buffered, hostcall, wire
 from hsastream.rpc.buffered import PrintBuffer
@@ -49,6 +49,12 @@ class Switchboard:
     def connect(self, entry: HsaEntry, position: int, image: bytes) -> bytes:
         if position in self._launches:  # the ring had no room for that one
             self._end(position)
+        if entry.needs_host_atomics and not self._allocator.host_link.atomics:
+            raise DeviceUnavailable(
+                f"{entry.info.name} may use printf, assert, malloc or hs_call, which need PCIe "
+                "atomics, but this GPU's link to the host has none. Take those out, build with "
+                "-mprintf-kind=buffered, or give the GPU a slot that has atomics."
+            )
         addresses = {}
         if entry.hostcall_slot is not None:
             self._hostcall = self._hostcall or self._make_hostcall()

@@ -22,6 +22,8 @@ def describe_fault(rocr: Runtime, fault: Any) -> str:
         return f"hsa_amd_memory_async_copy failed with {rocr.describe(fault.code)}"
     if fault.code == Hsa.STATUS_ERROR_EXCEPTION:
         return "a trap or hardware exception in the kernel (HSA_STATUS_ERROR_EXCEPTION)"
+    if fault.code == Hsa.STATUS_ERROR_OUT_OF_RESOURCES:
+        return "no room for the kernel's scratch memory; drop buffers, or use less stack"
     return rocr.describe(fault.code)
 
 
