@@ -1,7 +1,7 @@
 """Builds each folder of C beside this file into an extension: `cpu/` becomes `_cpu`.
 
 A folder's `api.h` is what Python sees. `python hsastream/native/build.py [PART...]` rebuilds in
-place, with warnings as errors.
+place, with warnings as errors. Like any extension's build, it honours CFLAGS and LDFLAGS.
 """
 
 import re

@@ -1,0 +1,180 @@
+"""Runs the conformance suite on cpu and hsa, with the native parts built under a sanitizer.
+
+`python -m tests.sanitize thread|address [PYTEST ARGUMENT...]`. `address` also checks for undefined
+behaviour. Everything is built and run in a copy under `build/`. Any report, from any process,
+fails the run. Python, ROCr, the virtual GPU and kernels are not instrumented.
+"""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from tests import vgpu
+
+ROOT = Path(__file__).resolve().parents[1]
+COPIED = ("hsastream", "tests", "examples", "benchmarks", "docs")
+PARTS = ("core", "cpu", "cuda", "hsa")
+SHARDS = min(len(os.sched_getaffinity(0)), 4)  # pytest processes, side by side
+
+# Each planted fault misuses the real core, so its report also shows which build was imported.
+PRELUDE = """
+import ctypes
+from hsastream.native._core import ffi, lib
+libc = ctypes.CDLL(None)
+libc.malloc.restype = ctypes.c_void_p
+def address(pointer): return ctypes.c_void_p(int(ffi.cast("uintptr_t", pointer)))
+"""
+# Native threads, since taking the GIL would order the two.
+RACE = """
+box, threads = libc.malloc(lib.hs_mail_size()), [ctypes.c_void_p(), ctypes.c_void_p()]
+reset = address(ffi.addressof(lib, "hs_mail_reset"))
+for thread in threads:
+    libc.pthread_create(ctypes.byref(thread), None, reset, ctypes.c_void_p(box))
+for thread in threads:
+    libc.pthread_join(thread, None)
+"""
+OVERFLOW = "lib.hs_mail_answer(libc.malloc(128), 0, 7)"
+MISALIGNED = "lib.hs_mail_answer(libc.malloc(lib.hs_mail_size() + 1) + 1, 0, 7)"
+
+
+class Sanitizer(NamedTuple):
+    checks: str
+    runtime: str
+    planted: dict[str, str]  # by the words that its report must have
+
+
+SANITIZERS = {
+    "thread": Sanitizer("thread", "libtsan.so", {"data race": RACE}),
+    "address": Sanitizer(
+        "address,undefined", "libasan.so", {"buffer-overflow": OVERFLOW, "misaligned": MISALIGNED}
+    ),
+}
+
+LEFT_OUT = {
+    "test_footprint.py::test_waiting_and_idling_use_no_cpu": "measures CPU use",
+    "test_footprint.py::test_a_million_launches_do_not_grow_the_process": "measures memory",
+    "test_docs.py": "takes minutes, and reaches the native code only as other tests do",
+    "test_examples.py": "is slow in the same way",
+    "test_triton.py": "spends its time in Triton's compiler",
+}
+
+
+def make_copy(sanitizer: Sanitizer, copy: Path) -> None:
+    shutil.rmtree(copy, ignore_errors=True)
+    for name in COPIED:
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("*.so"))
+    for path in (ROOT / "pyproject.toml", *ROOT.glob("*.md")):
+        shutil.copy(path, copy)
+    for name in ("build", "bin", "reports"):
+        (copy / name).mkdir()
+    for name in ("test-cache", "vgpu"):  # neither is instrumented, so the plain run's will do
+        (ROOT / "build" / name).mkdir(mode=0o700, exist_ok=True)
+        (copy / "build" / name).symlink_to(ROOT / "build" / name)
+    flags = f"-fsanitize={sanitizer.checks} -g -fno-omit-frame-pointer"
+    command = [sys.executable, "hsastream/native/build.py", *PARTS]
+    # GCC's shared libubsan hands its log's path to libasan, and then itself writes to stderr.
+    linking = f"{flags} -static-libubsan -Wl,--exclude-libs,libubsan.a"
+    variables = dict(os.environ, CFLAGS=flags, LDFLAGS=linking)
+    subprocess.run(command, cwd=copy, env=variables, check=True)
+
+
+def spare_the_compilers(folder: Path) -> None:
+    """They would inherit the sanitizer's runtime, which only slows them."""
+    for name in ("cc", "c++"):
+        if real := shutil.which(name):
+            script = (
+                f'#!/bin/sh\nexec env -u LD_PRELOAD -u LD_LIBRARY_PATH {shlex.quote(real)} "$@"\n'
+            )
+            (folder / name).write_text(script)
+            (folder / name).chmod(0o755)
+
+
+def environment(sanitizer: Sanitizer, copy: Path) -> dict[str, str]:
+    query = ["cc", f"-print-file-name={sanitizer.runtime}"]
+    runtime = subprocess.check_output(query, text=True).strip()
+    variables = vgpu.environment()
+    common = f'log_path="{copy}/reports/report":allocator_may_return_null=1'
+    return variables | {
+        "LD_PRELOAD": f"{runtime}:{variables['LD_PRELOAD']}",
+        # With `dlopen` intercepted, hiprtc's own search path no longer finds its compiler.
+        "LD_LIBRARY_PATH": str(vgpu.rocm_prefix() / "lib"),
+        "PATH": f"{copy / 'bin'}{os.pathsep}{variables['PATH']}",
+        "PYTHONPATH": str(copy),
+        "OPENBLAS_NUM_THREADS": "1",  # or each process that imports NumPy starts a pool that spins
+        "ASAN_OPTIONS": f"{common}:detect_leaks=0",  # Python and ROCr keep memory to the end
+        "UBSAN_OPTIONS": f"{common}:print_stacktrace=1",
+        "TSAN_OPTIONS": f'{common}:atexit_sleep_ms=0:suppressions="{copy}/tests/sanitize.supp"',
+    }
+
+
+def take_reports(copy: Path) -> str:
+    texts = []
+    for path in sorted((copy / "reports").iterdir()):
+        texts.append(path.read_text(errors="replace"))
+        path.unlink()
+    return "".join(texts)
+
+
+def check_planted(sanitizer: Sanitizer, copy: Path, variables: dict[str, str]) -> None:
+    for words, script in sanitizer.planted.items():
+        subprocess.run([sys.executable, "-c", PRELUDE + script], cwd=copy, env=variables)
+        report = take_reports(copy)
+        if words not in report or "mailbox.c" not in report:
+            sys.exit(f"{report}sanitize: a planted fault ({words}) was not reported")
+        print(f"sanitize: caught a planted fault ({words})", flush=True)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    shard, shards = map(int, os.environ["SANITIZE_SHARD"].split("/"))
+    # Neighbours are often one test on two backends, of unequal cost, so they stay together.
+    items[:] = [item for index, item in enumerate(items) if index // 2 % shards == shard]
+
+
+def run_shards(arguments: list[str], copy: Path, variables: dict[str, str]) -> bool:
+    command = [sys.executable, "-m", "pytest", "-p", "tests.sanitize", "-k", "not cuda"]
+    command += ["-o", "testpaths=tests/conformance"]
+    command += [f"--deselect=tests/conformance/{name}" for name in LEFT_OUT]
+    with ExitStack() as stack:
+        runs = []
+        for shard in range(SHARDS):
+            log = stack.enter_context(tempfile.TemporaryFile("w+")) if shard else None
+            own = variables | {"SANITIZE_SHARD": f"{shard}/{SHARDS}"}
+            run = subprocess.Popen([*command, *arguments], cwd=copy, env=own, stdout=log)
+            runs.append((stack.enter_context(run), log))
+        statuses = {run.wait() for run, _ in runs}
+        for _, log in runs[1:]:
+            log.seek(0)
+            print(log.read(), end="", flush=True)
+    return statuses - {pytest.ExitCode.NO_TESTS_COLLECTED} == {pytest.ExitCode.OK}
+
+
+def main() -> None:
+    if len(sys.argv) < 2 or sys.argv[1] not in SANITIZERS:
+        sys.exit(__doc__)
+    sanitizer, copy = SANITIZERS[sys.argv[1]], ROOT / "build" / "sanitize" / sys.argv[1]
+    make_copy(sanitizer, copy)
+    spare_the_compilers(copy / "bin")
+    try:
+        variables = environment(sanitizer, copy)
+    except vgpu.RigError as error:
+        sys.exit(f"sanitize: {error}")
+    check_planted(sanitizer, copy, variables)
+    for name, reason in LEFT_OUT.items():
+        print(f"sanitize: leaving out {name}: it {reason}", flush=True)
+    passed = run_shards(sys.argv[2:], copy, variables)
+    if reports := take_reports(copy):
+        sys.exit(f"{reports}sanitize: failed, with the reports above")
+    sys.exit(not passed)
+
+
+if __name__ == "__main__":
+    main()
