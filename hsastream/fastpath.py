@@ -9,7 +9,6 @@ import functools
 import struct
 from collections.abc import Callable, Sequence
 from threading import get_ident
-from types import CodeType
 from typing import Any
 
 from hsastream import shortcut
@@ -53,11 +52,6 @@ _NAMES = {
 }
 
 
-@functools.lru_cache(maxsize=256)
-def _compiled(source: str) -> CodeType:
-    return compile(source, "<hsastream fast path>", "exec")
-
-
 def _build(
     names: dict[str, Any],
     fetch: list[str],
@@ -71,7 +65,9 @@ def _build(
     records = (f"s{i}.writer = " if w else f"s{i}.readers[lane] = " for i, w in writes.items())
     source = _TEMPLATE.format(
         fetch="; ".join(fetch),
-        checks=" and ".join([*checks, "lane.thread == get_ident()"]),
+        checks=" and ".join(
+            [*checks, "target._scheduler is lane.scheduler", "lane.thread == get_ident()"]
+        ),
         ours=" and ".join(ours) or "True",
         reads="".join(f"a{i}, " for i in writes if not writes[i]),
         writes="".join(f"a{i}, " for i in writes if writes[i]),
@@ -79,7 +75,7 @@ def _build(
         **parts,
     )
     namespace = _NAMES | names
-    exec(_compiled(source), namespace)
+    exec(compile(source, "<hsastream fast path>", "exec"), namespace)
     launch: FastPath = namespace["launch"]
     return launch
 
@@ -110,8 +106,6 @@ def for_kernel(parameters: Sequence[Parameter], pack: Callable[..., bytes]) -> F
         else:
             names[f"convert{i}"] = parameter.convert
             values.append(f"convert{i}(a{i})")
-    # The plans are the kernel's own, so a kernel of another device is the one thing left to check.
-    checks.append("target._scheduler is lane.scheduler")
     return _build(
         names,
         [_unpack(i + 1, "args")],
@@ -124,13 +118,14 @@ def for_kernel(parameters: Sequence[Parameter], pack: Callable[..., bytes]) -> F
     )
 
 
+@functools.lru_cache(maxsize=256)
 def for_bound(reads: int, writes: int) -> FastPath:
     """For a `Bound` whose `_buffers` are this many that it reads, then those that it writes."""
     checks = ["grid is None", "block is None", "not shared", "not args"]
     return _build(
         {},
         [_unpack(reads + writes, "target._buffers")],
-        [*checks, "target._scheduler is lane.scheduler"],
+        checks,
         {i: i >= reads for i in range(reads + writes)},
         plan="target._plan.native",
         packed="target._packed",

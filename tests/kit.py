@@ -15,13 +15,7 @@ import hsastream as hs
 ROOT = Path(__file__).parents[1]
 
 SOURCE = r"""
-#if defined(__HIP_DEVICE_COMPILE__) && defined(__AMDGCN__)
-#define PAUSE() __builtin_amdgcn_s_sleep(8)
-#define TRAP() __builtin_trap()
-#else
 #define PAUSE() __nanosleep(200000)
-#define TRAP() __trap()
-#endif
 #define KERNEL extern "C" __global__ void
 #define INDEX (int)(blockIdx.x * blockDim.x + threadIdx.x)
 
@@ -31,8 +25,8 @@ KERNEL gate(volatile int* flags) {
     while (!flags[0]) PAUSE();
 }
 KERNEL nothing() {}
-KERNEL trap() { TRAP(); }
-KERNEL trap_writing(int* out) { if (out) TRAP(); }
+KERNEL trap() { __trap(); }
+KERNEL trap_writing(int* out) { if (out) __trap(); }
 KERNEL saxpy(float a, const float* x, float* y, int n) {
     int i = INDEX;
     if (i < n) y[i] = a * x[i] + y[i];

@@ -4,6 +4,7 @@ import os
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from importlib.resources import files
 from typing import Any
 
 from cffi import FFI
@@ -24,6 +25,30 @@ int rtcGetLoweredName(void *program, const char *expression, const char **name);
 """
 _GETTER = "int rtcGet{0}Size(void *program, size_t *size); int rtcGet{0}(void *program, char *out);"
 _SIGNATURE_KERNEL = "template <class T> __global__ void hs_probe_signature() {}\n"
+
+
+# Neither compiler has a standard library. They and the preludes declare what kernels use of these.
+_BUILT_IN = """
+    cuda.h cuda_runtime.h cuda_runtime_api.h device_launch_parameters.h hip/hip_runtime.h
+    hip/hip_runtime_api.h assert.h cassert float.h cfloat limits.h climits math.h cmath stddef.h
+    cstddef stdint.h cstdint stdio.h cstdio stdlib.h cstdlib string.h cstring
+"""
+
+
+def read_source(path: str) -> str:
+    """One of the package's own files, by its path below `hsastream/`."""
+    return files("hsastream").joinpath(path).read_text(encoding="utf-8")
+
+
+def common_headers() -> dict[str, str]:
+    return dict.fromkeys(_BUILT_IN.split(), "\n") | {
+        "algorithm": read_source("backends/include/hs_algorithm.hpp"),
+        "hsastream/rpc.h": read_source("backends/include/hsastream/rpc.h"),
+    }
+
+
+def prelude_of(backend: str) -> str:
+    return read_source(f"backends/{backend}/prelude.h") + read_source("backends/include/hs_libc.h")
 
 
 class RtcCompiler(Compiler):

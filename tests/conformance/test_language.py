@@ -429,3 +429,28 @@ async def test_device_and_constant_globals(device):
     (out,) = await run(device, module["weigh"], np.zeros(4, np.float32), grid=1, block=4)
     assert out.tolist() == [0, 2, 4, 6]
     assert await module.variable("counter", np.int32).download() == 44
+
+
+async def test_source_as_nvcc_users_write_it(device):
+    source = """
+    #include <algorithm>
+    #include <cfloat>
+    #include <cmath>
+    #include <cstdint>
+    #include <cstdio>
+    #include <cuda_runtime.h>
+    __global__ void largest(const int32_t* __restrict__ in, int32_t* out) {
+        int32_t value = std::min(__ldg(in + threadIdx.x), INT32_MAX);
+        for (int offset = 16; offset; offset /= 2)
+            value = std::max(value, __shfl_down_sync(0xffffffff, value, offset));
+        __syncwarp();
+        if (threadIdx.x % 32 == 0) out[threadIdx.x / 32] = value;
+    }"""
+    values, out = (
+        np.random.default_rng(0).integers(1000, size=(4, 32), dtype="i4"),
+        device.zeros(4, "i4"),
+    )
+    largest = (await device.compile(source))["largest"]
+    async with device.open_stream() as stream:
+        await stream.launch(largest, await device.upload(values), out, grid=1, block=128)
+    assert np.array_equal(await out.download(), values.max(1))

@@ -154,3 +154,8 @@ def test_a_marked_header_never_stands_in_for_its_namesake(compiler, tmp_path):
     (tmp_path / "inner/a.h").write_text("#define VALUE 2", "utf-8-sig")
     with pytest.raises(CompileError, match=r"inner/a.h\(1\)"):
         compiler.compile('#include "inner/a.h"\n#include "a.h"', [f"-I{tmp_path}"])
+
+
+def test_the_cache_tells_gpus_and_drivers_apart(compiler):
+    others = [NvrtcCompiler(80, DRIVER, bytes), NvrtcCompiler(90, DRIVER + 10, bytes)]
+    assert len({each.identity for each in (compiler, *others)}) == 3

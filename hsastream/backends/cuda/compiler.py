@@ -13,21 +13,14 @@ from hsastream.backends.cache import Untraceable, compile_cached, reachable_head
 from hsastream.backends.cuda import binary, ptx, talk
 from hsastream.backends.cuda.driver import DriverError
 from hsastream.backends.cuda.toolkit import Toolkit, find_toolkit
-from hsastream.backends.rtc import RtcCompiler
+from hsastream.backends.rtc import RtcCompiler, common_headers, prelude_of, read_source
 from hsastream.errors import CompileError
 
-# NVRTC has no standard library. It and prelude.h declare what kernels use of these.
-_BUILT_IN = """
-    cuda.h cuda_runtime.h cuda_runtime_api.h device_launch_parameters.h hip/hip_runtime.h
-    hip/hip_runtime_api.h assert.h cassert float.h cfloat limits.h climits math.h cmath stddef.h
-    cstddef stdint.h cstdint stdio.h cstdio stdlib.h cstdlib string.h cstring
-"""
 _FROM_LIBCUDACXX = """#pragma once
 #include <cuda/std/{}>
 namespace std {{ using namespace ::cuda::std; }}
 """
 _HEADERS = {
-    **dict.fromkeys(_BUILT_IN.split(), "\n"),
     **{name: _FROM_LIBCUDACXX.format(name) for name in ("limits", "type_traits")},
     "hip/hip_fp16.h": "#include <cuda_fp16.h>\n",
     "hip/hip_bf16.h": "#include <cuda_bf16.h>\ntypedef __nv_bfloat16 __hip_bfloat16;\n",
@@ -60,8 +53,8 @@ class _Nvrtc(RtcCompiler):
 
     def __init__(self, capability: int, driver_version: int) -> None:
         self._capability, self._driver_version = capability, driver_version
-        self.prelude = talk.read("backends/cuda/prelude.h")
-        self.headers = _HEADERS | {"hsastream/rpc.h": talk.read("backends/include/hsastream/rpc.h")}
+        self.prelude = prelude_of("cuda")
+        self.headers = common_headers() | _HEADERS
 
     @cached_property
     def _toolkit(self) -> Toolkit:
@@ -138,7 +131,7 @@ class NvrtcCompiler(_Nvrtc):
 
     @cached_property
     def identity(self) -> str:
-        rewriting = [talk.read(f"backends/cuda/{name}.py") for name in ("ptx", "talk")]
+        rewriting = [read_source(f"backends/cuda/{name}.py") for name in ("ptx", "talk")]
         return repr((super().identity, self._driver_version, talk.services_source(), rewriting))
 
     def compile(self, source: str, options: Sequence[str]) -> Image:

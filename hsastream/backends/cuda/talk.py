@@ -9,11 +9,11 @@ import re
 import struct
 from collections.abc import Callable, Iterator
 from functools import reduce
-from importlib.resources import files
 from operator import or_
 
 from hsastream.backends.base import Talk
 from hsastream.backends.cuda import ptx
+from hsastream.backends.rtc import read_source
 
 LINK = struct.Struct("<QQ")  # the hidden parameter: the mailbox, and the launch's position
 # A global of this name and then the kernel's has as many bytes as the value of its `Talk`.
@@ -38,13 +38,8 @@ _SOURCES = ("native/core/mailbox.h", "backends/include/hs_mail.hpp", "backends/c
 Edit = tuple[int, int, str]  # a range of the text, and what takes its place
 
 
-def read(path: str) -> str:
-    """A file of this package."""
-    return files("hsastream").joinpath(path).read_text(encoding="utf-8")
-
-
 def services_source() -> str:
-    return "\n".join(map(read, _SOURCES)).replace("#pragma once", "")
+    return "\n".join(map(read_source, _SOURCES)).replace("#pragma once", "")
 
 
 def mentioned(code: bytes) -> bool:

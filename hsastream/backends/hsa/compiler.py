@@ -1,27 +1,14 @@
 """HIP source to a code object, through hiprtc."""
 
 from collections.abc import Sequence
-from importlib.resources import files
 
 from hsastream.abi import code_object
 from hsastream.abi.target import Target
 from hsastream.backends.hsa.libraries import loaded_path, open_library
-from hsastream.backends.rtc import RtcCompiler
+from hsastream.backends.rtc import RtcCompiler, common_headers, prelude_of, read_source
 from hsastream.errors import CompileError
 
 LIBRARY_NAMES = ("libhiprtc.so", "libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so.5")
-
-# hiprtc and prelude.h declare what kernels use of these. The host's own copies would not compile.
-_BUILT_IN = """
-    hip/hip_runtime.h hip/hip_runtime_api.h hip/hip_fp16.h cuda.h cuda_runtime.h cuda_runtime_api.h
-    cuda_fp16.h device_launch_parameters.h assert.h cassert float.h cfloat limits.h climits math.h
-    cmath stddef.h cstddef stdint.h cstdint stdio.h cstdio stdlib.h cstdlib string.h cstring
-"""
-_HEADERS = dict.fromkeys(_BUILT_IN.split(), "\n")
-
-
-def _read(path: str) -> str:
-    return files("hsastream.backends").joinpath(path).read_text(encoding="utf-8")
 
 
 class HiprtcCompiler(RtcCompiler):
@@ -30,11 +17,11 @@ class HiprtcCompiler(RtcCompiler):
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self.prelude = _read("hsa/prelude.h")
-        calls = _read("include/hsastream/rpc.h") + _read("hsa/call.h")
-        bfloat16 = dict.fromkeys(("hip/hip_bf16.h", "cuda_bf16.h"), _read("hsa/bf16.h"))
-        bfloat16["hs_bf16.hpp"] = _read("include/hs_bf16.hpp")
-        self.headers = _HEADERS | bfloat16 | {"hsastream/rpc.h": calls}
+        self.prelude = prelude_of("hsa")
+        headers = common_headers() | {"hip/hip_fp16.h": "\n", "cuda_fp16.h": "\n"}
+        headers["hsastream/rpc.h"] += read_source("backends/hsa/call.h")
+        headers["hip/hip_bf16.h"] = headers["cuda_bf16.h"] = read_source("backends/hsa/bf16.h")
+        self.headers = headers | {"hs_bf16.hpp": read_source("backends/include/hs_bf16.hpp")}
 
     def library_path(self) -> str:
         try:

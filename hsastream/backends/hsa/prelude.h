@@ -1,26 +1,8 @@
-/* What hiprtc lacks of the C library. It goes before every source. */
+/* What hiprtc lacks of the C library and of CUDA. It goes before every source. */
 
-/* hiprtc 6 declares some of these itself, as these very types. */
-typedef signed char int8_t;
-typedef short int16_t;
-typedef int int32_t;
-typedef long long int64_t;
-typedef unsigned char uint8_t;
-typedef unsigned short uint16_t;
-typedef unsigned int uint32_t;
-typedef unsigned long long uint64_t;
 typedef __INTPTR_TYPE__ intptr_t;
 typedef __UINTPTR_TYPE__ uintptr_t;
 typedef __PTRDIFF_TYPE__ ptrdiff_t;
-
-namespace std {
-using ::abs, ::fabs, ::fmin, ::fmax, ::fmod, ::fma, ::copysign, ::isnan, ::isinf, ::isfinite;
-using ::exp, ::exp2, ::expm1, ::log, ::log2, ::log10, ::log1p, ::pow, ::sqrt, ::cbrt, ::hypot;
-using ::floor, ::ceil, ::round, ::trunc, ::rint, ::erf, ::erfc;
-using ::int8_t, ::int16_t, ::int32_t, ::int64_t, ::uint8_t, ::uint16_t, ::uint32_t, ::uint64_t;
-using ::intptr_t, ::uintptr_t, ::size_t, ::ptrdiff_t, ::memcpy, ::memset, ::printf;
-using ::sin, ::cos, ::tan, ::asin, ::acos, ::atan, ::atan2, ::sinh, ::cosh, ::tanh;
-} // namespace std
 
 /* This release has malloc, but leaves these undefined. In one that has them they would clash. */
 #if HIP_VERSION_MAJOR == 6 && HIP_VERSION_MINOR == 3 && !defined(__CLANG_CUDA_WRAPPERS_NEW)
@@ -35,40 +17,8 @@ __device__ inline void operator delete[](void *block, size_t) noexcept { free(bl
 #pragma clang diagnostic pop
 #endif
 
-#undef CHAR_BIT
-#undef INT_MAX
-#define CHAR_BIT __CHAR_BIT__
-#define INT_MAX __INT_MAX__
-#define INT_MIN (-INT_MAX - 1)
-#define UINT_MAX __UINT32_MAX__
-#define LLONG_MAX __LONG_LONG_MAX__
-#define LLONG_MIN (-LLONG_MAX - 1)
-#define ULLONG_MAX (LLONG_MAX * 2ULL + 1)
-#define INT8_MAX __INT8_MAX__
-#define INT8_MIN (-INT8_MAX - 1)
-#define UINT8_MAX __UINT8_MAX__
-#define INT16_MAX __INT16_MAX__
-#define INT16_MIN (-INT16_MAX - 1)
-#define UINT16_MAX __UINT16_MAX__
-#define INT32_MAX INT_MAX
-#define INT32_MIN INT_MIN
-#define UINT32_MAX UINT_MAX
-#define INT64_MAX LLONG_MAX
-#define INT64_MIN LLONG_MIN
-#define UINT64_MAX ULLONG_MAX
-#define SIZE_MAX __SIZE_MAX__
-#define FLT_MAX __FLT_MAX__
-#define FLT_MIN __FLT_MIN__
-#define FLT_EPSILON __FLT_EPSILON__
-#define DBL_MAX __DBL_MAX__
-#define DBL_MIN __DBL_MIN__
-#define DBL_EPSILON __DBL_EPSILON__
 #define INFINITY __builtin_inff()
 #define NAN __builtin_nanf("")
-#define M_E 2.7182818284590452354
-#define M_LN2 0.69314718055994530942
-#define M_PI 3.14159265358979323846
-#define M_SQRT2 1.41421356237309504880
 
 #undef assert
 #ifdef NDEBUG
@@ -77,3 +27,53 @@ __device__ inline void operator delete[](void *block, size_t) noexcept { free(bl
 #define assert(condition)                                                                          \
     ((condition) ? (void)0 : __assert_fail(#condition, __FILE__, __LINE__, __PRETTY_FUNCTION__))
 #endif
+
+#define __trap() __builtin_trap()
+/* A sleep of 16 takes about 1,000 cycles. */
+__device__ inline void __nanosleep(unsigned nanoseconds) {
+    for (unsigned slept = 0; slept <= nanoseconds / 512 && slept < 2048; slept++)
+        __builtin_amdgcn_s_sleep(16);
+}
+
+/* CUDA's warp functions. A wave runs in lockstep, so masks have nothing to say. These shuffles mean
+ * the same to code that takes a warp for 32 lanes; the rest do not, and need a 64-bit mask. */
+#define HS_SHUFFLE(name)                                                                           \
+    template <class T>                                                                             \
+    __device__ inline T hs_##name##_sync(unsigned long long, T value, int by,                      \
+                                         int width = warpSize) {                                   \
+        return __##name(value, by, width);                                                         \
+    }
+HS_SHUFFLE(shfl_up)
+HS_SHUFFLE(shfl_down)
+HS_SHUFFLE(shfl_xor)
+#undef HS_SHUFFLE
+
+template <class Mask> __device__ inline unsigned long long hs_wave_mask(Mask mask) {
+    static_assert(sizeof(Mask) == 8,
+                  "an AMD wave can have 64 lanes: check that the code allows for "
+                  "that, and pass a 64-bit mask such as ~0ull");
+    return mask;
+}
+template <class Mask, class T>
+__device__ inline T hs_shfl_sync(Mask mask, T value, int lane, int width = warpSize) {
+    hs_wave_mask(mask);
+    return __shfl(value, lane, width);
+}
+template <class Mask> __device__ inline unsigned long long hs_ballot_sync(Mask mask, int vote) {
+    return __ballot(vote) & hs_wave_mask(mask);
+}
+__device__ inline void hs_syncwarp(unsigned long long = 0) {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+/* Macros, because later releases declare some of these names. */
+#define __shfl_sync hs_shfl_sync
+#define __shfl_up_sync hs_shfl_up_sync
+#define __shfl_down_sync hs_shfl_down_sync
+#define __shfl_xor_sync hs_shfl_xor_sync
+#define __ballot_sync hs_ballot_sync
+#define __any_sync(mask, vote) (hs_ballot_sync(mask, vote) != 0)
+#define __all_sync(mask, vote) (hs_ballot_sync(mask, !(vote)) == 0)
+#define __activemask() __ballot(1)
+#define __syncwarp hs_syncwarp
