@@ -110,7 +110,9 @@ def environment(sanitizer: Sanitizer, copy: Path) -> dict[str, str]:
         "PATH": f"{copy / 'bin'}{os.pathsep}{variables['PATH']}",
         "PYTHONPATH": str(copy),
         "OPENBLAS_NUM_THREADS": "1",  # or each process that imports NumPy starts a pool that spins
-        "ASAN_OPTIONS": f"{common}:detect_leaks=0",  # Python and ROCr keep memory to the end
+        # Python and ROCr keep memory to the end. LLVM and the cpu backend set signal stacks of
+        # their own, which AddressSanitizer would take for its own and unmap when a thread ends.
+        "ASAN_OPTIONS": f"{common}:detect_leaks=0:use_sigaltstack=0",
         "UBSAN_OPTIONS": f"{common}:print_stacktrace=1",
         "TSAN_OPTIONS": f'{common}:atexit_sleep_ms=0:suppressions="{copy}/tests/sanitize.supp"',
     }
