@@ -62,6 +62,7 @@ LEFT_OUT = {
     "test_footprint.py::test_waiting_and_idling_use_no_cpu": "measures CPU use",
     "test_footprint.py::test_a_million_launches_do_not_grow_the_process": "measures memory",
     "test_footprint.py::test_the_loop_keeps_running_through_slow_operations": "times a 1 GiB copy",
+    "test_process.py::test_a_short_stress": "measures memory",
     "test_docs.py": "takes minutes, and reaches the native code only as other tests do",
     "test_examples.py": "is slow in the same way",
     "test_triton.py": "spends its time in Triton's compiler",
