@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 
 import pytest
 
@@ -39,6 +40,12 @@ def _compile_cache(pytestconfig):
         patch.setenv("HSASTREAM_CACHE_DIR", str(pytestconfig.rootpath / "build" / "test-cache"))
         patch.delenv("HSASTREAM_DEVICE", raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _interruptible():
+    """A shell starts background jobs with Ctrl-C ignored, which our subprocesses would inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["cpu", "hsa", "cuda"])
