@@ -63,6 +63,7 @@ LEFT_OUT = {
     "test_footprint.py::test_a_million_launches_do_not_grow_the_process": "measures memory",
     "test_footprint.py::test_the_loop_keeps_running_through_slow_operations": "times a 1 GiB copy",
     "test_process.py::test_a_short_stress": "measures memory",
+    "test_random_programs.py::test_the_random_programs_notice": "races on purpose",
     "test_docs.py": "takes minutes, and reaches the native code only as other tests do",
     "test_examples.py": "is slow in the same way",
     "test_triton.py": "spends its time in Triton's compiler",

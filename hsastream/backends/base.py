@@ -222,7 +222,10 @@ class Backend(ABC):
 
     @abstractmethod
     def consume(self, ring: int) -> Consumer:
-        """Serve the `hs_ring` at this address until `close`, or raise `DeviceUnavailable`."""
+        """Serve the `hs_ring` at this address until `close`.
+
+        Raises `DeviceUnavailable` or `OutOfMemory`.
+        """
 
     @abstractmethod
     def close(self, *, stuck: bool) -> None:

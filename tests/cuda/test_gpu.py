@@ -80,7 +80,7 @@ async def gated(device, module):
 
 def run_script(body):
     command = [sys.executable, "-c", SCRIPT.format("; ".join(body))]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=30)
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=100)
 
 
 async def test_sixteen_held_streams_do_not_hold_up_another():

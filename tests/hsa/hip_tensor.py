@@ -81,14 +81,14 @@ class Tensor:
         return capsule
 
 
-def hip_buses() -> list[int]:
-    """The PCI bus of each of HIP's devices."""
-    count, place, buses = ctypes.c_int(), ctypes.create_string_buffer(32), []
+def hip_domains() -> list[int]:
+    """The PCI domain of each of HIP's devices, which is what tells virtual GPUs apart."""
+    count, place, domains = ctypes.c_int(), ctypes.create_string_buffer(32), []
     try:
         hip.call("hipGetDeviceCount", byref(count))
     except RuntimeError as error:
         assert str(error).endswith(" 100"), error  # hipErrorNoDevice
     for index in range(count.value):
         hip.call("hipDeviceGetPCIBusId", place, len(place), index)
-        buses.append(int(place.value.split(b":")[1], 16))
-    return buses
+        domains.append(int(place.value.split(b":")[0], 16))
+    return domains

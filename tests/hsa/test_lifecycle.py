@@ -115,7 +115,7 @@ def test_a_failure_at_any_step_releases_the_earlier_ones():
                 backend = hsa.open_backend(info, gpu.wake_fd, 1)
                 backend.load(Image(code())).unload()
                 backend.consume(ring)
-            except (DeviceUnavailable, LoadError) as error:
+            except (DeviceUnavailable, LoadError, OutOfMemory) as error:
                 assert "a planted error" in str(error)
             if backend:
                 backend.close(stuck=False)

@@ -136,7 +136,7 @@ async def test_translation_units_make_one_module(library):
         assert sorted(module) == ["one", "own", "own", "put<int>", "two"]
         assert [await result(device, module[n]) for n in ("one", "two", "put<int>")] == [2, 4, 5]
         assert (await module.variable("two_total", np.int32).download()).tolist() == [2]
-        with pytest.raises(hs.LoadError, match="overloaded"):
+        with pytest.raises(hs.LoadError, match="2 translation units"):
             module["own"]
         with pytest.raises(hs.LoadError, match="each have their own 'twice'"):
             module.variable("twice", np.int32)

@@ -10,7 +10,7 @@ from hsastream.backends.hsa.declarations import Hsa
 from tests import vgpu
 from tests.conformance import test_several_devices as shared
 from tests.hsa.harness import python
-from tests.hsa.hip_tensor import hip_buses
+from tests.hsa.hip_tensor import hip_domains
 from tests.kit import ONE, open_kit
 
 
@@ -42,16 +42,16 @@ def test_two_gpus_in_one_nursery(rocm):
     python(program, env=vgpu.environment(gpus=2))
 
 
-async def bus_of(index):
+async def domain_of(index):
     async with hs.open_device(f"hsa:{index}", queues=1) as device:
-        return device._scheduler.backend._gpu.number(Hsa.AMD_AGENT_INFO_BDFID) >> 8
+        return device._scheduler.backend._gpu.number(Hsa.AMD_AGENT_INFO_DOMAIN)
 
 
 def compare_with_hip(count, blamed):
     found = backends.availability("hsa")
-    buses = [trio.run(bus_of, device.index) for device in found.devices]
-    assert buses == hip_buses(), (buses, hip_buses())
-    assert len(set(buses)) == count, buses
+    domains = [trio.run(domain_of, device.index) for device in found.devices]
+    assert domains == hip_domains(), (domains, hip_domains())
+    assert len(set(domains)) == count, domains
     assert count or blamed in found.reason, found.reason
 
 
