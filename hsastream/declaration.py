@@ -29,7 +29,7 @@ class Declaration:
 
 def scratch_pointers(info: KernelInfo, declared: int) -> int:
     """How many arguments follow the declared ones, if they look like Triton's; else 0."""
-    rest = [arg for arg in info.args if not arg.hidden][declared:]
+    rest = info.explicit_args[declared:]
     pointers = all(arg.size == 8 and arg.value_kind != "by_value" for arg in rest)
     plausible = info.language is None and pointers and len(rest) <= _MOST_SCRATCH_POINTERS
     return len(rest) if plausible else 0
@@ -89,7 +89,7 @@ def _triton_types(source: Any) -> tuple[CType, ...]:
 
 def recorded_types(info: KernelInfo, parameters: str | None) -> tuple[CType, ...] | None:
     """The types in OpenCL's metadata, or in the parameter list of a C++ name."""
-    names = [arg.type_name for arg in info.args if not arg.hidden]
+    names = [arg.type_name for arg in info.explicit_args]
     if names and all(names):
         return tuple(parse_type(str(name)) for name in names)
     return None if parameters is None else parse_signature(parameters)

@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from hsastream import fastpath
+from hsastream.abi.packet import PACKET_BYTES
 from hsastream.backends.base import Step
 from hsastream.buffer import Buffer
 from hsastream.errors import ArgumentError
@@ -22,16 +23,14 @@ from hsastream.scheduler.work import Latch, Work
 if TYPE_CHECKING:
     from hsastream.device import Device
 
-_PACKET_BYTES = 64
-
 
 def _distinct(buffers: Iterable[Buffer]) -> dict[tuple[int, int, bool], Buffer]:
     return {(buffer._address, buffer.nbytes, buffer._ordered): buffer for buffer in buffers}
 
 
 def _image(bound: Bound) -> bytes:
-    image, end = bound._plan._image, _PACKET_BYTES + len(bound._packed)
-    return image[:_PACKET_BYTES] + bound._packed + image[end:]
+    image, end = bound._plan._image, PACKET_BYTES + len(bound._packed)
+    return image[:PACKET_BYTES] + bound._packed + image[end:]
 
 
 def dependencies(launches: Sequence[Bound]) -> list[tuple[int, ...]]:
@@ -68,7 +67,7 @@ class Batch:
         images = [packet] if packet is not None else list(map(_image, launches))
         self._images = [ffi.from_buffer(image) for image in images]
         plans = [
-            (image, len(image) - _PACKET_BYTES, 0, bound._plan.native.alignment)
+            (image, len(image) - PACKET_BYTES, 0, bound._plan.native.alignment)
             for image, bound in zip(self._images, launches, strict=False)
         ]
         self._plans = ffi.new("hs_plan[]", plans)

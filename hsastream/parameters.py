@@ -288,7 +288,7 @@ def _check_types(entry: Entry, args: list[ArgInfo], types: Sequence[CType]) -> N
 
 def make_parameters(entry: Entry, declaration: Declaration) -> list[Parameter]:
     """One for each explicit argument. Raises `LoadError` if the declaration does not fit them."""
-    args, types = [arg for arg in entry.info.args if not arg.hidden], declaration.types
+    args, types = entry.info.explicit_args, declaration.types
     for arg in args:
         if arg.value_kind in ("image", "sampler", "pipe", "queue"):
             raise LoadError(f"{entry.info.name} takes an OpenCL {arg.value_kind}, which we lack")

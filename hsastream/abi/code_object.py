@@ -210,7 +210,7 @@ def _kernel(entry: Mapping[str, Any]) -> KernelInfo:
     size, alignment = kernel.kernarg_segment_size, kernel.kernarg_segment_align
     if size > MAX_KERNARG_SIZE or alignment.bit_count() != 1:
         raise damaged(f"{kernel.name} has {size} bytes of arguments, aligned to {alignment}")
-    if any(arg.offset + arg.size > size for arg in args if not arg.hidden):
+    if any(arg.offset + arg.size > size for arg in kernel.explicit_args):
         raise damaged(f"an argument of {kernel.name} lies outside its {size} bytes")
     return kernel
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from hsastream.errors import ArgumentError
 
-CPU, CUDA, CUDA_HOST, ROCM, ROCM_HOST, CUDA_MANAGED = 1, 2, 3, 10, 11, 13
+CPU, CUDA, ROCM = 1, 2, 10
 VERSION = (1, 0)
 
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}

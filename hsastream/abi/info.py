@@ -57,3 +57,7 @@ class KernelInfo:
     language_version: tuple[int, ...] | None = None
     vec_type_hint: str | None = None
     device_enqueue_symbol: str | None = None
+
+    @property
+    def explicit_args(self) -> list[ArgInfo]:
+        return [arg for arg in self.args if not arg.hidden]

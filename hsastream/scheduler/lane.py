@@ -162,9 +162,8 @@ class Lane:
     def _take_on(self, cause: Failure) -> None:
         self.failure = cause.spread()
         if self.stream is not None and self.traced and not self.closed:
-            self.scheduler.remember(
-                self.failure
-            )  # if the stream never closes, the device raises it
+            # If the stream never closes, the device raises it.
+            self.scheduler.remember(self.failure)
 
     def fail(self, work: Work, cause: Failure) -> None:
         """Fails `work`, and all that is behind it in the backlog."""

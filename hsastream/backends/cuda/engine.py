@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from hsastream.abi.packet import PACKET_BYTES
 from hsastream.backends.base import Consumer, Entry, Fault
 from hsastream.backends.cuda import marks, repeat, talk
 from hsastream.backends.cuda.driver import Attribute, DriverError, Gpu
@@ -16,7 +17,6 @@ from hsastream.rpc.mailbox import Mailbox
 from hsastream.rpc.requests import Request
 
 _REPEAT_GROUPS_PER_UNIT = 8
-_PACKET_BYTES = 64
 _LEGACY_STREAM = 1  # DLPack's numbers for the default streams are the driver's handles
 _MOST_BATCHING_RINGS = 17  # the graphs of each add milliseconds to opening the device
 
@@ -125,7 +125,7 @@ class _Lane(Consumer):
         return times[0], times[1]
 
     def connect(self, entry: Entry, position: int, image: bytes) -> bytes:
-        start = _PACKET_BYTES + entry.info.args[-1].offset
+        start = PACKET_BYTES + entry.info.args[-1].offset
         if len(image) < start + talk.LINK.size:  # the plan of an empty grid
             return image
         return image[:start] + talk.LINK.pack(self._mailbox.address, position)

@@ -11,7 +11,7 @@ import threading
 import time
 from contextlib import ExitStack
 
-from hsastream.abi.packet import Geometry
+from hsastream.abi.packet import PACKET_BYTES, Geometry
 from hsastream.backends.hsa.agent import Agent, Allocator
 from hsastream.backends.hsa.consumer import HsaConsumer
 from hsastream.backends.hsa.entry import HsaEntry
@@ -22,7 +22,7 @@ from hsastream.rpc.heap import Heap
 from hsastream.rpc.requests import CALL_FAILED, Call, Print, Request
 
 _ONE_ITEM = Geometry((1, 1, 1), (1, 1, 1), 1)
-_PACKET_BYTES, _ALIGNMENT, _PAGE = 64, 128, 4096
+_ALIGNMENT, _PAGE = 128, 4096
 _LOOK_UP_MS = 100  # how soon a closing device or a deadline is noticed
 
 _leaked: list[object] = []
@@ -101,7 +101,7 @@ class Soloist:
 
     def _launch(self, ring: object, image: bytes) -> None:
         pinned = ffi.from_buffer(image)
-        plan = ffi.new("hs_plan *", (pinned, len(image) - _PACKET_BYTES, 0, _ALIGNMENT))
+        plan = ffi.new("hs_plan *", (pinned, len(image) - PACKET_BYTES, 0, _ALIGNMENT))
         lib.hs_wake_at(ring, lib.hs_launch(ring, plan, b""))
 
     def _serve(

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from hsastream.abi.packet import PACKET_BYTES
 from hsastream.backends.hsa.agent import Agent, Allocator
 from hsastream.backends.hsa.entry import HsaEntry
 from hsastream.backends.hsa.offload import Reduction
@@ -21,7 +22,6 @@ from hsastream.rpc.buffered import PrintBuffer
 from hsastream.rpc.heap import Heap
 from hsastream.rpc.requests import Request
 
-_PACKET_BYTES = 64
 _SPARE_BUFFERS = 4
 _SILENT_BYTES = 4096
 
@@ -68,7 +68,7 @@ class Switchboard:
             self._launches[position] = launch
         connected = bytearray(image)
         for slot, address in addresses.items():
-            start = _PACKET_BYTES + slot
+            start = PACKET_BYTES + slot
             connected[start : start + 8] = address.to_bytes(8, "little")
         return bytes(connected)
 
