@@ -1,14 +1,14 @@
 """Straight-line code for the common launch, generated for each list of parameters.
 
 A loop over the parameters would cost more than the rest of a launch. The generated function makes
-every check, and returns None, having done nothing, unless all pass and the launch can be published
-at once. The general path then queues the launch or explains what is wrong with it.
+every check but that of the thread, which the ring makes. It returns None, having done nothing,
+unless all pass and the launch can be published at once. The general path then queues the launch or
+explains what is wrong with it.
 """
 
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from threading import get_ident
 from typing import Any
 
 from hsastream import shortcut
@@ -24,13 +24,13 @@ def launch(lane, queue, target, args, grid, block, shared, after):
         {fetch}
         if not ({checks}):
             return None
-        plan, packed = {plan}, {packed}
+        {prepare}
     except DECLINED:
         return None
     if after is not NOTHING or not ({ours}):
-        return shortcut(lane, queue, {kernel}, plan, packed, ({reads}), ({writes}), after)
-    position = hs_launch(queue.ring, plan, packed)
-    if not position:
+        return shortcut(lane, queue, {kernel}, {packed}, ({reads}), ({writes}), after)
+    position = {publish}
+    if position == 0:
         return None
     lane.last = {records}future = Future()
     future.kernel = {kernel}
@@ -46,8 +46,8 @@ _NAMES = {
     "DECLINED": (*_BAD_INPUT, Mismatch),
     "Future": Future,
     "NOTHING": shortcut.NOTHING,
-    "get_ident": get_ident,
     "hs_launch": lib.hs_launch,
+    "hs_launch_bound": lib.hs_launch_bound,
     "shortcut": shortcut.launch,
 }
 
@@ -65,9 +65,7 @@ def _build(
     records = (f"s{i}.writer = " if w else f"s{i}.readers[lane] = " for i, w in writes.items())
     source = _TEMPLATE.format(
         fetch="; ".join(fetch),
-        checks=" and ".join(
-            [*checks, "target._scheduler is lane.scheduler", "lane.thread == get_ident()"]
-        ),
+        checks=" and ".join([*checks, "target._scheduler is lane.scheduler"]),
         ours=" and ".join(ours) or "True",
         reads="".join(f"a{i}, " for i in writes if not writes[i]),
         writes="".join(f"a{i}, " for i in writes if writes[i]),
@@ -111,8 +109,10 @@ def for_kernel(parameters: Sequence[Parameter], pack: Callable[..., bytes]) -> F
         [_unpack(i + 1, "args")],
         checks,
         writes,
-        plan="target._plans[grid, block, shared].native",
-        packed=f"pack({', '.join(values)})",
+        prepare="plan = target._plans[grid, block, shared].native; "
+        f"packed = pack({', '.join(values)})",
+        packed="plan, packed",
+        publish="hs_launch(queue.ring, plan, packed)",
         kernel="target",
         kept="args",
     )
@@ -121,14 +121,15 @@ def for_kernel(parameters: Sequence[Parameter], pack: Callable[..., bytes]) -> F
 @functools.lru_cache(maxsize=256)
 def for_bound(reads: int, writes: int) -> FastPath:
     """For a `Bound` whose `_buffers` are this many that it reads, then those that it writes."""
-    checks = ["grid is None", "block is None", "not shared", "not args"]
+    checks = ["grid is None", "block is None", "shared == 0", "not args"]
     return _build(
         {},
         [_unpack(reads + writes, "target._buffers")],
         checks,
         {i: i >= reads for i in range(reads + writes)},
-        plan="target._plan.native",
-        packed="target._packed",
+        prepare="",
+        packed="target._plan.native, target._packed",
+        publish="hs_launch_bound(queue.ring, target._native)",
         kernel="target.kernel",
         kept="target",
     )

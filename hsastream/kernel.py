@@ -106,7 +106,10 @@ class Kernel:
         uses: Iterable[Buffer] = (),
     ) -> Bound:
         """Checks and packs a launch once, for `stream.launch` to take any number of times."""
-        return Bound(self, args, grid, block, shared, uses)
+        bound = Bound(self, args, grid, block, shared, uses)
+        if not bound._plan.talk:
+            bound._open_fast_path()
+        return bound
 
     def _plan(self, grid: Grid | None, block: Size | None, shared: int) -> Plan:
         key = tuple(tuple(part) if isinstance(part, list) else part for part in (grid, block))
@@ -227,12 +230,12 @@ class Bound:
         self._packed = kernel._packer.pack(*values)
         self._writes += used_buffers(kernel.module.device, uses)
         self._buffers = (*self._reads, *self._writes)
+        self._fast: fastpath.FastPath = fastpath.decline
 
-    @cached_property
-    def _fast(self) -> fastpath.FastPath:
-        if self._plan.talk:
-            return fastpath.decline
-        return fastpath.for_bound(len(self._reads), len(self._writes))
+    def _open_fast_path(self) -> None:
+        self._fast = fastpath.for_bound(len(self._reads), len(self._writes))
+        self._pinned = ffi.from_buffer(self._packed)
+        self._native = ffi.new("hs_bound *", (self._plan.native, self._pinned))
 
     def _opaque(self) -> bool:
         """Whether its arguments could hold addresses that `uses=` does not list."""

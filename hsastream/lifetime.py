@@ -6,6 +6,7 @@ import contextlib
 import os
 from collections.abc import AsyncIterator
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 import trio
@@ -27,12 +28,12 @@ MOST_QUEUES = 64
 _leaked: list[Device] = []  # a kernel that never ended may use all that these hold
 
 
-def _open(name: str | None, queues: int) -> tuple[Backend, QueuePool, int]:
+def _open(name: str | None, queues: int, thread: int) -> tuple[Backend, QueuePool, int]:
     with contextlib.ExitStack() as undo:
         wake_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         undo.callback(os.close, wake_fd)
         backend = backends.open_backend(name, wake_fd, queues + 1)
-        pool = QueuePool(backend, wake_fd, queues)
+        pool = QueuePool(backend, wake_fd, queues, thread)
         undo.pop_all()
     return backend, pool, wake_fd
 
@@ -60,7 +61,7 @@ async def open_device(
         raise ArgumentError(f"queues must be from 1 to {MOST_QUEUES}, not {queues!r}")
     if not isinstance(grace, int | float) or not grace >= 0:
         raise ArgumentError(f"grace must be a number of seconds, not {grace!r}")
-    device = Device(Scheduler(*await trio.to_thread.run_sync(_open, name, queues)))
+    device = Device(Scheduler(*await trio.to_thread.run_sync(_open, name, queues, get_ident())))
     scheduler, errors = device._scheduler, []
     services = trio.CancelScope(shield=True)  # kernels are answered while the program is cancelled
     async with trio.open_nursery() as nursery:

@@ -7,6 +7,7 @@ the generated fast path that calls it, this returns None, having recorded nothin
 from __future__ import annotations
 
 from collections.abc import Sequence
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from hsastream.future import Future
@@ -33,6 +34,8 @@ def launch(
     after: Sequence[Future],
 ) -> Future | None:
     scheduler, buffers = lane.scheduler, reads + writes
+    if scheduler.thread != get_ident():
+        return None
     needs: list[Work] = []
     if after is not NOTHING:
         if type(after) is not list and type(after) is not tuple:

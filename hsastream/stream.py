@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -52,11 +51,8 @@ class Stream:
         self._lane = Lane(self._scheduler, self)
         self._hooks = Hooks(self, on_print, handlers)
         self._lane.timing = timing
+        self._transfers = Transfers(Mover(self._lane, device._resources))
         logger().debug("stream_opened", stream=name)
-
-    @cached_property
-    def _transfers(self) -> Transfers:
-        return Transfers(Mover(self._lane, self.device._resources))
 
     @enable_ki_protection
     async def launch(
@@ -83,15 +79,15 @@ class Stream:
         except RuntimeError:
             require_trio()
             raise
-        if signal is None and uses is NOTHING:
-            queue = lane.direct or lane.claim()
-            if queue is not None:
-                try:
-                    future = kernel._fast(lane, queue, kernel, args, grid, block, shared, after)
-                except AttributeError:
-                    future = None
-                if future is not None:
-                    return future
+        queue = lane.direct
+        if signal is None and uses is NOTHING and (queue is not None or (queue := lane.claim())):
+            try:
+                fast = kernel._fast  # called as a method, it would be looked up slowly
+                future = fast(lane, queue, kernel, args, grid, block, shared, after)
+            except AttributeError:
+                future = None
+            if future is not None:
+                return future
         geometry = grid, block, shared
         launch = Submission(lane, self._hooks, kernel, args, geometry, after, signal, uses)
         if lane.obstacle() is not None:

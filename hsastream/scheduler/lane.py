@@ -61,14 +61,12 @@ class Lane:
         "pinned",
         "scheduler",
         "stream",
-        "thread",
         "timing",
         "traced",
     )
 
     def __init__(self, scheduler: Scheduler, stream: Any = None, pinned: Queue | None = None):
         self.scheduler = scheduler
-        self.thread = scheduler.thread
         self.stream = stream
         self.pinned = pinned  # a queue that all lanes pinned to it keep free of waits
         self.last = Work()

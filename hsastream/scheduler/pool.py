@@ -16,9 +16,10 @@ if TYPE_CHECKING:
 
 
 class QueuePool:
-    def __init__(self, backend: Backend, wake_fd: int, limit: int) -> None:
+    def __init__(self, backend: Backend, wake_fd: int, limit: int, thread: int) -> None:
         """Blocking. Takes the whole slab now, as pinning memory may wait for running kernels."""
         self._backend, self._wake_fd, self._limit = backend, wake_fd, limit
+        self.thread = thread  # the event loop's
         self.slab_bytes = -(-(limit + 1) * queue_module.SLAB_BYTES // 65536) * 65536
         self._slab = 0
         self.all: list[Queue] = []
@@ -33,7 +34,7 @@ class QueuePool:
 
     def _make(self) -> Queue:
         slab = self._slab + len(self.all) * queue_module.SLAB_BYTES
-        self.all.append(Queue(self._backend, self._wake_fd, slab))
+        self.all.append(Queue(self._backend, self._wake_fd, slab, self.thread))
         return self.all[-1]
 
     def choose(self, lane: Lane) -> Queue:

@@ -34,11 +34,12 @@ class Queue:
         "works",
     )
 
-    def __init__(self, backend: Backend, wake_fd: int, slab: int) -> None:
+    def __init__(self, backend: Backend, wake_fd: int, slab: int, thread: int) -> None:
         self.capacity, self.slab_bytes = RING_CAPACITY, SLAB_BYTES
         self.ring = lib.hs_ring_create(self.capacity, slab, self.slab_bytes, wake_fd)
         if not self.ring:
             raise MemoryError("no memory for a ring")
+        lib.hs_ring_reserve_for(self.ring, thread)
         try:
             self.consumer = backend.consume(int(ffi.cast("uintptr_t", self.ring)))
         except BaseException:

@@ -50,7 +50,7 @@ os.register_at_fork(after_in_child=_disown_in_child)
 class Scheduler:
     def __init__(self, backend: Backend, queues: QueuePool, wake_fd: int) -> None:
         self.backend, self.queues, self.wake_fd = backend, queues, wake_fd
-        self.thread = get_ident()
+        self.thread = queues.thread
         self.token = trio.lowlevel.current_trio_token()
         self.budget = LAUNCHES_PER_YIELD
         self.yields = 0  # by waiters: one that sees this move is not the only task

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -149,8 +150,12 @@ def test_fork(backend):
 async def test_another_thread_is_refused(kit):
     device, out = kit.device, await kit.ints()
     async with device.open_stream() as stream:
-        future, signal = await stream.run(kit["tally"], out, 0, **ONE), device.signal(1)
+        bound, signal = kit["tally"].bind(out, 0, **ONE), device.signal(1)
+        await stream.run(bound)
+        future = await stream.run(bound)  # and now the fast path is open
         for call in [
+            lambda: stream.launch_nowait(bound),
+            lambda: stream.launch_nowait(bound, after=[future]),
             lambda: stream.launch_nowait(kit["tally"], out, 0, **ONE),
             lambda: trio.run(lambda: stream.launch(kit["tally"], out, 0, **ONE)),
             lambda: trio.run(future.wait),
@@ -162,7 +167,27 @@ async def test_another_thread_is_refused(kit):
         ]:
             with pytest.raises(RuntimeError, match="the thread that opened it"):
                 await trio.to_thread.run_sync(call)
-    assert await out.download() == [1]
+    assert await out.download() == [2]
+
+
+async def test_a_launch_keeps_the_gil(kit):
+    """Getting it back from a busy thread takes milliseconds."""
+    out, may_run, turns = await kit.ints(), threading.Event(), []
+    rival = threading.Thread(target=lambda: turns.append(may_run.wait()))
+    async with kit.device.open_stream() as stream:
+        for _ in range(2):
+            await stream.run(kit["tally"], out, 0, **ONE)
+        interval = sys.getswitchinterval()
+        sys.setswitchinterval(100)
+        try:
+            rival.start()
+            may_run.set()
+            for _ in range(900):
+                stream.launch_nowait(kit["tally"], out, 0, **ONE)
+            assert not turns
+        finally:
+            sys.setswitchinterval(interval)
+            rival.join()
 
 
 async def test_use_after_close_is_refused(backend):

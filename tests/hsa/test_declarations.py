@@ -31,7 +31,7 @@ LAYOUTS = {
         fault_reason_mask=memory_fault.fault_reason_mask""",
     ("hs_packet", "hsa_kernel_dispatch_packet_t"): """header setup group_size[0]=workgroup_size_x
         grid_size[0]=grid_size_x private_segment_size group_segment_size kernel_object
-        kernarg=kernarg_address flags=reserved2 completion_signal""",
+        kernarg=kernarg_address completion_signal""",
 }
 HEADERS = """
 #include <hsa/amd_hsa_queue.h>
@@ -98,6 +98,7 @@ def test_layouts(rocm):
         f"offsetof(hsa_amd_memory_pool_link_info_t, atomic_support_32bit) == {atomics}",
         f"offsetof(hsa_amd_memory_pool_link_info_t, atomic_support_64bit) == {atomics + 1}",
         "sizeof(hs_packet) == sizeof(hsa_kernel_dispatch_packet_t)",
+        "offsetof(hs_packet, flags) == offsetof(hsa_kernel_dispatch_packet_t, reserved2)",
         "sizeof(rocr_barrier) == sizeof(hsa_barrier_and_packet_t)",
         "sizeof(rocr_pointer_info) <= sizeof(hsa_amd_pointer_info_t)",
         "sizeof(hsa_amd_profiling_dispatch_time_t) == sizeof(uint64_t[2])",

@@ -12,13 +12,28 @@ typedef struct {
     uint32_t kernarg_size, explicit_size, alignment;
 } hs_plan;
 
+/* A plan with arguments that never change. The rest says where they were last put; start it at 0.
+ */
+typedef struct {
+    const hs_plan *plan;
+    const char *arguments;
+    const hs_ring *ring;
+    uint64_t block;
+} hs_bound;
+
 hs_ring *hs_ring_create(uint64_t capacity, uint64_t slab, uint64_t slab_size, int wake_fd);
 void hs_ring_destroy(hs_ring *ring);
+/* From now on, other threads find no room. Checking that in Python costs a twentieth of a launch.
+ */
+void hs_ring_reserve_for(hs_ring *ring, uint64_t thread);
 
 /* Each returns the packet's position, or 0 with nothing written when there is no room. */
 uint64_t hs_launch(hs_ring *ring, const hs_plan *plan, const char *arguments);
 uint64_t hs_launch_timed(hs_ring *ring, const hs_plan *plan, const char *arguments);
-/* All behind one doorbell, or none. Their images hold their arguments. */
+/* Shares the kernarg block of its last launch, if that is recent and in this ring. */
+uint64_t hs_launch_bound(hs_ring *ring, hs_bound *bound);
+/* All behind one doorbell, or none. Their images hold their arguments, which fit in a quarter of
+ * the slab: so what a refused call wrote cannot have reached a block that may yet be shared. */
 uint64_t hs_launch_all(hs_ring *ring, const hs_plan *plans, uint64_t count);
 uint64_t hs_copy(hs_ring *ring, uint64_t target, uint64_t source, uint64_t size, bool timed);
 uint64_t hs_fill(hs_ring *ring, uint64_t target, uint64_t size, const char *pattern,

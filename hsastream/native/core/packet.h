@@ -18,6 +18,8 @@ enum hs_vendor_format { HS_COPY = 0x80, HS_FILL, HS_WAIT };
 
 /* In `flags`: the consumer records when the packet starts and ends. */
 #define HS_TIMED 1
+/* In `flags`: an earlier packet of this ring had the same kernarg block, which has not changed. */
+#define HS_SHARED 2
 
 struct hs_ring;
 
@@ -43,7 +45,7 @@ typedef struct hs_packet {
             uint64_t position;
         } wait;
     };
-    uint64_t flags; /* reserved in AQL */
+    uint32_t flags, kernarg_size; /* reserved in AQL */
     uint64_t completion_signal;
 } hs_packet;
 

@@ -1,5 +1,6 @@
 #include "ring.h"
 #include "api.h"
+#include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
@@ -22,15 +23,30 @@ hs_ring *hs_ring_create(uint64_t capacity, uint64_t slab, uint64_t slab_size, in
 
 void hs_ring_destroy(hs_ring *ring) { free(ring); }
 
+void hs_ring_reserve_for(hs_ring *ring, uint64_t thread) { ring->producer = thread; }
+
+/* A block can be shared while it is this close behind the head, even once its launch is reaped. So
+ * while a packet that shares one is in flight, this much behind the tail is kept as well. */
+static uint64_t sharing_reach(const hs_ring *ring) { return ring->slab_size / 8; }
+
+static bool has_slot(const hs_ring *ring) {
+    if (ring->producer && ring->producer != (uint64_t)pthread_self()) return false;
+    return ring->written - ring->reaped < ring->capacity;
+}
+
+static void take_slot(hs_ring *ring) {
+    ring->slab_ends[ring->written++ & (ring->capacity - 1)] = ring->slab_head;
+}
+
 /* Takes the next slot with a slab block, or neither. The slab's size is a power of two. */
 static char *reserve(hs_ring *ring, uint64_t size, uint64_t alignment) {
     uint64_t mask = ring->slab_size - 1;
     uint64_t start = (ring->slab_head + alignment - 1) & -alignment;
     if ((start & mask) + size > ring->slab_size) start = (start + mask) & ~mask;
-    if (ring->written - ring->reaped == ring->capacity) return NULL;
-    if (start + size - ring->slab_tail > ring->slab_size) return NULL;
-    ring->slab_head = ring->slab_ends[ring->written & (ring->capacity - 1)] = start + size;
-    ring->written++;
+    uint64_t kept = ring->last_shared > ring->reaped ? sharing_reach(ring) : 0;
+    if (!has_slot(ring) || start + size - ring->slab_tail + kept > ring->slab_size) return NULL;
+    ring->slab_head = start + size;
+    take_slot(ring);
     return ring->slab + (start & mask);
 }
 
@@ -39,15 +55,22 @@ static uint64_t publish(hs_ring *ring) {
     return ring->written;
 }
 
+static hs_packet *write_packet(hs_ring *ring, const hs_plan *plan, char *kernarg) {
+    hs_packet *packet = memcpy(hs_ring_slot(ring, ring->written), plan->image, sizeof *packet);
+    if (HS_TYPE(packet->header) == HS_PACKET_DISPATCH) {
+        packet->kernarg = kernarg;
+        packet->kernarg_size = plan->kernarg_size;
+    }
+    return packet;
+}
+
 static hs_packet *write_dispatch(hs_ring *ring, const hs_plan *plan, const char *arguments) {
     char *kernarg = reserve(ring, plan->kernarg_size, plan->alignment);
     if (!kernarg) return NULL;
     memcpy(kernarg, arguments, plan->explicit_size);
     memcpy(kernarg + plan->explicit_size, plan->image + sizeof(hs_packet) + plan->explicit_size,
            plan->kernarg_size - plan->explicit_size);
-    hs_packet *packet = memcpy(hs_ring_slot(ring, ring->written), plan->image, sizeof *packet);
-    if (HS_TYPE(packet->header) == HS_PACKET_DISPATCH) packet->kernarg = kernarg;
-    return packet;
+    return write_packet(ring, plan, kernarg);
 }
 
 uint64_t hs_launch(hs_ring *ring, const hs_plan *plan, const char *arguments) {
@@ -58,6 +81,21 @@ uint64_t hs_launch_timed(hs_ring *ring, const hs_plan *plan, const char *argumen
     hs_packet *packet = write_dispatch(ring, plan, arguments);
     if (!packet) return 0;
     packet->flags |= HS_TIMED;
+    return publish(ring);
+}
+
+uint64_t hs_launch_bound(hs_ring *ring, hs_bound *bound) {
+    if (bound->ring == ring && ring->slab_head - bound->block <= sharing_reach(ring)) {
+        if (!has_slot(ring)) return 0;
+        take_slot(ring);
+        char *kernarg = ring->slab + (bound->block & (ring->slab_size - 1));
+        write_packet(ring, bound->plan, kernarg)->flags |= HS_SHARED;
+        ring->last_shared = ring->written;
+    } else {
+        if (!write_dispatch(ring, bound->plan, bound->arguments)) return 0;
+        bound->ring = ring;
+        bound->block = ring->slab_head - bound->plan->kernarg_size;
+    }
     return publish(ring);
 }
 

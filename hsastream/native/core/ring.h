@@ -22,6 +22,7 @@ typedef struct hs_ring {
     hs_packet *packets;
     uint64_t capacity; /* a power of two */
     int wake_fd;
+    uint64_t producer; /* a pthread_t, or 0 for any thread */
 
     /* Set by the backend before the first packet. */
     void *consumer;
@@ -37,7 +38,8 @@ typedef struct hs_ring {
     HS_OWN_LINE uint64_t written, reaped;
     char *slab;
     uint64_t slab_size, slab_head, slab_tail;
-    uint64_t *slab_ends; /* by slot: `slab_head` after that packet */
+    uint64_t *slab_ends;  /* by slot: `slab_head` after that packet */
+    uint64_t last_shared; /* the position of the last HS_SHARED packet */
 
     /* The backend calls hs_ring_notify once this position has completed. */
     HS_OWN_LINE _Atomic uint64_t wake_at;

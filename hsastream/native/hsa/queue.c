@@ -41,7 +41,7 @@ static inline hs_packet *write_body(const hs_hsa_queue *queue, const void *packe
     prefetch_to_write(&queue->packets[(queue->next_index + SLOTS_AHEAD) & queue->mask]);
     memcpy((char *)slot + HEADER_SIZE, (const char *)packet + HEADER_SIZE,
            offsetof(hs_packet, flags) - HEADER_SIZE);
-    slot->flags = 0;
+    slot->flags = slot->kernarg_size = 0;
     slot->completion_signal = completion_signal;
     return slot;
 }
@@ -100,11 +100,13 @@ static inline void place_kernargs(const hs_hsa_queue *queue, uint64_t first, uin
     for (uint64_t position = first; position <= last; position++) {
         const hs_packet *packet = hs_ring_slot(ring, position);
         if (HS_TYPE(packet->header) != HS_PACKET_DISPATCH) continue;
-        if (packet->completion_signal) patch_queue_arguments(queue, packet);
+        if (packet->completion_signal)
+            patch_queue_arguments(queue, packet); /* even if shared: a fault replaces the queue */
+        else if (packet->flags & HS_SHARED)
+            continue;
         if (!queue->parts.mirror) continue;
         const char *block = packet->kernarg;
-        uint64_t end = ring->slab_ends[hs_slot_index(queue, position)];
-        uint64_t size = (end - (uint64_t)(block - ring->slab)) & (ring->slab_size - 1);
+        uint32_t size = packet->kernarg_size;
         memcpy(mirrored(queue, block), block, size);
         if (size) last_byte = block + size - 1;
     }
