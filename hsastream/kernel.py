@@ -38,7 +38,9 @@ from hsastream.shortcut import NOTHING
 
 if TYPE_CHECKING:
     from hsastream.device import Device
+    from hsastream.future import Future
     from hsastream.module import Module
+    from hsastream.scheduler.lane import Lane
 
 _MOST_PLANS = 512
 _KERNARG_ALIGNMENT = 128  # two cache lines, as HIP's runtime gives
@@ -106,10 +108,7 @@ class Kernel:
         uses: Iterable[Buffer] = (),
     ) -> Bound:
         """Checks and packs a launch once, for `stream.launch` to take any number of times."""
-        bound = Bound(self, args, grid, block, shared, uses)
-        if not bound._plan.talk:
-            bound._open_fast_path()
-        return bound
+        return Bound(self, args, grid, block, shared, uses)
 
     def _plan(self, grid: Grid | None, block: Size | None, shared: int) -> Plan:
         key = tuple(tuple(part) if isinstance(part, list) else part for part in (grid, block))
@@ -230,12 +229,14 @@ class Bound:
         self._packed = kernel._packer.pack(*values)
         self._writes += used_buffers(kernel.module.device, uses)
         self._buffers = (*self._reads, *self._writes)
-        self._fast: fastpath.FastPath = fastpath.decline
+        self._fast: fastpath.FastPath = _first_launch
 
-    def _open_fast_path(self) -> None:
-        self._fast = fastpath.for_bound(len(self._reads), len(self._writes))
+    def _make_fast_path(self) -> fastpath.FastPath:
+        if self._plan.talk:
+            return fastpath.decline
         self._pinned = ffi.from_buffer(self._packed)
         self._native = ffi.new("hs_bound *", (self._plan.native, self._pinned))
+        return fastpath.for_bound(len(self._reads), len(self._writes))
 
     def _opaque(self) -> bool:
         """Whether its arguments could hold addresses that `uses=` does not list."""
@@ -249,6 +250,13 @@ class Bound:
 
     def __repr__(self) -> str:
         return f"<Bound {self.kernel.name}>"
+
+
+def _first_launch(lane: Lane, queue: Queue, bound: Bound, *rest: object) -> Future | None:
+    """A `cached_property` would do, but it slows every later access to the object's attributes."""
+    lane.scheduler.check_caller()
+    bound._fast = bound._make_fast_path()
+    return bound._fast(lane, queue, bound, *rest)
 
 
 def _check_device(device: Device, buffer: Buffer) -> None:

@@ -15,15 +15,6 @@ from cffi import FFI
 
 NATIVE = Path("hsastream/native")
 
-# No call into the core sleeps. One that let go of the GIL would wait milliseconds to get it back
-# from any busy Python thread, on every launch.
-_KEEP_THE_GIL = """
-#undef Py_BEGIN_ALLOW_THREADS
-#undef Py_END_ALLOW_THREADS
-#define Py_BEGIN_ALLOW_THREADS {
-#define Py_END_ALLOW_THREADS }
-"""
-
 
 def builder(part: str, *flags: str) -> FFI:
     folder = NATIVE / part
@@ -32,7 +23,7 @@ def builder(part: str, *flags: str) -> FFI:
     ffi.cdef(re.sub(r"^#(include|pragma).*", "", declarations, flags=re.MULTILINE))
     ffi.set_source(
         f"hsastream.native._{part}",
-        f'#include "{part}/api.h"\n{_KEEP_THE_GIL if part == "core" else ""}',
+        '#include "core/gil.h"' if part == "core" else f'#include "{part}/api.h"',
         sources=sorted(map(str, folder.glob("*.c"))),
         depends=sorted(map(str, NATIVE.glob("*/*.h"))),
         include_dirs=[str(NATIVE)],

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from hsastream.backends.base import Backend
 from hsastream.errors import DeviceUnavailable, OutOfMemory
 from hsastream.log import logger
-from hsastream.native._core import lib
 from hsastream.scheduler import queue as queue_module
 from hsastream.scheduler.queue import Queue
 
@@ -69,6 +68,6 @@ class QueuePool:
         self._backend.close(stuck=stuck)
         if not stuck:
             for queue in self.all:
-                lib.hs_ring_destroy(queue.ring)
+                queue.destroy_ring()
         if self._slab and not stuck:
             self._backend.free(self._slab, self.slab_bytes, "kernarg")

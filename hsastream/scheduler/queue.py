@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 RING_CAPACITY = 1024
 SLAB_BYTES = 512 << 10
 
+_NO_ROOM = lib.hs_ring_create(0, 0, 0, -1)
+
 
 class Queue:
     """`works[i]` is at position `retired + 1 + i`, and `kept[i]` is all that it must keep alive."""
@@ -117,3 +119,8 @@ class Queue:
         self.dead = True
         self.hand_to(None)
         return in_flight
+
+    def destroy_ring(self) -> None:
+        """A launch from the wrong thread may be on its way to the ring, and must be refused."""
+        ring, self.ring = self.ring, _NO_ROOM
+        lib.hs_ring_destroy(ring)

@@ -1,15 +1,18 @@
 """A device and its process: Ctrl-C, exit, fork, threads, and a short form of the stress."""
 
+import contextlib
 import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import trio
 
 import hsastream as hs
+from hsastream.native._core import lib
 from tests.kit import ONE, ROOT, open_kit, run_script, script_command, script_options
 
 
@@ -170,24 +173,61 @@ async def test_another_thread_is_refused(kit):
     assert await out.download() == [2]
 
 
+async def test_another_thread_is_refused_even_as_the_device_closes(backend):
+    inside, closed = threading.Event(), threading.Event()
+
+    class Slow(tuple):
+        def __len__(self):
+            inside.set()
+            closed.wait()
+            return 2
+
+    with ThreadPoolExecutor() as pool, contextlib.ExitStack() as finally_:
+        finally_.callback(closed.set)
+        async with hs.open_device(backend) as device:
+            kernel = (await device.compile('extern "C" __global__ void k(int2 pair) {}'))["k"]
+            stream = device.open_stream()
+            for _ in range(2):
+                await stream.run(kernel, (1, 2), **ONE)
+            stray = pool.submit(stream.launch_nowait, kernel, Slow((1, 2)), **ONE)
+            assert inside.wait(20)
+    with pytest.raises(RuntimeError, match="the thread that opened it"):
+        stray.result()
+
+
+@contextlib.contextmanager
+def waiting_for_the_gil(action):
+    """Another thread does `action`, but only once this one lets go of its own accord."""
+    may_run, interval = threading.Event(), sys.getswitchinterval()
+    rival = threading.Thread(target=lambda: may_run.wait() and action())
+    sys.setswitchinterval(100)
+    try:
+        rival.start()
+        may_run.set()
+        yield
+    finally:
+        sys.setswitchinterval(interval)
+        rival.join()
+
+
 async def test_a_launch_keeps_the_gil(kit):
     """Getting it back from a busy thread takes milliseconds."""
-    out, may_run, turns = await kit.ints(), threading.Event(), []
-    rival = threading.Thread(target=lambda: turns.append(may_run.wait()))
+    out, turns = await kit.ints(), []
     async with kit.device.open_stream() as stream:
         for _ in range(2):
             await stream.run(kit["tally"], out, 0, **ONE)
-        interval = sys.getswitchinterval()
-        sys.setswitchinterval(100)
-        try:
-            rival.start()
-            may_run.set()
+        with waiting_for_the_gil(lambda: turns.append(1)):
             for _ in range(900):
                 stream.launch_nowait(kit["tally"], out, 0, **ONE)
             assert not turns
-        finally:
-            sys.setswitchinterval(interval)
-            rival.join()
+
+
+async def test_a_spinning_wait_lets_other_threads_run(kit):
+    async with kit.device.open_stream() as stream:
+        gate = await kit.hold(stream)
+        await gate.reached()
+        with waiting_for_the_gil(gate.open):
+            assert lib.hs_spin(gate.future._queue.ring, gate.future._position, 10 * 10**9)
 
 
 async def test_use_after_close_is_refused(backend):
