@@ -4,7 +4,6 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
 import trio
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -12,7 +11,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import hsastream as hs
 from benchmarks import peers
 from benchmarks.common import command_line, race
-from hsastream.bench.overhead import ITEMS, SAXPY
+from hsastream.bench.overhead import Launcher
 from hsastream.bench.racing import Contender
 
 CHAIN = 100
@@ -20,9 +19,8 @@ BATCH = 5 * CHAIN  # fits every launcher's queue, so that host cost leaves the d
 
 
 async def ours(device: hs.Device) -> peers.Entries:
-    saxpy, stream = (await device.compile(SAXPY))["saxpy"], device.open_stream()
-    x, y = (device.zeros(ITEMS, np.float32) for _ in range(2))
-    bound = saxpy.bind(2.0, x, y, ITEMS, grid=1, block=ITEMS)
+    launcher = await Launcher.make(device)
+    stream, bound = launcher.stream, launcher.bound
     graph = device.graph([bound] * CHAIN)
 
     def contender(target: hs.Graph | hs.Bound, every: int | None, waits: bool) -> Contender:

@@ -53,6 +53,12 @@ def backend(request):
     return require(request.param)
 
 
+@pytest.fixture(params=["cpu", "hsa"])
+def surviving(request):
+    """The backends on which a trap fails one stream. On `cuda` it loses the device."""
+    return require(request.param)
+
+
 @pytest.fixture
 async def device(backend):
     async with hs.open_device(backend) as device:

@@ -7,9 +7,10 @@ Triple = tuple[int, int, int]
 
 _DISPATCH = struct.Struct("<HH3H2x3IIIQ24x")
 _ORDERED = 1 << 8 | 2 << 9 | 2 << 11  # the barrier bit, and fences of system scope
-_KERNEL_DISPATCH, _BARRIER_AND = 2, 3
+_VENDOR, _KERNEL_DISPATCH, _BARRIER_AND = 0, 2, 3
 
 PACKET_BYTES = _DISPATCH.size
+VENDOR_HEADER = _ORDERED | _VENDOR
 EMPTY_PACKET = struct.pack("<H62x", _ORDERED | _BARRIER_AND)
 
 

@@ -30,15 +30,14 @@ class Queue:
         "kept",
         "retired",
         "ring",
-        "slab_bytes",
         "user",
         "watched",
         "works",
     )
 
     def __init__(self, backend: Backend, wake_fd: int, slab: int, thread: int) -> None:
-        self.capacity, self.slab_bytes = RING_CAPACITY, SLAB_BYTES
-        self.ring = lib.hs_ring_create(self.capacity, slab, self.slab_bytes, wake_fd)
+        self.capacity = RING_CAPACITY
+        self.ring = lib.hs_ring_create(self.capacity, slab, SLAB_BYTES, wake_fd)
         if not self.ring:
             raise MemoryError("no memory for a ring")
         lib.hs_ring_reserve_for(self.ring, thread)

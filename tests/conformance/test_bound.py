@@ -81,9 +81,8 @@ async def test_a_kernel_that_changes_its_parameter_changes_no_later_launch(kit):
     assert await out.download() == [30]
 
 
-@pytest.mark.parametrize("backend", ["cpu", "hsa"], indirect=True)  # a trap loses a CUDA device
-async def test_a_shared_block_survives_a_trap_on_its_queue(backend):
-    async with open_kit(backend, queues=1) as kit, kit.device.open_stream() as stream:
+async def test_a_shared_block_survives_a_trap_on_its_queue(surviving):
+    async with open_kit(surviving, queues=1) as kit, kit.device.open_stream() as stream:
         count = await kit.ints()
         bound = kit["tally"].bind(count, 0, **ONE)
         await stream.run(bound)

@@ -14,12 +14,6 @@ from tests.conftest import require
 from tests.kit import ONE, open_kit, run_script
 
 
-@pytest.fixture(params=["cpu", "hsa"])
-def surviving(request):
-    """The backends on which a trap fails one stream. On `cuda` it loses the device."""
-    return require(request.param)
-
-
 @pytest.mark.parametrize("awaited", ["last", "none", "none, and the stream is cancelled"])
 def test_good_faulting_good(backend, awaited):
     script = f"""

@@ -4,13 +4,13 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import cast
 
+from hsastream.abi.packet import VENDOR_HEADER
 from hsastream.backends.base import Replay, Step
 from hsastream.backends.cuda.engine import Engine
 from hsastream.backends.cuda.program import CudaEntry
 from hsastream.native._cuda import ffi, lib
 
 _PACKET = struct.Struct("<HH28xQ24x")  # the header, the vendor's format, and the replay
-_VENDOR_HEADER = 1 << 8 | 2 << 9 | 2 << 11
 
 
 def direct_edges(after: Sequence[Sequence[int]]) -> Iterator[list[int]]:
@@ -41,7 +41,7 @@ class CudaReplay(Replay):
             raise MemoryError("no memory for a graph")
         self.native = ffi.gc(native, lib.hs_cuda_destroy_replay)
         address = int(ffi.cast("uintptr_t", native))
-        self.packet = _PACKET.pack(_VENDOR_HEADER, lib.HS_CUDA_REPLAY, address)
+        self.packet = _PACKET.pack(VENDOR_HEADER, lib.HS_CUDA_REPLAY, address)
         self._entries = {cast(CudaEntry, step.entry) for step in steps}
         for entry in self._entries:
             entry.replays.add(self)
