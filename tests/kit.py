@@ -110,6 +110,18 @@ async def open_kit(backend, **options):
             yield kit
 
 
+def thread_names():
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has just ended
+            names.append((task / "comm").read_text().strip())
+    return names
+
+
+def cuda_threads():
+    return thread_names().count("hsastream-cuda")
+
+
 PRELUDE = """\
 import os, sys
 import numpy as np, trio

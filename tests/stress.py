@@ -13,7 +13,7 @@ import numpy as np
 import trio
 
 import hsastream as hs
-from tests.kit import ONE, open_kit
+from tests.kit import ONE, open_kit, thread_names
 
 ALLOWED_GROWTH = 10 << 20
 
@@ -21,11 +21,7 @@ ALLOWED_GROWTH = 10 << 20
 def resources():
     """Threads, descriptors and resident bytes. trio's idle workers leave by themselves."""
     gc.collect()
-    names = []
-    for task in Path("/proc/self/task").iterdir():
-        with contextlib.suppress(OSError):  # it has just ended
-            names.append((task / "comm").read_text())
-    threads = sum(not name.startswith(("Trio thread", "hsastream work")) for name in names)
+    threads = sum(not name.startswith(("Trio thread", "hsastream work")) for name in thread_names())
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     return threads, len(list(Path("/proc/self/fd").iterdir())), resident
 

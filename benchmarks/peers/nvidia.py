@@ -156,13 +156,8 @@ def dependencies() -> dict[str, Contender]:
             one.wait_event(pong)
         two.synchronize()
 
-    def one_stream(count: int) -> None:
-        with one:
-            for _ in range(count):
-                kernel(grid, block, args)
-        one.synchronize()
-
-    return {"CuPy, two streams": blocking(two_streams), "CuPy, one stream": blocking(one_stream)}
+    one_stream = _cupy().sustained["CuPy RawKernel"]
+    return {"CuPy, two streams": blocking(two_streams), "CuPy, one stream": one_stream}
 
 
 def pipeline(source: str, values: Any, steps: int, width: int, block: int) -> tuple[Contender, Any]:

@@ -3,10 +3,7 @@
 import contextlib
 import ctypes
 import shutil
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,13 +12,12 @@ import trio
 import hsastream as hs
 from hsastream.backends import availability
 from tests.cuda.sources import HANDWRITTEN
+from tests.kit import cuda_threads, run_script
 
-ROOT = Path(__file__).parents[2]
 SOURCE = r"""
 extern "C" __global__ void gate(const volatile int* open) { while (!*open) {} }
 extern "C" __global__ void add(int* x, int n) { *x += n; }
 extern "C" __global__ void nothing() {}
-extern "C" __global__ void trap() { __trap(); }
 extern "C" __global__ void last_group(unsigned* out) {
     if (blockIdx.x == gridDim.x - 1 && !threadIdx.x) *out = blockIdx.x;
 }
@@ -38,17 +34,6 @@ extern "C" __global__ void deep_stack(int* x) {
 }
 struct Wide { int words[8000]; };
 extern "C" __global__ void wide(int* x, Wide w) { *x += w.words[7999]; }
-"""
-# For what would spoil this process's context.
-SCRIPT = """
-import sys, numpy as np, trio, hsastream as hs
-from tests.cuda.test_gpu import SOURCE
-async def main():
-    async with hs.open_device("cuda", grace=0.1) as device:
-        module = await device.compile(SOURCE)
-        async with device.open_stream() as stream:
-            {}
-trio.run(main)
 """
 
 
@@ -76,11 +61,6 @@ async def gated(device, module):
             yield stream
         finally:
             np.asarray(flag)[0] = 1
-
-
-def run_script(body):
-    command = [sys.executable, "-c", SCRIPT.format("; ".join(body))]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=100)
 
 
 async def test_sixteen_held_streams_do_not_hold_up_another():
@@ -244,30 +224,31 @@ async def test_the_callers_context_is_left_alone():
 
 
 async def test_closing_ends_the_thread():
-    def threads():
-        names = (path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
-        return sum(name.startswith("hsastream-cuda") for name in names)
-
-    before = threads()
+    before = cuda_threads()
     async with opened():
-        assert threads() == before + 1
-    assert threads() == before
+        assert cuda_threads() == before + 1
+    assert cuda_threads() == before
 
 
 def test_a_fault_is_named():
-    done = run_script(['await stream.launch(module["trap"], grid=1, block=1)'])
-    assert done.returncode == 1
-    assert "KernelFault: kernel trap" in done.stderr
-    assert "CUDA_ERROR_" in done.stderr
+    script = """
+    async def main():
+        async with open_kit("cuda") as kit, kit.device.open_stream() as stream:
+            await stream.launch(kit["trap"], **ONE)
+    trio.run(main)
+    """
+    stderr = run_script("cuda", script, status=1).stderr
+    assert "KernelFault: kernel trap" in stderr
+    assert "CUDA_ERROR_" in stderr
 
 
 def test_the_process_exits_past_a_kernel_that_never_ends():
-    done = run_script(
-        [
-            'flag = device.zeros(1, np.int32, "host")',
-            'await stream.launch(module["gate"], flag, grid=1, block=1)',
-            "await trio.sleep(0)",
-            "sys.exit(3)",
-        ]
-    )
-    assert done.returncode == 3, done.stderr
+    script = """
+    async def main():
+        async with open_kit("cuda", grace=0.1) as kit, kit.device.open_stream() as stream:
+            await stream.launch(kit["gate"], kit.device.zeros(2, np.int32, "host"), **ONE)
+            await trio.sleep(0)
+            sys.exit(3)
+    trio.run(main)
+    """
+    run_script("cuda", script, status=3)

@@ -47,12 +47,11 @@ def test_the_device_opens_again_after_a_queue_was_refused(outcomes):
 
 def test_streams_work_on_the_queues_that_are_left(rocm):
     script = """
-        from pathlib import Path
+        from tests.kit import thread_names
         from tests.vgpu import control
 
         def queues():
-            names = Path("/proc/self/task").glob("*/comm")
-            return sum(name.read_text() == "vgpu-aql\\n" for name in names)
+            return thread_names().count("vgpu-aql")
 
         async def count(kit, gates, out):
             async with kit.device.open_stream() as stream:

@@ -5,7 +5,6 @@ import threading
 from collections import Counter
 from functools import partial
 from itertools import count
-from pathlib import Path
 
 import pytest
 from cffi import FFI
@@ -15,6 +14,7 @@ from hsastream.backends.base import DeviceInfo
 from hsastream.backends.cuda import backend, driver, marks, repeat
 from hsastream.errors import DeviceUnavailable
 from hsastream.native import _cuda
+from tests.kit import cuda_threads
 
 UNKNOWN = 999
 # What makes each thing, and what gives it back.
@@ -101,14 +101,9 @@ class FakeDriver(driver.Driver):
         return self._callbacks[-1]
 
 
-def engine_threads():
-    names = (path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
-    return sum(name.startswith("hsastream-cuda") for name in names)
-
-
 @pytest.mark.parametrize("sticky", [False, True])
 def test_a_failure_at_any_step_names_its_call_and_leaks_nothing(monkeypatch, sticky):
-    refused, threads = set(), engine_threads()
+    refused, threads = set(), cuda_threads()
     for failing in count(1):
         fake = FakeDriver(failing, sticky)
         library, gpu = fake._library, driver.Gpu(fake, 0)
@@ -130,4 +125,4 @@ def test_a_failure_at_any_step_names_its_call_and_leaks_nothing(monkeypatch, sti
         if library.failed is None:
             break
     assert refused >= {"cuCtxSetCurrent", "cuMemPoolCreate", "cuFuncLoad", "cuEventRecord"}
-    assert engine_threads() == threads
+    assert cuda_threads() == threads
