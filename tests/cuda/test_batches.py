@@ -8,6 +8,7 @@ import pytest
 import trio
 
 import hsastream as hs
+from hsastream.backends.cuda import backend, marks
 from tests.cuda.test_gpu import gated, needs_a_gpu, opened  # noqa: F401
 from tests.kit import ONE, run_script
 
@@ -15,6 +16,17 @@ SOURCE = r"""
 #define KERNEL extern "C" __global__ void
 #define LAST (blockIdx.x == gridDim.x - 1 && threadIdx.x == blockDim.x - 1)
 KERNEL hold(const volatile int* open, int until) { while (*open < until) {} }
+KERNEL tick(volatile int* flags, volatile int* canvas, int* ticks) {
+    int step = *ticks + 1;
+    if (LAST) {
+        flags[1] = step;
+        __threadfence_system();
+    }
+    while (flags[0] < step) {}
+    canvas[threadIdx.x] = step;
+    __syncthreads();
+    if (LAST) *ticks = step;
+}
 KERNEL paint(int* x, int value) { x[blockIdx.x * blockDim.x + threadIdx.x] = value; }
 KERNEL mix(unsigned* x, unsigned n) { if (LAST) *x = *x * 31 + n + gridDim.x + blockDim.x; }
 struct Long { unsigned words[100]; };
@@ -26,10 +38,20 @@ KERNEL mix_long(unsigned* x, Long l) {
 }
 KERNEL speak(unsigned* x) { printf("%u", *x); }
 KERNEL nothing() {}
-KERNEL fail(int how) {
+KERNEL fail(int how, char* out) {
     if (how == 1 && LAST) __trap();
     if (how == 2 && LAST) *(volatile int*)4096 = 1;
     assert(how != 3);
+}
+KERNEL fail_later(int how, char* count) {
+    if (!LAST || ++*(int*)count != 777) return;
+    if (how == 1) __trap();
+    *(volatile int*)4096 = 1;
+}
+KERNEL misalign(int how, char* out) {
+    if (!how || !LAST) return;
+    for (long long start = clock64(); clock64() - start < 100000;) {}
+    asm volatile("st.global.u32 [%0], 1;" ::"l"(out + 1));
 }
 """
 
@@ -40,8 +62,18 @@ async def fill_window(stream, module):
         await stream.launch(module["nothing"], **ONE)
 
 
+@pytest.fixture(params=["as on this GPU", "as before sm_90"])
+def either_marks(request, monkeypatch):
+    if request.param == "as before sm_90":
+        monkeypatch.setattr(marks, "start_early", lambda _: False)
+    backend._own_code.cache_clear()
+    yield
+    backend._own_code.cache_clear()
+
+
 async def test_each_launch_of_a_batch_completes_and_is_visible_while_the_next_spins():
     async with opened() as (device, base), device.open_stream() as other:
+        assert all(device._scheduler.backend._engine._graphs.values())  # or nothing is batched
         module = await device.compile(SOURCE)
         flag, canvas = device.zeros(1, np.int32, "host"), device.zeros(1 << 18, np.int32, "host")
         await flag.download(), await canvas.download()
@@ -64,6 +96,33 @@ async def test_each_launch_of_a_batch_completes_and_is_visible_while_the_next_sp
                     await trio.lowlevel.checkpoint()
                 assert (np.asarray(canvas) == step).all()
                 await follower
+
+
+async def test_each_launch_of_a_repeated_batch_completes_with_its_kernel(either_marks):
+    async with opened() as (device, base), device.open_stream() as stream:
+        assert all(device._scheduler.backend._engine._graphs.values())
+        other = device.open_stream()
+        tick = (await device.compile(SOURCE))["tick"]
+        flags, canvas = (device.zeros(size, np.int32, "host") for size in (2, 1024))
+        ticks, view = device.zeros(1, np.int32), np.asarray(flags)
+        bound = tick.bind(flags, canvas, ticks, grid=1, block=1024)
+        try:
+            futures = [await stream.launch(bound) for _ in range(800)]
+            for step, future in enumerate(futures, 1):
+                while view[1] != step:
+                    await trio.lowlevel.checkpoint()
+                await other.run(base["nothing"], **ONE)
+                follower = await other.launch(base["nothing"], **ONE, after=[future])
+                with trio.move_on_after(0.0005):
+                    await follower
+                assert not future.done() and not follower.done()
+                view[0] = step
+                while not future.done():
+                    await trio.lowlevel.checkpoint()
+                assert (np.asarray(canvas) == step).all()
+                await follower
+        finally:
+            view[0] = 1000
 
 
 async def test_mixed_kernels_geometries_and_arguments_run_in_order():
@@ -106,26 +165,54 @@ async def test_batches_of_any_kernels_go_out_beside_held_ones():
         assert await x.download() == [sum(range(3000))]
 
 
-@pytest.mark.parametrize(("how", "good"), [(1, 0), (2, 320), (3, 333)])
-def test_a_fault_in_the_last_block_names_its_launch(how, good):
+def blamed(kernel, hows, grid):
+    """The indices of the fault's candidates, and its message."""
     script = f"""
     from tests.cuda.test_batches import SOURCE
 
     async def main():
         async with hs.open_device() as device:
             module, flag = await device.compile(SOURCE), device.zeros(1, "i4", "host")
+            kernel, out = module["{kernel}"], await device.upload(np.zeros(8, np.int8))
             await flag.download()
             try:
                 async with device.open_stream() as stream:
                     await stream.launch(module["hold"], flag, 1, **ONE)
-                    hows = [0] * {good} + [{how}] + [0] * {min(good, 50)}
-                    fail = module["fail"]
-                    futures = [await stream.launch(fail, how, grid=99, block=64) for how in hows]
+                    futures = [
+                        await stream.launch(kernel, how, out, grid={grid} if how else 1, block=64)
+                        for how in {hows}
+                    ]
                     await trio.sleep(0.05)  # the backend's thread dozes off
                     np.asarray(flag)[0] = 1
             except hs.KernelFault as fault:
-                print(*map(futures.index, fault.candidates), "how != 3" in str(fault))
+                print(*map(futures.index, fault.candidates))
+                print(fault)
 
     trio.run(main)
     """
-    assert run_script("cuda", script).stdout == f"{good} {how == 3}\n"
+    indices, _, message = run_script("cuda", script).stdout.partition("\n")
+    return [int(index) for index in indices.split()], message
+
+
+@pytest.mark.parametrize(("how", "good"), [(1, 0), (1, 340), (2, 320), (3, 333)])
+def test_a_fault_in_the_last_block_names_its_launch(how, good):
+    candidates, message = blamed("fail", [0] * good + [how] + [0] * min(good, 50), grid=99)
+    assert candidates == [good]
+    assert ("how != 3" in message) == (how == 3)
+
+
+def test_a_misaligned_last_store_of_one_block_names_its_launch():
+    candidates, _ = blamed("misalign", [0] * 340 + [1] + [0] * 50, grid=1)
+    assert candidates == [340]
+
+
+def test_a_misaligned_last_store_of_many_blocks_fails_its_batch():
+    candidates, message = blamed("misalign", [0] * 340 + [1] + [0] * 200, grid=5000)
+    assert len(candidates) == 1 and 340 <= candidates[0] < 340 + 32
+    assert "MISALIGNED" in message and "timing=True" in message
+
+
+@pytest.mark.parametrize(("how", "grid"), [(1, 1), (2, 5000)])
+def test_a_fault_in_a_repeated_batch_names_its_launch(how, grid):
+    candidates, _ = blamed("fail_later", [how] * 900, grid=grid)
+    assert candidates == [776]

@@ -4,7 +4,7 @@ import pytest
 
 from hsastream.abi.probe import read_probe
 from hsastream.backends.cuda import binary, marks, repeat
-from hsastream.backends.cuda.backend import OWN_PTX
+from hsastream.backends.cuda.backend import own_ptx
 from hsastream.backends.cuda.compiler import NvrtcCompiler
 from hsastream.backends.cuda.toolkit import find_toolkit
 from hsastream.errors import CompileError, LoadError
@@ -120,7 +120,7 @@ def test_other_files_are_named(code, given):
 
 
 def test_ptx_may_have_a_bom_and_crlf():
-    code = b"\xef\xbb\xbf" + OWN_PTX.replace("\n", "\r\n").encode()
+    code = b"\xef\xbb\xbf" + own_ptx(70).replace("\n", "\r\n").encode()
     assert tuple(binary.kernel_names(code)) == repeat.NAMES + marks.NAMES
 
 

@@ -11,8 +11,8 @@ from hsastream.backends.cuda import backend, driver, engine, memory, program, to
 from hsastream.native import _cuda
 
 NATIVE = Path(_cuda.__file__).parent / "cuda"
-# We call the first version, which every driver keeps: the second is newer than CUDA 12.4.
-SUPERSEDED = {"cuEventElapsedTime"}
+# CUDA 12 and 13 mean different symbols by these names. We call one that both have.
+REDEFINED = {"cuEventElapsedTime", "cuGraphAddDependencies_v2"}
 # Compares how two functions are called. To the ABI, a pointer is an integer of its size.
 PRELUDE = """
 #include <cuda.h>
@@ -61,6 +61,7 @@ CONSTANTS = {
 }
 # For each of their structs: ours, and their fields in the order of ours.
 STRUCTS = {
+    "CUgraphEdgeData": ("hs_cuda_edge", "from_port to_port type reserved"),
     "CUmemPoolProps": (
         "CUmemPoolProps",
         "allocType handleTypes location.type location.id win32SecurityAttributes",
@@ -98,7 +99,7 @@ def test_every_function_has_its_signature_and_its_current_symbol(include):
     text = '#include "api.h"\n'
     for name, parameters in functions:
         text += signature_check(name, parameters)
-        if name not in SUPERSEDED:
+        if name not in REDEFINED:
             plain = name.removesuffix("_v2")
             text += f'static_assert(same_text(SYMBOL({plain}), "{name}"), "{name}");\n'
     result = compile_with(include, text, "-fsyntax-only")

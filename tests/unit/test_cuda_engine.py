@@ -6,8 +6,9 @@ import threading
 import time
 from collections import Counter, defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
-from itertools import count
+from itertools import count, pairwise
 from unittest.mock import Mock
 
 import pytest
@@ -20,7 +21,7 @@ from hsastream.native._cuda import ffi, lib
 from hsastream.rpc.mailbox import mailbox_bytes
 
 core = _core.lib
-INVALID_VALUE, NOT_READY, ILLEGAL_ADDRESS = 1, 600, 700
+INVALID_VALUE, NOT_READY, ILLEGAL_ADDRESS, MISALIGNED_ADDRESS = 1, 600, 700, 716
 MARK_FIRST, MARK_NEXT = 101, 102
 IDLE = 9  # a stream
 REFUSED = 1 << 30  # as a kernel's argument
@@ -44,11 +45,15 @@ def store(ctype, address, value):
 class FakeDriver:
     """A stream is a queue of kernels (each its argument) and of actions that may refuse to run."""
 
+    refuses_early_edges = False
+
     def __init__(self):
         self.queued, self.ran = defaultdict(list), defaultdict(list)  # kernels, by stream
         self.graphs, self.executables, self.events = {}, {}, {}
+        self.edges = {}  # whether the second node may start before the first has ended
         self.calls = Counter()
-        self.status = self.graph_status = self.event_status = 0
+        self.stores_halted = False  # those of the streams, and not of kernels
+        self.status = self.graph_status = self.event_status = self.store_status = 0
         self._pending, self._allowed = defaultdict(deque), defaultdict(int)
         self._handles, self._lock = count(1), threading.RLock()
 
@@ -105,7 +110,9 @@ class FakeDriver:
         return INVALID_VALUE if argument == REFUSED else self._queue(stream, argument)
 
     def cuStreamWriteValue64_v2(self, stream, address, value, flags):
-        return self._queue(stream, partial(store, "uint64_t", address, value))
+        return self.store_status or self._queue(
+            stream, lambda: not self.stores_halted and store("uint64_t", address, value)
+        )
 
     def cuStreamWaitValue64_v2(self, stream, address, value, flags):
         self.calls["waits"] += 1
@@ -142,13 +149,21 @@ class FakeDriver:
         return self._handle(self.graphs, graph, {})
 
     def cuGraphAddKernelNode_v2(self, node, graph, after, dependencies, launch):
-        chain = self.graphs[number(graph)]
-        if [number(after[i]) for i in range(dependencies)] != list(chain)[-1:]:
-            return INVALID_VALUE
-        return self._handle(chain, node, self._item(launch))
+        self._handle(self.graphs[number(graph)], node, self._item(launch))
+        self.edges |= {(number(after[i]), number(node[0])): False for i in range(dependencies)}
+        return 0
+
+    def cuGraphAddDependencies_v2(self, graph, sources, targets, edges, count):
+        for i in range(count):
+            if edges[i].from_port and self.refuses_early_edges:
+                return INVALID_VALUE
+            self.edges[number(sources[i]), number(targets[i])] = bool(edges[i].from_port)
+        return 0
 
     def cuGraphInstantiateWithFlags(self, executable, graph, flags):
         chain = dict(self.graphs[number(graph)])
+        if {edge for edge in self.edges if edge[1] in chain} != set(pairwise(chain)):
+            return INVALID_VALUE
         return self._handle(self.executables, executable, chain)
 
     def cuGraphExecKernelNodeSetParams_v2(self, executable, node, launch):
@@ -157,8 +172,10 @@ class FakeDriver:
         return self.graph_status
 
     def cuGraphLaunch(self, executable, stream):
+        chain = self.executables[number(executable)]
         self.calls["graphs launched"] += 1
-        return self._queue(stream, *self.executables[number(executable)].values())
+        self.calls["early marks"] += sum(self.edges[edge] for edge in pairwise(chain))
+        return self._queue(stream, *chain.values())
 
     def cuGraphExecDestroy(self, executable):
         del self.executables[number(executable)]
@@ -172,9 +189,9 @@ class FakeDriver:
 class Rig:
     """An engine with two rings, on streams 1 and 2."""
 
-    def __init__(self):
+    def __init__(self, early_marks=False):
         self.driver, self.wake_fd = FakeDriver(), os.eventfd(0)
-        setup = ffi.new("hs_cuda_setup *")
+        setup = ffi.new("hs_cuda_setup *", {"early_marks": early_marks})
         setup.mark_first, setup.mark_next = (ffi.cast("void *", f) for f in (MARK_FIRST, MARK_NEXT))
         self._kept, self.lanes, self._graphs, self.replays = [], {}, [], []
         for name, field in ffi.typeof("hs_cuda_driver").fields:
@@ -254,6 +271,22 @@ def test_a_position_completes_without_the_ones_after_it_in_its_batch(rig):
     assert rig.driver.calls["graphs launched"] == 4
 
 
+@pytest.mark.parametrize(("early_marks", "refused"), [(False, False), (True, False), (True, True)])
+def test_marks_start_early_only_in_a_batch_that_has_run_before(monkeypatch, early_marks, refused):
+    monkeypatch.setattr(FakeDriver, "refuses_early_edges", refused)
+    same, other = [*range(32)], [*range(31), 99]
+    arguments = same * 6 + other + same[:16]
+    with closing(Rig(early_marks)) as rig:
+        rig.backlog(1, arguments)
+        eventually(lambda: len(rig.driver.queued[1]) == 128)
+        assert not rig.driver.calls["early marks"]
+        rig.driver.allow(1, len(arguments))
+        eventually(lambda: rig.completed(1) == len(arguments))
+        assert rig.driver.ran[1] == arguments
+        assert rig.driver.calls["early marks"] == 2 * 31 * (early_marks and not refused)
+        assert rig.driver.calls["graphs launched"] == 8
+
+
 def test_graphs_are_reused_and_only_their_changes_are_updated(rig):
     arguments = [7 if index in (300, 1000) else 0 for index in range(1024)]
     rig.backlog(1, arguments)
@@ -310,6 +343,23 @@ def test_a_fault_halts_every_ring_just_before_its_launch(rig, good):
     assert lib.hs_cuda_failed(rig.engine).status == ILLEGAL_ADDRESS
     assert (rig.completed(1), lib.hs_cuda_uncertain(rig.lanes[1])) == (good, 0)
     assert not lib.hs_cuda_pause(rig.engine)
+
+
+def test_a_fault_that_the_marks_of_a_batch_run_past_fails_its_last_launch(rig):
+    rig.driver.stores_halted = True
+    rig.backlog(1, range(32))
+    eventually(lambda: len(rig.driver.queued[1]) == 32)
+    rig.driver.allow(1, 32)
+    rig.driver.status = MISALIGNED_ADDRESS
+    eventually(lambda: core.hs_halted(rig.rings[1]))
+    assert (len(rig.driver.ran[1]), rig.completed(1)) == (32, 31)
+
+
+def test_no_stream_is_made_to_wait_for_a_mark_that_the_driver_refused(rig):
+    rig.driver.store_status = INVALID_VALUE
+    rig.backlog(1, range(32))
+    eventually(lambda: core.hs_halted(rig.rings[1]))
+    assert not lib.hs_cuda_hold(rig.lanes[1], ffi.cast("void *", 7), 32)
 
 
 def test_large_copies_are_followed_and_complete_without_a_kernel(rig):

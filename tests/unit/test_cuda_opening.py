@@ -55,7 +55,7 @@ class FakeLibrary:
                 self.made[name] -= 1
                 return UNKNOWN if self.sticky and self.failed else 0
             # One of a graph's many nodes stands for them all.
-            if name == "cuGraphAddKernelNode_v2" and self.made["cuGraphExecDestroy"]:
+            if name.startswith("cuGraphAdd") and self.made["cuGraphExecDestroy"]:
                 return 0
             lost = self.sticky and self.failed and name not in THREAD_STATE
             if next(self.calls) == self.failing or lost:

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from hsastream.backends.base import Talk
-from hsastream.backends.cuda import binary, ptx
-from hsastream.backends.cuda.backend import OWN_PTX
+from hsastream.backends.cuda import binary, marks, ptx
+from hsastream.backends.cuda.backend import own_ptx
 from hsastream.backends.cuda.compiler import NvrtcCompiler
 from hsastream.backends.cuda.talk import HIDDEN_KERNEL
 from hsastream.backends.cuda.toolkit import find_toolkit
@@ -99,10 +99,13 @@ def test_old_handwritten_ptx_keeps_its_lines(compiler, ptxas):
     assert len({text[: text.index(b"quiet")].count(b"\n") for text in (code, HANDWRITTEN)}) == 1
 
 
-def test_our_own_kernels_assemble(ptxas):
-    assert "mark_next" in binary.kernel_names(ptxas(OWN_PTX.encode()))
+@pytest.mark.parametrize("capability", [70, 89, 90, 120])
+def test_our_own_kernels_assemble_and_a_mark_that_starts_early_waits(ptxas, capability):
+    code = own_ptx(capability)
+    assert "mark_next" in binary.kernel_names(ptxas(code.encode()))
+    assert code.count("griddepcontrol.wait") == 2 * marks.start_early(capability)
 
 
 @pytest.mark.parametrize(("driver", "version"), [(12040, (8, 4)), (12080, (8, 7)), (13000, (9, 0))])
 def test_ptx_is_labelled_for_the_driver(driver, version):
-    assert ptx.version(ptx.with_version(OWN_PTX, ptx.newest_version(driver))) == version
+    assert ptx.version(ptx.with_version(own_ptx(70), ptx.newest_version(driver))) == version

@@ -32,8 +32,6 @@ _STREAM_NON_BLOCKING = 1
 _EVENT_BLOCKING_UNTIMED = 1 | 2
 _LEAST_CAPABILITY = 70  # threads of a warp that wait for each other make progress from here on
 
-OWN_PTX = ".version 6.0\n.target sm_70\n.address_size 64\n" + repeat.KERNELS + marks.KERNELS
-
 
 class CudaBackend(Backend):
     waits_on_device = True
@@ -124,9 +122,15 @@ class CudaBackend(Backend):
             opened.close()
 
 
+def own_ptx(capability: int) -> str:
+    target = marks.EARLY_CAPABILITY if marks.start_early(capability) else _LEAST_CAPABILITY
+    header = f".version 7.8\n.target sm_{target}\n.address_size 64\n"
+    return header + repeat.KERNELS + marks.kernels(capability)
+
+
 @cache
 def _own_code(gpu: Gpu) -> bytes:
-    return assemble(gpu, OWN_PTX.encode())
+    return assemble(gpu, own_ptx(gpu.capability).encode())
 
 
 def _check_support(gpu: Gpu) -> None:

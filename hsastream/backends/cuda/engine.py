@@ -9,7 +9,7 @@ from typing import Any
 from hsastream.abi.packet import PACKET_BYTES
 from hsastream.backends.base import Consumer, Entry, Fault
 from hsastream.backends.cuda import marks, repeat, talk
-from hsastream.backends.cuda.driver import Attribute, DriverError, Gpu
+from hsastream.backends.cuda.driver import Attribute, DriverError, Gpu, Status
 from hsastream.backends.cuda.mail import Post
 from hsastream.errors import DeviceLost, DeviceUnavailable
 from hsastream.native._cuda import ffi, lib
@@ -19,6 +19,10 @@ from hsastream.rpc.requests import Request
 _REPEAT_GROUPS_PER_UNIT = 8
 _LEGACY_STREAM = 1  # DLPack's numbers for the default streams are the driver's handles
 _MOST_BATCHING_RINGS = 17  # the graphs of each add milliseconds to opening the device
+_LATE_FAULT = (
+    ". In a backlog the GPU can report this some launches late; "
+    "a stream with timing=True names the launch exactly"
+)
 
 
 class Engine:
@@ -36,6 +40,7 @@ class Engine:
         setup.mark_first, setup.mark_next, setup.placeholder = (
             kernels[name] for name in marks.NAMES
         )
+        setup.early_marks = marks.start_early(gpu.capability)
         for name, field in ffi.typeof("hs_cuda_driver").fields:
             setattr(setup.driver, name, ffi.cast(field.type, driver.address(name)))
         units = gpu.attribute(Attribute.MULTIPROCESSOR_COUNT)
@@ -78,7 +83,8 @@ class Engine:
         failure = lib.hs_cuda_failed(self._native)
         if not failure.call:
             return "the device was closed while a kernel still ran"
-        return self._driver.describe(ffi.string(failure.call).decode(), failure.status)
+        reason = self._driver.describe(ffi.string(failure.call).decode(), failure.status)
+        return reason + _LATE_FAULT if failure.status == Status.MISALIGNED_ADDRESS else reason
 
     @contextmanager
     def pause(self) -> Iterator[None]:

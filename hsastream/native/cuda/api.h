@@ -26,6 +26,11 @@ typedef struct {
     void *kernel, *context;
 } hs_cuda_node;
 
+/* CUgraphEdgeData. All zeros make an ordinary dependency. */
+typedef struct {
+    unsigned char from_port, to_port, type, reserved[5];
+} hs_cuda_edge;
+
 /* Python opens the driver, and fills each field with the function of that name. */
 typedef struct {
     int (*cuCtxSetCurrent)(void *context);
@@ -50,6 +55,8 @@ typedef struct {
     int (*cuGraphCreate)(void **graph, unsigned flags);
     int (*cuGraphAddKernelNode_v2)(void **node, void *graph, void **after, size_t count,
                                    const hs_cuda_node *launch);
+    int (*cuGraphAddDependencies_v2)(void *graph, void **from, void **to, const hs_cuda_edge *edges,
+                                     size_t count);
     int (*cuGraphInstantiateWithFlags)(void **executable, void *graph, unsigned long long flags);
     int (*cuGraphExecKernelNodeSetParams_v2)(void *executable, void *node,
                                              const hs_cuda_node *launch);
@@ -64,6 +71,7 @@ typedef struct {
     void *repeat[5]; /* the kernels of repeat.py, for words of 1, 2, 4, 8 and 16 bytes */
     uint32_t repeat_groups;
     void *mark_first, *mark_next, *placeholder; /* the kernels of marks.py */
+    bool early_marks; /* they wait for the kernel before them, so may start while it runs */
     /* A timing event that completed at about `anchor_time`. The engine takes it over. */
     void *anchor;
     double anchor_time;

@@ -1,9 +1,16 @@
 /* Submits a backlog of dispatches as one launch of a graph, which costs a fraction of theirs.
  *
- * A graph is a chain in which each dispatch is followed by a kernel that stores the lane's mark.
+ * A graph is a chain with a kernel between any two dispatches that stores the lane's mark.
  * Building one can wait for every running kernel, so all are built as the device opens, around
  * placeholders. A graph is updated only while it is not in flight, and only in the nodes that
- * differ. What the driver will not have in a graph goes out packet by packet. */
+ * differ. What the driver will not have in a graph goes out packet by packet.
+ *
+ * A misaligned store just before a warp exits halts only its multiprocessor, and a chain runs on
+ * until it next needs that one. So the last mark is the stream's own store, which no fault passes.
+ *
+ * A mark that starts early, beside its dispatch, hides its own launch. But it lands on another
+ * multiprocessor, and would pass that fault even in one block. So only a batch that has already
+ * run, with the same arguments, gets early marks. */
 #include "engine.h"
 #include <stdlib.h>
 
@@ -16,7 +23,9 @@ enum {
 
 static const unsigned SIZES[] = {MOST_BATCH, MOST_BATCH, MOST_BATCH, MOST_BATCH,  16,
                                  16,         8,          8,          LEAST_BATCH, LEAST_BATCH};
-#define GRAPHS (sizeof SIZES / sizeof *SIZES)
+#define LATE_GRAPHS (sizeof SIZES / sizeof *SIZES)
+#define EARLY_GRAPHS 3 /* of MOST_BATCH each */
+#define GRAPHS (LATE_GRAPHS + EARLY_GRAPHS)
 
 /* A dispatch, as the executable graph has it. */
 typedef struct {
@@ -27,8 +36,9 @@ typedef struct {
 
 typedef struct {
     void *graph, *executable, *first_marker;
-    uint64_t last; /* position of its latest launch */
-    unsigned count;
+    uint64_t last;  /* position of its latest launch */
+    unsigned count; /* 0 for one that the GPU or the driver cannot have */
+    bool early;
     step *steps;
 } hs_graph;
 
@@ -101,6 +111,14 @@ static bool unchanged(const step *step, const hs_packet *packet) {
            !memcmp(step->arguments, packet->kernarg, hs_argument_bytes(packet));
 }
 
+static bool link_marker(const hs_cuda_setup *setup, hs_graph *graph, void *dispatch, void *marker) {
+    hs_cuda_edge edge = {0};
+    if (graph->early)
+        edge = (hs_cuda_edge){.from_port = HS_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER,
+                              .type = HS_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
+    return !setup->driver.cuGraphAddDependencies_v2(graph->graph, &dispatch, &marker, &edge, 1);
+}
+
 static bool build(const hs_cuda_setup *setup, hs_graph *graph, uint64_t mark) {
     const hs_cuda_driver *driver = &setup->driver;
     if (driver->cuGraphCreate(&graph->graph, 0)) return false;
@@ -112,9 +130,12 @@ static bool build(const hs_cuda_setup *setup, hs_graph *graph, uint64_t mark) {
         void *function = index ? setup->mark_next : setup->mark_first;
         remember(step, &nothing);
         if (!hs_cuda_add_node(setup, &step->node, graph->graph, marker ? &marker : NULL,
-                              marker != NULL, &nothing) ||
-            driver->cuGraphAddKernelNode_v2(&marker, graph->graph, &step->node, 1,
-                                            marker_node(&launch, function, mark, index)))
+                              marker != NULL, &nothing))
+            return false;
+        if (index + 1 == graph->count) break;
+        if (driver->cuGraphAddKernelNode_v2(&marker, graph->graph, NULL, 0,
+                                            marker_node(&launch, function, mark, index)) ||
+            !link_marker(setup, graph, step->node, marker))
             return false;
         if (!index) graph->first_marker = marker;
     }
@@ -123,15 +144,21 @@ static bool build(const hs_cuda_setup *setup, hs_graph *graph, uint64_t mark) {
 
 hs_cuda_graphs *hs_cuda_build_graphs(hs_cuda_engine *engine, void *stream, uint64_t mark) {
     hs_cuda_graphs *graphs = calloc(1, sizeof *graphs + GRAPHS * MOST_BATCH * sizeof(step));
-    for (unsigned index = 0; graphs && index < GRAPHS; index++) {
+    unsigned wanted = engine->setup.early_marks ? GRAPHS : LATE_GRAPHS;
+    for (unsigned index = 0; graphs && index < wanted; index++) {
         hs_graph *graph = &graphs->all[index];
-        *graph = (hs_graph){.count = SIZES[index], .steps = graphs->steps + index * MOST_BATCH};
+        bool early = index >= LATE_GRAPHS;
+        *graph = (hs_graph){.count = early ? MOST_BATCH : SIZES[index],
+                            .early = early,
+                            .steps = graphs->steps + index * MOST_BATCH};
         /* The first launch allocates too. */
-        if (!build(&engine->setup, graph, mark) ||
-            engine->setup.driver.cuGraphLaunch(graph->executable, stream)) {
-            hs_cuda_destroy_graphs(engine, graphs);
-            return NULL;
-        }
+        if (build(&engine->setup, graph, mark) &&
+            !engine->setup.driver.cuGraphLaunch(graph->executable, stream))
+            continue;
+        graph->count = 0;
+        if (early) break;
+        hs_cuda_destroy_graphs(engine, graphs);
+        return NULL;
     }
     return graphs;
 }
@@ -179,10 +206,26 @@ static bool update(hs_cuda_lane *lane, hs_graph *graph) {
                     marker_node(&launch, function, (uint64_t)lane->mark, first));
 }
 
-/* Of this size, and not in flight. */
-static hs_graph *spare_graph(hs_cuda_lane *lane, unsigned count) {
+static bool idle(const hs_cuda_lane *lane, const hs_graph *graph, unsigned count) {
+    return graph->count == count && graph->last <= lane->completed;
+}
+
+static bool holds_upcoming(hs_cuda_lane *lane, const hs_graph *graph) {
+    for (unsigned index = 0; index < graph->count; index++)
+        if (!unchanged(&graph->steps[index], upcoming(lane, index))) return false;
+    return true;
+}
+
+static bool has_run_before(hs_cuda_lane *lane) {
     for (hs_graph *graph = lane->graphs->all; graph < lane->graphs->all + GRAPHS; graph++)
-        if (graph->count == count && graph->last <= lane->completed) return graph;
+        if (idle(lane, graph, MOST_BATCH) && holds_upcoming(lane, graph)) return true;
+    return false;
+}
+
+static hs_graph *spare_graph(hs_cuda_lane *lane, unsigned count) {
+    bool early = count == lane->graphs->all[LATE_GRAPHS].count && has_run_before(lane);
+    for (hs_graph *graph = lane->graphs->all; graph < lane->graphs->all + GRAPHS; graph++)
+        if (graph->early == early && idle(lane, graph, count)) return graph;
     return NULL;
 }
 
@@ -191,15 +234,18 @@ static bool submit_batch(hs_cuda_lane *lane, unsigned count) {
     hs_graph *graph = spare_graph(lane, count);
     if (!graph || lane->cost + count > HS_WINDOW) return false;
     if (!update(lane, graph)) {
+        graph->steps[0].packet.header = HS_PACKET_INVALID; /* what it holds has not run */
         lane->unbatched = lane->submitted + count;
         return hs_cuda_submit(lane);
     }
     if (!HS_CALL(lane->engine, cuGraphLaunch, graph->executable, lane->stream)) return false;
     uint64_t first = lane->submitted + 1;
+    bool stored = hs_cuda_store(lane, lane->mark, hs_mark(first, count - 1));
+    /* Even if that failed, the graph's own marks count these packets. */
     for (unsigned index = 0; index < count; index++)
         hs_lane_advance(lane, hs_mark(first, index), 1);
     graph->last = lane->submitted;
-    return true;
+    return stored;
 }
 
 static bool plain(const hs_packet *packet) {

@@ -309,7 +309,8 @@ bool hs_cuda_hold(hs_cuda_lane *lane, void *stream, uint64_t position) {
     /* The flight is reused only after that. Its event may then be recorded again, but only later.
      */
     if ((uint64_t)atomic_load(&lane->counter) >= position) return true;
-    return !hs_cuda_follow(stream, lane, flight, mark);
+    /* After a call has failed, nothing may ever store that mark. */
+    return !ended(lane->engine) && !hs_cuda_follow(stream, lane, flight, mark);
 }
 
 const double *hs_cuda_times(hs_cuda_lane *lane, uint64_t position) {
