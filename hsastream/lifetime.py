@@ -13,7 +13,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from hsastream import backends
-from hsastream.backends.base import Backend
+from hsastream.backends.base import DEFAULT_QUEUES, Backend
 from hsastream.device import Device
 from hsastream.errors import ArgumentError, DeviceLost, Discarded
 from hsastream.log import logger
@@ -28,12 +28,12 @@ MOST_QUEUES = 64
 _leaked: list[Device] = []  # a kernel that never ended may use all that these hold
 
 
-def _open(name: str | None, queues: int, thread: int) -> tuple[Backend, QueuePool, int]:
+def _open(name: str | None, queues: int | None, thread: int) -> tuple[Backend, QueuePool, int]:
     with contextlib.ExitStack() as undo:
         wake_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         undo.callback(os.close, wake_fd)
-        backend = backends.open_backend(name, wake_fd, queues + 1)
-        pool = QueuePool(backend, wake_fd, queues, thread)
+        backend = backends.open_backend(name, wake_fd, (queues or DEFAULT_QUEUES) + 1)
+        pool = QueuePool(backend, wake_fd, queues or backend.default_queues, thread)
         undo.pop_all()
     return backend, pool, wake_fd
 
@@ -49,15 +49,16 @@ async def _serve(device: Device, scope: trio.CancelScope) -> None:
 @contextlib.asynccontextmanager
 @enable_ki_protection
 async def open_device(
-    name: str | None = None, *, queues: int = 8, grace: float = 2
+    name: str | None = None, *, queues: int | None = None, grace: float = 2
 ) -> AsyncIterator[Device]:
     """Opens `name` ("hsa", "cuda", "cpu", "hsa:1"), else `$HSASTREAM_DEVICE`, else the best.
 
-    Streams share up to `queues` queues. On closing, work that its stream left behind gets `grace`
-    seconds to finish; after that it is logged, and its memory is leaked rather than freed.
+    Streams share up to `queues` queues: by default 8, or fewer if the GPU runs fewer at once. On
+    closing, work that its stream left behind gets `grace` seconds to finish; after that it is
+    logged, and its memory is leaked rather than freed.
     """
     require_trio()
-    if not isinstance(queues, int) or not 1 <= queues <= MOST_QUEUES:
+    if queues is not None and not (isinstance(queues, int) and 1 <= queues <= MOST_QUEUES):
         raise ArgumentError(f"queues must be from 1 to {MOST_QUEUES}, not {queues!r}")
     if not isinstance(grace, int | float) or not grace >= 0:
         raise ArgumentError(f"grace must be a number of seconds, not {grace!r}")

@@ -24,6 +24,8 @@ from hsastream.rpc.requests import Request
 # a running kernel's writes to it.
 Memory = Literal["device", "host", "kernarg"]
 
+DEFAULT_QUEUES = 8  # no backend's own default is larger
+
 
 @dataclass(frozen=True)
 class DeviceInfo:
@@ -190,6 +192,7 @@ class Backend(ABC):
     info: DeviceInfo
     limits: Limits
     compiler: Compiler
+    default_queues: int = DEFAULT_QUEUES  # for streams, unless the user gives a number
     unified_memory: bool = False  # whether the host can also reach "device" memory
     waits_on_device: bool = False  # whether its rings take HS_WAIT packets
     times_submission: bool = False  # whether an idle device's timestamps include the host's delays

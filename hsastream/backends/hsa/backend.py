@@ -13,6 +13,7 @@ from hsastream.backends.hsa.kernargs import KernargPlace
 from hsastream.backends.hsa.producer import NULL_STREAM, wait_for_null_stream
 from hsastream.backends.hsa.program import HsaProgram
 from hsastream.backends.hsa.runtime import HsaError
+from hsastream.backends.hsa.slots import default_queues
 from hsastream.backends.hsa.solo import Soloist
 from hsastream.backends.hsa.watcher import Watcher, gpu_loss
 from hsastream.errors import DeviceUnavailable, Error, OutOfMemory
@@ -29,6 +30,7 @@ class HsaBackend(Backend):
         self._refuse_if_lost()
         self._allocator = Allocator(gpu)
         self.limits = limits(gpu, self._allocator.pools["device"])
+        self.default_queues = default_queues(gpu)
         self.compiler = HiprtcCompiler(gpu.target())
         self._heap = DeviceHeap(gpu, self._allocator)
         self._soloist = Soloist(gpu, self._allocator, self._heap.blocks)

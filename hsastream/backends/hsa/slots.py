@@ -1,0 +1,36 @@
+"""How many queues a GPU runs at once. The driver says so in sysfs, and ROCr does not pass it on."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from hsastream.backends.base import DEFAULT_QUEUES
+from hsastream.backends.hsa.agent import Agent
+from hsastream.backends.hsa.declarations import Hsa
+
+_NODES = "/sys/devices/virtual/kfd/kfd/topology/nodes"
+_USUAL_SLOTS = 4  # as many queues as HIP makes on any GPU
+_RESERVED_SLOTS = 2  # for our queue of transfers, and the one on which ROCr loads code
+
+
+def _nodes() -> list[dict[str, int]]:
+    """A container may not read the nodes of the GPUs that it was not given."""
+    nodes = []
+    with suppress(OSError):
+        for name in os.listdir(_NODES):
+            with suppress(OSError, ValueError):
+                lines = Path(_NODES, name, "properties").read_text().splitlines()
+                nodes.append({key: int(value) for key, value in map(str.split, lines)})
+    return nodes
+
+
+def queue_slots(gpu: Agent) -> int:
+    """ROCr numbers only the nodes that it can use, so the PCI address finds ours."""
+    place = gpu.number(Hsa.AMD_AGENT_INFO_DOMAIN), gpu.number(Hsa.AMD_AGENT_INFO_BDFID)
+    ours = (node for node in _nodes() if (node.get("domain", 0), node.get("location_id")) == place)
+    return min(filter(None, (node.get("num_cp_queues") for node in ours)), default=_USUAL_SLOTS)
+
+
+def default_queues(gpu: Agent) -> int:
+    """For streams. Beyond its slots, a GPU makes all its queues take turns."""
+    return max(1, min(DEFAULT_QUEUES, queue_slots(gpu) - _RESERVED_SLOTS))
