@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
@@ -68,7 +69,10 @@ def _is_opencl(code: CodeObject, kernel: KernelInfo) -> bool:
         return False
     if kernel.language.startswith("OpenCL") and kernel.language_version not in (None, (2, 0)):
         return True
-    return any(arg.type_name for other in code.kernels.values() for arg in other.args)
+    # One parameter settles it, so only a kernel that has none looks further.
+    kernels = chain([kernel], code.kernels.values())
+    first = next((arg for each in kernels for arg in each.args if not arg.hidden), None)
+    return bool(first and first.type_name)
 
 
 def takes_offsets(code: CodeObject, kernel: KernelInfo) -> bool:
