@@ -19,6 +19,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from trio.lowlevel import enable_ki_protection
 
 from hsastream import launch_log, timeline
+from hsastream.abi.containers import as_bytes
+from hsastream.abi.names import Names
 from hsastream.backends.base import Image
 from hsastream.backends.cache import compile_cached
 from hsastream.buffer import Buffer, Shape, check_dtype, check_shape, host_view
@@ -116,12 +118,16 @@ class Device:
                 raise LoadError(f"cannot read the binary: {error}") from None
         if not isinstance(binary, bytes | bytearray | memoryview):
             raise ArgumentError(f"load takes a path or bytes, not {type(binary).__name__}")
-        return await self._load(Image(bytes(binary)), "", {})
+        if not isinstance(binary, bytes):
+            binary = await trio.to_thread.run_sync(as_bytes, binary)
+        return await self._load(Image(binary), "", {})
 
     async def _load(self, image: Image, source: str, declared: Mapping[str, Declaration]) -> Module:
-        module = Module(self, await self._resources.load(image), image.probes, source, declared)
-        logger().debug("module_loaded", kernels=list(module), bytes=len(image.code))
-        return module
+        code = await self._resources.load(image)
+        kernels = [entry.info for entry in code.program.entries]
+        names = await trio.to_thread.run_sync(Names, kernels, abandon_on_cancel=True)
+        logger().debug("module_loaded", kernels=len(kernels), bytes=len(image.code))
+        return Module(self, code, names, image.probes, source, declared)
 
     def empty(self, shape: Shape, dtype: DTypeLike, memory: BufferMemory = "device") -> Buffer:
         """A buffer with unspecified contents. Kernels can use "host" memory too, across the bus."""

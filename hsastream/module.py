@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import difflib
-import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from numpy.typing import DTypeLike
 
 from hsastream.abi.ctype import parse_signature
-from hsastream.abi.demangle import demangle, split_function
+from hsastream.abi.demangle import split_function
+from hsastream.abi.names import Names
 from hsastream.abi.probe import read_probe
 from hsastream.backends.base import Entry, Program
 from hsastream.buffer import Buffer, check_dtype
@@ -28,13 +26,6 @@ if TYPE_CHECKING:
     from hsastream.device import Device
 
 
-_OPENMP_REGION = re.compile(r"__omp_offloading_[0-9a-f]+_[0-9a-f]+_(.+)(_l\d+)")
-
-
-def _squeeze(name: str) -> str:
-    return "".join(name.removeprefix("void ").split())
-
-
 class Module:
     """Made by `device.compile` or `device.load`, and unloaded once nothing uses it."""
 
@@ -42,6 +33,7 @@ class Module:
         self,
         device: Device,
         code: Code[Program],
+        names: Names,
         probes: Mapping[str, str],
         source: str,
         declared: Mapping[str, Declaration],
@@ -52,34 +44,23 @@ class Module:
         self._last_alone = Work()  # the last launch of a kernel that must not run beside its like
         self._kernels: dict[str, Kernel] = {}
         self._variables: dict[int, Allocation] = {}
-        self._entries: defaultdict[str, list[Entry]] = defaultdict(list)
-        for entry in code.program.entries:
-            name = entry.info.name
-            spellings: tuple[str, ...] = (
-                name,
-                entry.info.symbol,
-                demangle(name),
-                split_function(name)[0],
-            )
-            if region := _OPENMP_REGION.fullmatch(name):
-                spellings += (split_function(region[1])[0], region[1] + region[2])
-            for spelling in set(map(_squeeze, spellings)):
-                self._entries[spelling].append(entry)
+        self._names = names
+        self._by_entry: dict[Entry, Kernel] = {}
 
     def __iter__(self) -> Iterator[str]:
-        """The kernels' names."""
-        return (split_function(entry.info.name)[0] for entry in self._code.program.entries)
+        """For each kernel, the simplest name that finds it."""
+        return iter(self._names)
 
     def __contains__(self, name: str) -> bool:
-        return _squeeze(name) in self._entries
+        return name in self._names
 
     def __getitem__(self, name: str) -> Kernel:
         """The kernel of this plain, demangled or linker name."""
         kernel = self._kernels.get(name)
         if kernel is None:
             entry = self._find(name)
-            kernel = next((k for k in self._kernels.values() if k._entry is entry), None)
-            kernel = self._kernels[name] = kernel or Kernel(self, entry, self._known(entry))
+            kernel = self._by_entry.get(entry) or Kernel(self, entry, self._known(entry))
+            self._kernels[name] = self._by_entry[entry] = kernel
         return kernel
 
     def kernel(
@@ -116,23 +97,7 @@ class Module:
     def _find(self, name: str) -> Entry:
         if not isinstance(name, str):
             raise ArgumentError(f"a kernel's name is a str, but got {name!r}")
-        entries = self._entries.get(_squeeze(name), [])
-        if len(entries) == 1:
-            return entries[0]
-        if len({entry.info.name for entry in entries}) == 1:
-            raise LoadError(
-                f"{len(entries)} translation units each define a kernel named {name!r}: "
-                "rename one, or load them apart"
-            )
-        if entries:
-            choices = ", ".join(repr(demangle(entry.info.name)) for entry in entries)
-            raise LoadError(f"{name!r} is overloaded: choose one of {choices}")
-        names = sorted(set(self))
-        near = difflib.get_close_matches(name, names, 5, 0.5) or names[:10]
-        hint = "; a template must be instantiated in the source" if "<" in name else ""
-        raise LoadError(
-            f"no kernel is named {name!r}; there are: {', '.join(near) or 'none'}{hint}"
-        )
+        return self._code.program.entries[self._names.find(name)]
 
     def _known(self, entry: Entry) -> Declaration:
         """From Triton, the compiler's probe, or else what the binary records."""

@@ -1,8 +1,9 @@
 """Reads an AMDGPU code object: its target, its kernels and their descriptors."""
 
 import struct
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import msgpack
@@ -15,14 +16,14 @@ from hsastream.abi.target import Target as Target
 from hsastream.errors import LoadError
 
 MAX_KERNARG_SIZE = 1 << 20
-MAX_METADATA_SIZE = 64 << 20  # a kernel takes about 2 KiB
+MAX_METADATA_SIZE = 64 << 20  # a kernel takes 2 to 4 KiB
 VERSIONS = range(3, 7)
 
 _HEADER = struct.Struct("<7xBB7xHH28xI12x")
 _AMDGPU, _HSA_ABI, _SHARED_OBJECT = 224, 64, 3
 _MACHINES = {number: name for name, number in ENUM_E_MACHINE.items()}
 _METADATA_NOTE = (b"AMDGPU", 32)
-_DESCRIPTOR = struct.Struct("<III44xHH4x")
+_DESCRIPTOR = struct.Struct("<III32x12sHH4x")
 _WAVE32 = 1 << 10
 _DYNAMIC_STACK = 1 << 11
 _REBUILD = "Rebuild it with -mcode-object-version=5."
@@ -32,6 +33,11 @@ _TEXT_KEYS = {
     *("value_kind", "type_name", "address_space", "access", "actual_access"),
 }
 _LIST_KEYS = {"reqd_workgroup_size", "workgroup_size_hint", "language_version"}
+_KEYS = {
+    record: {f".{each.name}": each.name for each in fields(record) if each.name != "args"}
+    for record in (ArgInfo, KernelInfo)
+}
+_NOTE_LISTS = ("amdhsa.kernels", "amdhsa.printf")
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,7 @@ class Descriptor:
     wave32: bool = False
     preload_dwords: int = 0
     preload_offset: int = 0
+    settings: bytes = field(default=b"", compare=False)  # register counts and floating-point modes
 
 
 class Symbol(NamedTuple):
@@ -64,7 +71,7 @@ class CodeObject:
     writable: tuple[range, ...]  # addresses
     printf_formats: tuple[bytes, ...]
 
-    @property
+    @cached_property
     def marked_as_hip(self) -> bool:
         """HIP's metadata says "OpenCL C", but recent compilers leave a symbol."""
         return any(symbol.startswith("__hip_cuid_") for symbol in self.symbols)
@@ -120,7 +127,7 @@ def parse(code: bytes) -> CodeObject:
 
 def _parse(elf: Elf, size: int, version: int, flags: int) -> CodeObject:
     metadata = _metadata(elf)
-    kernels = [_kernel(entry) for entry in metadata["amdhsa.kernels"]]
+    kernels: list[KernelInfo] = metadata["amdhsa.kernels"]
     exported = list(elf.symbols("SHT_DYNSYM"))
     symbols = {
         each.name: Symbol(each.address, each.size)
@@ -161,26 +168,46 @@ def _metadata(elf: Elf) -> dict[str, Any]:
             f"the code object has {size} bytes of metadata, past the limit of "
             f"{MAX_METADATA_SIZE >> 20} MiB. Split its kernels over several files."
         )
-    notes = [_unpack(note) for note in packed]
-    # Linking several objects leaves a note for each.
-    merged: dict[str, Any] = dict(notes[0])
-    for key in ("amdhsa.kernels", "amdhsa.printf"):
-        merged[key] = [item for note in notes for item in note.get(key, ())]
+    merged: dict[str, Any] = {key: [] for key in _NOTE_LISTS}
+    for note in packed:  # linking several objects leaves a note for each
+        for key, value in _unpack(note):
+            if key in _NOTE_LISTS:
+                merged[key].append(_kernel(value) if key == "amdhsa.kernels" else value)
+            else:
+                merged.setdefault(key, value)
     return merged
 
 
-def _unpack(note: memoryview) -> Any:
-    # Unpacking allocates each array at its declared length; skipping proves the lengths first.
-    unpacker = msgpack.Unpacker(max_buffer_size=max(len(note), 1))
-    unpacker.feed(bytes(note))
-    unpacker.skip()
-    return msgpack.unpackb(bytes(note), unicode_errors="surrogateescape")
+def _unpack(note: memoryview) -> Iterator[tuple[str, Any]]:
+    """The keys that we use, each with its value or with each item of its list in turn.
+
+    The unpacker keeps the GIL, so it is never given more than a kernel at once.
+    """
+    cursor = msgpack.Unpacker(max_buffer_size=max(len(note), 1))
+    cursor.feed(note)
+
+    def take() -> Any:
+        # Unpacking allocates each array at its declared length; skipping proves the lengths first.
+        start = cursor.tell()
+        cursor.skip()
+        item = note[start : cursor.tell()]
+        return msgpack.unpackb(item, unicode_errors="surrogateescape", strict_map_key=False)
+
+    for _ in range(cursor.read_map_header()):
+        key = take()
+        if key in _NOTE_LISTS:
+            yield from ((key, take()) for _ in range(cursor.read_array_header()))
+        elif key == "amdhsa.target":
+            yield key, take()
+        else:
+            cursor.skip()
+    if cursor.tell() != len(note):
+        raise damaged("a metadata note goes on after its end")
 
 
 def _values(record: type[ArgInfo | KernelInfo], entry: Mapping[str, Any]) -> dict[str, Any]:
     """The note's values for a record's plain fields, each checked for its type."""
-    names = (field.name for field in fields(record) if field.name != "args")
-    values = {name: entry[f".{name}"] for name in names if f".{name}" in entry}
+    values = {name: entry[key] for key, name in _KEYS[record].items() if key in entry}
     for name, value in values.items():
         if name in _LIST_KEYS:
             values[name] = tuple(value)
@@ -201,8 +228,22 @@ def _is_count(value: object) -> bool:
     return isinstance(value, int) and 0 <= value < 1 << 32
 
 
+@lru_cache(maxsize=4096, typed=True)
+def _shared_arg(*values: object) -> ArgInfo:
+    """A library's kernels have few distinct arguments, so each is checked and kept once."""
+    pairs = zip(_KEYS[ArgInfo], values, strict=True)
+    return ArgInfo(**_values(ArgInfo, {key: value for key, value in pairs if value is not None}))
+
+
+def _arg(entry: Mapping[str, Any]) -> ArgInfo:
+    try:
+        return _shared_arg(*map(entry.get, _KEYS[ArgInfo]))
+    except TypeError:  # a value has no hash or is missing, and the full check says which
+        return ArgInfo(**_values(ArgInfo, entry))
+
+
 def _kernel(entry: Mapping[str, Any]) -> KernelInfo:
-    args = tuple(ArgInfo(**_values(ArgInfo, arg)) for arg in entry.get(".args", ()))
+    args = tuple(map(_arg, entry.get(".args", ())))
     values = _values(KernelInfo, entry)
     if not any(values.get("reqd_workgroup_size", ())):
         values["reqd_workgroup_size"] = None
@@ -234,8 +275,9 @@ def _descriptor(elf: Elf, kernel: KernelInfo, symbols: Mapping[str, Symbol]) -> 
     data = elf.at(symbol.address, _DESCRIPTOR.size) if symbol else None
     if data is None:
         raise damaged(f"the descriptor {kernel.symbol!r} is missing")
-    group, private, kernarg, properties, preload = _DESCRIPTOR.unpack(data)
+    group, private, kernarg, settings, properties, preload = _DESCRIPTOR.unpack(data)
     if kernarg > MAX_KERNARG_SIZE:
         raise damaged(f"a descriptor asks for {kernarg} bytes of arguments")
     dynamic_stack, wave32 = bool(properties & _DYNAMIC_STACK), bool(properties & _WAVE32)
-    return Descriptor(group, private, kernarg, dynamic_stack, wave32, preload & 0x7F, preload >> 7)
+    preloaded = preload & 0x7F, preload >> 7
+    return Descriptor(group, private, kernarg, dynamic_stack, wave32, *preloaded, settings)

@@ -4,6 +4,7 @@ A file is a code object, an offload bundle, or a host library or program whose `
 has a bundle for each translation unit.
 """
 
+import io
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,12 +16,26 @@ from hsastream.errors import LoadError
 SECTION = ".hip_fatbin"
 
 _LISTED_TARGETS = 32
+_COPIED_AT_ONCE = 1 << 20
 
 
 class _Candidate(NamedTuple):
     target: Target
     code: memoryview
     refusal: LoadError | None = None  # if its header alone shows that it cannot be loaded
+
+
+def as_bytes(data: bytes | bytearray | memoryview) -> bytes:
+    """Copies only if it must, and then in steps, since a copy keeps the GIL."""
+    view = memoryview(data)
+    if not view.c_contiguous or view.nbytes <= _COPIED_AT_ONCE:
+        return bytes(data)
+    if isinstance(view.obj, bytes) and view.nbytes == len(view.obj):
+        return view.obj
+    view, copy = view.cast("B"), io.BytesIO()
+    for start in range(0, len(view), _COPIED_AT_ONCE):
+        copy.write(view[start : start + _COPIED_AT_ONCE])
+    return copy.getvalue()
 
 
 def select(binary: bytes, targets: Sequence[Target]) -> list[bytes]:
@@ -39,7 +54,7 @@ def code_objects(binary: bytes) -> Iterator[CodeObject]:
         for unit in _units(binary):
             for candidate in unit:
                 try:
-                    yield code_object.parse(bytes(candidate.code))
+                    yield code_object.parse(as_bytes(candidate.code))
                 except LoadError as error:
                     raise LoadError(f"the code for {candidate.target}: {error}") from error
 
@@ -115,7 +130,7 @@ def _choose(unit: list[_Candidate], targets: Sequence[Target]) -> bytes:
             f"{device}. Rebuild it with --offload-arch={device}."
         )
     best = min(fitting, key=_preference)
-    code = bytes(best.code)
+    code = as_bytes(best.code)
     try:
         with elf.reading():
             code_object.identify(code)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 from elftools.elf.elffile import ELFFile
 
 from hsastream.errors import LoadError
@@ -20,6 +21,7 @@ _MAX_SEGMENTS = 256  # linkers write about ten, and each address is looked for i
 _NAME_REUSE = 8  # names may share their tails, so together they can be longer than the file
 _NOTE = struct.Struct("<III")
 _SYMBOL = struct.Struct("<IBxHQQ")
+_SYMBOL_KIND = np.dtype({"names": ["info", "size"], "formats": ["u1", "<u8"], "offsets": [4, 16]})
 _OBJECT = 1
 
 
@@ -109,10 +111,16 @@ class Elf:
         ]
 
     def symbols(self, kind: str) -> Iterator[TableEntry]:
-        """The entries of "SHT_SYMTAB" or "SHT_DYNSYM"."""
+        """The entries of "SHT_SYMTAB" or "SHT_DYNSYM", but for local ones of no type or size.
+
+        Those are an assembler's labels and constants, of which a library can have millions.
+        """
         for section in (each for each in self.sections if each["sh_type"] == kind):
             names = self.sections[section["sh_link"]]
-            for name, info, home, address, size in _SYMBOL.iter_unpack(self._contents(section)):
+            table = self._contents(section)
+            rows = np.frombuffer(table, _SYMBOL_KIND)
+            for row in np.flatnonzero(rows["info"] | rows["size"]):
+                name, info, home, address, size = _SYMBOL.unpack_from(table, row * _SYMBOL.size)
                 is_data = info & 0xF == _OBJECT and home != 0
                 yield TableEntry(self._name(names, name), address, size, is_data)
 

@@ -1,12 +1,19 @@
 """Bundles and host libraries through `device.load`, and the files that it must refuse."""
 
+import sys
+import threading
+from collections import Counter
+from contextlib import contextmanager
+from functools import partial
+
 import numpy as np
 import pytest
+from trio.lowlevel import start_thread_soon
 
 import hsastream as hs
 from hsastream.abi.target import Target
 from tests.conftest import require
-from tests.unit.binaries import adder, bundle, clang_bundle, code, compressed, host_file
+from tests.unit.binaries import adder, assembled, bundle, clang_bundle, code, compressed, host_file
 
 
 @pytest.fixture
@@ -22,6 +29,33 @@ def arch(device):
 @pytest.fixture
 def foreign(arch):
     return "gfx908" if arch == "gfx906" else "gfx906"
+
+
+@contextmanager
+def counting_calls(by_thread):
+    """On this thread, and in the jobs that Trio's worker threads begin meanwhile."""
+
+    def count(*_):
+        by_thread[threading.get_ident()] += 1
+
+    def counted(function):
+        sys.setprofile(count)
+        try:
+            return function()
+        finally:
+            sys.setprofile(None)
+
+    def start(function, *args, **options):
+        start_thread_soon(partial(counted, function), *args, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("trio.lowlevel.start_thread_soon", start)
+        patch.setattr("trio._threads.start_thread_soon", start)
+        sys.setprofile(count)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
 
 
 async def total(device, module, *names):
@@ -74,6 +108,21 @@ async def test_the_other_xnack_setting_is_refused(device, arch):
     built, _, advice = message.partition("--offload-arch=")
     assert f"{arch}:xnack{setting}" in built
     assert advice.startswith(arch) and f"xnack{'-' if setting == '+' else '+'}" in advice
+
+
+async def test_loading_is_linear_and_off_the_event_loop(device, arch):
+    """Counts Python's calls, which a busy machine does not change."""
+
+    async def calls(count):
+        binary, by_thread = bytearray(assembled(count, target=arch)), Counter()
+        with counting_calls(by_thread):
+            module = await device.load(binary)
+        assert len(set(module)) == count
+        return by_thread.pop(threading.get_ident()), by_thread.total()
+
+    (few_here, few), (many_here, many) = await calls(50), await calls(500)
+    assert 3 * few < many < 11 * few
+    assert many_here < few_here + 1000
 
 
 async def test_a_truncated_file_is_refused_and_the_device_goes_on(device, arch):

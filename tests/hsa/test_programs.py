@@ -43,6 +43,13 @@ UNIT = """
 template <class T> __global__ void put(T *out) {{ *out = 5; }}
 template __global__ void put<int>(int *);
 static __global__ __attribute__((used)) void own(int *out) {{ *out = {number}; }}
+static __global__ __attribute__((used)) void same(int *out) {{ *out = 8; }}
+namespace inner {{
+template <class T> static __global__ void scale(T *out) {{ *out = 10 * {number}; }}
+template __global__ void scale<int>(int *);
+}}
+static __device__ volatile int secret = 100 * {number};
+static __global__ __attribute__((used)) void tell(int *out) {{ *out = secret; }}
 __device__ int {name}_total = {number}, twice = {number};
 extern "C" __global__ void {name}(int *out) {{ *out = {name}_total + twice; }}
 """
@@ -133,10 +140,15 @@ def test_a_slab_is_aligned_to_its_size_whatever_rocr_returns():
 async def test_translation_units_make_one_module(library):
     async with hs.open_device("hsa") as device:
         module = await device.load(library)
-        assert sorted(module) == ["one", "own", "own", "put<int>", "two"]
-        assert [await result(device, module[n]) for n in ("one", "two", "put<int>")] == [2, 4, 5]
+        results = [(name, await result(device, module[name])) for name in sorted(module)]
+        assert results == [
+            *(("inner::scale<int>#1", 10), ("inner::scale<int>#2", 20), ("one", 2)),
+            *(("own#1", 1), ("own#2", 2), ("put<int>", 5), ("same", 8)),
+            *(("tell#1", 100), ("tell#2", 200), ("two", 4)),
+        ]
+        assert module["own(int *)#2"] is module["own#2"]
         assert (await module.variable("two_total", np.int32).download()).tolist() == [2]
-        with pytest.raises(hs.LoadError, match="2 translation units"):
+        with pytest.raises(hs.LoadError, match=r"2 translation units.*'own#1', 'own#2'"):
             module["own"]
         with pytest.raises(hs.LoadError, match="each have their own 'twice'"):
             module.variable("twice", np.int32)

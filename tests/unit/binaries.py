@@ -17,6 +17,29 @@ _HOST = """
 struct dim3 { unsigned x, y, z; };
 extern "C" int hipLaunchKernel(const void *, dim3, dim3, void **, unsigned long, void *);
 """
+_KERNEL = """
+.text
+.globl {name}
+.p2align 8
+.type {name},@function
+{name}:
+{body}
+s_endpgm
+.rodata
+.p2align 6
+.amdhsa_kernel {name}
+.amdhsa_user_sgpr_kernarg_segment_ptr 1
+.amdhsa_next_free_vgpr 8
+.amdhsa_next_free_sgpr 16
+.amdhsa_accum_offset 8
+.end_amdhsa_kernel
+"""
+_ENTRY = """  - {{{more} .name: {name}, .symbol: {name}.kd, .language: OpenCL C,
+     .kernarg_segment_size: 8, .kernarg_segment_align: 8, .group_segment_fixed_size: 0,
+     .private_segment_fixed_size: 0, .wavefront_size: 64, .sgpr_count: 16, .vgpr_count: 8,
+     .max_flat_workgroup_size: 64,
+     .args: [{{.offset: 0, .size: 8, .value_kind: global_buffer, .address_space: global}}]}}
+"""
 
 
 def _hip(*options):
@@ -57,6 +80,16 @@ def host_file(*targets, compress=False, executable=False):
     kind = ["--unresolved-symbols=ignore-all", "-e", "0"] if executable else ["-shared"]
     link = ["ld.lld-19", *kind, "first.o", "second.o", "-o", "out"]
     return toolchain._build("in.hip", _HOST + adder("NAME", "AMOUNT"), *units, link)
+
+
+def assembled(count=1, body="", metadata="", target="gfx90a", kernel_metadata=""):
+    """Kernels `k0`, `k1`, ... that take one pointer, with more YAML for the note or each kernel."""
+    text = "".join(_KERNEL.format(name=f"k{i}", body=body) for i in range(count))
+    entries = "".join(_ENTRY.format(name=f"k{i}", more=kernel_metadata) for i in range(count))
+    note = f"---\n{metadata}\namdhsa.version: [1, 2]\namdhsa.kernels:\n{entries}...\n"
+    options = ["--target=amdgcn-amd-amdhsa", f"-mcpu={target}", "in.s", "-o", "out"]
+    source = f"{text}.amdgpu_metadata\n{note}.end_amdgpu_metadata\n"
+    return toolchain._build("in.s", source, toolchain._clang(*options, libraries=False))
 
 
 def patched(data, offset, layout, *values):

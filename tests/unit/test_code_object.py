@@ -12,6 +12,7 @@ from hsastream.abi.code_object import Target
 from hsastream.abi.packet import Geometry
 from hsastream.errors import LoadError
 from tests.hsa.conftest import kernels, rocm  # noqa: F401
+from tests.unit.binaries import assembled
 
 GEOMETRY = Geometry((10, 6, 1), (4, 3, 1), 2, shared=96, offset=(7, 0, 0))
 
@@ -53,6 +54,31 @@ def test_kernels_are_described(binaries, version):
 def test_other_files_are_refused(binaries, offset, value, message):
     with pytest.raises(LoadError, match=message):
         code_object.parse(patched(binaries[5], offset, value))
+
+
+def test_metadata_may_have_integer_keys():
+    plain = code_object.parse(assembled()).kernels
+    for more in ({"metadata": "tuning: {Multiple: {3: 32}}"}, {"kernel_metadata": ".x: {3: 32},"}):
+        assert code_object.parse(assembled(**more)).kernels == plain
+
+
+def test_a_large_note_is_unpacked_a_kernel_at_a_time(monkeypatch):
+    """The unpacker keeps the GIL, so its longest call is the event loop's longest stall."""
+    sizes, unpack = [], code_object.msgpack.unpackb
+
+    def measured(data, **options):
+        sizes.append(len(data))
+        return unpack(data, **options)
+
+    monkeypatch.setattr(code_object.msgpack, "unpackb", measured)
+    kernels = code_object.parse(assembled(200)).kernels  # noqa: F811
+    assert len(kernels) == 200 and max(sizes) < 500
+    assert kernels["k0"].args[0] is kernels["k199"].args[0]
+
+
+def test_an_assemblers_labels_are_passed_over():
+    symbols = code_object.parse(assembled(body="again:\n.set limit, 3")).symbols
+    assert {"k0", "k0.kd"} <= set(symbols) and not {"again", "limit"} & set(symbols)
 
 
 def test_any_truncation_is_refused(binaries):

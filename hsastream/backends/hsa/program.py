@@ -1,11 +1,11 @@
 """The code objects of one binary, loaded and initialised."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Hashable
 from contextlib import ExitStack
 
-from hsastream.abi import code_object, containers, hidden
+from hsastream.abi import code_object, containers, copies, hidden
 from hsastream.abi.code_object import CodeObject
-from hsastream.abi.demangle import split_function
 from hsastream.backends.base import Program
 from hsastream.backends.hsa import offload
 from hsastream.backends.hsa.agent import Agent, Allocator
@@ -32,17 +32,14 @@ def _check_loadable(code: CodeObject) -> None:
         )
 
 
-def _distinct(entries: Iterable[HsaEntry]) -> Iterator[HsaEntry]:
-    """Each translation unit has its own copy of a template instance, and any one will do."""
-    instances = set()
-    for entry in entries:
+def _distinct(found: list[tuple[CodeObject, HsaEntry]]) -> list[HsaEntry]:
+    """Keeps the first of the copies that can stand for one another."""
+    counts = Counter(entry.info.name for _, entry in found)
+    kept: dict[Hashable, HsaEntry] = {}
+    for code, entry in found:
         name = entry.info.name
-        if name in instances:
-            continue
-        internal = name.startswith("_ZL") or "_GLOBAL__N" in name
-        if "<" in split_function(name)[0] and not internal:
-            instances.add(name)
-        yield entry
+        kept.setdefault(copies.identity(code, name) if counts[name] > 1 else name, entry)
+    return list(kept.values())
 
 
 class HsaProgram(Program):
@@ -61,14 +58,14 @@ class HsaProgram(Program):
         for _, code in parts:
             _check_loadable(code)
         try:
-            entries = [entry for part, code in parts for entry in self._start(part, code)]
+            found = [(code, entry) for part, code in parts for entry in self._start(part, code)]
         except Stuck:
             _leaked.append(self._release)
             raise
         except BaseException:
             self.unload()
             raise
-        self.entries = list(_distinct(entries))
+        self.entries = _distinct(found)
 
     def _start(self, binary: bytes, code: CodeObject) -> list[HsaEntry]:
         refusal = f"ROCr refused this version {code.version} code object for {code.target}"
