@@ -32,6 +32,15 @@ _OPENMP_KEPT = """
     barrier_simple_generic kernel_parallel kernel_end_parallel get_warp_size
     barrier_simple_spmd get_hardware_num_threads_in_block get_hardware_thread_id_in_block
 """
+# Debian packages no device runtime for clang 22. These let its code use LLVM 19's.
+_OPENMP_22_ON_19 = """
+const __attribute__((address_space(4))) int __oclc_ABI_version = 600;
+void __kmpc_parallel_51(void *, int, int, int, int, void *, void *, void *, long);
+void __kmpc_parallel_60(void *place, int thread, int condition, int threads, int bind, void *body,
+                        void *wrapper, void *shared, long count, int strict) {
+    __kmpc_parallel_51(place, thread, condition, threads, bind, body, wrapper, shared, count);
+}
+"""
 
 _HIPRTC = """
 import sys
@@ -77,16 +86,17 @@ def _build(name: str, source: str, *commands: list[str], env: dict | None = None
 
 
 def _clang(*options: str, libraries: bool = True, release: int = 19) -> list[str]:
-    if not (shutil.which(f"clang-{release}") and shutil.which("ld.lld-19")):
-        missing(f"clang-{release} and lld-19")
+    linker = max(release, 19)
+    if not (shutil.which(f"clang-{release}") and shutil.which(f"ld.lld-{linker}")):
+        missing(f"clang-{release} and lld-{linker}")
     if libraries and not DEVICE_LIBS.is_dir():
         missing("Debian's rocm-device-libs")
     found = f"--rocm-device-lib-path={DEVICE_LIBS}" if libraries else "-nogpulib"
     return [f"clang-{release}", "-O2", found, *options]
 
 
-def _gcn(version: int) -> list[str]:
-    return ["--target=amdgcn-amd-amdhsa", f"-mcpu={CLANG_ARCH}", f"-mcode-object-version={version}"]
+def _gcn(version: int, arch: str = CLANG_ARCH) -> list[str]:
+    return ["--target=amdgcn-amd-amdhsa", f"-mcpu={arch}", f"-mcode-object-version={version}"]
 
 
 def hiprtc(source: str, *options: str, arch: str = "gfx942") -> bytes:
@@ -135,15 +145,19 @@ def llvm_ir(source: str, *, version: int = 5) -> bytes:
     return _build("in.ll", source, _clang(*options, "in.ll", "-o", "out", libraries=False))
 
 
-def openmp(source: str) -> bytes:
-    """The target regions of a C source, linked with LLVM's OpenMP device runtime."""
+def openmp(source: str, release: int = 19) -> bytes:
+    """The target regions of a C source, linked with LLVM 19's OpenMP device runtime."""
     if not OPENMP_RUNTIME.is_file():
         missing("Debian's libomp-19-dev")
     options = ["-fopenmp", f"--offload-arch={CLANG_ARCH}", "--offload-device-only", "-emit-llvm"]
     kept = [f"-Wl,-u,__kmpc_{name}" for name in _OPENMP_KEPT.split()]
-    link = [*_gcn(5), "-flto", *kept, "in.bc", str(OPENMP_RUNTIME), "-o", "out"]
+    version = 6 if release == 22 else 5  # each compiler's default
+    link = [*_gcn(version), "-flto", *kept, "in.bc", str(OPENMP_RUNTIME), "-o", "out"]
+    if release == 22:
+        source = f"#ifdef _OPENMP\n{source}\n#else\n{_OPENMP_22_ON_19}\n#endif\n"
+        link.append("in.c")
     commands = [*options, "-c", "in.c", "-o", "in.bc"], link
-    return _build("in.c", source, *(_clang(*command, libraries=False) for command in commands))
+    return _build("in.c", source, *(_clang(*c, libraries=False, release=release) for c in commands))
 
 
 def host_library(*units: str) -> bytes:
@@ -158,10 +172,19 @@ def host_library(*units: str) -> bytes:
     return _build("in.hip", _HIP_PRELUDE + stub + source, *commands, link)
 
 
-def freestanding(source: str, *options: str) -> bytes:
+def freestanding(source: str, *options: str, arch: str = CLANG_ARCH, release: int = 19) -> bytes:
     """C++ with no library at all."""
-    options = (*_gcn(5), "-ffreestanding", "-fno-exceptions", *options, "in.cpp", "-o", "out")
-    return _build("in.cpp", source, _clang(*options, libraries=False))
+    options = (*_gcn(5, arch), "-ffreestanding", "-fno-exceptions", *options, "in.cpp", "-o", "out")
+    return _build("in.cpp", source, _clang(*options, libraries=False, release=release))
+
+
+def stripped(binary: bytes) -> bytes:
+    """Without its local symbols and comments."""
+    if not shutil.which("llvm-strip-19"):
+        missing("llvm-19")
+    return subprocess.run(
+        ["llvm-strip-19", "-"], input=binary, capture_output=True, check=True
+    ).stdout
 
 
 def triton(source: str, kernel: str, signature: dict[str, str], arch: str = "gfx942") -> bytes:

@@ -15,11 +15,12 @@ from tests.hsa.talking import falls_asleep, on_gpu, run, side_by_side
 
 
 @functools.cache
-def client(*options: str) -> bytes:
-    return toolchain.freestanding(Path(__file__).with_name("libc_client.cpp").read_text(), *options)
+def client(*options: str, release: int = 19) -> bytes:
+    source = Path(__file__).with_name("libc_client.cpp").read_text()
+    return toolchain.freestanding(source, *options, release=release)
 
 
-LAYOUTS = {"llvm19": client, "later": lambda: client("-DLATER")}
+LAYOUTS = {"llvm19": client, "llvm22": lambda: client("-DLATER", release=22)}
 
 
 def said(tag: int, items: int = 128) -> list[str]:

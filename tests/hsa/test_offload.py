@@ -8,7 +8,7 @@ import trio
 
 import hsastream as hs
 from tests import toolchain
-from tests.hsa.talking import run, with_binaries
+from tests.hsa.talking import on_gpu, run
 
 # A region's parameters are its variables, in the order in which it first uses them.
 SOURCE = """
@@ -114,10 +114,8 @@ async def check_generic_modes(device, module) -> None:
     assert devices == 1 and block and rest == [40 + 64] * 98
 
 
-@with_binaries(binary=partial(toolchain.openmp, SOURCE))
-async def test_target_regions(binary):
-    async with hs.open_device("hsa") as device:
-        module = await device.load(binary)
-        await check_loop(device, module)
-        await check_reductions(device, module)
-        await check_generic_modes(device, module)
+@on_gpu("gfx90a", queues=4, **{f"clang{n}": partial(toolchain.openmp, SOURCE, n) for n in (19, 22)})
+async def test_target_regions(device, module):
+    await check_loop(device, module)
+    await check_reductions(device, module)
+    await check_generic_modes(device, module)
