@@ -4,13 +4,12 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 
-import numpy as np
-
+from hsastream.abi import instructions
 from hsastream.abi.code_object import CodeObject
 from hsastream.abi.info import ArgInfo, KernelInfo
 from hsastream.abi.packet import Geometry
 
-HEAP = "hidden_heap_v1"
+HEAP, HOSTCALL = "hidden_heap_v1", "hidden_hostcall_buffer"
 
 # These depend on the hardware queue, so native/hsa/queue.c writes them as it publishes.
 _QUEUE_KINDS = ("hidden_queue_ptr", "hidden_private_base", "hidden_shared_base")
@@ -20,14 +19,6 @@ _HIP_STACK, _OTHER_STACK = 1 << 10, 16 << 10
 
 # Clang makes a kernel of each block given to enqueue_kernel, and a handle to enqueue it by.
 _ENQUEUE_HANDLE = re.compile(r"(.+)\.runtime[._]handle")
-
-_GFX9_CALLS_AND_ATOMICS = (  # the bits that matter in an instruction's first word, and their value
-    (0xFD000000, 0xDD000000),  # FLAT and GLOBAL opcodes from 64 on
-    (0xFD000000, 0xE1000000),  # MUBUF opcodes from 64 on
-    (0xFF80FF00, 0xBE801D00),  # s_setpc_b64
-    (0xFF80FF00, 0xBE801E00),  # s_swappc_b64
-    (0xFF800000, 0xBA800000),  # s_call_b64
-)
 
 
 def _hidden_args(kernel: KernelInfo) -> Iterator[ArgInfo]:
@@ -45,6 +36,21 @@ def _values(geometry: Geometry) -> dict[str, int]:
         values[f"hidden_remainder_{axis}"] = items % block
         values[f"hidden_global_offset_{axis}"] = offset
     return values
+
+
+_KINDS = {
+    *_values(Geometry((1, 1, 1), (1, 1, 1), 1)),
+    *_QUEUE_KINDS,
+    *(HEAP, HOSTCALL, "hidden_printf_buffer"),
+    # Zero is right for these, since no launch is cooperative and no kernel enqueues another.
+    *("hidden_multigrid_sync_arg", "hidden_default_queue", "hidden_completion_action"),
+    "hidden_none",
+}
+
+
+def unknown_kinds(kernel: KernelInfo) -> list[str]:
+    """The hidden arguments that it takes and that we have no value for."""
+    return [arg.value_kind for arg in _hidden_args(kernel) if arg.value_kind not in _KINDS]
 
 
 def kernarg_block(kernel: KernelInfo, geometry: Geometry, heap: int = 0) -> bytes:
@@ -118,11 +124,11 @@ def slot(kernel: KernelInfo, kind: str) -> int | None:
 def known_silent(code: CodeObject, kernel: KernelInfo) -> bool:
     """Whether it has no call and no atomic operation, without which no protocol can send.
 
-    Every word is read as if it began an instruction, which errs only towards False. So does a
-    processor outside gfx9, whose encodings differ.
+    It errs only towards False, which is also the answer for a processor outside gfx9 to gfx12.
     """
-    data = code.instructions[kernel.name]
-    if not data or not code.target.processor.startswith("gfx9"):
-        return False
-    words = np.frombuffer(data, "<u4", len(data) // 4)
-    return not any((words & mask == value).any() for mask, value in _GFX9_CALLS_AND_ATOMICS)
+    data, processor = code.instructions[kernel.name], code.target.processor
+    return (
+        bool(data)
+        and instructions.contains(processor, data, "call") is False
+        and instructions.contains(processor, data, "atomic") is False
+    )

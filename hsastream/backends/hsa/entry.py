@@ -47,7 +47,7 @@ class HsaEntry(Entry):
         self._is_hip = code.marked_as_hip
         self._stack = hidden.stack_size(code, info)
         self._patches = hidden.queue_patches(info).to_bytes(8, "little")
-        self.hostcall_slot = hidden.slot(info, "hidden_hostcall_buffer")
+        self.hostcall_slot = hidden.slot(info, hidden.HOSTCALL)
         self.printf_slot = hidden.slot(info, "hidden_printf_buffer")
         silent = hidden.known_silent(code, info)
         self.needs_host_atomics = self._is_hip and not silent and self.hostcall_slot is not None
