@@ -4,18 +4,41 @@ typedef __INTPTR_TYPE__ intptr_t;
 typedef __UINTPTR_TYPE__ uintptr_t;
 typedef __PTRDIFF_TYPE__ ptrdiff_t;
 
-/* This release has malloc, but leaves these undefined. In one that has them they would clash. */
-#if HIP_VERSION_MAJOR == 6 && HIP_VERSION_MINOR == 3 && !defined(__CLANG_CUDA_WRAPPERS_NEW)
-#pragma clang diagnostic push
-#pragma clang diagnostic ignored "-Winline-new-delete"
-__device__ inline void *operator new(size_t size) { return malloc(size ? size : 1); }
-__device__ inline void *operator new[](size_t size) { return operator new(size); }
-__device__ inline void operator delete(void *block) noexcept { free(block); }
-__device__ inline void operator delete[](void *block) noexcept { free(block); }
-__device__ inline void operator delete(void *block, size_t) noexcept { free(block); }
-__device__ inline void operator delete[](void *block, size_t) noexcept { free(block); }
-#pragma clang diagnostic pop
-#endif
+/* hiprtc has malloc, but leaves new and delete undefined. Under their linker names, these give way
+ * to any definition that a header or the source has. */
+#define HS_OPERATOR extern "C" __device__ inline
+HS_OPERATOR void *_Znwm(size_t size) { return malloc(size ? size : 1); }
+HS_OPERATOR void *_Znam(size_t size) { return ::operator new(size); }
+HS_OPERATOR void _ZdlPv(void *block) { free(block); }
+HS_OPERATOR void _ZdaPv(void *block) { ::operator delete(block); }
+HS_OPERATOR void _ZdlPvm(void *block, size_t) { ::operator delete(block); }
+HS_OPERATOR void _ZdaPvm(void *block, size_t) { ::operator delete[](block); }
+/* For over-aligned types. The word before the object remembers where its block starts. */
+__device__ inline void *hs_new_aligned(size_t size, size_t alignment) {
+    size_t room = size + alignment + sizeof(void *);
+    void *block = room > size ? malloc(room) : nullptr;
+    if (!block) return nullptr;
+    void **object = (void **)(((uintptr_t)block + sizeof(void *) + alignment - 1) & -alignment);
+    object[-1] = block;
+    return object;
+}
+__device__ inline void hs_delete_aligned(void *object) {
+    if (object) free(((void **)object)[-1]);
+}
+HS_OPERATOR void *_ZnwmSt11align_val_t(size_t size, size_t to) { return hs_new_aligned(size, to); }
+HS_OPERATOR void *_ZnamSt11align_val_t(size_t size, size_t to) { return hs_new_aligned(size, to); }
+HS_OPERATOR void _ZdlPvSt11align_val_t(void *at, size_t) { hs_delete_aligned(at); }
+HS_OPERATOR void _ZdaPvSt11align_val_t(void *at, size_t) { hs_delete_aligned(at); }
+HS_OPERATOR void _ZdlPvmSt11align_val_t(void *at, size_t, size_t) { hs_delete_aligned(at); }
+HS_OPERATOR void _ZdaPvmSt11align_val_t(void *at, size_t, size_t) { hs_delete_aligned(at); }
+#undef HS_OPERATOR
+/* Placement. As templates, these give way too. */
+template <class = void> __device__ inline void *operator new(size_t, void *at) noexcept {
+    return at;
+}
+template <class = void> __device__ inline void *operator new[](size_t, void *at) noexcept {
+    return at;
+}
 
 #define INFINITY __builtin_inff()
 #define NAN __builtin_nanf("")
@@ -36,7 +59,7 @@ __device__ inline void __nanosleep(unsigned nanoseconds) {
 }
 
 /* CUDA's warp functions. A wave runs in lockstep, so masks have nothing to say. These shuffles mean
- * the same to code that takes a warp for 32 lanes; the rest do not, and need a 64-bit mask. */
+ * the same to code that takes a warp for 32 lanes; the rest need a bit for each lane. */
 #define HS_SHUFFLE(name)                                                                           \
     template <class T>                                                                             \
     __device__ inline T hs_##name##_sync(unsigned long long, T value, int by,                      \
@@ -48,18 +71,33 @@ HS_SHUFFLE(shfl_down)
 HS_SHUFFLE(shfl_xor)
 #undef HS_SHUFFLE
 
-template <class Mask> __device__ inline unsigned long long hs_wave_mask(Mask mask) {
-    static_assert(sizeof(Mask) == 8,
-                  "an AMD wave can have 64 lanes: check that the code allows for "
-                  "that, and pass a 64-bit mask such as ~0ull");
+/* In ROCm 7 warpSize is no constant, and later compilers have no macro for it. */
+#if __has_builtin(__builtin_amdgcn_ballot_w32)
+#define HS_MASK_BYTES 4
+#else
+#define HS_MASK_BYTES 8
+#endif
+/* A ballot is as wide as its mask, so that its complement has no lanes beyond the mask's. */
+template <size_t Bytes> struct hs_unsigned {
+    typedef unsigned long long type;
+};
+template <> struct hs_unsigned<4> {
+    typedef unsigned type;
+};
+template <class Mask> using hs_lanes = typename hs_unsigned<sizeof(Mask)>::type;
+template <class Mask> __device__ inline hs_lanes<Mask> hs_wave_mask(Mask mask) {
+    static_assert(sizeof(Mask) >= HS_MASK_BYTES,
+                  "this GPU's waves have more lanes than the mask has bits: check that the code "
+                  "allows for 64, and pass a 64-bit mask such as ~0ull");
     return mask;
 }
+#undef HS_MASK_BYTES
 template <class Mask, class T>
 __device__ inline T hs_shfl_sync(Mask mask, T value, int lane, int width = warpSize) {
     hs_wave_mask(mask);
     return __shfl(value, lane, width);
 }
-template <class Mask> __device__ inline unsigned long long hs_ballot_sync(Mask mask, int vote) {
+template <class Mask> __device__ inline hs_lanes<Mask> hs_ballot_sync(Mask mask, int vote) {
     return __ballot(vote) & hs_wave_mask(mask);
 }
 __device__ inline void hs_syncwarp(unsigned long long = 0) {
