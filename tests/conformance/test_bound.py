@@ -15,7 +15,7 @@ async def test_launching_again_takes_no_more_of_the_slab(kit):
     count = await kit.ints()
     bound = kit["tally"].bind(count, 0, **ONE)
     async with kit.device.open_stream() as stream:
-        await kit.store(stream, count, 0)
+        await (await kit.store(stream, count, 0))  # or its block is freed between the readings
         gate = await kit.hold(stream)
         await stream.launch(bound)
         used = kit.device.statistics().slab_used_bytes
