@@ -9,9 +9,8 @@ from pathlib import Path
 import trio
 
 import hsastream as hs
-from hsastream import backends
 from hsastream.bench.comparison import THRESHOLD
-from hsastream.cli import bench, demo, inspect
+from hsastream.cli import bench, demo, devices, inspect
 
 
 def _positive(text: str) -> int:
@@ -26,13 +25,8 @@ def _amount(text: str) -> float:
     return value
 
 
-def _devices(_: argparse.Namespace) -> int:
-    for found in map(backends.availability, backends.NAMES):
-        for device in found.devices:
-            print(f"{f'{device.backend}:{device.index}':8}{device.name} ({device.arch})")
-        if found.reason is not None:
-            print(f"{found.backend:8}unavailable: {found.reason}")
-    return 0
+def _devices(options: argparse.Namespace) -> int:
+    return devices.run(options.verbose)
 
 
 def _demo(options: argparse.Namespace) -> int:
@@ -60,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     command = commands.add_parser("devices", help="list each backend, or why it is unavailable")
+    command.add_argument("-v", "--verbose", action="store_true", help="add what a bug report needs")
     command.set_defaults(run=_devices)
 
     command = commands.add_parser("demo", parents=[on_device], help="run an image pipeline")

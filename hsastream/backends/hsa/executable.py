@@ -2,9 +2,26 @@
 
 from contextlib import ExitStack
 
+from hsastream.abi import code_object
+from hsastream.abi.target import Target
 from hsastream.backends.hsa.agent import Agent
 from hsastream.backends.hsa.declarations import Hsa
 from hsastream.backends.hsa.runtime import HsaError
+from hsastream.errors import LoadError
+
+
+def _check_generic(gpu: Agent, binary: bytes) -> None:
+    """A ROCr that loads a family's code lists that family among the GPU's targets."""
+    version, flags = code_object.identify(binary)
+    if not (target := Target.from_flags(flags, version)).generic:
+        return
+    own, *families = gpu.targets()
+    if all(family.processor != target.processor for family in families):
+        raise LoadError(
+            f"{own.processor} runs code for {target.processor}, but this ROCr is too old to load "
+            f"it. Use a newer ROCr (generic targets came with ROCm 6.4), or rebuild it with "
+            f"--offload-arch={own.processor}."
+        )
 
 
 class Executable:
@@ -20,7 +37,13 @@ class Executable:
         rounding = Hsa.DEFAULT_FLOAT_ROUNDING_MODE_DEFAULT
         self._handle = handle = rocr.get("hsa_executable_create_alt", profile, rounding, null)
         undo.callback(self._destroy)
-        rocr.call("hsa_executable_load_agent_code_object", handle, gpu.handle, reader, null, null)
+        try:
+            rocr.call(
+                "hsa_executable_load_agent_code_object", handle, gpu.handle, reader, null, null
+            )
+        except HsaError:
+            _check_generic(gpu, binary)
+            raise
         rocr.call("hsa_executable_freeze", handle, null)
 
     def _destroy(self) -> None:

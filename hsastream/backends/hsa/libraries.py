@@ -8,13 +8,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-_RTLD_DI_LINKMAP = 2
+from hsastream.backends.loader import load_file
+from hsastream.errors import DeviceUnavailable
+from hsastream.log import logger
+
 _BUNDLERS = ("torch", "_rocm_sdk_core")  # packages whose wheels may hold their own ROCm
 
 
 def _installed(root: str | None, names: Sequence[str]) -> list[str]:
     paths = (Path(root, lib, name) for lib in ("lib", "lib64") for name in names) if root else ()
-    return [str(path) for path in paths if os.access(path, os.F_OK)]
+    return [str(path) for path in paths if os.path.lexists(path)]
 
 
 def _bundled(names: Sequence[str]) -> list[str]:
@@ -45,32 +48,39 @@ def find_loaded(names: Sequence[str]) -> ctypes.CDLL | None:
     return None
 
 
+def _explained(error: OSError) -> str:
+    if re.search(r"version `(GLIBCXX|CXXABI)_", str(error)):
+        return f"{error}; name a newer libstdc++.so.6 in LD_PRELOAD"
+    return str(error)
+
+
 def open_library(names: Sequence[str]) -> ctypes.CDLL:
     """The copy that the process has, else PyTorch's, ROCM_PATH's, the loader's or /opt/rocm's.
 
-    Sharing matters: a second ROCr in one process could not use the driver. Raises `OSError`.
+    Sharing matters: a second ROCr in one process could not use the driver. Raises `OSError` if no
+    copy loads, and `DeviceUnavailable` if ROCM_PATH's does not, since the user chose that one.
     """
     if library := find_loaded(names):
         return library
     root = os.environ.get("ROCM_PATH")
-    preferred = (*_bundled(names), *_installed(root, names))
+    chosen = _installed(root, names)
     failures = []
-    for path in (*preferred, *names, *_installed("/opt/rocm", names)):
+    for path in (*_bundled(names), *chosen, *names, *_installed("/opt/rocm", names)):
         try:
-            return ctypes.CDLL(path)
+            library = ctypes.CDLL(path) if path in names else load_file(path)
         except OSError as error:
-            # Other failures, such as a missing dependency, say more than our summary does.
-            if not str(error).startswith(f"{path}: cannot open"):
-                failures.append(f" ({error})")
+            if path in chosen:
+                raise DeviceUnavailable(
+                    f"{path} is in ROCM_PATH, but does not load ({_explained(error)}). Mend that "
+                    "installation, or change ROCM_PATH."
+                ) from error
+            if path not in names or not str(error).startswith(f"{path}: cannot open"):
+                failures.append(f"{path}: {_explained(error).removeprefix(f'{path}: ')}")
+        else:
+            if failures:
+                logger().warning("library_passed_over", reason=failures[0], used=path)
+            return library
     raise OSError(
         f"{names[0]} could not be loaded from ROCM_PATH ({root or 'not set'}), "
-        f"the loader's path or /opt/rocm{''.join(failures[:1])}"
+        f"the loader's path or /opt/rocm{f' ({failures[0]})' if failures else ''}"
     )
-
-
-def loaded_path(library: ctypes.CDLL) -> Path:
-    """The file behind a library. Its name, unlike a link's, changes with each release."""
-    link_map = ctypes.POINTER(ctypes.c_char_p)()
-    handle = ctypes.c_void_p(library._handle)
-    ctypes.CDLL(None).dlinfo(handle, _RTLD_DI_LINKMAP, ctypes.byref(link_map))
-    return Path(os.fsdecode(link_map[1])).resolve()  # l_name follows l_addr
