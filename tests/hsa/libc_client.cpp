@@ -118,6 +118,12 @@ KERNEL allocate(u64 *out) {
     Port(11).post((u64)block);
 }
 
+KERNEL slab(u64 *out, u64 size) {
+    *out = Port(10).exchange(size);
+    ((volatile char *)*out)[size - 1] = 1;
+    Port(11).exchange(*out);
+}
+
 // As in the library, nothing waits for the answer to the last round.
 KERNEL leave(int opcode, int status) {
     Port port(opcode);

@@ -3,15 +3,19 @@
 import functools
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import trio
 
 import hsastream as hs
+from hsastream.backends.hsa.agent import Allocator
 from tests import toolchain, vgpu
 from tests.hsa.harness import python
 from tests.hsa.talking import falls_asleep, on_gpu, run, side_by_side
+
+PAGE, SLAB = 4096, 2 << 20
 
 
 @functools.cache
@@ -57,6 +61,30 @@ async def test_failures_end_only_their_launch(device, module):
         nursery.start_soon(trap)
         nursery.start_soon(side_by_side, device, say, lambda tag: said(tag, 1))
         nursery.start_soon(trap)
+
+
+@on_gpu("gfx90a", queues=1, llvm22=LAYOUTS["llvm22"])
+async def test_slabs_are_aligned_when_rocr_gives_only_pages(device, module):
+    """The library's `free` rounds a pointer down to its slab, and knows a large block by that."""
+    real_allocate, real_free, starts = Allocator.allocate, Allocator.free, {}
+
+    def askew(self, size, memory):
+        start = real_allocate(self, size + 2 * PAGE, memory)
+        address = start + (PAGE if (start + PAGE) % SLAB else 2 * PAGE)
+        starts[address] = start
+        return address
+
+    def free(self, address):
+        real_free(self, starts.pop(address))
+
+    out, kernel = device.zeros(1, np.int64, "host"), module.kernel("slab", signature="long*, long")
+    await run(device, kernel, out, 8)  # so that the queue has made what it keeps
+    with mock.patch.multiple(Allocator, allocate=askew, free=free):
+        for size in SLAB, 3 * SLAB:
+            await run(device, kernel, out, size)
+            address = int(np.asarray(out)[0])
+            assert address and address % SLAB == 0
+    assert not starts
 
 
 async def refuse_to_load():

@@ -23,13 +23,28 @@ def _fresh_control() -> bytes:
     return (bytes(2 * len(recordable)) + recordable).ljust(_CONTROL_BYTES, b"\0")
 
 
+def slab_heap(allocator: Allocator) -> Heap:
+    """Aligns each block of a slab or more to a slab, as HIP's and LLVM libc's `free` assume."""
+    starts: dict[int, int] = {}  # of the allocations that hold realigned blocks
+
+    def allocate(size: int) -> int:
+        address = allocator.allocate(size, "device")
+        if size >= _SLAB_BYTES and address % _SLAB_BYTES:  # ROCr promises only whole pages
+            allocator.free(address)
+            start = allocator.allocate(size + _SLAB_BYTES, "device")
+            address = start + -start % _SLAB_BYTES
+            starts[address] = start
+        return address
+
+    return Heap(allocate, lambda address: allocator.free(starts.pop(address, address)))
+
+
 class DeviceHeap:
     def __init__(self, gpu: Agent, allocator: Allocator) -> None:
         self._gpu, self._allocator = gpu, allocator
         self._lock = threading.Lock()
         self._control = 0
-        self._starts: dict[int, int] = {}  # of the allocations that hold realigned slabs
-        self.blocks = Heap(self._allocate, self._free)
+        self.blocks = slab_heap(allocator)
 
     def control(self) -> int:
         """The control block, made on first use. Blocking; any thread."""
@@ -43,18 +58,6 @@ class DeviceHeap:
                     raise
                 self._control = address
             return self._control
-
-    def _allocate(self, size: int) -> int:
-        address = self._allocator.allocate(size, "device")
-        if size == _SLAB_BYTES and address % _SLAB_BYTES:  # ROCr promises only whole pages
-            self._allocator.free(address)
-            start = self._allocator.allocate(2 * size, "device")
-            address = start + -start % _SLAB_BYTES
-            self._starts[address] = start
-        return address
-
-    def _free(self, address: int) -> None:
-        self._allocator.free(self._starts.pop(address, address))
 
     def release(self) -> None:
         """No kernel is running."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from hsastream.abi.code_object import CodeObject
 from hsastream.backends.hsa.agent import Agent, Allocator
+from hsastream.backends.hsa.heap import slab_heap
 from hsastream.errors import LoadError
 from hsastream.native._hsa import ffi, lib
 from hsastream.rpc import libc, wire
@@ -22,7 +23,7 @@ class Client(NamedTuple):
 def _unknown_layout(found: str) -> LoadError:
     return LoadError(
         f"the code object uses a layout of LLVM libc's RPC that hsastream does not know: expected "
-        f"a client of {libc.CLIENT.size} bytes, but {found}. Build it with the libc of LLVM 19."
+        f"a client of {libc.CLIENT.size} bytes, but {found}. Use the libc of LLVM 19 to 22."
     )
 
 
@@ -63,7 +64,7 @@ class ProgramPorts:
         with ExitStack() as undo:
             memory = allocator.allocate(libc.buffer_bytes(count, wave_size), "host")
             undo.callback(allocator.free, memory)
-            heap = allocator.heap()
+            heap = slab_heap(allocator)
             undo.callback(heap.clear)
             self._ports = ports = libc.Ports(memory, count, wave_size, client.dialect, heap)
             self._write_client()
