@@ -10,6 +10,8 @@ DEVICE_ENVIRONMENT = "__omp_rtl_device_environment"
 MEMORY_POOL = "__omp_rtl_device_memory_pool"
 NO_LAUNCH_ENVIRONMENT = (1 << 64) - 1
 LAUNCH_ENVIRONMENT_BYTES = 256  # padded, so that a reduction buffer can follow
+NEWEST_LLVM = 22
+ADVICE = f"Build it with clang 19 to {NEWEST_LLVM}."
 
 _KERNEL = struct.Struct("<2xBx6i20x")
 _DEVICE = struct.Struct("<4IQ16xQ")
@@ -62,7 +64,7 @@ def kernel_environment(name: str, data: bytes) -> KernelEnvironment:
     if len(data) != _KERNEL.size or data[2] not in _MODES:
         raise LoadError(
             f"expected the OpenMP environment of {name} to have {_KERNEL.size} bytes and a mode "
-            f"from 1 to 3, but it has {len(data)} that begin {data[:4].hex()}. Build with clang 19."
+            f"from 1 to 3, but it has {len(data)} that begin {data[:4].hex()}. {ADVICE}"
         )
     mode, min_threads, max_threads, min_teams, max_teams, size, length = _KERNEL.unpack(data)
     if min_teams == -1:  # a region with no teams construct, which each team would run in full
