@@ -119,7 +119,7 @@ class Elf:
             names = self.sections[section["sh_link"]]
             table = self._contents(section)
             rows = np.frombuffer(table, _SYMBOL_KIND)
-            for row in np.flatnonzero(rows["info"] | rows["size"]):
+            for row in np.flatnonzero(rows["info"] | rows["size"]).tolist():
                 name, info, home, address, size = _SYMBOL.unpack_from(table, row * _SYMBOL.size)
                 is_data = info & 0xF == _OBJECT and home != 0
                 yield TableEntry(self._name(names, name), address, size, is_data)

@@ -25,6 +25,7 @@ def present(record):
 
 def kernel_record(binary, code, name, expected):
     record = asdict(code.kernels[name]) | {"descriptor": asdict(code.descriptors[name])}
+    del record["descriptor"]["settings"]  # bytes that are compared between copies, and never read
     if not record["args"] and expected.get("args") is None:
         del record["args"]
     if symbol := code.symbols.get(f"{name}_kernel_environment"):
