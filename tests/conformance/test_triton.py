@@ -1,6 +1,8 @@
 """Kernels from Triton, on the GPU backends."""
 
 import os
+import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -32,17 +34,52 @@ def show(value):
     tl.device_print("value", value)
 
 
+@triton.jit
+def matmul(a, b, out, m, n, k, TILE: tl.constexpr):
+    rows = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
+    total = tl.zeros((TILE, TILE), out.dtype.element_ty)
+    for start in range(0, k, 32):
+        inner = start + tl.arange(0, 32)
+        left = tl.load(a + rows * k + inner[None, :], (rows < m) & (inner[None, :] < k), 0)
+        right = tl.load(b + inner[:, None] * n + columns, (inner[:, None] < k) & (columns < n), 0)
+        total = tl.dot(left, right, total, input_precision="ieee", out_dtype=total.dtype)
+    tl.store(out + rows * n + columns, total, (rows < m) & (columns < n))
+
+
+@triton.jit
+def attention(q, k, v, out, scale, length, TILE: tl.constexpr, WIDTH: tl.constexpr):
+    """Causal, with a running softmax, for one tile of one head's queries."""
+    rows = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
+    head = tl.program_id(1) * length * WIDTH + tl.arange(0, WIDTH)[None, :]
+    queries = tl.load(q + head + rows * WIDTH, rows < length, 0)
+    largest, weight = tl.full((TILE,), -float("inf"), tl.float32), tl.zeros((TILE,), tl.float32)
+    total = tl.zeros((TILE, WIDTH), tl.float32)
+    for start in range(0, (tl.program_id(0) + 1) * TILE, TILE):
+        others = start + tl.arange(0, TILE)
+        places, present = head + others[:, None] * WIDTH, others[:, None] < length
+        scores = scale * tl.dot(queries, tl.trans(tl.load(k + places, present, 0)))
+        scores = tl.where(others[None, :] <= rows, scores, -float("inf"))
+        now = tl.maximum(largest, tl.max(scores, 1))
+        shares, kept = tl.exp(scores - now[:, None]), tl.exp(largest - now)
+        values = tl.load(v + places, present, 0)
+        total = tl.dot(shares.to(tl.float16), values, total * kept[:, None])
+        largest, weight = now, weight * kept + tl.sum(shares, 1)
+    tl.store(out + head + rows * WIDTH, total / weight[:, None], rows < length)
+
+
 @pytest.fixture(params=["hsa", "cuda"])
 def backend(request):
     return require(request.param)
 
 
-def build(device, function=row_sums, signature=SIGNATURE, attrs=None):
+def build(device, function=row_sums, signature=SIGNATURE, attrs=None, **constants):
     if device.backend == "hsa":
         target = GPUTarget("hip", device.arch.partition(":")[0], device.limits.warp_size)
     else:
         target = GPUTarget("cuda", int(device.arch.removeprefix("sm_")), 32)
-    constants = {"BLOCK": 512} if "BLOCK" in signature else {}
+    signature = signature | dict.fromkeys(constants, "constexpr")
+    constants |= {"BLOCK": 512} if "BLOCK" in signature else {}
     return triton.compile(ASTSource(function, signature, constants, attrs), target=target)
 
 
@@ -100,6 +137,44 @@ async def test_scratch_memory_is_supplied_for_each_program(device):
         scratch.address.to_bytes(8, "little"),
     )
     await check_sums(device, kernel)
+
+
+async def load_with_matrix_cores(device, compiled):
+    assert device.backend != "hsa" or re.search("v_mfma|v_wmma", compiled.asm["amdgcn"])
+    return (await device.load(compiled))[compiled.metadata.name]
+
+
+@pytest.mark.parametrize(
+    ("factor", "result", "tile"),
+    [("fp16", "fp32", 64), ("fp16", "fp32", 16), ("fp32", "fp32", 32), ("i8", "i32", 32)],
+)
+async def test_a_matmul(device, factor, result, tile):
+    dtypes = {"fp16": np.float16, "fp32": np.float32, "i8": np.int8, "i32": np.int32}
+    signature = {"a": f"*{factor}", "b": f"*{factor}", "out": f"*{result}"}
+    compiled = build(device, matmul, signature | dict.fromkeys("mnk", "i32"), TILE=tile)
+    kernel, (m, n, k) = await load_with_matrix_cores(device, compiled), (70, 90, 100)
+    a, b = map(partial(np.random.default_rng(0).integers, -9, 10), [(m, k), (k, n)])
+    factors = [await device.upload(each.astype(dtypes[factor])) for each in (a, b)]
+    out = device.zeros((m, n), dtypes[result])
+    async with device.open_stream() as stream:
+        await stream.run(kernel, *factors, out, m, n, k, grid=(-(-m // tile), -(-n // tile)))
+    np.testing.assert_array_equal(await out.download(), a @ b)
+
+
+async def test_fused_attention(device):
+    heads, length, width, tile = 2, 150, 64, 64
+    signature = dict.fromkeys("qkv", "*fp16") | {"out": "*fp32", "scale": "fp32", "length": "i32"}
+    compiled = build(device, attention, signature, TILE=tile, WIDTH=width)
+    kernel = await load_with_matrix_cores(device, compiled)
+    inputs = np.random.default_rng(0).normal(size=(3, heads, length, width)).astype(np.float16)
+    buffers = [await device.upload(each) for each in inputs]
+    out = device.zeros(inputs[0].shape, np.float32)
+    async with device.open_stream() as stream:
+        await stream.run(kernel, *buffers, out, 0.125, length, grid=(-(-length // tile), heads))
+    q, k, v = inputs.astype(np.float64)
+    shares = np.tril(np.exp(0.125 * q @ k.transpose(0, 2, 1)))
+    expected = shares / shares.sum(2, keepdims=True) @ v
+    np.testing.assert_allclose(await out.download(), expected, atol=2e-3)
 
 
 async def test_device_print_reaches_the_hook(device):

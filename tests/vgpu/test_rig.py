@@ -50,6 +50,12 @@ def test_kernels_agree_with_numpy(arch: str, level: str) -> None:
     assert result.stdout == "item 1 of two: 1.50\n"
 
 
+@pytest.mark.parametrize(("arch", "cases"), [("gfx942", 47), ("gfx90a", 39)])
+def test_matrix_instructions_agree_with_numpy(arch: str, cases: int) -> None:
+    result = python("-m", "tests.vgpu.selftest.matrix", env=environment(arch=arch))
+    assert result.stdout == f"{cases}\n"
+
+
 def test_two_gpus_run_and_are_recorded(scenario: Scenario, tmp_path: Path) -> None:
     record = tmp_path / "record.jsonl"
     assert scenario("mark", gpus=2, small_bar=True, record=record).stdout == "7\n7\n"

@@ -52,10 +52,11 @@ static inline void move(void *to, const void *from, u32 size) {
     }
 }
 
-static u32 place_narrow(struct access access, u32 value, u32 before) {
+/* With SRAM ECC, which both processors have, a d16 load clears the register's other half. */
+static u32 place_narrow(struct access access, u32 value) {
     if (access.is_signed) value = sign_extend(value, 8 * access.size);
-    if (access.half == LOW) return (before & 0xffff0000) | (value & 0xffff);
-    return access.half == HIGH ? (before & 0xffff) | value << 16 : value;
+    if (access.half == LOW) return value & 0xffff;
+    return access.half == HIGH ? value << 16 : value;
 }
 
 static enum outcome load(struct wave *w, const struct request *request) {
@@ -72,7 +73,7 @@ static enum outcome load(struct wave *w, const struct request *request) {
             move(data, host, size);
         }
         u32 *first = &w->v[request->result][lane];
-        *first = size < 4 ? place_narrow(request->access, data[0], *first) : data[0];
+        *first = size < 4 ? place_narrow(request->access, data[0]) : data[0];
         for (u32 k = 1; k < size / 4; k++)
             w->v[request->result + k][lane] = data[k];
     }

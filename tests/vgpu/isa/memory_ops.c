@@ -158,14 +158,13 @@ static enum outcome perform_in_range(struct wave *w, struct request *request, co
                                      u32 skipped) {
     struct access access = request->access;
     bool has_result = access.kind == READ || (access.kind == UPDATE && request->returns);
-    u32 kept = access.half == LOW ? 0xffff0000 : access.half == HIGH ? 0xffff : 0;
     request->lanes = 0;
     EACH_LANE(lane, exec_mask(w)) {
         if (room[lane] >= skipped + access.size)
             request->lanes |= 1ull << lane;
         else if (has_result)
             for (u32 k = 0; 4 * k < access.size; k++)
-                w->v[request->result + k][lane] &= kept;
+                w->v[request->result + k][lane] = 0;
     }
     return perform(w, request);
 }

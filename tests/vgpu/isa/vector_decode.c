@@ -33,7 +33,22 @@ static enum outcome swap_lanes(struct wave *w, u32 *first, u32 *second) {
     return OK;
 }
 
-static enum outcome run_special(struct wave *w, const struct vector_instruction *in) {
+/* After s_set_gpr_idx_on, M0 holds an index and says which vector operands it is added to. */
+static void apply_indexing(const struct wave *w, struct vector_instruction *in) {
+    if (!BIT(w->mode, MODE_GPR_INDEXING)) return;
+    u32 index = BITS(w->s[M0], 0, 8);
+    for (u32 k = 0; k < 3; k++) {
+        u32 *operand = &in->sources[k].operand;
+        if (BIT(w->s[M0], 12 + k) && *operand >= VGPR) *operand = VGPR + (*operand + index) % VGPR;
+    }
+    bool to_scalar = in->opcode == V_READLANE_B32 || in->opcode == V_READFIRSTLANE_B32;
+    if (BIT(w->s[M0], 15) && !to_scalar) in->destination = (in->destination + index) % VGPR;
+    if (in->operation && in->operation->flags & ACCUMULATES)
+        in->sources[2].operand = VGPR + in->destination;
+}
+
+static enum outcome run_special(struct wave *w, struct vector_instruction *in) {
+    apply_indexing(w, in);
     u32 to = in->destination, a = in->sources[0].operand, b = in->sources[1].operand;
     u64 exec = exec_mask(w);
     switch (in->opcode) {
@@ -70,19 +85,9 @@ static bool bind_operation(struct vector_instruction *in) {
     return true;
 }
 
-/* After s_set_gpr_idx_on, M0 holds an index and says which operands it is added to. */
-static void apply_indexing(const struct wave *w, struct vector_instruction *in) {
-    u32 index = BITS(w->s[M0], 0, 8);
-    for (u32 k = 0; k < 3; k++) {
-        u32 *operand = &in->sources[k].operand;
-        if (BIT(w->s[M0], 12 + k) && *operand >= VGPR) *operand = VGPR + (*operand + index) % VGPR;
-    }
-    if (BIT(w->s[M0], 15)) in->destination = (in->destination + index) % VGPR;
-}
-
 static enum outcome run(struct wave *w, struct vector_instruction *in) {
     struct lanes lanes;
-    if (BIT(w->mode, MODE_GPR_INDEXING)) apply_indexing(w, in);
+    apply_indexing(w, in);
     vector_write(w, in, &lanes, vector_compute(w, in, &lanes));
     return OK;
 }
@@ -202,8 +207,9 @@ static void select_half(struct source *source, bool high) {
 }
 
 /* Both halves are computed before either is written, since a source may be the destination. */
-static enum outcome run_packed(struct wave *w, const struct vector_instruction *in,
-                               const u32 select[2], u32 negate_high) {
+static enum outcome run_packed(struct wave *w, struct vector_instruction *in, const u32 select[2],
+                               u32 negate_high) {
+    apply_indexing(w, in);
     struct vector_instruction parts[2] = {*in, *in};
     struct lanes lanes[2];
     for (u32 half = 0; half < 2; half++) {
@@ -227,6 +233,7 @@ static enum outcome run_packed(struct wave *w, const struct vector_instruction *
 
 /* Each half of the result comes from a source of its own. */
 static enum outcome move_packed(struct wave *w, struct vector_instruction *in, u32 select) {
+    apply_indexing(w, in);
     for (u32 k = 0; k < 2; k++) {
         in->sources[k].type = U32;
         select_half(&in->sources[k], BIT(select, k));
@@ -240,6 +247,7 @@ static enum outcome move_packed(struct wave *w, struct vector_instruction *in, u
 }
 
 enum outcome run_vop3p(struct wave *w) {
+    if (is_matrix(w->word[0])) return run_matrix(w);
     struct vector_instruction in = decode_long(w);
     u32 select[2] = {BITS(w->word[0], 11, 3), BITS(w->word[1], 27, 2) | BIT(w->word[0], 14) << 2};
     u32 negate_high = BITS(w->word[0], 8, 3);

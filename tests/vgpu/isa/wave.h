@@ -4,7 +4,7 @@
 
 #define LANES 64
 #define AGPR 256    /* where the accumulation registers start in a wave's vector file */
-#define OVERHANG 16 /* spare registers, so that a wide operand cannot leave its array */
+#define OVERHANG 32 /* spare registers, so that a wide operand cannot leave its array */
 
 /* Operand numbers, as instructions encode them. Those below 128 are scalar registers. */
 enum {
@@ -101,3 +101,7 @@ enum outcome run_flat(struct wave *w);
 enum outcome run_mubuf(struct wave *w);
 bool vop2_has_constant(u32 word);
 bool sopk_has_constant(u32 word);
+
+/* matrix.c. These share VOP3P's encoding. */
+bool is_matrix(u32 word);
+enum outcome run_matrix(struct wave *w);

@@ -12,6 +12,37 @@ KERNEL shuffles(int (*out)[256], const int *in) {
     out[6][i] = __builtin_amdgcn_readlane(x, 7);
 }
 
+// With an index of 1, each instruction uses v11 in place of v10, and scalars stay as they are.
+#define INDEXED(operands, instruction)                                                             \
+    ({                                                                                             \
+        int result;                                                                                \
+        asm volatile("v_mov_b32 v10, 1.0\n v_mov_b32 v11, 2.0\n s_mov_b32 s20, 1\n"                \
+                     "s_set_gpr_idx_on s20, gpr_idx(" operands ")\n" instruction                   \
+                     "\n s_set_gpr_idx_off\n v_add_u32 %0, s20, v11"                               \
+                     : "=v"(result)                                                                \
+                     :                                                                             \
+                     : "v10", "v11", "s20");                                                       \
+        result;                                                                                    \
+    })
+
+KERNEL indexed(int *out) {
+    out[0] = INDEXED("DST", "v_writelane_b32 v10, 7, 0");
+    out[1] = INDEXED("SRC0,DST", "v_readlane_b32 s20, v10, 0");
+    out[2] = INDEXED("SRC0,DST", "v_readfirstlane_b32 s20, v10");
+    out[3] = INDEXED("DST", "v_fmac_f32 v10, 2.0, v10");
+    out[4] = INDEXED("SRC0,DST", "v_pk_add_u16 v10, v10, v10");
+}
+
+KERNEL half_loads(int *out, const int *in) {
+    int low = -1, high = -1;
+    asm volatile("global_load_short_d16 %0, %2, off\n global_load_short_d16_hi %1, %2, off\n"
+                 "s_waitcnt vmcnt(0)"
+                 : "+v"(low), "+v"(high)
+                 : "v"(in));
+    out[0] = low;
+    out[1] = high;
+}
+
 KERNEL integer_atomics(int *out, const int *in) {
     __shared__ int bins[16];
     int x = in[INDEX];

@@ -135,6 +135,14 @@ def check_memory(module: hip.Module, x: np.ndarray) -> None:
         out = np.full(N, -1, "i4")
         module.run(name, 2, 128, out, x)
         assert_array_equal(out, expected, name)
+    module.run("half_loads", 1, 1, out, np.array([0x12345678], "i4"))
+    assert_array_equal(out[:2], [0x5678, 0x56780000])
+
+
+def check_indexing(module: hip.Module) -> None:
+    out, (one, two, four) = np.zeros(5, "u4"), np.array([1, 2, 4], "f4").view("u4")
+    module.run("indexed", 1, 1, out)
+    assert_array_equal(out, [1 + 7, two + two, two + two, 1 + four, 1 + two + one])
 
 
 def check_tiny_floats(module: hip.Module) -> None:
@@ -152,6 +160,7 @@ def main() -> None:
         check_arithmetic(module, name)
     for check in check_shuffles, check_atomics, check_memory:
         check(module, random_operands("int32")[0])
+    check_indexing(module)
     if os.environ["VGPU_ARCH"] == "gfx942":
         check_tiny_floats(module)
     module.run("wait_for_last", 3, 128, np.zeros(1, "i4"))
