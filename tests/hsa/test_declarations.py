@@ -53,6 +53,7 @@ constexpr bool agree(R (*)(A...), S (*)(B...)) {
 template <class A, class B, class C, class D, class... E> D fourth(hsa_status_t(A, B, C, D, E...));
 std::remove_pointer_t<decltype(fourth(hsa_queue_create))> queue_callback;
 std::remove_pointer_t<hsa_amd_system_event_callback_t> event_callback;
+std::remove_pointer_t<hsa_amd_signal_handler> signal_callback;
 """
 
 
@@ -131,6 +132,7 @@ def test_functions(rocm):
     pairs += [
         ("&hs_hsa_on_queue_error", "queue_callback"),
         ("&hs_hsa_on_system_event", "event_callback"),
+        ("&hs_hsa_on_signal", "signal_callback"),
     ]
     checks = "".join(f"static_assert(agree({ours}, &::{name}));\n" for ours, name in pairs)
     assert in_python and in_c

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from . import ARCHS, RigError, environment
+from .topology import QUEUE_SLOTS
 
 
 def main() -> None:
@@ -15,6 +16,7 @@ def main() -> None:
     add("--gpus", type=int, default=1, metavar="N")
     add("--small-bar", action="store_true", help="hide device memory from the host")
     add("--no-atomics", action="store_true", help="report a link without PCIe atomics")
+    add("--queue-slots", type=int, default=QUEUE_SLOTS, metavar="N", help="num_cp_queues")
     add("--retire-only", action="store_true", help="complete dispatches without running them")
     add("--hdp-flush", action="store_true", help="require it for kernargs in device memory")
     add("--record", type=Path, metavar="FILE", help="append a line of JSON for each dispatch")

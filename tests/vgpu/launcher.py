@@ -53,6 +53,7 @@ def environment(
     gpus: int = 1,
     small_bar: bool = False,
     no_atomics: bool = False,
+    queue_slots: int = topology.QUEUE_SLOTS,
     retire_only: bool = False,
     hdp_flush: bool = False,
     record: StrPath | None = None,
@@ -63,7 +64,7 @@ def environment(
     The rig is built first if need be. None of these settings is inherited from a caller that is
     on the rig itself, except for the default ROCm prefix.
     """
-    files = topology.describe(arch, gpus, small_bar, no_atomics)
+    files = topology.describe(arch, gpus, small_bar, no_atomics, queue_slots)
     prefix = rocm_prefix(rocm)
     with _build_lock():
         _build_library(prefix)

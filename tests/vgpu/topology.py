@@ -5,6 +5,7 @@ import os
 # Each architecture's gfx_target_version and PCI device ID.
 _CHIPS = {"gfx942": (90402, 0x74A1), "gfx90a": (90010, 0x740F)}
 ARCHS = tuple(_CHIPS)
+QUEUE_SLOTS = 24
 
 # These agree with the C headers.
 MAX_GPUS = 8
@@ -18,7 +19,9 @@ _AQL_DOORBELLS, _SRAM_ECC, _FIRMWARE_REPORTS_EXCEPTIONS = 2 << 12, 1 << 26, 1 <<
 _LINK_ENABLED, _LINK_NO_ATOMICS = 1, 4 | 8
 
 
-def describe(arch: str, gpus: int, small_bar: bool, no_atomics: bool = False) -> dict[str, str]:
+def describe(
+    arch: str, gpus: int, small_bar: bool, no_atomics: bool = False, queue_slots: int = QUEUE_SLOTS
+) -> dict[str, str]:
     """Return the text of each file, by its path from the root."""
     if arch not in ARCHS:
         raise ValueError(f"arch must be one of {', '.join(ARCHS)}, not {arch!r}")
@@ -26,7 +29,7 @@ def describe(arch: str, gpus: int, small_bar: bool, no_atomics: bool = False) ->
         raise ValueError(f"gpus must be from 1 to {MAX_GPUS}, not {gpus}")
     # With a small BAR the heap is private and the CPU has no link to the GPU: HIP goes by the link.
     nodes = [_cpu_node(links=0 if small_bar else gpus)]
-    nodes += [_gpu_node(arch, index, small_bar, not no_atomics) for index in range(gpus)]
+    nodes += [_gpu_node(arch, gpu, small_bar, not no_atomics, queue_slots) for gpu in range(gpus)]
     files = {
         "proc/modules": "amdgpu 1 0 - Live 0x0\n",
         "sys/module/amdgpu/initstate": "live\n",
@@ -82,7 +85,7 @@ def _cpu_node(links: int) -> dict[str, str]:
     }
 
 
-def _gpu_node(arch: str, index: int, small_bar: bool, atomics: bool) -> dict[str, str]:
+def _gpu_node(arch: str, index: int, small_bar: bool, atomics: bool, slots: int) -> dict[str, str]:
     version, device_id = _CHIPS[arch]
     first_simd = 4096 * (index + 1)
     properties = _table(
@@ -108,7 +111,7 @@ def _gpu_node(arch: str, index: int, small_bar: bool, atomics: bool) -> dict[str
         drm_render_minor=128 + index,
         num_sdma_engines=2,
         num_sdma_queues_per_engine=8,
-        num_cp_queues=24,
+        num_cp_queues=slots,
         max_engine_clk_fcompute=2100,
         fw_version=150,
         capability=_AQL_DOORBELLS | _SRAM_ECC | _FIRMWARE_REPORTS_EXCEPTIONS,

@@ -152,6 +152,13 @@ class Allocator:
                 self._share(address, self._gpu)
         return address
 
+    def has_room(self, size: int, memory: Memory) -> bool:
+        try:
+            self.free(self.allocate(size, memory))
+        except OutOfMemory:
+            return False
+        return True
+
     def allocate_mapped(self, size: int) -> int:
         """Device memory that the host can write, which takes a large BAR."""
         address = self.allocate(size, "device")

@@ -6,7 +6,7 @@ from hsastream.abi import dlpack
 from hsastream.backends.base import Backend, Consumer, DeviceInfo, Image, Memory, Program
 from hsastream.backends.hsa.agent import Agent, Allocator, limits
 from hsastream.backends.hsa.compiler import HiprtcCompiler
-from hsastream.backends.hsa.consumer import HsaConsumer
+from hsastream.backends.hsa.consumer import AMPLE_MIB, HsaConsumer
 from hsastream.backends.hsa.declarations import Hsa
 from hsastream.backends.hsa.heap import DeviceHeap
 from hsastream.backends.hsa.kernargs import KernargPlace
@@ -18,7 +18,6 @@ from hsastream.backends.hsa.solo import Soloist
 from hsastream.backends.hsa.watcher import Watcher, gpu_loss
 from hsastream.errors import DeviceUnavailable, Error, OutOfMemory
 
-_AMPLE_MIB = 256  # a queue has room to save its waves, and the first brings one of ROCr's own
 _QUEUE_MEMORY: tuple[Memory, ...] = ("host", "device")
 
 
@@ -80,11 +79,9 @@ class HsaBackend(Backend):
         if error.status != Hsa.STATUS_ERROR_OUT_OF_RESOURCES:
             return DeviceUnavailable(f"cannot make a queue: {error}")
         for memory in _QUEUE_MEMORY:
-            try:
-                self._allocator.free(self._allocator.allocate(_AMPLE_MIB << 20, memory))
-            except OutOfMemory:
+            if not self._allocator.has_room(AMPLE_MIB << 20, memory):
                 return OutOfMemory(
-                    f'cannot make a queue with under {_AMPLE_MIB} MiB of "{memory}" memory left; '
+                    f'cannot make a queue with under {AMPLE_MIB} MiB of "{memory}" memory left; '
                     f"free some: {error}"
                 )
         return DeviceUnavailable(

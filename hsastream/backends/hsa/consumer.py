@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack, suppress
 
-from hsastream.backends.base import Consumer, Entry, Fault
+from hsastream.backends.base import Consumer, Entry, Fault, Memory
 from hsastream.backends.hsa.agent import Agent, Allocator
 from hsastream.backends.hsa.declarations import Hsa
 from hsastream.backends.hsa.entry import HsaEntry
@@ -16,7 +16,12 @@ from hsastream.rpc.heap import Heap
 from hsastream.rpc.requests import Request
 
 SEED_SIZE = 256 << 10  # a fill up to this size is one copy
+AMPLE_MIB = 256  # of each kind of memory, for a queue on any GPU
 
+_QUEUE_MIB = 16
+# When the driver refuses a queue, ROCm 7.0 to 7.2 free scratch memory that it never had, and crash.
+# These are their revisions, and those up to the mend.
+_CRASH_IF_REFUSED = range(8, 20)
 _COUNTER_ORIGIN = 1 << 62
 _SIZE_UNKNOWN = (1 << 32) - 1  # ROCr then grows a queue's scratch memory on demand
 
@@ -32,6 +37,7 @@ class HsaConsumer(Consumer):
         kernargs: KernargPlace | None = None,
     ) -> None:
         self._gpu, self._rocr, self._watcher, self._ring = gpu, gpu.rocr, watcher, ring
+        self._allocator = allocator
         self._capacity: int = lib.hs_hsa_ring_capacity(ring)
         self._signals: list[int] = []
         with ExitStack() as undo, ExitStack() as until_attached:
@@ -55,6 +61,7 @@ class HsaConsumer(Consumer):
             self._hardware = self._create_hardware()
             lib.hs_hsa_queue_attach(self._native, self._hardware)
             until_attached.pop_all()
+            undo.callback(lib.hs_hsa_queue_drain_alarms, self._native)
             undo.callback(self._destroy_hardware)
             self._release = undo.pop_all()
 
@@ -66,7 +73,20 @@ class HsaConsumer(Consumer):
         while self._signals:
             self._rocr.call("hsa_signal_destroy", self._signals.pop())
 
+    def _check_room(self) -> None:
+        """Foresees the usual reason for the driver to refuse a queue."""
+        units = self._gpu.number(Hsa.AMD_AGENT_INFO_COMPUTE_UNIT_COUNT)
+        # Saving a unit's waves takes under 1 MiB, and the first queue brings one of ROCr's own.
+        host_mib = min(_QUEUE_MIB + 2 * units, AMPLE_MIB)
+        needs: dict[Memory, int] = {"host": host_mib, "device": _QUEUE_MIB}
+        for memory, mib in needs.items():
+            if not self._allocator.has_room(mib << 20, memory):
+                status = Hsa.STATUS_ERROR_OUT_OF_RESOURCES
+                raise HsaError("a trial allocation", status, self._rocr.describe(status))
+
     def _create_hardware(self) -> int:
+        if self._rocr.revision in _CRASH_IF_REFUSED:
+            self._check_room()
         size = max(2 * self._capacity, self._gpu.number(Hsa.AGENT_INFO_QUEUE_MIN_SIZE))
         on_error = native_address("hs_hsa_on_queue_error"), ffi.cast("void *", self._native)
         shape = self._gpu.handle, size, Hsa.QUEUE_TYPE_SINGLE

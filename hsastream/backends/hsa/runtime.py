@@ -10,6 +10,7 @@ from typing import Any
 
 from cffi import FFI
 
+from hsastream.backends.hsa import dumps
 from hsastream.backends.hsa.declarations import FUNCTIONS, Hsa
 from hsastream.backends.hsa.libraries import open_library
 from hsastream.errors import DeviceUnavailable, Error
@@ -54,8 +55,13 @@ class Runtime:
         for name, field in _hsa.ffi.typeof("hs_hsa_calls").fields:
             address = ctypes.cast(library[name], ctypes.c_void_p).value
             setattr(self.native_calls, name, _hsa.ffi.cast(field.type, address))
-        self.call("hsa_init")
+        first = not self._running()
+        with dumps.disabled_by_variable():
+            self.call("hsa_init")
         try:
+            self.revision = self._read_revision()
+            told = first and self.revision >= dumps.FIRST_WITH_VARIABLE
+            self.may_dump = self.revision > 0 and not told
             self._frequency = self._system_info(Hsa.SYSTEM_INFO_TIMESTAMP_FREQUENCY)
             self._clocks = self._read_clocks()
             handler = native_address("hs_hsa_on_system_event")
@@ -126,8 +132,21 @@ class Runtime:
         ticks, now = self._clocks
         return now + (start - ticks) / self._frequency, now + (end - ticks) / self._frequency
 
-    def _system_info(self, attribute: Hsa) -> int:
-        return self.get("hsa_system_get_info", attribute)
+    def _system_info(self, attribute: Hsa, ctype: str = "uint64_t") -> int:
+        return self.get("hsa_system_get_info", attribute, ctype=ctype)
+
+    def _read_revision(self) -> int:
+        """Of AMD's extensions: 7 in ROCm 6.4 and 15 in 7.2. Debian's builds all claim to be 1.1."""
+        try:
+            return self._system_info(Hsa.AMD_SYSTEM_INFO_EXT_VERSION_MINOR, "uint16_t")
+        except HsaError:
+            return 0
+
+    def _running(self) -> bool:
+        """Whether other code has started it."""
+        value = self.ffi.new("uint64_t *")
+        status: int = self._lib.hsa_system_get_info(Hsa.SYSTEM_INFO_TIMESTAMP_FREQUENCY, value)
+        return status != Hsa.STATUS_ERROR_NOT_INITIALIZED
 
     def _read_clocks(self) -> tuple[int, float]:
         """Both clocks at one moment: the quickest of a few tries, since any may be preempted."""

@@ -1,6 +1,5 @@
 """How many queues a GPU runs at once. The driver says so in sysfs, and ROCr does not pass it on."""
 
-import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,9 +16,9 @@ def _nodes() -> list[dict[str, int]]:
     """A container may not read the nodes of the GPUs that it was not given."""
     nodes = []
     with suppress(OSError):
-        for name in os.listdir(_NODES):
+        for node in Path(_NODES).iterdir():
             with suppress(OSError, ValueError):
-                lines = Path(_NODES, name, "properties").read_text().splitlines()
+                lines = (node / "properties").read_text().splitlines()
                 nodes.append({key: int(value) for key, value in map(str.split, lines)})
     return nodes
 

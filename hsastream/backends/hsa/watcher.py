@@ -4,6 +4,7 @@ import os
 from contextlib import ExitStack
 from typing import Any
 
+from hsastream.backends.hsa import dumps
 from hsastream.backends.hsa.agent import Agent
 from hsastream.backends.hsa.declarations import Hsa, MemoryFault
 from hsastream.backends.hsa.runtime import Runtime
@@ -38,9 +39,9 @@ class Watcher:
         self._gpu = gpu
         self._failure: str | None = None
         with ExitStack() as undo:
-            kick = gpu.rocr.create_signal(0)
-            undo.callback(gpu.rocr.call, "hsa_signal_destroy", kick)
-            self.native = lib.hs_hsa_device_create(gpu.rocr.native_calls, gpu.handle, kick, rings)
+            if gpu.rocr.may_dump and not dumps.wanted():
+                undo.enter_context(dumps.disabled_by_limit)
+            self.native = lib.hs_hsa_device_create(gpu.rocr.native_calls, gpu.handle, rings)
             if not self.native:
                 raise DeviceUnavailable(f"cannot start a thread: {os.strerror(ffi.errno)}")
             undo.callback(lib.hs_hsa_device_destroy, self.native)

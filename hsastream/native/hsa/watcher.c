@@ -1,66 +1,54 @@
-/* A device, and the one thread that sleeps on its signals.
+/* A device, and the one thread that starts its copies and passes on its kernels' calls.
  *
- * Each pass serves every queue and lists the signals worth waking for. Any thread that changes what
- * belongs on that list kicks the watcher afterwards. The list has room for all of them. */
+ * Each pass serves every queue and sets alarms on the signals worth waking for. Any thread that
+ * changes which those are kicks the watcher afterwards. */
 #include "device.h"
 #include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
 
-#define WAITS_PER_QUEUE 3 /* the counter, a fill's round and the hostcall doorbell */
-
-static void wait_for(hs_waits *waits, uint64_t signal, int condition, int64_t value) {
-    waits->signals[waits->count] = signal;
-    waits->conditions[waits->count] = condition;
-    waits->values[waits->count++] = value;
-}
-
-static void hear_hostcalls(hs_hsa_queue *queue, hs_waits *waits) {
+static void hear_hostcalls(hs_hsa_queue *queue) {
     uint64_t signal = atomic_load(&queue->hostcall_signal);
     if (!signal) return;
     int64_t calls = atomic_load(rocr_value(signal));
     if (calls != queue->hostcalls_heard) eventfd_write(queue->ring->wake_fd, 1);
     queue->hostcalls_heard = calls;
-    wait_for(waits, signal, ROCR_SIGNAL_CONDITION_NE, calls);
+    hs_alarm_on_change(&queue->hostcall_alarm, signal, calls);
 }
 
-static void serve(hs_hsa_queue *queue, hs_waits *waits) {
+static void serve(hs_hsa_queue *queue) {
     hs_ring *ring = queue->ring;
     /* First, so that a request which this pass misses does not skip its kick. */
     atomic_store(&queue->watched, HS_NEVER);
     hs_transfer_needs needs = hs_transfer_advance(queue);
-    if (needs.round) wait_for(waits, queue->parts.round, ROCR_SIGNAL_CONDITION_LT, 1);
+    if (needs.round) hs_alarm_on_change(&queue->round_alarm, queue->parts.round, 1);
 
-    hear_hostcalls(queue, waits);
+    hear_hostcalls(queue);
 
     hs_ring_notify(ring, hs_ring_completed(ring));
     uint64_t position = atomic_load(&ring->wake_at);
     if (needs.position < position) position = needs.position;
     if (position == HS_NEVER) return;
     atomic_store(&queue->watched, position);
-    int64_t before = ring->origin - (int64_t)position + 1;
-    wait_for(waits, queue->parts.counter, ROCR_SIGNAL_CONDITION_LT, before);
+    hs_alarm_on_watched(queue);
 }
 
 static void *run_watcher(void *argument) {
     hs_hsa_device *device = argument;
-    hs_waits *waits = &device->waits;
     pthread_setname_np(pthread_self(), "hs-hsa-watcher");
     for (;;) {
-        int64_t kicks = atomic_load(rocr_value(device->kick));
+        uint32_t kicks = atomic_load(&device->kicks);
         if (atomic_load(&device->stopping)) return NULL;
-        waits->count = 0;
-        wait_for(waits, device->kick, ROCR_SIGNAL_CONDITION_NE, kicks);
         for (uint32_t index = 0; index < atomic_load(&device->queue_count); index++)
-            serve(device->queues[index], waits);
-        int64_t value;
-        device->calls.hsa_amd_signal_wait_any(waits->count, waits->signals, waits->conditions,
-                                              waits->values, UINT64_MAX, ROCR_WAIT_STATE_BLOCKED,
-                                              &value);
+            serve(device->queues[index]);
+        hs_futex_wait(&device->kicks, kicks, NULL);
     }
 }
 
-void hs_kick(hs_hsa_device *device) { device->calls.hsa_signal_add_scacq_screl(device->kick, 1); }
+void hs_kick(hs_hsa_device *device) {
+    atomic_fetch_add(&device->kicks, 1);
+    hs_futex_wake(&device->kicks, 1);
+}
 
 void hs_watch(hs_ring *ring) {
     hs_hsa_queue *queue = ring->consumer;
@@ -81,30 +69,15 @@ int hs_start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
     return error;
 }
 
-static void free_device(hs_hsa_device *device) {
-    free(device->waits.signals);
-    free(device->waits.conditions);
-    free(device->waits.values);
-    free(device);
-}
-
-hs_hsa_device *hs_hsa_device_create(const hs_hsa_calls *calls, uint64_t agent, uint64_t kick,
+hs_hsa_device *hs_hsa_device_create(const hs_hsa_calls *calls, uint64_t agent,
                                     uint32_t most_queues) {
     hs_hsa_device *device = calloc(1, sizeof *device + most_queues * sizeof *device->queues);
     if (!device) return NULL;
     device->calls = *calls;
     device->agent = agent;
-    device->kick = kick;
-    size_t most_waits = 1 + WAITS_PER_QUEUE * (size_t)most_queues;
-    hs_waits *waits = &device->waits;
-    waits->signals = calloc(most_waits, sizeof *waits->signals);
-    waits->conditions = calloc(most_waits, sizeof *waits->conditions);
-    waits->values = calloc(most_waits, sizeof *waits->values);
-    int error = waits->signals && waits->conditions && waits->values
-                    ? hs_start_thread(&device->watcher, run_watcher, device)
-                    : ENOMEM;
+    int error = hs_start_thread(&device->watcher, run_watcher, device);
     if (error) {
-        free_device(device);
+        free(device);
         errno = error;
         return NULL;
     }
@@ -113,7 +86,7 @@ hs_hsa_device *hs_hsa_device_create(const hs_hsa_calls *calls, uint64_t agent, u
 }
 
 void hs_hsa_device_stop(hs_hsa_device *device) {
-    if (atomic_exchange(&device->stopping, true)) return;
+    if (!hs_alarms_stop(device)) return;
     hs_kick(device);
     pthread_join(device->watcher, NULL);
     hs_faults_mute_device(device);
@@ -123,5 +96,5 @@ void hs_hsa_device_destroy(hs_hsa_device *device) {
     hs_faults_remove_device(device);
     for (uint32_t index = 0; index < atomic_load(&device->queue_count); index++)
         hs_hsa_queue_destroy(device->queues[index]);
-    free_device(device);
+    free(device);
 }

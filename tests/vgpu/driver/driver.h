@@ -37,6 +37,9 @@ static inline bool belongs_to_runtime(const struct descriptor *kernel) {
 /* ioctl.c */
 int kfd_ioctl(unsigned long request, void *args);
 
+/* debugger.c */
+int debugger_call(void *args);
+
 /* memory.c */
 int memory_open(void);
 bool memory_owns(int fd);       /* whether it came from memory_open */

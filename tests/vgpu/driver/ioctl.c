@@ -3,18 +3,14 @@
 #include <errno.h>
 #include <sys/ioctl.h>
 
-/* These two are newer than some installed kernel headers. */
+/* These are newer than some installed kernel headers. */
 #define NR_AVAILABLE_MEMORY 0x23
 #define NR_RUNTIME_ENABLE 0x25
+#define NR_DBG_TRAP 0x26
 struct available_memory_args {
     u64 available;
     u32 gpu_id, padding;
 };
-struct runtime_enable_args {
-    u64 debug;
-    u32 mode, capabilities;
-};
-#define CAPABILITY_CORE_DUMPS (1u << 31)
 
 static int get_version(void *raw) {
     struct kfd_ioctl_get_version_args *args = raw;
@@ -54,12 +50,6 @@ static int set_xnack_mode(void *raw) {
     struct kfd_ioctl_set_xnack_mode_args *args = raw;
     if (args->xnack_enabled > 0) return EPERM;
     args->xnack_enabled = 0;
-    return 0;
-}
-
-/* Unless the driver offers to write core dumps, ROCr tries to write one itself after a fault. */
-static int runtime_enable(void *raw) {
-    ((struct runtime_enable_args *)raw)->capabilities = CAPABILITY_CORE_DUMPS;
     return 0;
 }
 
@@ -148,8 +138,11 @@ static const struct call {
     CALL(SET_SCRATCH_BACKING_VA, ignore),
     CALL(SET_TRAP_HANDLER, ignore),
     CALL(SET_CU_MASK, ignore),
+    CALL(GET_QUEUE_WAVE_STATE, ignore),
     [NR_AVAILABLE_MEMORY] = {"AVAILABLE_MEMORY", available_memory},
-    [NR_RUNTIME_ENABLE] = {"RUNTIME_ENABLE", runtime_enable},
+    /* Like Linux, it does not offer to write core dumps, so ROCr writes its own after a fault. */
+    [NR_RUNTIME_ENABLE] = {"RUNTIME_ENABLE", ignore},
+    [NR_DBG_TRAP] = {"DBG_TRAP", debugger_call},
 };
 
 int kfd_ioctl(unsigned long request, void *args) {

@@ -10,7 +10,6 @@ static struct queue *queues[MAX_QUEUES];
 static void *serve(void *argument) {
     struct queue *queue = argument;
     bool aql = queue->args.queue_type == KFD_IOC_QUEUE_TYPE_COMPUTE_AQL;
-    prctl(PR_SET_NAME, aql ? "vgpu-aql" : "vgpu-sdma");
     prctl(PR_SET_TIMERSLACK, MICROSECOND); /* the default is longer than our shortest pause */
     if (aql)
         aql_run(queue);
@@ -26,6 +25,9 @@ static int start_thread(struct queue *queue) {
     pthread_sigmask(SIG_SETMASK, &all, &before);
     int error = pthread_create(&queue->thread, NULL, serve, queue);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    /* Tests count queues by these names, perhaps before the thread has run. */
+    bool aql = queue->args.queue_type == KFD_IOC_QUEUE_TYPE_COMPUTE_AQL;
+    if (!error) pthread_setname_np(queue->thread, aql ? "vgpu-aql" : "vgpu-sdma");
     return error;
 }
 
