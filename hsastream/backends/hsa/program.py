@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable
 from contextlib import ExitStack
 
-from hsastream.abi import code_object, containers, copies, hidden
+from hsastream.abi import code_object, containers, copies, hidden, unsupported
 from hsastream.abi.code_object import CodeObject
 from hsastream.backends.base import Program
 from hsastream.backends.hsa import offload
@@ -55,8 +55,9 @@ class HsaProgram(Program):
         with reported_as(LoadError, "ROCr could not list what the device runs"):
             targets = gpu.targets()
         parts = [(part, code_object.parse(part)) for part in containers.select(binary, targets)]
-        for _, code in parts:
+        for part, code in parts:
             _check_loadable(code)
+            unsupported.check(part, code)
         try:
             found = [(code, entry) for part, code in parts for entry in self._start(part, code)]
         except Stuck:
