@@ -18,7 +18,7 @@ extern "C" __global__ void plain(const float* in, float* out) { *out = *in * FAC
 
 async def test_kernels_are_found_by_any_of_their_names(device):
     module = await device.compile(NAMES, ["-DFACTOR=2"])
-    assert sorted(module) == ["fill<long>", "plain", "tools::put", "tools::put"]
+    assert sorted(module) == ["fill<long>", "plain", "tools::put(float*)", "tools::put(int*)"]
     assert module["fill<long>"] is module["_Z4fillIlEvPT_S0_"]
     assert module["tools::put(float *)"].info.name == "_ZN5tools3putEPf"
     assert [(arg.offset, arg.size) for arg in module["plain"].info.args[:2]] == [(0, 8), (8, 8)]
