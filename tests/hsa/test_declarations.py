@@ -15,12 +15,13 @@ from hsastream.backends.hsa.declarations import (
     Hsa,
     MemoryFault,
 )
+from tests.vgpu.launcher import SOURCES
 
 NATIVE = Path(__file__).parents[2] / "hsastream" / "native"
 
 # Our struct and theirs, then each field: ours, and theirs where the name differs.
 LAYOUTS = {
-    ("rocr_signal", "amd_signal_t"): "kind value",
+    ("rocr_signal", "amd_signal_t"): "kind value event_mailbox_ptr event_id",
     ("rocr_queue", "hsa_queue_t"): "type features base_address doorbell_signal size",
     ("rocr_queue", "amd_queue_t"): """write_dispatch_id read_dispatch_id
         group_segment_aperture_base_hi private_segment_aperture_base_hi""",
@@ -53,12 +54,12 @@ constexpr bool agree(R (*)(A...), S (*)(B...)) {
 template <class A, class B, class C, class D, class... E> D fourth(hsa_status_t(A, B, C, D, E...));
 std::remove_pointer_t<decltype(fourth(hsa_queue_create))> queue_callback;
 std::remove_pointer_t<hsa_amd_system_event_callback_t> event_callback;
-std::remove_pointer_t<hsa_amd_signal_handler> signal_callback;
 """
 
 
 def errors(rocm: Path, language: str, source: str) -> str:
     includes = [f"-I{NATIVE}", f"-isystem{rocm}/include", f"-isystem{rocm}/include/hsa"]
+    includes.append(f"-I{SOURCES / 'include'}")  # Linux's header needs the rig's drm/drm.h
     command = ["cc", "-x", language, "-fsyntax-only", *includes, "-"]
     if language == "c++":
         command.append("-std=c++17")
@@ -68,7 +69,8 @@ def errors(rocm: Path, language: str, source: str) -> str:
 
 def failed_facts(rocm: Path, facts: list[str]) -> str:
     lines = [f'_Static_assert({fact}, "{fact}");' for fact in facts]
-    ours = '#include "core/packet.h"\n#include "hsa/rocr.h"\n'
+    ours = '#include "core/packet.h"\n#include "hsa/rocr.h"\n#include "hsa/kfd.h"\n'
+    ours += "#include <linux/kfd_ioctl.h>\n"
     return errors(rocm, "c", ours + "\n".join(lines))
 
 
@@ -114,6 +116,18 @@ def test_layouts(rocm):
     assert not failed_facts(rocm, facts)
 
 
+def test_the_drivers_calls(rocm):
+    facts = [f"KFD_{name} == AMDKFD_IOC_{name}" for name in ("SET_EVENT", "WAIT_EVENTS")]
+    for ours, theirs, fields in (
+        ("kfd_set", "kfd_ioctl_set_event_args", "event_id"),
+        ("kfd_event", "kfd_event_data", "event_id"),
+        ("kfd_wait", "kfd_ioctl_wait_events_args", "events_ptr num_events wait_for_all timeout"),
+    ):
+        facts.append(f"sizeof({ours}) == sizeof(struct {theirs})")
+        facts += [f"offsetof({ours}, {f}) == offsetof(struct {theirs}, {f})" for f in fields.split()]
+    assert not failed_facts(rocm, facts)
+
+
 def test_no_field_is_left_unchecked():
     structs = re.findall(r"struct {(.*?)} (\w+);", (NATIVE / "hsa" / "rocr.h").read_text(), re.S)
     assert structs
@@ -132,7 +146,6 @@ def test_functions(rocm):
     pairs += [
         ("&hs_hsa_on_queue_error", "queue_callback"),
         ("&hs_hsa_on_system_event", "event_callback"),
-        ("&hs_hsa_on_signal", "signal_callback"),
     ]
     checks = "".join(f"static_assert(agree({ours}, &::{name}));\n" for ours, name in pairs)
     assert in_python and in_c

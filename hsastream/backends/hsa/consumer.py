@@ -61,7 +61,6 @@ class HsaConsumer(Consumer):
             self._hardware = self._create_hardware()
             lib.hs_hsa_queue_attach(self._native, self._hardware)
             until_attached.pop_all()
-            undo.callback(lib.hs_hsa_queue_drain_alarms, self._native)
             undo.callback(self._destroy_hardware)
             self._release = undo.pop_all()
 

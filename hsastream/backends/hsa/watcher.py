@@ -7,6 +7,7 @@ from typing import Any
 from hsastream.backends.hsa import dumps
 from hsastream.backends.hsa.agent import Agent
 from hsastream.backends.hsa.declarations import Hsa, MemoryFault
+from hsastream.backends.hsa.driver import DRIVER
 from hsastream.backends.hsa.runtime import Runtime
 from hsastream.errors import DeviceUnavailable
 from hsastream.native._hsa import ffi, lib
@@ -34,18 +35,32 @@ def gpu_loss(gpu: Agent) -> str | None:
     return describe_fault(gpu.rocr, fault) if fault.kind else None
 
 
+def _open_driver() -> int:
+    """Every descriptor that a process opens shares ROCr's events."""
+    try:
+        return os.open(DRIVER, os.O_RDWR | os.O_CLOEXEC)
+    except OSError as error:
+        raise DeviceUnavailable(f"cannot open {DRIVER}: {error.strerror}") from error
+
+
 class Watcher:
     def __init__(self, gpu: Agent, rings: int) -> None:
         self._gpu = gpu
         self._failure: str | None = None
-        with ExitStack() as undo:
+        with ExitStack() as undo, ExitStack() as running:
             if gpu.rocr.may_dump and not dumps.wanted():
                 undo.enter_context(dumps.disabled_by_limit)
-            self.native = lib.hs_hsa_device_create(gpu.rocr.native_calls, gpu.handle, rings)
+            kick = gpu.rocr.create_signal(0)
+            undo.callback(gpu.rocr.call, "hsa_signal_destroy", kick)
+            driver = _open_driver()
+            running.callback(os.close, driver)
+            calls = gpu.rocr.native_calls
+            self.native = lib.hs_hsa_device_create(calls, gpu.handle, kick, driver, rings)
             if not self.native:
                 raise DeviceUnavailable(f"cannot start a thread: {os.strerror(ffi.errno)}")
             undo.callback(lib.hs_hsa_device_destroy, self.native)
-            self._release = undo.pop_all()
+            running.callback(lib.hs_hsa_device_stop, self.native)
+            self._release, self._stop = undo.pop_all(), running.pop_all()
 
     def loss(self) -> str | None:
         return gpu_loss(self._gpu) or self._failure
@@ -55,7 +70,7 @@ class Watcher:
         lib.hs_hsa_device_halt(self.native)
 
     def stop(self) -> None:
-        lib.hs_hsa_device_stop(self.native)
+        self._stop.close()
 
     def release(self) -> None:
         """After `stop`, and once the hardware queues are gone."""

@@ -12,9 +12,6 @@ typedef struct hs_hsa_poller hs_hsa_poller;
 /* Each field holds the ROCr function of its name. */
 typedef struct {
     void (*hsa_signal_store_screlease)(uint64_t signal, int64_t value);
-    int (*hsa_amd_signal_async_handler)(uint64_t signal, int condition, int64_t value,
-                                        bool (*handler)(int64_t value, void *argument),
-                                        void *argument);
     int (*hsa_amd_pointer_info)(uint64_t address, void *info, void *allocate, void *agent_count,
                                 void *agents);
     int (*hsa_amd_memory_async_copy)(uint64_t target, uint64_t target_agent, uint64_t source,
@@ -49,9 +46,10 @@ typedef struct {
     uint64_t address;
 } hs_hsa_fault;
 
-/* Starts the watcher. NULL, with errno set, on failure. */
-hs_hsa_device *hs_hsa_device_create(const hs_hsa_calls *calls, uint64_t agent,
-                                    uint32_t most_queues);
+/* Starts the watcher. NULL, with errno set, on failure. `kick` is a signal, and `driver` a
+ * descriptor of /dev/kfd, which stays open until the device stops. */
+hs_hsa_device *hs_hsa_device_create(const hs_hsa_calls *calls, uint64_t agent, uint64_t kick,
+                                    int driver, uint32_t most_queues);
 /* Ends the watcher. From then on no copy starts and no wake descriptor is written. */
 void hs_hsa_device_stop(hs_hsa_device *device);
 /* Frees a stopped device and its queues, whose hardware queues are gone. */
@@ -64,9 +62,6 @@ void hs_hsa_queue_destroy(hs_hsa_queue *queue);
 void hs_hsa_queue_attach(hs_hsa_queue *queue, uint64_t hardware);
 /* Republishes what follows `completed` to a new hardware queue. The old one is gone. */
 void hs_hsa_queue_restart(hs_hsa_queue *queue, uint64_t hardware, uint64_t completed);
-/* Waits until ROCr has no handler on the queue's signals, which may then be destroyed. The device
- * has stopped, and the hardware queue is gone. */
-void hs_hsa_queue_drain_alarms(hs_hsa_queue *queue);
 /* Writes the start and end of a timed packet, in system ticks. Returns a status. */
 int hs_hsa_queue_ticks(hs_hsa_queue *queue, uint64_t position, uint64_t *ticks);
 uint64_t hs_hsa_ring_capacity(uint64_t ring);
@@ -97,5 +92,4 @@ void hs_hsa_device_halt(hs_hsa_device *device);
 
 /* ROCr's callbacks. */
 void hs_hsa_on_queue_error(int status, void *hardware, void *queue);
-bool hs_hsa_on_signal(int64_t value, void *alarm);
 int hs_hsa_on_system_event(const void *event, void *unused);

@@ -1,18 +1,28 @@
 /* What the backend's C files share. Three kinds of thread meet here: the ring's producer, the
- * device's watcher, and ROCr's own, which reports faults and changes of signals.
+ * device's watcher, and ROCr's own, which reports faults.
  *
  * A queue's lock may be held while taking the fault lock of faults.c, never the reverse. */
 #pragma once
 #include "api.h"
 #include "core/ring.h"
+#include "kfd.h"
 #include "rocr.h"
 #include <pthread.h>
 
-/* The handler that ROCr may hold for one signal. Under the lock of alarms.c. */
+typedef enum { HS_BELOW, HS_OTHER_THAN } hs_condition;
+
 typedef struct {
-    hs_hsa_queue *queue;
-    uint64_t signal; /* 0 unless a handler is pending */
-} hs_alarm;
+    uint64_t signal;
+    hs_condition until;
+    int64_t value;
+} hs_wait;
+
+/* The signals that the watcher is about to sleep on, and room for their events. */
+typedef struct {
+    uint32_t count;
+    hs_wait *list;
+    kfd_event *events;
+} hs_waits;
 
 /* The copy or fill at the head of a ring. */
 typedef struct {
@@ -49,15 +59,15 @@ struct hs_hsa_queue {
     _Atomic uint64_t hostcall_signal; /* 0 until a kernel needs one */
     int64_t hostcalls_heard;          /* the watcher's own */
     hs_hsa_fault fault;               /* under the fault lock */
-    hs_alarm counter_alarm, round_alarm, hostcall_alarm;
 };
 
 struct hs_hsa_device {
     hs_hsa_calls calls;
-    uint64_t agent;
+    uint64_t agent, kick;
+    int driver;
     pthread_t watcher;
-    _Atomic uint32_t kicks; /* the futex on which the watcher sleeps */
-    _Atomic bool stopping;
+    hs_waits waits; /* the watcher's own */
+    _Atomic bool asleep, stopping;
 
     /* Under the fault lock. */
     hs_hsa_device *next;
@@ -76,21 +86,14 @@ static inline uint64_t hs_slot_signal(const hs_hsa_queue *queue, uint64_t positi
     return queue->parts.slots[hs_slot_index(queue, position)];
 }
 
-/* watcher.c */
+/* waits.c */
+void hs_wait_any(hs_hsa_device *device); /* of its `waits` */
 void hs_kick(hs_hsa_device *device);
+
+/* watcher.c */
 void hs_watch(hs_ring *ring);
 /* The thread blocks Unix signals. Returns an errno. */
 int hs_start_thread(pthread_t *thread, void *(*run)(void *), void *argument);
-
-/* alarms.c */
-/* Kicks the watcher once the signal does not hold `value`, or sooner. */
-void hs_alarm_on_change(hs_alarm *alarm, uint64_t signal, int64_t value);
-/* Kicks it once the queue's `watched` position has completed, unless the ring halts. */
-void hs_alarm_on_watched(hs_hsa_queue *queue);
-/* Of a halted ring. No alarm is then armed with the value that the counter had. */
-void hs_alarms_set_counter(hs_hsa_queue *queue, uint64_t completed);
-/* Sets `stopping`, after which handlers do nothing. Returns whether it was clear. */
-bool hs_alarms_stop(hs_hsa_device *device);
 
 /* transfer.c */
 typedef struct {

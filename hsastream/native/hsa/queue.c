@@ -185,10 +185,7 @@ hs_hsa_queue *hs_hsa_queue_create(hs_hsa_device *device, uint64_t ring, const hs
                             .device = device,
                             .waiting = (uint64_t *)(queue + 1),
                             .fill_starts = (uint64_t *)(queue + 1) + capacity,
-                            .watched = HS_NEVER,
-                            .counter_alarm.queue = queue,
-                            .round_alarm.queue = queue,
-                            .hostcall_alarm.queue = queue};
+                            .watched = HS_NEVER};
     pthread_mutex_init(&queue->lock, NULL);
     return queue;
 }
@@ -215,7 +212,7 @@ void hs_hsa_queue_restart(hs_hsa_queue *queue, uint64_t hardware, uint64_t compl
     adopt(queue, hardware);
     pthread_mutex_lock(&queue->lock);
     /* Tearing down the old queue may have signalled the packet that failed. */
-    hs_alarms_set_counter(queue, completed);
+    atomic_store(ring->counter, ring->origin - (int64_t)completed);
     queue->waiting_head = queue->waiting_tail = queue->transfer.position = 0;
     hs_faults_clear(queue);
     pthread_mutex_unlock(&queue->lock);

@@ -8,7 +8,6 @@ enum {
     ROCR_STATUS_SUCCESS = 0,
     ROCR_STATUS_ERROR = 0x1000,
     ROCR_STATUS_ERROR_MEMORY_FAULT = 43,
-    ROCR_SIGNAL_CONDITION_NE = 1,
     ROCR_AMD_GPU_MEMORY_FAULT_EVENT = 0,
     ROCR_AMD_GPU_HW_EXCEPTION_EVENT = 1,
 };
@@ -17,6 +16,8 @@ enum {
 typedef struct {
     int64_t kind;
     _Atomic int64_t value;
+    uint64_t event_mailbox_ptr;
+    uint32_t event_id;
 } rocr_signal;
 
 /* The start of amd_queue_t. */

@@ -1,53 +1,58 @@
-/* A device, and the one thread that starts its copies and passes on its kernels' calls.
+/* A device, and the one thread that sleeps on its signals.
  *
- * Each pass serves every queue and sets alarms on the signals worth waking for. Any thread that
- * changes which those are kicks the watcher afterwards. */
+ * Each pass serves every queue and lists the signals worth waking for. Any thread that changes what
+ * belongs on that list kicks the watcher afterwards. The list has room for all of them. */
 #include "device.h"
 #include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
 
-static void hear_hostcalls(hs_hsa_queue *queue) {
+#define WAITS_PER_QUEUE 3 /* the counter, a fill's round and the hostcall doorbell */
+
+static void wait_for(hs_waits *waits, uint64_t signal, hs_condition until, int64_t value) {
+    waits->list[waits->count++] = (hs_wait){signal, until, value};
+}
+
+static void hear_hostcalls(hs_hsa_queue *queue, hs_waits *waits) {
     uint64_t signal = atomic_load(&queue->hostcall_signal);
     if (!signal) return;
     int64_t calls = atomic_load(rocr_value(signal));
     if (calls != queue->hostcalls_heard) eventfd_write(queue->ring->wake_fd, 1);
     queue->hostcalls_heard = calls;
-    hs_alarm_on_change(&queue->hostcall_alarm, signal, calls);
+    wait_for(waits, signal, HS_OTHER_THAN, calls);
 }
 
-static void serve(hs_hsa_queue *queue) {
+static void serve(hs_hsa_queue *queue, hs_waits *waits) {
     hs_ring *ring = queue->ring;
     /* First, so that a request which this pass misses does not skip its kick. */
     atomic_store(&queue->watched, HS_NEVER);
     hs_transfer_needs needs = hs_transfer_advance(queue);
-    if (needs.round) hs_alarm_on_change(&queue->round_alarm, queue->parts.round, 1);
+    if (needs.round) wait_for(waits, queue->parts.round, HS_BELOW, 1);
 
-    hear_hostcalls(queue);
+    hear_hostcalls(queue, waits);
 
     hs_ring_notify(ring, hs_ring_completed(ring));
     uint64_t position = atomic_load(&ring->wake_at);
     if (needs.position < position) position = needs.position;
     if (position == HS_NEVER) return;
     atomic_store(&queue->watched, position);
-    hs_alarm_on_watched(queue);
+    int64_t before = ring->origin - (int64_t)position + 1;
+    wait_for(waits, queue->parts.counter, HS_BELOW, before);
 }
 
 static void *run_watcher(void *argument) {
     hs_hsa_device *device = argument;
+    hs_waits *waits = &device->waits;
     pthread_setname_np(pthread_self(), "hs-hsa-watcher");
     for (;;) {
-        uint32_t kicks = atomic_load(&device->kicks);
+        int64_t kicks = atomic_load(rocr_value(device->kick));
         if (atomic_load(&device->stopping)) return NULL;
+        waits->count = 0;
+        wait_for(waits, device->kick, HS_OTHER_THAN, kicks);
         for (uint32_t index = 0; index < atomic_load(&device->queue_count); index++)
-            serve(device->queues[index]);
-        hs_futex_wait(&device->kicks, kicks, NULL);
+            serve(device->queues[index], waits);
+        hs_wait_any(device);
     }
-}
-
-void hs_kick(hs_hsa_device *device) {
-    atomic_fetch_add(&device->kicks, 1);
-    hs_futex_wake(&device->kicks, 1);
 }
 
 void hs_watch(hs_ring *ring) {
@@ -69,15 +74,29 @@ int hs_start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
     return error;
 }
 
-hs_hsa_device *hs_hsa_device_create(const hs_hsa_calls *calls, uint64_t agent,
-                                    uint32_t most_queues) {
+static void free_device(hs_hsa_device *device) {
+    free(device->waits.list);
+    free(device->waits.events);
+    free(device);
+}
+
+hs_hsa_device *hs_hsa_device_create(const hs_hsa_calls *calls, uint64_t agent, uint64_t kick,
+                                    int driver, uint32_t most_queues) {
     hs_hsa_device *device = calloc(1, sizeof *device + most_queues * sizeof *device->queues);
     if (!device) return NULL;
     device->calls = *calls;
     device->agent = agent;
-    int error = hs_start_thread(&device->watcher, run_watcher, device);
+    device->kick = kick;
+    device->driver = driver;
+    size_t most_waits = 1 + WAITS_PER_QUEUE * (size_t)most_queues;
+    hs_waits *waits = &device->waits;
+    waits->list = calloc(most_waits, sizeof *waits->list);
+    waits->events = calloc(most_waits, sizeof *waits->events);
+    int error = waits->list && waits->events
+                    ? hs_start_thread(&device->watcher, run_watcher, device)
+                    : ENOMEM;
     if (error) {
-        free(device);
+        free_device(device);
         errno = error;
         return NULL;
     }
@@ -86,7 +105,7 @@ hs_hsa_device *hs_hsa_device_create(const hs_hsa_calls *calls, uint64_t agent,
 }
 
 void hs_hsa_device_stop(hs_hsa_device *device) {
-    if (!hs_alarms_stop(device)) return;
+    if (atomic_exchange(&device->stopping, true)) return;
     hs_kick(device);
     pthread_join(device->watcher, NULL);
     hs_faults_mute_device(device);
@@ -96,5 +115,5 @@ void hs_hsa_device_destroy(hs_hsa_device *device) {
     hs_faults_remove_device(device);
     for (uint32_t index = 0; index < atomic_load(&device->queue_count); index++)
         hs_hsa_queue_destroy(device->queues[index]);
-    free(device);
+    free_device(device);
 }
