@@ -12,7 +12,7 @@ C_CODE  = $(NATIVE) $(shell find hsastream/backends tests benchmarks -name '*.[c
 # A real AMD GPU if there is one, else the virtual GPU once `make rocm` has run.
 RIG = $(if $(wildcard /dev/kfd),,$(if $(wildcard $(ROCM)/lib),$(BIN)/python -m tests.vgpu --))
 
-.PHONY: demo demo-hsa test stress sanitize check-install lint interop rocm clean
+.PHONY: demo demo-hsa test test-runtimes stress sanitize check-install lint interop rocm clean
 
 demo: .venv/installed
 	$(BIN)/hsastream demo
@@ -22,6 +22,10 @@ demo-hsa: .venv/installed rocm
 
 test: .venv/test.installed
 	$(RIG) $(BIN)/python -m pytest $(ARGS)
+
+test-runtimes: .venv/test.installed rocm
+	$(BIN)/python -m tests.runtimes 6.4.3 $(ARGS)
+	$(BIN)/python -m tests.runtimes 1.21 $(ARGS)
 
 stress: .venv/test.installed
 	$(RIG) $(BIN)/python -m tests.stress --device $(DEVICE)

@@ -107,7 +107,9 @@ def test_leaving_with_work_in_flight_and_handles_in_globals(backend, ending, sta
     assert ("kernel_stuck" in result.stderr) == stuck
 
 
-def test_fork(backend):
+def test_fork(backend, monkeypatch):
+    # Unlike its usual allocator, glibc's checking one may be left locked in a forked child.
+    monkeypatch.delenv("MALLOC_CHECK_", raising=False)
     script = """
     import warnings
     warnings.simplefilter("ignore", DeprecationWarning)

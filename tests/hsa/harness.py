@@ -24,13 +24,14 @@ ROOT = Path(__file__).parents[2]
 BLOCK = 64 << 10
 ONE_ITEM = Geometry((1, 1, 1), (1, 1, 1), 1)
 PATIENCE = 15
-TRAP_WARNING = re.compile(r"Warning: Queue error: HSA_STATUS_ERROR_EXCEPTION.*\n")  # ROCr 1.21's
+# What ROCr 1.21, and Debian's build of 6.4.3, print when a kernel traps.
+TRAP_NOTES = re.compile(r"(Warning: Queue error: HSA_STATUS_ERROR_EXCEPTION|[Cc]ore file size).*\n")
 
 
 def python(program: str, *arguments: object, env: dict[str, str]) -> None:
     command = [sys.executable, "-X", "faulthandler", "-c", program, *map(str, arguments)]
     result = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True, timeout=45)
-    assert (result.returncode, TRAP_WARNING.sub("", result.stderr)) == (0, ""), result.stderr
+    assert (result.returncode, TRAP_NOTES.sub("", result.stderr)) == (0, ""), result.stderr
 
 
 def isolated(**settings: object) -> Callable:

@@ -124,7 +124,9 @@ def test_the_drivers_calls(rocm):
         ("kfd_wait", "kfd_ioctl_wait_events_args", "events_ptr num_events wait_for_all timeout"),
     ):
         facts.append(f"sizeof({ours}) == sizeof(struct {theirs})")
-        facts += [f"offsetof({ours}, {f}) == offsetof(struct {theirs}, {f})" for f in fields.split()]
+        facts += [
+            f"offsetof({ours}, {f}) == offsetof(struct {theirs}, {f})" for f in fields.split()
+        ]
     assert not failed_facts(rocm, facts)
 
 
