@@ -75,11 +75,10 @@ def _speller(pid: int) -> _Speller:
 
 
 @functools.cache
-def _runtime() -> tuple[Any, Any, Any]:
+def _runtime() -> tuple[Any, Any]:
     ffi = FFI()
-    ffi.cdef("char *__cxa_demangle(const char *, char *, size_t *, int *); void free(void *);")
-    # The library's handle would find libc's `free`, though the process may use another allocator.
-    return ffi, ffi.dlopen(_LIBRARY), ffi.dlopen(None)
+    ffi.cdef("char *__cxa_demangle(const char *, char *, size_t *, int *); void _ZdlPv(void *);")
+    return ffi, ffi.dlopen(_LIBRARY)
 
 
 def _might_grow_far(mangled: bytes) -> bool:
@@ -94,9 +93,11 @@ def _spell(mangled: bytes) -> bytes:
         with suppress(OSError):
             return _speller(os.getpid()).spell(mangled)
         return b""
-    ffi, library, process = _runtime()
+    ffi, library = _runtime()
     spelled = library.__cxa_demangle(mangled, ffi.NULL, ffi.NULL, ffi.NULL)
-    return bytes(ffi.string(ffi.gc(spelled, process.free))) if spelled else b""
+    # The library's `operator delete` calls the `free` that matches its `malloc`. Looking `free` up
+    # by name would miss that of glibc's checking allocator, which has no default version.
+    return bytes(ffi.string(ffi.gc(spelled, library._ZdlPv))) if spelled else b""
 
 
 @functools.lru_cache(maxsize=4096)

@@ -14,7 +14,6 @@ from hsastream.backends.hsa.declarations import (
 )
 from hsastream.backends.hsa.runtime import HsaError, Runtime, reported_as
 from hsastream.errors import DeviceUnavailable, OutOfMemory
-from hsastream.rpc.heap import Heap
 
 _KERNARG = Hsa.AMD_MEMORY_POOL_GLOBAL_FLAG_KERNARG_INIT
 _FINE = Hsa.AMD_MEMORY_POOL_GLOBAL_FLAG_FINE_GRAINED
@@ -175,9 +174,6 @@ class Allocator:
 
     def free(self, address: int) -> None:
         self._gpu.rocr.call("hsa_amd_memory_pool_free", address)
-
-    def heap(self) -> Heap:
-        return Heap(lambda size: self.allocate(size, "device"), self.free)
 
 
 def limits(gpu: Agent, device_pool: int) -> Limits:
