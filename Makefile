@@ -12,7 +12,7 @@ C_CODE  = $(NATIVE) $(shell find hsastream/backends tests benchmarks -name '*.[c
 # A real AMD GPU if there is one, else the virtual GPU once `make rocm` has run.
 RIG = $(if $(wildcard /dev/kfd),,$(if $(wildcard $(ROCM)/lib),$(BIN)/python -m tests.vgpu --))
 
-.PHONY: demo demo-hsa test test-runtimes stress sanitize check-install lint interop rocm clean
+.PHONY: demo demo-hsa test test-runtimes stress sanitize check-install lint docs interop rocm clean
 
 demo: .venv/installed
 	$(BIN)/hsastream demo
@@ -39,6 +39,9 @@ check-install: .venv/lint.installed $(NEWEST)/bin/python
 	$(BIN)/python -m tests.check_install $(BIN)/python $(NEWEST)/bin/python
 
 interop: .venv/interop.installed
+
+docs: .venv/installed
+	$(BIN)/python docs/make_api.py
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import hsastream as hs
 from benchmarks import peers
 from benchmarks.common import command_line, race
+from benchmarks.forms import forms
 from hsastream.bench.overhead import BATCH, ITEMS, Launcher
 
 
@@ -44,6 +45,8 @@ async def main() -> None:
         ]:
             if theirs:
                 await race(device, title, mine | theirs, count, options.rounds)
+        title = "Host cost of each form of launch"
+        await race(device, title, await forms(device), 4 * BATCH, options.rounds)
 
 
 if __name__ == "__main__":

@@ -4,12 +4,23 @@ import importlib
 from typing import TYPE_CHECKING
 
 from hsastream.abi.info import ArgInfo, KernelInfo
+from hsastream.api.buffer import Buffer, unordered
+from hsastream.api.device import Device, DeviceStatistics
+from hsastream.api.future import Future
+from hsastream.api.graph import Graph
+from hsastream.api.hooks import Message
+from hsastream.api.inspection import CodeObjectInfo, inspect
+from hsastream.api.kernel import Bound, Kernel
+from hsastream.api.lifetime import open_device
+from hsastream.api.module import Module
+from hsastream.api.signal import Signal
+from hsastream.api.stream import Stream, StreamStatistics
+from hsastream.args.geometry import cover, exactly, teams
 from hsastream.backends import devices
-from hsastream.backends.base import DeviceInfo
-from hsastream.buffer import Buffer, unordered
-from hsastream.device import Device, DeviceStatistics
+from hsastream.backends.base import DeviceInfo, Limits
 from hsastream.errors import (
     ArgumentError,
+    ClosedResourceError,
     CompileError,
     DeviceLost,
     DeviceUnavailable,
@@ -19,18 +30,9 @@ from hsastream.errors import (
     KernelFault,
     LoadError,
     OutOfMemory,
+    WouldBlock,
 )
-from hsastream.future import Future
-from hsastream.geometry import cover, exactly, teams
-from hsastream.graph import Graph
-from hsastream.guest import enter_from_asyncio, from_asyncio
-from hsastream.hooks import Message
-from hsastream.inspection import CodeObjectInfo, inspect
-from hsastream.kernel import Bound, Kernel
-from hsastream.lifetime import open_device
-from hsastream.module import Module
-from hsastream.signal import Signal
-from hsastream.stream import Stream, StreamStatistics
+from hsastream.loops.bridge import enter_from_asyncio, from_asyncio
 
 if TYPE_CHECKING:
     from hsastream import bench
@@ -47,6 +49,7 @@ __all__ = [
     "ArgumentError",
     "Bound",
     "Buffer",
+    "ClosedResourceError",
     "CodeObjectInfo",
     "CompileError",
     "Device",
@@ -62,6 +65,7 @@ __all__ = [
     "Kernel",
     "KernelFault",
     "KernelInfo",
+    "Limits",
     "LoadError",
     "Message",
     "Module",
@@ -69,6 +73,7 @@ __all__ = [
     "Signal",
     "Stream",
     "StreamStatistics",
+    "WouldBlock",
     "bench",
     "cover",
     "devices",

@@ -2,25 +2,38 @@
 
 from typing import Any
 
+# These two are trio's own, so that trio code can catch them as it does everywhere else.
+from trio import ClosedResourceError as ClosedResourceError
+from trio import WouldBlock as WouldBlock
+
 
 class Error(Exception):
     """The base of every hsastream error."""
 
 
 class ArgumentError(Error):
-    """An argument does not fit the kernel's parameter, or the call."""
+    """An argument does not fit the kernel's parameter, or the call.
+
+    Nothing was queued, and the stream is still usable.
+    """
 
 
 class GeometryError(Error):
-    """The grid, block or shared memory does not fit the kernel or the device."""
+    """The grid, block or shared memory does not fit the kernel or the device.
+
+    Nothing was queued, and the stream is still usable.
+    """
 
 
 class CompileError(Error):
-    """The source did not compile. The message holds the compiler's log."""
+    """The source did not compile.
+
+    The message holds the compiler's log, in which the source is ``kernel.hip``.
+    """
 
 
 class LoadError(Error):
-    """A binary is damaged, is for another device, or lacks the name asked for."""
+    """A binary or a saved report cannot be used, or lacks the name asked for."""
 
 
 class OutOfMemory(Error, MemoryError):
@@ -32,18 +45,23 @@ class DeviceUnavailable(Error):
 
 
 class DeviceLost(Error):
-    """The device suffered a fault that it cannot recover from."""
+    """The device suffered a fault that it cannot recover from. It stays lost in this process."""
 
 
 class Discarded(Error):
-    """The work never ran, because its stream closed under cancellation or an exception."""
+    """The work never ran: it, or work that it needed, was dropped.
+
+    A stream drops its backlog when it closes under cancellation or an exception.
+    """
 
 
 class KernelFault(Error):
     """A launch failed on the device.
 
-    `kernel` and `stream` name it. Where several launches were running and the device does not say
-    which failed, they are None, and `candidates` has the futures of those launches.
+    Attributes:
+      kernel: The `Kernel` that failed, or None if the device does not say which did.
+      stream: The `Stream` that launched it, or None if the device does not say.
+      candidates: The futures of the launches that may be at fault.
     """
 
     kernel: Any = None

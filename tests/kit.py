@@ -7,8 +7,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+import anyio
 import numpy as np
-import trio
 
 import hsastream as hs
 
@@ -62,7 +62,7 @@ class Gate:
 
     async def reached(self):
         while not self._view[1]:
-            await trio.sleep(0.001)
+            await anyio.sleep(0.001)
 
     def open(self):
         self._view[0] = 1
@@ -108,6 +108,13 @@ async def open_kit(backend, **options):
     async with hs.open_device(backend, **options) as device:
         with await Kit.load(device) as kit:
             yield kit
+
+
+async def until(condition):
+    """For what the device does in its own time, with nothing to await."""
+    with anyio.fail_after(60):
+        while not condition():
+            await anyio.sleep(0.001)
 
 
 def thread_names():

@@ -34,15 +34,15 @@ def address(pointer): return ctypes.c_void_p(int(ffi.cast("uintptr_t", pointer))
 """
 # Native threads, since taking the GIL would order the two.
 RACE = """
-box, threads = libc.malloc(lib.hs_mail_size()), [ctypes.c_void_p(), ctypes.c_void_p()]
-reset = address(ffi.addressof(lib, "hs_mail_reset"))
+box, threads = libc.malloc(lib.hs_mailbox_size()), [ctypes.c_void_p(), ctypes.c_void_p()]
+reset = address(ffi.addressof(lib, "hs_mailbox_reset"))
 for thread in threads:
     libc.pthread_create(ctypes.byref(thread), None, reset, ctypes.c_void_p(box))
 for thread in threads:
     libc.pthread_join(thread, None)
 """
-OVERFLOW = "lib.hs_mail_answer(libc.malloc(128), 0, 7)"
-MISALIGNED = "lib.hs_mail_answer(libc.malloc(lib.hs_mail_size() + 1) + 1, 0, 7)"
+OVERFLOW = "lib.hs_mailbox_answer(libc.malloc(128), 0, 7)"
+MISALIGNED = "lib.hs_mailbox_answer(libc.malloc(lib.hs_mailbox_size() + 1) + 1, 0, 7)"
 
 
 class Sanitizer(NamedTuple):

@@ -65,6 +65,8 @@ async def launches(backend, total, tasks, seed):
                     random.Random(seed * tasks + task),
                 )
                 nursery.start_soon(_launcher, kit, hs.unordered(counts), accepted, numbers, chance)
+        async with kit.device.open_stream() as stream:
+            await kit.add(stream, counts, 0)  # or the discarded launches would fail the download
         wrong = np.flatnonzero(await counts.download() != accepted)
         assert not len(wrong), f"{len(wrong)} launches ran the wrong number of times: {wrong[:9]}"
         assert 0.8 * total < accepted.sum() < total

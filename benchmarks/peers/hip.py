@@ -10,6 +10,7 @@ from pathlib import Path
 import hsastream as hs
 from benchmarks.peers import Entries, c_loops, check
 from hsastream.bench.overhead import ITEMS, SAXPY
+from hsastream.native._launch import unwrap
 
 
 @functools.cache
@@ -26,7 +27,7 @@ def versions() -> str:
 def launchers(device: hs.Device, batch: int) -> Entries:
     hip, loops = runtime(), c_loops()
     module, function, stream, x, y = (c_void_p() for _ in range(5))
-    code = device._scheduler.backend.compiler.compile(SAXPY, ()).code
+    code = unwrap(device).engine.backend.compiler.compile(SAXPY, ()).code
     check(hip.hipModuleLoadData(byref(module), code))
     check(hip.hipModuleGetFunction(byref(function), module, b"saxpy"))
     check(hip.hipStreamCreateWithFlags(byref(stream), 1))

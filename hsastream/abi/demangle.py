@@ -94,10 +94,11 @@ def _spell(mangled: bytes) -> bytes:
             return _speller(os.getpid()).spell(mangled)
         return b""
     ffi, library = _runtime()
-    spelled = library.__cxa_demangle(mangled, ffi.NULL, ffi.NULL, ffi.NULL)
+    spell, delete = (ffi.addressof(library, name) for name in ("__cxa_demangle", "_ZdlPv"))
+    spelled = spell(mangled, ffi.NULL, ffi.NULL, ffi.NULL)
     # The library's `operator delete` calls the `free` that matches its `malloc`. Looking `free` up
     # by name would miss that of glibc's checking allocator, which has no default version.
-    return bytes(ffi.string(ffi.gc(spelled, library._ZdlPv))) if spelled else b""
+    return bytes(ffi.string(ffi.gc(spelled, delete))) if spelled else b""
 
 
 @functools.lru_cache(maxsize=4096)

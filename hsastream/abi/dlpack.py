@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import math
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +69,11 @@ def _open(capsule: object) -> tuple[_Tensor, int]:
         if managed.version[0] == VERSION[0]:
             return managed.tensor, managed.flags
     raise ArgumentError(f"expected an unused DLPack 1 capsule, but got {capsule!r}")
+
+
+def needs_import(capsule: object) -> bool:
+    """Whether reading it would import the package that teaches NumPy its dtype."""
+    return _open(capsule)[0].code == _BFLOAT and "ml_dtypes" not in sys.modules
 
 
 def _dtype(tensor: _Tensor) -> np.dtype[Any]:

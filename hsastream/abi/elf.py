@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
+from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
 from hsastream.errors import LoadError
@@ -20,6 +21,7 @@ MAGIC = b"\x7fELF"
 _MAX_SEGMENTS = 256  # linkers write about ten, and each address is looked for in all of them
 _NAME_REUSE = 8  # names may share their tails, so together they can be longer than the file
 _NOTE = struct.Struct("<III")
+_RELOCATION = struct.Struct("<Q4xIq")
 _SYMBOL = struct.Struct("<IBxHQQ")
 _SYMBOL_KIND = np.dtype({"names": ["info", "size"], "formats": ["u1", "<u8"], "offsets": [4, 16]})
 _OBJECT = 1
@@ -90,7 +92,7 @@ class Elf:
         if any(segment["p_filesz"] > segment["p_memsz"] for segment in self.loads):
             raise damaged("a segment is larger in the file than in memory")
 
-    def _contents(self, section: Any) -> memoryview:
+    def contents(self, section: Any) -> memoryview:
         size = 0 if section["sh_type"] == "SHT_NOBITS" else section["sh_size"]
         return memoryview(self._data)[section["sh_offset"] :][:size]
 
@@ -102,13 +104,12 @@ class Elf:
             raise damaged("its names overlap")
         return self._data[start:end].decode(errors="replace")
 
+    def section_name(self, section: Any) -> str:
+        return self._name(self.sections[self._section_names], section["sh_name"])
+
     def named(self, name: str) -> list[memoryview]:
         """The contents of the sections of this name."""
-        return [
-            self._contents(section)
-            for section in self.sections
-            if self._name(self.sections[self._section_names], section["sh_name"]) == name
-        ]
+        return [self.contents(each) for each in self.sections if self.section_name(each) == name]
 
     def symbols(self, kind: str) -> Iterator[TableEntry]:
         """The entries of "SHT_SYMTAB" or "SHT_DYNSYM", but for local ones of no type or size.
@@ -117,16 +118,25 @@ class Elf:
         """
         for section in (each for each in self.sections if each["sh_type"] == kind):
             names = self.sections[section["sh_link"]]
-            table = self._contents(section)
+            table = self.contents(section)
             rows = np.frombuffer(table, _SYMBOL_KIND)
             for row in np.flatnonzero(rows["info"] | rows["size"]).tolist():
                 name, info, home, address, size = _SYMBOL.unpack_from(table, row * _SYMBOL.size)
                 is_data = info & 0xF == _OBJECT and home != 0
                 yield TableEntry(self._name(names, name), address, size, is_data)
 
+    def pointers(self) -> Iterator[tuple[int, int]]:
+        """Each address at which the loader writes a pointer, and the address that it points to."""
+        for section in self.sections:
+            if section["sh_type"] == "SHT_RELA" and section["sh_flags"] & SH_FLAGS.SHF_ALLOC:
+                table = self.contents(self.sections[section["sh_link"]])
+                for place, row, addend in _RELOCATION.iter_unpack(self.contents(section)):
+                    base = _SYMBOL.unpack_from(table, row * _SYMBOL.size)[3] if row else 0
+                    yield place, base + addend
+
     def notes(self, owner: bytes, kind: int) -> Iterator[memoryview]:
         for section in (each for each in self.sections if each["sh_type"] == "SHT_NOTE"):
-            rest = self._contents(section)
+            rest = self.contents(section)
             while len(rest) >= _NOTE.size:
                 name_size, size, found = _NOTE.unpack_from(rest)
                 start = _NOTE.size + name_size + -name_size % 4

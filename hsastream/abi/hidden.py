@@ -7,7 +7,7 @@ from itertools import chain
 from hsastream.abi import instructions
 from hsastream.abi.code_object import CodeObject
 from hsastream.abi.info import ArgInfo, KernelInfo
-from hsastream.abi.packet import Geometry
+from hsastream.abi.packet import Field, Quantity
 
 HEAP, HOSTCALL = "hidden_heap_v1", "hidden_hostcall_buffer"
 
@@ -27,19 +27,19 @@ def _hidden_args(kernel: KernelInfo) -> Iterator[ArgInfo]:
     return (arg for arg in kernel.args if arg.hidden and arg.offset + arg.size <= size)
 
 
-def _values(geometry: Geometry) -> dict[str, int]:
-    values = {"hidden_grid_dims": geometry.dimensions, "hidden_dynamic_lds_size": geometry.shared}
-    axes = zip("xyz", geometry.items, geometry.block, geometry.offset, strict=True)
-    for axis, items, block, offset in axes:
-        values[f"hidden_block_count_{axis}"] = items // block  # whole groups only
-        values[f"hidden_group_size_{axis}"] = block
-        values[f"hidden_remainder_{axis}"] = items % block
-        values[f"hidden_global_offset_{axis}"] = offset
-    return values
-
-
+_AXES = {
+    "block_count": Quantity.WHOLE_GROUPS,
+    "group_size": Quantity.BLOCK,
+    "remainder": Quantity.REMAINDER,
+    "global_offset": Quantity.OFFSET,
+}
+_QUANTITIES: dict[str, int] = {
+    "hidden_grid_dims": Quantity.DIMENSIONS,
+    "hidden_dynamic_lds_size": Quantity.SHARED,
+    **{f"hidden_{name}_{'xyz'[axis]}": x + axis for name, x in _AXES.items() for axis in range(3)},
+}
 _KINDS = {
-    *_values(Geometry((1, 1, 1), (1, 1, 1), 1)),
+    *_QUANTITIES,
     *_QUEUE_KINDS,
     *(HEAP, HOSTCALL, "hidden_printf_buffer"),
     # Zero is right for these, since no launch is cooperative and no kernel enqueues another.
@@ -53,13 +53,17 @@ def unknown_kinds(kernel: KernelInfo) -> list[str]:
     return [arg.value_kind for arg in _hidden_args(kernel) if arg.value_kind not in _KINDS]
 
 
-def kernarg_block(kernel: KernelInfo, geometry: Geometry, heap: int = 0) -> bytes:
-    """The kernarg segment: zeros, but for the geometry and the device heap."""
+def geometry_fields(kernel: KernelInfo) -> list[Field]:
+    """The hidden arguments that follow from a launch's geometry."""
+    args = (arg for arg in _hidden_args(kernel) if arg.value_kind in _QUANTITIES)
+    return [Field(_QUANTITIES[arg.value_kind], arg.offset, arg.size) for arg in args]
+
+
+def kernarg_block(kernel: KernelInfo, heap: int = 0) -> bytes:
+    """The kernarg segment before any launch: zeros, but for the device heap."""
     block = bytearray(kernel.kernarg_segment_size)
-    values = _values(geometry) | {HEAP: heap}
-    for arg in _hidden_args(kernel):
-        if value := values.get(arg.value_kind):
-            block[arg.offset : arg.offset + arg.size] = value.to_bytes(arg.size, "little")
+    if (start := slot(kernel, HEAP)) is not None:
+        block[start : start + 8] = heap.to_bytes(8, "little")
     return bytes(block)
 
 

@@ -11,13 +11,13 @@ called on the event loop and never wait for a running kernel.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Flag, auto
-from typing import Literal, NamedTuple
+from enum import IntFlag
+from typing import Literal, NamedTuple, final
 
 from hsastream.abi import dlpack
 from hsastream.abi.info import KernelInfo
 from hsastream.abi.openmp import KernelEnvironment
-from hsastream.abi.packet import Geometry, Triple
+from hsastream.abi.packet import Template, Triple
 from hsastream.rpc.requests import Request
 
 # The host can read and write "host" and "kernarg" memory at the device's own addresses, and sees
@@ -27,24 +27,48 @@ Memory = Literal["device", "host", "kernarg"]
 DEFAULT_QUEUES = 8  # no backend's own default is larger
 
 
+@final
 @dataclass(frozen=True)
 class DeviceInfo:
+    """A device that can be opened, as `devices` lists it.
+
+    Attributes:
+      backend: ``"hsa"``, ``"cuda"`` or ``"cpu"``.
+      index: Its number among the backend's devices.
+      name: The vendor's name for it.
+      arch: What its code is compiled for, such as ``"gfx942"`` or ``"sm_90"``.
+    """
+
     backend: str
     index: int
     name: str
     arch: str
 
 
+@final
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    block: Triple  # work-items in a group, by dimension
+    """What `Device.limits` gives.
+
+    Attributes:
+      block: The most work-items in a group, by dimension.
+      groups: The most groups in a grid, by dimension.
+      items: The most work-items in a grid, by dimension.
+      shared_bytes: The most shared memory for a group, static and dynamic together.
+      warp_size: The work-items in a warp, or wave.
+      compute_units: How many compute units, multiprocessors or cores it has.
+      memory_bytes: The size of its memory.
+      cache_bytes: The size of its last-level cache.
+    """
+
+    block: Triple
     groups: Triple
-    items: Triple  # work-items in a grid, by dimension
-    shared_bytes: int  # static and dynamic together
+    items: Triple
+    shared_bytes: int
     warp_size: int
     compute_units: int
     memory_bytes: int
-    cache_bytes: int  # the last level
+    cache_bytes: int
 
 
 @dataclass(frozen=True)
@@ -65,14 +89,27 @@ class Fault:
     step: int | None = None  # of the `Replay` at the first uncompleted position, if known
 
 
-class Talk(Flag):
+class Rpc(IntFlag):
     """What a kernel may ask of the host. A kernel with none of these pays nothing for them."""
 
-    NEVER = 0
-    PRINTS = auto()  # printf or assert, or a service that the backend answers by itself
+    NONE = 0
+    PRINTS = 1  # printf or assert, or a service that the backend answers by itself
     # It can fail without halting its ring (`Call`, `Abort`), so what follows it waits on the host.
-    CALLS = auto()
-    ALONE = auto()  # it must not run beside another such kernel of its program
+    CALLS = 2
+    EXCLUSIVE = 4  # it must not run beside another such kernel of its program
+
+
+# What connects a kernel to one ring's RPC: 64-bit words, each with its offset among the arguments.
+Link = tuple[tuple[int, int], ...]
+POSITION = 2**64 - 1  # in a link, this word stands for the launch's position in the ring
+
+
+class Global(NamedTuple):
+    """A device variable that a kernel's code reaches without any argument."""
+
+    address: int  # as `Program.variable` gives it; for one that it cannot, any unique number
+    size: int
+    writes: bool  # False only if the kernel cannot change it
 
 
 class Compiler(ABC):
@@ -93,17 +130,19 @@ class Entry(ABC):
     partial_groups: bool = False  # whether the grid may end in a group that is not full
     global_offsets: bool = False  # whether it adds OpenCL's global offset to its indices
     environment: KernelEnvironment | None = None  # if it is an OpenMP target region
-    talk: Talk = Talk.NEVER
+    rpc: Rpc = Rpc.NONE
+    links_each_launch: bool = False  # whether its link serves only the position that it is for
     hidden_state: bool = True  # whether it may reach memory through no argument, as with globals
     supplied: tuple[int, ...] = ()  # the values of leading 8-byte arguments that no user passes
     wide_slots: bool = False  # whether a narrower scalar is passed in the low bytes of eight
 
     @abstractmethod
-    def plan(self, geometry: Geometry) -> tuple[bytes, bytes]:
-        """The dispatch packet, and the whole kernarg block: zeros, but for hidden arguments.
+    def template(self) -> Template:
+        """The dispatch packet and the whole kernarg block. The core adds the explicit arguments."""
 
-        The geometry is checked and not empty. The core writes the explicit arguments.
-        """
+    def globals(self) -> Sequence[Global]:
+        """The variables that it may use. Launches are ordered by them, as by their arguments."""
+        return ()
 
 
 class Loaded(ABC):
@@ -135,6 +174,9 @@ class Program(Loaded):
     def variable(self, name: str) -> tuple[int, int] | None:
         """The address and size of a device global, if there is one of that name."""
 
+    def finalise(self) -> None:
+        """*Blocking.* Does the part of `unload` that needs an open device. Its variables remain."""
+
 
 class Consumer(ABC):
     """What runs one ring's packets."""
@@ -147,23 +189,23 @@ class Consumer(ABC):
         """
 
     @abstractmethod
-    def connect(self, entry: Entry, position: int, image: bytes) -> bytes:
-        """Readies the launch of a kernel that talks, which is about to take `position`.
+    def connect(self, entry: Entry, position: int) -> Link:
+        """Readies this ring for a kernel that uses RPC, which is about to take `position`.
 
-        `image` is the packet and kernarg block from `Entry.plan`; the result takes its place, and
-        has the same length. If the ring then has no room, `position` may go to other work. The
-        core may also empty the packet after a fault. Raises `OutOfMemory`.
+        The core keeps the link for later launches, unless the entry `links_each_launch`. If the
+        ring then has no room, `position` may go to other work. The core may also empty the packet
+        after a fault. Raises `OutOfMemory` or `DeviceUnavailable`.
         """
 
     @abstractmethod
     def take(self) -> list[Request]:
         """Some of what this ring's kernels have asked, in order; never more than about 1 MB.
 
-        The core calls this after each write to the wake descriptor while a kernel that talks is in
-        flight, unless the running kernel's hook is behind: that kernel must then come to wait. It
-        calls it when such a kernel has completed or its ring has halted (also fatally), until the
-        result is empty or has a later position. Once the result is empty, the backend writes to the
-        wake descriptor as soon as there is more.
+        The core calls this after each write to the wake descriptor while a kernel that uses RPC is
+        in flight, unless the running kernel's hook is behind: that kernel must then come to wait.
+        It calls it before it retires such a kernel, or when its ring has halted (also fatally),
+        until the result is empty or has a later position. Once the result is empty, the backend
+        writes to the wake descriptor as soon as there is more.
         """
 
     def hold_foreign_stream(self, stream: int | None, position: int) -> bool:
@@ -196,11 +238,12 @@ class Backend(ABC):
     unified_memory: bool = False  # whether the host can also reach "device" memory
     waits_on_device: bool = False  # whether its rings take HS_WAIT packets
     times_submission: bool = False  # whether an idle device's timestamps include the host's delays
+    releases_when_idle: bool = False  # whether unloading and unpinning wait for running kernels
     replays: bool = False  # whether it has `replay`; if not, a graph is its packets in a row
     dlpack_device: tuple[int, int] = (dlpack.CPU, 0)  # of "device" memory
 
     def replay(self, steps: Sequence[Step]) -> Replay:
-        """Two or more launches, none of which talks."""
+        """Two or more launches, none of which uses RPC."""
         raise NotImplementedError(f"{self.info.backend} has no graphs of its own")
 
     def import_stream(self) -> int | None:

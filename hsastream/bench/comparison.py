@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, final
 
 from rich.table import Table
 
@@ -19,14 +19,25 @@ THRESHOLD = 0.03
 Verdict = Literal["same", "faster", "slower", "now fails", "now works", "added", "not measured"]
 
 
+@final
 @dataclass(frozen=True)
 class Change:
+    """How one case differs between two reports, as `compare` gives it.
+
+    Attributes:
+      old: Its `Result` in the old report, if it has one.
+      new: Its `Result` in the new report, if it has one.
+      verdict: ``"same"``, ``"faster"``, ``"slower"``, ``"now fails"``, ``"now works"``,
+        ``"added"`` or ``"not measured"``.
+    """
+
     old: Result | None
     new: Result | None
     verdict: Verdict
 
     @property
     def regression(self) -> bool:
+        """Whether it got slower, or now fails."""
         return self.verdict in ("slower", "now fails")
 
     @property
@@ -63,7 +74,14 @@ def _verdict(old: Result | None, new: Result | None, threshold: float) -> Verdic
 
 
 def compare(old: Report, new: Report, *, threshold: float = THRESHOLD) -> list[Change]:
-    """A change counts if the confidence intervals are apart, and it exceeds `threshold`."""
+    """A `Change` for each case of either report.
+
+    Args:
+      old: The report to compare against.
+      new: The later report.
+      threshold: The fraction by which medians must differ to count. The confidence intervals must
+        also be apart.
+    """
     before, after = _keyed(old), _keyed(new)
     pairs = ((before.get(key), after.get(key)) for key in before | after)
     return [Change(*pair, _verdict(*pair, threshold)) for pair in pairs]

@@ -6,10 +6,9 @@ import time
 
 import numpy as np
 
+from hsastream import Device, Kernel
 from hsastream.bench.racing import Contender, race
 from hsastream.bench.report import Report
-from hsastream.device import Device
-from hsastream.kernel import Kernel
 
 SAXPY = """
 extern "C" __global__ void saxpy(float a, const float* x, float* y, int n) {

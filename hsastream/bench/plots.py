@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from hsastream import ArgumentError, Error
 from hsastream.bench.result import Result, time_unit
-from hsastream.errors import ArgumentError, Error
 from hsastream.files import replacing
 
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
+from typing import final
 
 from rich.table import Table
 
+from hsastream import ArgumentError, Device
 from hsastream.bench import plots, storage, tables
 from hsastream.bench.result import Result
-from hsastream.device import Device
-from hsastream.errors import ArgumentError
 
 
 def _versions() -> dict[str, str]:
@@ -26,16 +26,29 @@ def _versions() -> dict[str, str]:
     return found
 
 
+@final
 @dataclass
 class Report:
+    """Results that print as a table. It can be iterated and indexed, as its `rows` can.
+
+    Attributes:
+      title: What was measured.
+      rows: A `Result` for each case.
+      device: The ``backend``, ``name`` and ``arch`` of the device.
+      versions: Those of Python, the platform, hsastream, NumPy and trio.
+      created: When it was made, in ISO 8601 form.
+      stopped: Why it is incomplete, or None.
+    """
+
     title: str = ""
     rows: list[Result] = field(default_factory=list)
     device: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     created: str = ""
-    stopped: str | None = None  # why it is incomplete
+    stopped: str | None = None
 
     def describe(self, title: str, device: Device) -> None:
+        """Sets the title, and records the device, the versions and the time."""
         self.title, self.versions = title, _versions()
         self.device = {"backend": device.backend, "name": device.name, "arch": device.arch}
         self.created = datetime.now(UTC).isoformat(timespec="seconds")
@@ -56,6 +69,7 @@ class Report:
 
     @property
     def heading(self) -> str:
+        """The title, with the device's name and any reason for stopping."""
         where = f" on {self.device['name']}" if "name" in self.device else ""
         return self.title + where + (f" ({self.stopped})" if self.stopped else "")
 
@@ -68,8 +82,15 @@ class Report:
     __repr__ = __str__
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """By its suffix: `.json` holds all and loads again, `.csv` has the table, and `.png` or
-        `.svg` a plot. The file is replaced whole or not at all."""
+        """Writes a file, which is replaced whole or not at all.
+
+        Args:
+          path: Its suffix chooses the form. ``.json`` holds all and loads again, ``.csv`` has the
+            table, and ``.png`` or ``.svg`` a plot.
+
+        Raises:
+          ArgumentError: if it has another suffix.
+        """
         suffix = check_suffix(path)
         if suffix == ".json":
             storage.save_json(path, vars(self))
@@ -82,6 +103,11 @@ class Report:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Report:
+        """Reads a ``.json`` report that this release or an earlier one saved.
+
+        Raises:
+          LoadError: if the file is no such report.
+        """
         return cls(**storage.load_json(path))
 
 

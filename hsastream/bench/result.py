@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 
@@ -30,39 +30,59 @@ def plain(value: object) -> Any:
     return getattr(value, "__name__", None) or str(value)
 
 
+@final
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """Times are in seconds. A row without samples has NaN for its statistics."""
+    """One row of a `Report`. Times are in seconds, and are NaN in a row without samples.
+
+    Attributes:
+      name: What was measured.
+      params: The case's value on each axis.
+      rounds: The samples, in the bursts that they were taken in.
+      noise_target: The `noise` at which sampling was to stop.
+      cache: ``"hot"`` or ``"cold"``.
+      bytes: What one launch moves.
+      flops: The floating-point operations of one launch.
+      throughput: Launches a second, from `concurrency`.
+      registers: Those of a work-item, where the binary or the driver tells.
+      spills: The registers spilled, where the binary or the driver tells.
+      error: Why the case failed, or None.
+    """
 
     name: str
     params: Mapping[str, Any] = field(default_factory=dict)
-    rounds: tuple[tuple[float, ...], ...] = ()  # the samples, in the bursts that they were taken in
+    rounds: tuple[tuple[float, ...], ...] = ()
     noise_target: float | None = None
     cache: str | None = None
-    bytes: float | None = None  # moved by one launch
-    flops: float | None = None  # done by one launch
-    throughput: float | None = None  # launches a second, from `concurrency`
+    bytes: float | None = None
+    flops: float | None = None
+    throughput: float | None = None
     registers: int | None = None
     spills: int | None = None
     error: str | None = None
 
     @cached_property
     def samples(self) -> tuple[float, ...]:
+        """Every sample, in the order taken."""
         return tuple(sample for burst in self.rounds for sample in burst)
 
     def percentile(self, rank: float) -> float:
+        """The time below which `rank` percent of the samples lie."""
         return float(np.percentile(self.samples, rank)) if self.samples else math.nan
 
     @cached_property
     def median(self) -> float:
+        """The median sample."""
         return self.percentile(50)
 
     @property
     def p50(self) -> float:
+        """The same as `median`."""
         return self.median
 
     @property
     def p99(self) -> float:
+        """The 99th percentile."""
         return self.percentile(99)
 
     @property
@@ -96,18 +116,22 @@ class Result:
 
     @property
     def gb_per_second(self) -> float | None:
+        """`bytes` over the median, in units of 10⁹, or None if it was not given."""
         return self.bytes / self.median / 1e9 if self.bytes and self.median > 0 else None
 
     @property
     def flop_per_second(self) -> float | None:
+        """`flops` over the median, or None if it was not given."""
         return self.flops / self.median if self.flops and self.median > 0 else None
 
     @property
     def label(self) -> str:
+        """The name, followed by the parameters."""
         return " ".join([self.name, *(f"{key}={value}" for key, value in self.params.items())])
 
     @property
     def note(self) -> str:
+        """The error, or a warning about the measurement, or else an empty string."""
         if self.error is not None or not self.samples:
             return self.error or "not measured"
         missed = self.noise_target is not None and not self.converged

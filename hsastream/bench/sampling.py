@@ -10,15 +10,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
-import trio
 
+from hsastream import ArgumentError, Bound, Buffer, Device, Graph, Kernel, Stream, loops
 from hsastream.bench.result import Result
-from hsastream.buffer import Buffer
-from hsastream.device import Device
-from hsastream.errors import ArgumentError
-from hsastream.graph import Graph
-from hsastream.kernel import Bound, Kernel
-from hsastream.stream import Stream
 
 Target = Bound | Graph
 
@@ -79,7 +73,7 @@ class Rig:
 
     @classmethod
     async def make(cls, device: Device, settings: Settings) -> Rig:
-        gated = device._scheduler.backend.times_submission
+        gated = device.times_submission
         return cls(device, settings, (await device.compile(_GATE))["gate"] if gated else None)
 
     @contextlib.asynccontextmanager
@@ -93,7 +87,7 @@ class Rig:
         try:
             await stream.launch(self._gate, flag, grid=1, block=1)
             yield
-            await trio.sleep(0.0005)  # for the backend to hand it all to its driver
+            await loops.current().sleep(0.0005)  # for the backend to hand it all to its driver
         finally:
             view[0] = 1
 
@@ -158,7 +152,21 @@ async def measure(
     noise: float = Settings.noise,
     max_time: float = Settings.max_time,
 ) -> Result:
-    """Runs a bound launch or a graph many times. `bytes` and `flops` are the work of one run."""
+    """Times a launch on the device's own clock, many times over, and returns a `Result`.
+
+    Args:
+      device: The device that it runs on.
+      target: A `Bound` or a `Graph`.
+      bytes: What one run moves, for `Result.gb_per_second`.
+      flops: The operations of one run, for `Result.flop_per_second`.
+      cache: With ``"cold"``, the last-level cache is overwritten before each sample.
+      warmup: Seconds of launches that are not counted.
+      noise: Sampling stops once `Result.noise` is down to this, after at least 10 rounds.
+      max_time: Sampling also stops after this many seconds.
+
+    Raises:
+      ArgumentError: if the target or a setting is not valid.
+    """
     blank = replace(blank_result(target), bytes=amount(bytes), flops=amount(flops))
     settings = Settings(cache=cache, warmup=warmup, noise=noise, max_time=max_time)
     sampler = Sampler(await Rig.make(device, settings), target, blank)

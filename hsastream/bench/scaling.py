@@ -8,16 +8,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-import trio
 
+from hsastream import ArgumentError, Device, Future, loops
 from hsastream.bench.report import Report
 from hsastream.bench.sampling import LEAST_ROUNDS, Target, blank_result
-from hsastream.device import Device
-from hsastream.errors import ArgumentError
-from hsastream.future import Future
 
 _MOST_SAMPLES = 10_000
 
@@ -40,9 +38,9 @@ async def _run(
 ) -> tuple[list[float], float]:
     latencies: list[float] = []
     start = time.perf_counter()
-    async with trio.open_nursery() as nursery:
-        for target in targets:
-            nursery.start_soon(_drive, device, target, depth, start + seconds, latencies)
+    end = start + seconds
+    drivers = (partial(_drive, device, target, depth, end, latencies) for target in targets)
+    await loops.current().run_all(drivers)
     return latencies, len(latencies) / (time.perf_counter() - start)
 
 
@@ -54,10 +52,20 @@ async def concurrency(
     in_flight: Iterable[int] = (1, 4, 16),
     duration: float = 0.25,
 ) -> Report:
-    """A row for each count of streams and of launches that each keeps in flight.
+    """A `Report` of throughput and latency, by the number of streams and of launches in flight.
 
-    `make()`, plain or async, returns a bound launch or a graph for one stream: give each its own
-    outputs, or they will run in turn. Latency is the host's, from `launch` until `await` returns.
+    Latency is the host's, from `Stream.launch` until the wait for its future returns.
+
+    Args:
+      device: The device that it runs on.
+      make: A plain or async function that returns a `Bound` or a `Graph` for one stream. Give each
+        its own outputs, or they will run in turn.
+      streams: The numbers of streams to try.
+      in_flight: The numbers of launches for each stream to keep in flight.
+      duration: Seconds for each row.
+
+    Raises:
+      ArgumentError: if a count is not a positive integer.
     """
     counts, depths = list(streams), list(in_flight)
     if not (counts and depths and all(isinstance(n, int) and n > 0 for n in counts + depths)):

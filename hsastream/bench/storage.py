@@ -11,8 +11,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from hsastream import LoadError
 from hsastream.bench.result import Result
-from hsastream.errors import LoadError
 from hsastream.files import replacing
 
 FORMAT, VERSION = "hsastream-report", 1

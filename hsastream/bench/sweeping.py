@@ -10,13 +10,13 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, final
 
 import numpy as np
-import trio
 from rich.console import Console
 from rich.progress import Progress
 
+from hsastream import ArgumentError, Buffer, Device, loops
 from hsastream.bench.report import Report
 from hsastream.bench.result import Result, plain
 from hsastream.bench.sampling import (
@@ -28,29 +28,37 @@ from hsastream.bench.sampling import (
     blank_result,
     launches_of,
 )
-from hsastream.buffer import Buffer
-from hsastream.device import Device
-from hsastream.errors import ArgumentError
 
 MOST_CASES = 10_000
 _POISON = 0xFF  # NaN in every float type, and -1 or the largest value in an integer
 
 
+@final
 @dataclass(frozen=True)
 class Case:
-    """What a sweep's `case` may return in place of a bare bound launch or graph."""
+    """What the ``case`` of a `sweep` may return in place of a bare bound launch or graph.
+
+    Attributes:
+      target: The `Bound` or `Graph` to time.
+      outputs: The buffers that ``check`` gets. The default is all that the target may write.
+      poison: Whether the outputs are filled with ``0xFF`` bytes before the check's run. Pass False
+        for a kernel that also reads them.
+      bytes: What one run moves.
+      flops: The floating-point operations of one run.
+    """
 
     target: Target
     _: KW_ONLY
-    outputs: Sequence[Buffer] | None = None  # by default, all that it has non-const pointers to
-    poison: bool = True  # False for a kernel that also reads its outputs
+    outputs: Sequence[Buffer] | None = None
+    poison: bool = True
     bytes: float | None = None
     flops: float | None = None
 
     def written(self) -> list[Buffer]:
+        """The `outputs`, or else the buffers that the target may write."""
         if self.outputs is not None:
             return [self.outputs] if isinstance(self.outputs, Buffer) else list(self.outputs)
-        return list(dict.fromkeys(b for bound in launches_of(self.target) for b in bound._writes))
+        return list(dict.fromkeys(b for bound in launches_of(self.target) for b in bound.writes))
 
 
 async def _call(
@@ -83,10 +91,9 @@ class _Row:
             self.case = self.sampler = None
             self._result = replace(self._result, error=f"{type(error).__name__}: {error}".strip())
 
-    async def build(self, device: Device, make: Callable[..., Any], limit: trio.Semaphore) -> None:
+    async def build(self, device: Device, make: Callable[..., Any]) -> None:
         with self.catching():
-            async with limit:
-                made = await _call(make, (), {"device": device, **self.params})
+            made = await _call(make, (), {"device": device, **self.params})
             case = self.case = made if isinstance(made, Case) else Case(made)
             blank, work = blank_result(case.target), (amount(case.bytes), amount(case.flops))
             self._result = replace(self._result, registers=blank.registers, spills=blank.spills)
@@ -136,7 +143,7 @@ async def _time_interleaved(rows: list[_Row], show: Callable[[float], object]) -
 async def _run(
     rig: Rig, rows: list[_Row], case: Callable[..., Any], check: Callable[..., Any] | None
 ) -> None:
-    console, compilers = Console(stderr=True), trio.Semaphore(len(os.sched_getaffinity(0)))
+    console, unbuilt = Console(stderr=True), iter(rows)
     # No thread redraws it: that would disturb the launches.
     with Progress(
         console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
@@ -145,13 +152,12 @@ async def _run(
             bar.add_task(stage, total=len(rows)) for stage in ("compiling", "checking", "timing")
         )
 
-        async def build(row: _Row) -> None:
-            await row.build(rig.device, case, compilers)
-            bar.update(building, advance=1, refresh=True)
+        async def build() -> None:
+            for row in unbuilt:
+                await row.build(rig.device, case)
+                bar.update(building, advance=1, refresh=True)
 
-        async with trio.open_nursery() as nursery:
-            for row in rows:
-                nursery.start_soon(build, row)
+        await loops.current().run_all([build] * len(os.sched_getaffinity(0)))
         for row in rows:
             with row.catching():
                 await row.prepare(rig, check)
@@ -170,12 +176,25 @@ async def sweep(
     into: Report | None = None,
     **settings: Any,
 ) -> Report:
-    """A row for each combination of the axes' values. `settings` are those of `measure`.
+    """A `Report` with a row for each combination of the axes' values, up to 10,000.
 
-    `case(**params)` returns a bound launch, a graph or a `Case`; it also gets `device` if it has
-    such a parameter. `check(*outputs, **params)` gets the outputs as arrays, and fails the case by
-    raising or by returning False. Both may be async. On Ctrl-C, or after `timeout` seconds, the
-    rows so far are returned, with `stopped` set. A report given as `into` gets them in any case.
+    A case that fails is a row with its error. On Ctrl-C or a timeout, the rows so far are
+    returned, with `Report.stopped` set.
+
+    Args:
+      device: The device that it runs on.
+      case: A plain or async function of the parameters, and of ``device`` if it takes that. It
+        returns a `Bound`, a `Graph` or a `Case`.
+      axes: The values of each parameter, by name.
+      check: A plain or async function of the outputs, as arrays, and of the parameters. It fails
+        the case by raising, or by returning False.
+      name: The report's title. The default is the name of `case`.
+      timeout: Seconds for the whole sweep.
+      into: A report that gets the rows so far under any cancellation.
+      settings: ``cache``, ``warmup``, ``noise`` and ``max_time``, as for `measure`.
+
+    Raises:
+      ArgumentError: if the axes or a setting are not valid.
     """
     if (
         not callable(case)
@@ -192,9 +211,8 @@ async def sweep(
     rig = await Rig.make(device, Settings(**settings))
     report.stopped = "cancelled"
     try:
-        with trio.move_on_after(timeout) as scope:
-            await _run(rig, rows, case, check)
-        report.stopped = "timed out" if scope.cancelled_caught else None
+        in_time = await loops.current().run_for(timeout, lambda: _run(rig, rows, case, check))
+        report.stopped = None if in_time else "timed out"
     except* KeyboardInterrupt:
         report.stopped = "interrupted"
     finally:

@@ -13,11 +13,11 @@ _BATCH_WORDS = 8192  # the longest record
 
 
 def mailbox_bytes() -> int:
-    return int(lib.hs_mail_size())
+    return int(lib.hs_mailbox_size())
 
 
 def senders_bytes() -> int:
-    return int(lib.hs_mail_senders_size())
+    return int(lib.hs_mailbox_senders_size())
 
 
 class Mailbox:
@@ -30,7 +30,7 @@ class Mailbox:
 
     def reset(self) -> None:
         """No kernel is using it, and the senders' memory is zero. Calls so far go unanswered."""
-        lib.hs_mail_reset(self.address, self._senders)
+        lib.hs_mailbox_reset(self.address, self._senders)
         self._epoch: object = object()
 
     def close(self) -> None:
@@ -38,7 +38,7 @@ class Mailbox:
 
     def take(self, *, salvage: bool = False) -> list[Request]:
         """With `salvage`, a fault has stopped the kernels, perhaps in the middle of a record."""
-        count = lib.hs_mail_take(self.address, self._batch, _BATCH_WORDS, salvage)
+        count = lib.hs_mailbox_take(self.address, self._batch, _BATCH_WORDS, salvage)
         data, at = ffi.buffer(self._batch, 8 * count)[:], 0
         requests: list[Request] = []
         while at < len(data):
@@ -54,4 +54,4 @@ class Mailbox:
 
     def _answer(self, epoch: object, slot: int, value: int) -> None:
         if epoch is self._epoch:
-            lib.hs_mail_answer(self.address, slot, value)
+            lib.hs_mailbox_answer(self.address, slot, value)

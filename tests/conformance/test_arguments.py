@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import hsastream as hs
+from hsastream.native._launch import unwrap
 from tests.kit import ONE
 
 TYPES = r"""
@@ -106,7 +107,7 @@ async def test_none_is_a_null_pointer(device, typed):
 
 async def test_a_binary_without_types_takes_numpy_scalars_or_a_signature(device):
     source = 'extern "C" __global__ void put(int* out, int value) { *out = value; }'
-    module = await device.load(device._scheduler.backend.compiler.compile(source, ()).code)
+    module = await device.load(unwrap(device).engine.backend.compiler.compile(source, ()).code)
     out = device.zeros(2, np.int32)
     async with device.open_stream() as stream:
         with pytest.raises(hs.ArgumentError, match=r"NumPy scalar.*signature="):

@@ -1,13 +1,16 @@
-"""hsastream as a guest of asyncio."""
+"""Promises 3 and 9 on asyncio: directly, on uvloop, and through trio as its guest."""
 
 import asyncio
+import contextlib
 import contextvars
 
+import numpy as np
 import pytest
 import trio
+import uvloop
 
 import hsastream as hs
-from tests.kit import ONE, open_kit
+from tests.kit import ONE, open_kit, run_script
 
 REQUEST = contextvars.ContextVar("REQUEST")
 
@@ -68,7 +71,8 @@ def test_errors_cross_a_held_device_in_both_directions():
         with pytest.raises(KeyError):
             async with hs.enter_from_asyncio(hs.open_device("cpu")) as device:
                 raise KeyError
-        assert device._scheduler.closed
+        with pytest.raises(hs.ClosedResourceError):
+            device.signal()
 
     asyncio.run(main())
 
@@ -94,23 +98,209 @@ def test_a_loop_that_ends_with_a_call_running_unwinds_it():
     assert unwound == [False, True]
 
 
-def test_plain_asyncio_is_told_what_to_do():
-    async def main():
-        with pytest.raises(RuntimeError, match="from_asyncio"):
-            async with hs.open_device("cpu"):
-                pass
-        async with hs.enter_from_asyncio(open_kit("cpu")) as kit:
-            stream, buffer = kit.device.open_stream(), kit.device.zeros(1, "i4")
-            future = stream.launch_nowait(kit["nothing"], **ONE)
-            for call in (
-                lambda: stream.launch(kit["nothing"], **ONE),
-                lambda: stream.fill(buffer, 1),
-                lambda: kit.device.compile(""),
-                future.wait,
-                buffer.download,
-                stream.wait_idle,
-            ):
-                with pytest.raises(RuntimeError, match="from_asyncio"):
-                    await call()
+@pytest.fixture(params=[asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+def run(request):
+    return request.param
 
-    asyncio.run(main())
+
+async def add_up(kit, number):
+    out = kit.device.zeros(1, np.int32)
+    async with kit.device.open_stream() as stream:
+        for _ in range(number):
+            await kit.add(stream, out, 1)
+    return int((await out.download())[0])
+
+
+def test_a_task_group_shares_a_device_and_a_timeout_spoils_only_its_own_output(backend, run):
+    async def main():
+        async with open_kit(backend) as kit, asyncio.TaskGroup() as group:
+            requests, out = [group.create_task(add_up(kit, n)) for n in range(30)], await kit.ints()
+            with pytest.raises(TimeoutError):
+                async with asyncio.timeout(None) as limit, kit.device.open_stream() as stream:
+                    await kit.store(stream, out, 1, after=kit.device.signal(1))
+                    limit.reschedule(0)
+            with pytest.raises(hs.Discarded):
+                await out.download()
+            assert not asyncio.current_task().cancelling()
+        return [request.result() for request in requests]
+
+    assert run(main()) == list(range(30))
+
+
+def test_a_timeout_leaves_the_work_running_and_other_waiters_waiting(backend, run):
+    async def main():
+        async with open_kit(backend) as kit, kit.device.open_stream() as stream:
+            gate, out = await kit.hold(stream), await kit.ints()
+            future = await kit.store(stream, out, 5)
+            patient = asyncio.ensure_future(future)
+            array = np.int32([-1])
+            waits = [future.wait, stream.wait_idle, out.wait_idle, out.download]
+            for wait in [*waits, kit.device.signal(1).wait, lambda: stream.copy(array, out)]:
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(wait(), 0.005)
+            gate.open()
+            await asyncio.gather(patient, future, stream.wait_idle())
+            assert (await out.download(), array) == ([5], [-1])
+
+    run(main())
+
+
+def test_hooks_await_asyncio_and_a_failing_one_cancels_its_task_group(backend, run):
+    source = """#include <hsastream/rpc.h>
+    __global__ void ask(int* out) { *out = hs_call(1); printf("%d", *out); }"""
+
+    async def main():
+        items, lines = asyncio.Queue(), asyncio.Queue()
+        async with open_kit(backend) as kit:
+            ask, out = (await kit.device.compile(source))["ask"], await kit.ints()
+            async with kit.device.open_stream(on_print=lines.put, handlers={1: items.get}) as one:
+                await one.launch(ask, out, **ONE)
+                await items.put(7)
+                assert (await lines.get()).text == "7"
+            bad = kit.device.open_stream(on_print=lines.put, handlers={1: lambda: 1 / 0})
+            with pytest.raises(ExceptionGroup) as caught:
+                async with asyncio.TaskGroup() as group:
+                    waiter = group.create_task(kit.device.signal(1).wait())
+                    group.create_task(bad.run(ask, out, **ONE))
+            assert [type(error) for error in caught.value.exceptions] == [ZeroDivisionError]
+            assert waiter.cancelled()
+
+    run(main())
+
+
+def test_a_task_that_was_just_cancelled_queues_nothing(surviving, run):
+    async def main():
+        async with open_kit(surviving) as kit, kit.device.open_stream() as stream:
+            x, one = await kit.ints(), await kit.device.upload(np.int32([1]))
+            calls = [lambda: kit.add(stream, x, 1), lambda: stream.fill(x, 1)]
+            for call in [
+                *calls,
+                lambda: stream.copy(x, one),
+                lambda: stream.copy(x, np.int32([1])),
+            ]:
+                asyncio.current_task().cancel()
+                with pytest.raises(asyncio.CancelledError):
+                    await call()
+                asyncio.current_task().uncancel()
+            assert await x.download() == [0]
+
+    run(main())
+
+
+@pytest.mark.parametrize("again", [False, True], ids=["once", "at every turn"])
+@pytest.mark.parametrize("during", ["open", "close"])
+def test_cancellation_while_opening_or_closing_releases_the_device(surviving, run, during, again):
+    async def use(reached, devices):
+        if during == "open":
+            reached.set()
+        async with hs.open_device(surviving) as device:
+            devices.append(device)
+            device.zeros(1000, np.int32)
+            reached.set()
+            if during == "open":
+                await asyncio.Event().wait()
+
+    async def main():
+        for turns in range(5):
+            reached, devices = asyncio.Event(), []
+            task = asyncio.create_task(use(reached, devices))
+            await reached.wait()
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            accepted = task.cancel()
+            while again and task.cancel():
+                await asyncio.sleep(0.001)
+            await asyncio.wait([task])
+            assert task.cancelled() == accepted
+            assert asyncio.all_tasks() == {asyncio.current_task()}
+            for device in devices:
+                with pytest.raises(hs.ClosedResourceError):
+                    device.signal()
+
+    run(main())
+
+
+def test_a_timeout_around_a_whole_device_is_a_timeout(surviving, run):
+    async def main():
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(None) as limit, open_kit(surviving) as kit:
+                await kit.device.open_stream().launch(
+                    kit["nothing"], **ONE, after=kit.device.signal(1)
+                )
+                limit.reschedule(0)
+        assert not asyncio.current_task().cancelling()
+
+    run(main())
+
+
+@pytest.mark.parametrize("guest", [False, True])
+def test_a_second_loop_is_refused_the_first_ones_device_and_can_open_its_own(guest):
+    async def other(kit):
+        async with asyncio.timeout(30):
+            with pytest.raises(RuntimeError, match="loop"):
+                await add_up(kit, 1)
+            if guest:
+                with pytest.raises(RuntimeError, match="another asyncio loop"):
+                    await hs.from_asyncio(trio.sleep, 0)
+            async with open_kit("cpu") as own:
+                assert await add_up(own, 2) == 2
+
+    async def hold(opened, leave):
+        async with hs.enter_from_asyncio(open_kit("cpu")) if guest else open_kit("cpu") as kit:
+            opened.set_result(kit)
+            await leave.wait()
+
+    with contextlib.closing(asyncio.new_event_loop()) as first:
+        opened, leave = first.create_future(), asyncio.Event()
+        holder = first.create_task(hold(opened, leave))
+        kit = first.run_until_complete(opened)
+        try:
+            asyncio.run(other(kit))
+            assert first.run_until_complete(add_up(kit, 3)) == 3
+        finally:
+            leave.set()
+            first.run_until_complete(holder)
+
+
+@pytest.mark.parametrize("opener", ["asyncio", "trio"])
+def test_one_device_serves_asyncio_and_its_trio_guest(surviving, run, opener):
+    async def main():
+        manager = open_kit(surviving)
+        async with hs.enter_from_asyncio(manager) if opener == "trio" else manager as kit:
+            guests = [hs.from_asyncio(add_up, kit, n) for n in range(10)]
+            results = await asyncio.gather(*guests, *(add_up(kit, n) for n in range(10)))
+            assert results == [*range(10)] * 2
+            lines = []
+            say = (await kit.device.compile('__global__ void say() { printf("hi"); }'))["say"]
+            async with kit.device.open_stream(on_print=lines.append) as stream:
+                await hs.from_asyncio(lambda: stream.run(say, **ONE))
+                await stream.run(say, **ONE)
+            assert [line.text for line in lines] == ["hi"] * 2
+
+    run(main())
+
+
+@pytest.mark.parametrize("runner", ["asyncio", "uvloop"])
+@pytest.mark.parametrize("doing", ["waiting", "launching"])
+def test_ctrl_c_closes_the_device(surviving, runner, doing):
+    script = f"""
+    import asyncio, signal, uvloop
+
+    async def main():
+        global kit
+        async with open_kit(None) as kit, kit.device.open_stream() as stream:
+            asyncio.get_running_loop().call_soon(os.kill, os.getpid(), signal.SIGINT)
+            while {doing == "launching"}:
+                await stream.launch(kit["nothing"], **ONE)
+            await stream.run(kit["nothing"], **ONE, after=kit.device.signal(1))
+
+    try:
+        {runner}.run(main())
+    except KeyboardInterrupt:
+        try:
+            kit.device.signal()
+        except hs.ClosedResourceError:
+            print("closed")
+    """
+    result = run_script(surviving, script)
+    assert (result.stdout, result.stderr) == ("closed\n", "")

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 import hsastream as hs
-from hsastream.scheduler import queue
+from hsastream.engine import queues
 from tests.kit import ONE, open_kit
 
 
@@ -27,7 +27,7 @@ async def test_launching_again_takes_no_more_of_the_slab(kit):
 
 
 async def test_a_shared_block_outlives_the_launch_that_wrote_it(backend, monkeypatch):
-    monkeypatch.setattr(queue, "SLAB_BYTES", 16384)
+    monkeypatch.setattr(queues, "SLAB_BYTES", 16384)
     async with open_kit(backend, queues=1) as kit, kit.device.open_stream() as stream:
         counts, gate, others = await kit.ints(2), kit.gate(), 0
         bound = kit["tally"].bind(counts, 0, **ONE)
@@ -43,8 +43,8 @@ async def test_a_shared_block_outlives_the_launch_that_wrote_it(backend, monkeyp
 
 
 async def test_bound_launches_among_others_on_several_streams(backend, monkeypatch):
-    monkeypatch.setattr(queue, "RING_CAPACITY", 64)
-    monkeypatch.setattr(queue, "SLAB_BYTES", 16384)
+    monkeypatch.setattr(queues, "RING_CAPACITY", 64)
+    monkeypatch.setattr(queues, "SLAB_BYTES", 16384)
     chance, expected = random.Random(0), np.zeros(8, np.int32)
     async with open_kit(backend, queues=2) as kit:
         counts, scrap = hs.unordered(await kit.ints(8)), await kit.ints(4)

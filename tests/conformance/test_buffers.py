@@ -7,7 +7,8 @@ import pytest
 import trio
 
 import hsastream as hs
-from hsastream import staging, transfer
+from hsastream.api import copies, staging
+from hsastream.native._launch import unwrap
 from tests.kit import ONE, open_kit
 
 
@@ -15,8 +16,8 @@ from tests.kit import ONE, open_kit
 def chunks(request, monkeypatch):
     if request.param == "chunked":
         monkeypatch.setattr(staging, "CHUNK_BYTES", 200)
-        monkeypatch.setattr(transfer, "STAGED_BYTES", 400)
-        monkeypatch.setattr(staging, "_ON_LOOP_BYTES", 100)
+        monkeypatch.setattr(copies, "STAGED_BYTES", 400)
+        monkeypatch.setattr(staging, "ON_LOOP_BYTES", 100)
 
 
 def views():
@@ -214,7 +215,7 @@ async def test_the_pool_reuses_memory_and_reports_running_out(device):
 
 
 async def test_the_pool_gives_back_what_it_cannot_justify_keeping(device):
-    device._resources.pool._most_cached = 4 << 20
+    unwrap(device).engine.resources.pool.most_cached = 4 << 20
     buffers = [device.empty(3 << 20, np.uint8) for _ in range(4)]
     del buffers
     with trio.fail_after(10):

@@ -3,13 +3,12 @@
 import contextlib
 import gc
 
+import anyio
 import numpy as np
 import pytest
-import trio
-import trio.testing
 
 import hsastream as hs
-from hsastream.scheduler.lane import Lane
+from hsastream.engine.order import Order
 from tests.conftest import require
 from tests.kit import ONE, open_kit, run_script
 
@@ -145,7 +144,8 @@ async def test_a_trap_fails_its_stream_and_its_dependents_alone(surviving, queue
                 await future
             assert (caught.value.kernel, caught.value.stream) == (kit["trap_writing"], bad)
         assert list(await mine.download()) == [7, 11, 11, 11]
-        assert not (await derived.download()).any()
+        with pytest.raises(hs.KernelFault):
+            await derived.download()
 
         with pytest.raises(hs.KernelFault):
             await bad.run(kit["nothing"], **ONE)
@@ -184,9 +184,9 @@ async def test_a_queue_survives_one_fault_after_another(surviving):
                 async with kit.device.open_stream(timing=True) as stream:
                     await stream.launch(kit["trap"], **ONE)
 
-        async with trio.open_nursery() as nursery:
+        async with anyio.create_task_group() as tasks:
             for _ in range(10):
-                nursery.start_soon(fault)
+                tasks.start_soon(fault)
                 for _ in range(70):
                     await kit.add(good, count, 1)
         assert np.array_equal(await count.download(), [700])
@@ -201,14 +201,14 @@ async def test_a_fault_that_was_handled_keeps_no_buffer_alive(surviving):
     async with open_kit(surviving) as kit:
         with contextlib.suppress(hs.KernelFault):
             await job(kit)
-        await trio.testing.wait_all_tasks_blocked()
+        await anyio.wait_all_tasks_blocked()
         gc.collect()
         assert kit.device.statistics().pool_used_bytes == 0
 
 
 async def test_a_failure_wakes_each_of_many_streams_only_a_few_times(monkeypatch):
-    pumps, pump = [], Lane.pump
-    monkeypatch.setattr(Lane, "pump", lambda lane: pumps.append(pump(lane)))
+    pumps, pump = [], Order._advance
+    monkeypatch.setattr(Order, "_advance", lambda order: pumps.append(pump(order)))
     with pytest.raises(hs.KernelFault):
         async with open_kit("cpu") as kit:
             go, done = kit.device.signal(1), kit.device.signal(1)

@@ -7,7 +7,8 @@ import pytest
 import trio
 
 import hsastream as hs
-from hsastream.scheduler import queue
+from hsastream.engine import queues
+from hsastream.native._launch import unwrap
 from tests.conformance.test_rpc import TALKERS
 from tests.kit import ONE, SOURCE, open_kit, run_script
 
@@ -39,8 +40,8 @@ async def test_replays_keep_their_order(kit, steps, timing):
 
 
 async def test_a_graph_larger_than_the_ring_and_the_slab(backend, monkeypatch):
-    monkeypatch.setattr(queue, "RING_CAPACITY", 64)
-    monkeypatch.setattr(queue, "SLAB_BYTES", 8192)
+    monkeypatch.setattr(queues, "RING_CAPACITY", 64)
+    monkeypatch.setattr(queues, "SLAB_BYTES", 8192)
     async with open_kit(backend) as kit, kit.device.open_stream() as stream:
         out, graph = await chain(kit, 300)
         gate = await kit.hold(stream)
@@ -52,7 +53,7 @@ async def test_a_graph_larger_than_the_ring_and_the_slab(backend, monkeypatch):
 
 async def test_dependencies_come_from_the_buffers(kit):
     (a, b, c), mix = [await kit.ints(8) for _ in range(3)], kit["mix"]
-    mix._entry.hidden_state = False
+    unwrap(mix).entry.hidden_state = False
     steps = [(b[:4], a[:4]), (b[4:], a[:4]), (c, b), (a[2:], c[2:]), (b[:1], b[7:])]
     graph = kit.device.graph([mix.bind(out, source, 0, 1, **ONE) for out, source in steps])
     assert graph.dependencies == [(), (), (0, 1), (0, 1, 2), (0, 1, 2)]

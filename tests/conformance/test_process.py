@@ -13,6 +13,7 @@ import trio
 
 import hsastream as hs
 from hsastream.native._core import lib
+from hsastream.native._launch import unwrap
 from tests.kit import ONE, ROOT, open_kit, run_script, script_command, script_options
 
 
@@ -229,7 +230,8 @@ async def test_a_spinning_wait_lets_other_threads_run(kit):
         gate = await kit.hold(stream)
         await gate.reached()
         with waiting_for_the_gil(gate.open):
-            assert lib.hs_spin(gate.future._queue.ring, gate.future._position, 10 * 10**9)
+            task = unwrap(gate.future)
+            assert lib.hs_spin(task.queue.ring, task.position, 10 * 10**9)
 
 
 async def test_use_after_close_is_refused(backend):
@@ -279,9 +281,9 @@ def test_a_short_stress(backend, cores):
 def test_ctrl_c_while_the_device_opens(backend):
     script = """
     import signal, threading
-    from hsastream import lifetime
+    from hsastream.api import lifetime
 
-    def interrupted(*arguments, real=lifetime._open):
+    def interrupted(*arguments, real=lifetime.Engine):
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         return real(*arguments)
 
@@ -289,7 +291,7 @@ def test_ctrl_c_while_the_device_opens(backend):
         async with hs.open_device():
             await trio.sleep_forever()
 
-    lifetime._open = interrupted
+    lifetime.Engine = interrupted
     trio.run(main)
     """
     assert run_script(backend, script, status=-signal.SIGINT).stderr.endswith("KeyboardInterrupt\n")

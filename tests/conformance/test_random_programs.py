@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import trio
 
-from hsastream import shortcut, staging, transfer
-from hsastream.scheduler import ordering
+from hsastream.api import copies, staging
+from hsastream.engine.history import History
+from hsastream.native._launch import Segment, unwrap
 from tests.kit import ONE, open_kit
 
 LENGTH, BUFFERS, STREAMS, QUEUES, STEPS = 48, 3, 7, 3, 400
@@ -86,7 +87,6 @@ class Program:
         self.futures.append(await stream.fill(target, value))
 
     async def write(self, stream):
-        await self.release(stream)  # a large one waits for its turn
         _, target, model = self.view(self.length())
         model[:] = self.chance.choices(range(1000), k=len(model))
         await stream.copy(target, model.copy())
@@ -126,14 +126,13 @@ class Program:
 @pytest.mark.parametrize("seed", range(6))
 async def test_random_programs(backend, seed, monkeypatch):
     monkeypatch.setattr(staging, "CHUNK_BYTES", 64)
-    monkeypatch.setattr(transfer, "STAGED_BYTES", 100)
+    monkeypatch.setattr(copies, "STAGED_BYTES", 100)
     async with open_kit(backend, queues=QUEUES) as kit:
         await Program(kit, seed).run()
 
 
 async def test_the_random_programs_notice_a_missing_dependency(monkeypatch):
-    monkeypatch.setattr(ordering.Hazards, "after_write", lambda *_: None)
-    monkeypatch.setattr(shortcut, "_wait_in_ring", lambda *_: False)
+    monkeypatch.setattr(History, "locate", lambda *_: [Segment(0, 1)])
     async with open_kit("cpu", queues=QUEUES) as kit:
         program = Program(kit, 0)
         with pytest.raises(AssertionError):
@@ -145,8 +144,8 @@ async def test_tracking_stays_cheap_with_ten_thousand_slices(kit, monkeypatch):
     """Counted in segments visited, which a busy machine does not change."""
     buffer, total, visits = await kit.ints(10_000), await kit.ints(), []
     slices = [buffer[index : index + 1] for index in range(10_000)]
-    visit = ordering.Hazards.after_write
-    monkeypatch.setattr(ordering.Hazards, "after_write", lambda *a: visits.append(visit(*a)))
+    cut = History.cut
+    monkeypatch.setattr(History, "cut", lambda *a, **k: visits.extend(r := cut(*a, **k)) or r)
     async with kit.device.open_stream() as one, kit.device.open_stream() as two:
         for turn in range(2):
             for index, part in enumerate(slices):
@@ -164,5 +163,5 @@ async def test_finished_slices_are_forgotten(kit):
     async with kit.device.open_stream() as stream:
         for index in range(len(out)):
             await stream.launch(kit["store"], out[index : index + 1], index, 1, **ONE)
-    assert len(out._allocation.history) < 3000
+    assert len(unwrap(out).history) < 3000
     assert np.array_equal(await out.download(), np.arange(10_000))

@@ -3,13 +3,13 @@
 import contextlib
 import io
 
+import anyio
 import numpy as np
 import pytest
-import trio
-import trio.testing
 
 import hsastream as hs
-from hsastream.backends.base import Talk
+from hsastream.backends.base import Rpc
+from hsastream.native._launch import unwrap
 from tests.kit import ONE, SOURCE, open_kit, run_script
 
 TALKERS = r"""
@@ -55,7 +55,7 @@ async def test_messages_carry_their_text_stream_and_kernel(device, talkers):
 
 
 async def test_a_kernel_that_does_not_print_is_left_alone(talkers):
-    assert talkers["saxpy"]._entry.talk == Talk.NEVER
+    assert unwrap(talkers["saxpy"]).entry.rpc == Rpc.NONE
 
 
 @pytest.mark.parametrize("queues", [1, 2])
@@ -64,21 +64,21 @@ async def test_every_line_reaches_its_own_streams_slow_hook_first(backend, queue
         lines = []
 
         async def slow(message):
-            await trio.sleep(0.001 if len(lines) % 200 == 0 else 0)
+            await anyio.sleep(0.001 if len(lines) % 200 == 0 else 0)
             lines.append(message.text)
 
         async with module.device.open_stream(on_print=slow) as stream:
             await stream.run(module["numbered"], tag, grid=100, block=64)
             assert sorted(lines) == sorted(f"{tag} {index}\n" for index in range(6400))
 
-    async with hs.open_device(backend, queues=queues) as device, trio.open_nursery() as nursery:
+    async with hs.open_device(backend, queues=queues) as device, anyio.create_task_group() as tasks:
         module = await device.compile(SOURCE + TALKERS)
         for tag in (1, 2):
-            nursery.start_soon(worker, module, tag)
+            tasks.start_soon(worker, module, tag)
 
 
 async def test_a_stalled_hook_stalls_only_its_own_kernel(kit, talkers):
-    go, count, others = trio.Event(), 0, []
+    go, count, others = anyio.Event(), 0, []
 
     async def stalled(message):
         nonlocal count
@@ -91,9 +91,9 @@ async def test_a_stalled_hook_stalls_only_its_own_kernel(kit, talkers):
         await kit.store(one, out, 1)
         async with device.open_stream(on_print=others.append) as two:
             await two.run(talkers["numbered"], 0, **ONE)
-        while not one._hooks.behind():
-            await trio.sleep(0.001)
-        await trio.sleep(0.05)
+        while not unwrap(one).hooks.behind():
+            await anyio.sleep(0.001)
+        await anyio.sleep(0.05)
         assert (len(others), flooding.done(), one.statistics().in_flight) == (1, False, 1)
         go.set()
     assert (count, await out.download()) == (400 * 64, [1])
@@ -116,7 +116,7 @@ async def test_without_a_hook_text_goes_to_sys_stdout(kit, talkers):
 
 
 async def test_kernels_are_served_with_nobody_awaiting_and_while_a_launch_waits(kit, talkers):
-    lines, enough = [], trio.Event()
+    lines, enough = [], anyio.Event()
 
     def hook(message):
         lines.append(message.text)
@@ -148,15 +148,17 @@ async def test_a_hook_that_raises_fails_its_launch(kit, talkers, awaited):
                 with pytest.raises(KeyError, match=r"^1$"):
                     await dependent
                 await kit.add(stream, out, 10)
-    assert (len(seen), await out.download()) == (128, [10 * awaited])
+    assert len(seen) == 128
+    with contextlib.nullcontext() if awaited else pytest.raises(KeyError, match=r"^1$"):
+        assert await out.download() == [10]
 
 
 async def test_a_hook_that_waits_for_the_device_gets_an_error(kit, talkers):
     buffer = await kit.ints()
 
     async def in_a_child_task(message):
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(message.stream.wait_idle)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(message.stream.wait_idle)
 
     async def for_its_own_launch(message):
         await future
@@ -183,13 +185,13 @@ async def test_handlers_answer_host_calls(device, talkers):
 
 
 async def test_an_async_handler_lets_a_kernel_await_a_channel(device, talkers):
-    send, receive = trio.open_memory_channel(0)
+    send, receive = anyio.create_memory_object_stream(0)
     out = device.zeros(200, np.int64)
 
     async def next_item(index):
         return 1000 * await receive.receive() + index
 
-    async with device.open_stream(handlers={1: next_item}) as stream:
+    async with send, receive, device.open_stream(handlers={1: next_item}) as stream:
         future = await stream.launch(talkers["call_each"], out, 1, grid=2, block=100)
         for item in range(200):
             assert not future.done()
@@ -209,12 +211,12 @@ async def test_an_async_handler_lets_a_kernel_await_a_channel(device, talkers):
 async def test_a_call_that_cannot_be_answered_fails_the_launch(
     kit, talkers, handlers, error, message
 ):
-    out, after = kit.device.zeros(3, np.int64), await kit.ints()
+    out, after = (kit.device.zeros(n, t, "host") for n, t in [(3, np.int64), (1, np.int32)])
     async with kit.device.open_stream(handlers=handlers) as stream:
         await stream.launch(talkers["call_each"], out, 9, grid=1, block=3)
         with pytest.raises(error, match=message):
             await (await kit.store(stream, after, 1))
-    assert (list(await out.download()), await after.download()) == ([-1] * 3, [0])
+    assert (list(np.asarray(out)), np.asarray(after)) == ([-1] * 3, [0])
 
 
 async def test_a_cancelled_stream_stops_its_hooks_but_its_kernels_are_answered(backend, capsys):
@@ -223,11 +225,11 @@ async def test_a_cancelled_stream_stops_its_hooks_but_its_kernels_are_answered(b
     async def forever(what):
         hooked.append(what)
         try:
-            await trio.sleep_forever()
+            await anyio.sleep_forever()
         finally:
             cancelled.append(what)
 
-    with trio.CancelScope() as scope:
+    with anyio.CancelScope() as scope:
         async with open_kit(backend, grace=60) as kit:
             module = await kit.device.compile(SOURCE + TALKERS)
             out = kit.device.zeros(2, np.int64, memory="host")
@@ -239,7 +241,7 @@ async def test_a_cancelled_stream_stops_its_hooks_but_its_kernels_are_answered(b
                 await one.launch(module["flood"], 400, grid=1, block=64)
                 calling = await two.launch(module["call_each"], out, 9, grid=1, block=1)
                 while len(hooked) < 2:
-                    await trio.sleep(0.001)
+                    await anyio.sleep(0.001)
                 scope.cancel()
     assert (len(hooked), len(cancelled), view[0]) == (2, 2, -1)
     assert capsys.readouterr().out.count("\n") == 400 * 64 - 1

@@ -5,7 +5,7 @@ import pytest
 import trio
 
 import hsastream as hs
-from hsastream import staging
+from hsastream.api import staging
 from tests.kit import ONE, open_kit
 
 
@@ -57,7 +57,8 @@ async def test_a_failure_crosses_devices(kit, other):
             for future in (await kit.add(follower, await kit.ints(), 1, after=trap), skipped):
                 with pytest.raises(hs.KernelFault, match="trap_writing"):
                     await future
-    assert await target.download() == [0]
+    with pytest.raises(hs.KernelFault, match="trap_writing"):
+        await target.download()
 
 
 async def test_a_stream_copies_only_to_or_from_its_own_device(kit, other):

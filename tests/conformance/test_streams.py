@@ -2,14 +2,14 @@
 
 import random
 
+import anyio
 import numpy as np
 import pytest
 import structlog
-import trio
 import trio.testing
 
 import hsastream as hs
-from hsastream.scheduler import lane, queue
+from hsastream.engine import order, queues
 from tests.kit import ONE, open_kit
 
 
@@ -31,9 +31,9 @@ async def test_a_future_never_waits_for_later_work(kit):
         first = await kit.hold(stream)
         write = await kit.store(stream, out, 1)
         second = await kit.hold(stream)
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(second.future.wait)
-            await trio.testing.wait_all_tasks_blocked()
+        async with anyio.create_task_group() as group:
+            group.start_soon(second.future.wait)
+            await anyio.wait_all_tasks_blocked()
             first.open()
             await write
             assert await out.download() == [1]
@@ -48,8 +48,8 @@ async def test_streams_and_transfers_pass_a_held_stream(backend):
         held = await kit.ints()
         await kit.store(streams[0], held, 1)
         await streams[1].copy(await kit.ints(), held)
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(held.download)
+        async with anyio.create_task_group() as group:
+            group.start_soon(held.download)
             out = kit.device.zeros(4, np.int32)
             await kit.store(streams[2], out, 7)
             await streams[2].copy(out[:2], np.array([1, 2], np.int32))
@@ -65,11 +65,11 @@ async def test_many_tasks_wait_on_one_future(kit):
         await future
         woken.append(future.done())
 
-    async with kit.device.open_stream() as stream, trio.open_nursery() as nursery:
+    async with kit.device.open_stream() as stream, anyio.create_task_group() as group:
         gate = await kit.hold(stream)
         for _ in range(5):
-            nursery.start_soon(wait, gate.future)
-        with trio.move_on_after(0.01):
+            group.start_soon(wait, gate.future)
+        with anyio.move_on_after(0.01):
             await gate.future
         assert woken == []
         gate.open()
@@ -87,7 +87,7 @@ async def test_work_on_the_same_bytes_runs_in_the_order_queued(kit, hazard):
         gate = await kit.hold(one)
         await (read(one) if hazard == "write after read" else kit.store(one, x[:4], 1))
         later = await (read(two) if hazard == "read after write" else kit.store(two, x[3:], 2))
-        with trio.move_on_after(0.02):
+        with anyio.move_on_after(0.02):
             await later
         assert not later.done()
         gate.open()
@@ -131,9 +131,9 @@ async def test_signals_hold_and_count_launches(kit):
         first = await kit.store(one, out, 1, after=[go], signal=done)
         last = await two.launch(kit["nothing"], **ONE, after=[first], signal=done)
         assert (one.statistics().backlog, device.statistics().in_flight) == (1, 0)
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(lambda: done.wait(lt=2))
-            await trio.testing.wait_all_tasks_blocked()
+        async with anyio.create_task_group() as group:
+            group.start_soon(lambda: done.wait(lt=2))
+            await anyio.wait_all_tasks_blocked()
             assert (done.value, last.done()) == (2, False)
             go.add(-1)
             go.set(1)  # it was 0 for a moment, which is enough
@@ -180,32 +180,32 @@ async def test_a_thousand_streams_share_a_few_queues(kit):
 async def test_a_full_stream_parks_the_task_and_cancelling_it_queues_nothing(
     backend, limit, monkeypatch
 ):
-    monkeypatch.setattr(queue, "RING_CAPACITY", 64 if limit != "slab" else 1024)
-    monkeypatch.setattr(queue, "SLAB_BYTES", 4096 if limit == "slab" else 65536)
-    monkeypatch.setattr(lane, "BACKLOG_LIMIT", 16)
+    monkeypatch.setattr(queues, "RING_CAPACITY", 64 if limit != "slab" else 1024)
+    monkeypatch.setattr(queues, "SLAB_BYTES", 4096 if limit == "slab" else 65536)
+    monkeypatch.setattr(order, "PENDING_LIMIT", 80)
     async with open_kit(backend) as kit, kit.device.open_stream() as stream:
         count, signal = await kit.ints(), kit.device.signal(int(limit == "backlog"))
         gate, accepted = await kit.hold(stream), 0
         await stream.launch(kit["nothing"], **ONE, after=[signal])
-        with pytest.raises(trio.WouldBlock):
+        with pytest.raises(hs.WouldBlock):
             for _ in range(100):
                 stream.launch_nowait(kit["tally"], count, 0, **ONE)
                 accepted += 1
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(lambda: stream.launch(kit["tally"], count, 0, **ONE))
-            await trio.testing.wait_all_tasks_blocked()
-            nursery.cancel_scope.cancel()
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(lambda: stream.launch(kit["tally"], count, 0, **ONE))
-            await trio.testing.wait_all_tasks_blocked()
+        async with anyio.create_task_group() as group:
+            group.start_soon(lambda: stream.launch(kit["tally"], count, 0, **ONE))
+            await anyio.wait_all_tasks_blocked()
+            group.cancel_scope.cancel()
+        async with anyio.create_task_group() as group:
+            group.start_soon(lambda: stream.launch(kit["tally"], count, 0, **ONE))
+            await anyio.wait_all_tasks_blocked()
             gate.open()
             signal.set(0)
         assert await count.download() == [accepted + 1]
 
 
 async def test_each_accepted_launch_runs_once_under_random_cancellation(backend, monkeypatch):
-    monkeypatch.setattr(queue, "RING_CAPACITY", 64)
-    monkeypatch.setattr(queue, "SLAB_BYTES", 8192)
+    monkeypatch.setattr(queues, "RING_CAPACITY", 64)
+    monkeypatch.setattr(queues, "SLAB_BYTES", 8192)
     total, tasks = 100_000, 8
     accepted = np.zeros(total, np.int32)
 
@@ -213,10 +213,10 @@ async def test_each_accepted_launch_runs_once_under_random_cancellation(backend,
         chance = random.Random(first)
         async with kit.device.open_stream() as stream:
             for number in range(first, total, tasks):
-                with trio.CancelScope() as scope:
+                with anyio.CancelScope() as scope:
                     roll = chance.random()
                     if roll < 0.1:
-                        scope.deadline = trio.current_time() + (roll - 0.02) / 1000
+                        scope.deadline = anyio.current_time() + (roll - 0.02) / 1000
                     future = await stream.launch(kit["tally"], counts, number, **ONE)
                     accepted[number] = 1
                     if roll < 0.04:
@@ -224,9 +224,9 @@ async def test_each_accepted_launch_runs_once_under_random_cancellation(backend,
 
     async with open_kit(backend, queues=3) as kit:
         counts = await kit.ints(total)
-        async with trio.open_nursery() as nursery:
+        async with anyio.create_task_group() as group:
             for first in range(tasks):
-                nursery.start_soon(launcher, kit, hs.unordered(counts), first)
+                group.start_soon(launcher, kit, hs.unordered(counts), first)
         assert 0 < accepted.sum() < total
         assert np.array_equal(await counts.download(), accepted)
 
@@ -237,17 +237,17 @@ async def test_launch_always_checks_for_cancellation_and_yields_on_a_budget(kit)
     async def bystander():
         while True:
             turns.append(None)
-            await trio.lowlevel.checkpoint()
+            await anyio.lowlevel.checkpoint()
 
-    async with kit.device.open_stream() as stream, trio.open_nursery() as nursery:
+    async with kit.device.open_stream() as stream, anyio.create_task_group() as group:
         await stream.run(kit["tally"], count, 0, **ONE)
-        with trio.CancelScope() as scope:
+        with anyio.CancelScope() as scope:
             scope.cancel()
             await stream.launch(kit["tally"], count, 0, **ONE)
-        nursery.start_soon(bystander)
+        group.start_soon(bystander)
         for _ in range(640):
             await stream.launch(kit["tally"], count, 0, **ONE)
-        nursery.cancel_scope.cancel()
+        group.cancel_scope.cancel()
     assert len(turns) >= 9
     assert await count.download() == [641]
 
@@ -262,8 +262,8 @@ async def test_everything_else_is_a_checkpoint(kit):
             buffer.download,
             device.signal(0).wait,
             lambda: device.upload(np.zeros(1)),
-            lambda: stream.fill(buffer, 0),
-            lambda: stream.copy(buffer, buffer),
+            lambda: stream.copy(buffer, np.zeros(1, np.int32)),
+            lambda: stream.copy(np.zeros(1, np.int32), buffer),
             lambda: stream.run(kit["nothing"], **ONE),
         ]:
             with trio.testing.assert_checkpoints():
@@ -273,7 +273,7 @@ async def test_everything_else_is_a_checkpoint(kit):
 @pytest.mark.parametrize("how", ["cancelled", "exception", "cancelled while closing"])
 async def test_an_interrupted_stream_closes_at_once_and_discards_its_backlog(kit, how):
     out, signal = await kit.ints(), kit.device.signal(1)
-    with trio.CancelScope() as scope:
+    with anyio.CancelScope() as scope:
         try:
             async with kit.device.open_stream() as stream:
                 gate = await kit.hold(stream)
@@ -283,16 +283,16 @@ async def test_an_interrupted_stream_closes_at_once_and_discards_its_backlog(kit
                     raise KeyError("alone")
                 scope.cancel()
                 if how == "cancelled":
-                    await trio.sleep_forever()
+                    await anyio.sleep_forever()
         except KeyError:
             assert how == "exception"
     assert not gate.future.done()
     with pytest.raises(hs.Discarded):
         await unpublished
-    with pytest.raises(trio.ClosedResourceError):
+    with pytest.raises(hs.ClosedResourceError):
         await kit.add(stream, out, 100)
     async with kit.device.open_stream() as later:
-        await later.launch(kit["mix"], out, out, 0, 1, **ONE)
+        await kit.add(later, out, 31)
         signal.set(0)
         gate.open()
     assert await out.download() == [32]
@@ -302,19 +302,20 @@ async def test_work_that_needs_discarded_work_fails(kit):
     out = await kit.ints()
     with pytest.raises(hs.Discarded):
         async with kit.device.open_stream() as consumer:
-            with trio.CancelScope() as scope:
+            with anyio.CancelScope() as scope:
                 async with kit.device.open_stream() as producer:
                     await kit.store(producer, out, 1, after=[kit.device.signal(1)])
                     await kit.add(consumer, out, 1)
                     scope.cancel()
-    assert await out.download() == [0]
+    with pytest.raises(hs.Discarded):
+        await out.download()
 
 
 async def test_a_lone_exception_leaves_the_device_unwrapped(backend):
     with pytest.raises(KeyError):
         async with hs.open_device(backend) as device, device.open_stream():
             raise KeyError
-    with pytest.raises(trio.ClosedResourceError):
+    with pytest.raises(hs.ClosedResourceError):
         device.empty(1, np.int32)
 
 
@@ -328,7 +329,7 @@ async def test_the_device_waits_for_streams_that_were_never_closed(backend):
 
 
 async def test_a_stuck_kernel_is_logged_and_its_memory_left_alone(backend):
-    with structlog.testing.capture_logs() as events, trio.CancelScope() as scope:
+    with structlog.testing.capture_logs() as events, anyio.CancelScope() as scope:
         async with open_kit(backend, grace=0.05) as kit, kit.device.open_stream("s") as stream:
             gate = await kit.hold(stream)
             kit._gates.clear()
@@ -351,7 +352,7 @@ async def test_timing(kit):
         with pytest.raises(RuntimeError, match="not finished"):
             _ = gate.future.duration
         await gate.reached()
-        await trio.sleep(0.02)
+        await anyio.sleep(0.02)
         gate.open()
     assert gate.future.duration >= 0.015
     assert all(future.duration > 0 for future in others)
@@ -372,16 +373,16 @@ async def test_a_ring_full_of_waits_wakes_the_launcher(kit, padding):
         gate = await kit.hold(one)
         for _ in range(padding):
             await one.launch(kit["nothing"], **ONE)
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(take_turns, one, two)
-            await trio.testing.wait_all_tasks_blocked()
+        async with anyio.create_task_group() as group:
+            group.start_soon(take_turns, one, two)
+            await anyio.wait_all_tasks_blocked()
             gate.open()
     assert await x.download() == [3000]
 
 
 async def test_an_abandoned_download_does_not_keep_the_device_open(backend):
     async with open_kit(backend, grace=0) as kit:
-        with trio.move_on_after(0.1):
+        with anyio.move_on_after(0.1):
             async with kit.device.open_stream() as stream:
                 gate = await kit.hold(stream)
                 kit._gates.clear()
@@ -395,7 +396,7 @@ async def test_the_device_reports_skipped_work_of_a_stream_that_was_never_closed
     with pytest.raises(hs.Discarded):
         async with open_kit(backend) as kit:
             x, bare = await kit.ints(), kit.device.open_stream()
-            with trio.CancelScope() as scope:
+            with anyio.CancelScope() as scope:
                 async with kit.device.open_stream() as stream:
                     await kit.store(stream, x, 1, after=kit.device.signal(1))
                     await kit.add(bare, x, 1)

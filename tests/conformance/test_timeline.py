@@ -42,7 +42,8 @@ async def test_a_trace_has_tracks_copies_arrows_and_marks(kit, tmp_path):
             gate.open()
             await two.wait_idle()
             await device.upload(np.zeros(3))
-        assert not one._lane.timed()
+        with pytest.raises(RuntimeError, match="timing=True"):
+            _ = (await one.run(kit["nothing"], **ONE)).duration
     trace = load(path)
     slices = {(event["track"], event["name"]): event for event in trace["X"]}
     assert set(slices) == {

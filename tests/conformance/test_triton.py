@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 import hsastream as hs
+from hsastream.abi.packet import PACKET_BYTES
+from hsastream.engine.history import WRITES
+from hsastream.native._launch import unwrap
 from tests.conftest import require
 
 if os.environ.get("CI") != "true":
@@ -131,8 +134,9 @@ async def test_scratch_memory_is_supplied_for_each_program(device):
     compiled.metadata = compiled.metadata._replace(global_scratch_size=128)
     kernel = (await device.load(compiled))["row_sums"]
     bound = kernel.bind(None, None, 1.0, 0, grid=(3, 2))
-    [scratch] = bound._writes
-    assert (scratch.nbytes, bound._packed[24:32]) == (
+    op = unwrap(bound).op
+    [scratch] = [span for span, kind in op.accesses if kind & WRITES]
+    assert (scratch.nbytes, op.image[PACKET_BYTES:][24:32]) == (
         6 * 128,
         scratch.address.to_bytes(8, "little"),
     )

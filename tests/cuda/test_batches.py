@@ -9,6 +9,7 @@ import trio
 
 import hsastream as hs
 from hsastream.backends.cuda import backend, marks
+from hsastream.native._launch import unwrap
 from tests.cuda.test_gpu import gated, needs_a_gpu, opened  # noqa: F401
 from tests.kit import ONE, run_script
 
@@ -73,7 +74,7 @@ def either_marks(request, monkeypatch):
 
 async def test_each_launch_of_a_batch_completes_and_is_visible_while_the_next_spins():
     async with opened() as (device, base), device.open_stream() as other:
-        assert all(device._scheduler.backend._engine._graphs.values())  # or nothing is batched
+        assert all(unwrap(device).engine.backend._engine._graphs.values())  # or nothing is batched
         module = await device.compile(SOURCE)
         flag, canvas = device.zeros(1, np.int32, "host"), device.zeros(1 << 18, np.int32, "host")
         await flag.download(), await canvas.download()
@@ -100,7 +101,7 @@ async def test_each_launch_of_a_batch_completes_and_is_visible_while_the_next_sp
 
 async def test_each_launch_of_a_repeated_batch_completes_with_its_kernel(either_marks):
     async with opened() as (device, base), device.open_stream() as stream:
-        assert all(device._scheduler.backend._engine._graphs.values())
+        assert all(unwrap(device).engine.backend._engine._graphs.values())
         other = device.open_stream()
         tick = (await device.compile(SOURCE))["tick"]
         flags, canvas = (device.zeros(size, np.int32, "host") for size in (2, 1024))

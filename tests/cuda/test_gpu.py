@@ -11,6 +11,7 @@ import trio
 
 import hsastream as hs
 from hsastream.backends import availability
+from hsastream.native._launch import unwrap
 from tests.cuda.sources import HANDWRITTEN
 from tests.kit import cuda_threads, run_script
 
@@ -119,7 +120,7 @@ async def test_a_load_that_waits_for_a_gate_stalls_no_stream():
 
 async def test_device_memory_comes_and_goes_beside_a_gate():
     async with opened() as (device, module), gated(device, module):
-        backend = device._scheduler.backend
+        backend = unwrap(device).engine.backend
         for size, memory in ((1 << 16, "device"), (3 << 16, "device"), (1 << 30, "device")):
             address = backend.allocate(size, memory)
             assert address % 4096 == 0

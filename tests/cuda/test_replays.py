@@ -7,6 +7,7 @@ import pytest
 import trio
 
 from hsastream.native._cuda import lib
+from hsastream.native._launch import unwrap
 from tests.conformance.test_graphs import chain, mixed
 from tests.cuda.test_gpu import needs_a_gpu  # noqa: F401
 from tests.kit import ONE
@@ -18,8 +19,9 @@ def backend():
 
 
 def instantiated(graph):
-    (part,) = graph._parts
-    return lib.hs_cuda_instantiated(part._kept.program.native)
+    op = unwrap(graph).op
+    assert op.parts is None
+    return lib.hs_cuda_instantiated(op.keeps.program.native)
 
 
 async def test_a_long_graph_is_built_and_run_beside_a_gate_and_instantiated_later(kit):

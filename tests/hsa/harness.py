@@ -17,12 +17,11 @@ from hsastream.abi.target import Target
 from hsastream.backends import hsa
 from hsastream.backends.base import Image
 from hsastream.backends.hsa.compiler import HiprtcCompiler
-from hsastream.native._core import ffi, lib
 from tests import vgpu
+from tests.rings import ONE_ITEM, BareRing, launch_image
 
 ROOT = Path(__file__).parents[2]
 BLOCK = 64 << 10
-ONE_ITEM = Geometry((1, 1, 1), (1, 1, 1), 1)
 PATIENCE = 15
 # What ROCr 1.21, and Debian's build of 6.4.3, print when a kernel traps.
 TRAP_NOTES = re.compile(r"(Warning: Queue error: HSA_STATUS_ERROR_EXCEPTION|[Cc]ore file size).*\n")
@@ -88,7 +87,7 @@ class Gpu:
             for block in self._blocks:
                 self.backend.free(*block)
             for ring in self._rings:
-                lib.hs_ring_destroy(ring.native)
+                ring.destroy()
             os.close(self.wake_fd)
 
     def allocate(self, size: int, memory: str) -> int:
@@ -116,32 +115,14 @@ class Gpu:
                 return
 
 
-def address(place: np.ndarray | int) -> int:
-    return place.ctypes.data if isinstance(place, np.ndarray) else place
-
-
-class Ring:
+class Ring(BareRing):
     def __init__(self, gpu: Gpu, capacity: int) -> None:
+        super().__init__(capacity, gpu.allocate(16 * BLOCK, "kernarg"), 16 * BLOCK, gpu.wake_fd)
         self.gpu = gpu
-        slab = gpu.allocate(16 * BLOCK, "kernarg")
-        self.native = lib.hs_ring_create(capacity, slab, 16 * BLOCK, gpu.wake_fd)
-        self.consumer = gpu.backend.consume(int(ffi.cast("uintptr_t", self.native)))
+        self.consumer = gpu.backend.consume(self.address)
 
     def launch(self, name: str, *values, geometry: Geometry = ONE_ITEM, timed: bool = False) -> int:
-        entry = self.gpu.entries[name]
-        packet, kernarg = entry.plan(geometry)
-        explicit = b""
-        for arg, value in zip(entry.info.args, values, strict=False):
-            explicit = explicit.ljust(arg.offset) + address(value).to_bytes(arg.size, "little")
-        image = ffi.from_buffer(packet + kernarg)
-        plan = ffi.new("hs_plan *", [image, len(kernarg), len(explicit), 64])
-        return (lib.hs_launch_timed if timed else lib.hs_launch)(self.native, plan, explicit)
-
-    def copy(self, target, source, size: int, timed: bool = False) -> int:
-        return lib.hs_copy(self.native, address(target), address(source), size, timed)
-
-    def fill(self, target, size: int, pattern: bytes, timed: bool = False) -> int:
-        return lib.hs_fill(self.native, address(target), size, pattern, len(pattern), timed)
+        return self.submit(launch_image(self.gpu.entries[name], values, geometry), timed)
 
     def hold(self) -> np.ndarray:
         """Runs a kernel until item 0 of the result is set."""
@@ -150,17 +131,8 @@ class Ring:
         eventually(lambda: gate[1])
         return gate
 
-    def completed(self) -> int:
-        return lib.hs_reap(self.native)
-
-    def halted(self) -> bool:
-        return lib.hs_halted(self.native)
-
-    def cancel(self, position: int) -> None:
-        lib.hs_cancel(self.native, position)
-
     def wait(self, position: int) -> None:
         assert position, "the ring was full"
-        lib.hs_wake_at(self.native, position)
+        self.wake_at(position)
         self.gpu.sleep_until(lambda: self.completed() >= position or self.halted())
         assert not self.halted(), self.consumer.fault()

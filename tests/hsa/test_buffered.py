@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from hsastream.abi import code_object, hidden
-from hsastream.backends.base import Talk
+from hsastream.backends.base import Rpc
+from hsastream.native._launch import unwrap
 from tests import toolchain
-from tests.hsa.talking import on_gpu, run, side_by_side
+from tests.hsa.running import on_gpu, run, side_by_side
 
 OPENCL = r"""
 kernel void say(int tag) { printf("%d: item %u\n", tag, (uint)get_global_id(0)); }
@@ -76,7 +77,7 @@ async def test_streams_of_one_queue_hear_their_own(device, module):
     out = device.zeros(2, np.int32, "host")
     assert await run(device, module.kernel("quiet", signature="int*"), out, block=2) == []
     assert np.asarray(out).tolist() == [7, 7]
-    assert Talk.CALLS not in module["quiet"]._entry.talk
+    assert Rpc.CALLS not in unwrap(module["quiet"]).entry.rpc
 
 
 @on_gpu("gfx90a", opencl=BLOCKS["opencl-256"])

@@ -9,10 +9,11 @@ import pytest
 import trio
 
 import hsastream as hs
-from hsastream.backends.hsa.solo import Soloist
+from hsastream.backends.hsa.init_kernels import InitKernelRunner
+from hsastream.native._launch import unwrap
 from tests import toolchain, vgpu
 from tests.hsa.harness import python
-from tests.hsa.talking import run
+from tests.hsa.running import run
 
 
 class Trial:
@@ -46,9 +47,9 @@ async def asm_store(call):
 
 async def c_init_fini(call):
     assert await call("read_state", "int*", zeros(1)) == [[1]]
-    loaded = call.module._code.program
+    loaded = unwrap(call.module).code.program
     (fini,) = loaded._finalisers
-    await trio.to_thread.run_sync(loaded._soloist.run, fini)
+    await trio.to_thread.run_sync(loaded._init_runner.run, fini)
     assert await call("read_state", "int*", zeros(1)) == [[2]]
 
 
@@ -204,13 +205,13 @@ MACHINES = {"gfx90a": 0x3F, "gfx942": 0x4C}
 async def run_all(arch: str) -> None:
     """Leaves a list of the kernels that ran, by file."""
     ran: dict[str, set[str]] = {}
-    run_alone = Soloist.run
+    run_alone = InitKernelRunner.run
 
     def record(self, entry, *args) -> None:
         run_alone(self, entry, *args)
         ran[name].add(entry.info.name)
 
-    Soloist.run = record
+    InitKernelRunner.run = record
     async with hs.open_device("hsa") as device:
         modules = []
         for name in kernels_for(arch):
@@ -218,7 +219,7 @@ async def run_all(arch: str) -> None:
             modules.append(await device.load(toolchain.corpus(name)))
             if check := globals().get(name.partition(".")[0]):
                 await check(Trial(device, modules[-1], name, ran[name]))
-        Soloist.run = run_alone
+        InitKernelRunner.run = run_alone
     Path(sys.argv[1], "ran").write_text(json.dumps({k: sorted(v) for k, v in ran.items()}))
 
 

@@ -6,9 +6,10 @@ import re
 import numpy as np
 import trio
 
-from hsastream.backends.base import Talk
+from hsastream.backends.base import Rpc
+from hsastream.native._launch import unwrap
 from tests import toolchain
-from tests.hsa.talking import falls_asleep, on_gpu, run, side_by_side
+from tests.hsa.running import falls_asleep, on_gpu, run, side_by_side
 
 SOURCE = r"""
 #include <hsastream/rpc.h>
@@ -70,7 +71,7 @@ async def test_printf_and_assert(device, module):
         (line,) = await run(device, module.kernel("check", signature="int"), 0, fault="value > 0")
         assert line.startswith("!kernel.hip:")
         await side_by_side(device, module.kernel("say", signature="int"), lambda tag: said(tag)[:1])
-    assert module["quiet"]._entry.talk is Talk.NEVER
+    assert unwrap(module["quiet"]).entry.rpc is Rpc.NONE
 
 
 @on_gpu("gfx942", v5=built)
@@ -142,7 +143,7 @@ async def test_memory_is_served_and_other_services_are_refused(device, module):
 @on_gpu("gfx90a", v4=lambda: toolchain.hip(PLAIN, version=4), v5=lambda: toolchain.hip(PLAIN))
 async def test_printf_from_clang(device, module):
     assert await run(device, module.kernel("say", signature="int"), -3) == ["x=-3 ok\n"]
-    assert module["say"]._entry.talk is Talk.PRINTS
+    assert unwrap(module["say"]).entry.rpc is Rpc.PRINTS
 
 
 @on_gpu("gfx942", triton=lambda: toolchain.triton(TRITON, "show", {"values": "*i32"}))

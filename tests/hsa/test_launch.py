@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import hsastream as hs
+from hsastream.native._launch import unwrap
 from tests import toolchain
-from tests.hsa.talking import run, with_binaries
+from tests.hsa.running import run, with_binaries
 
 # Each kernel copies out its implicit block. `pad` leaves a gap before that.
 COPY = """
@@ -90,8 +91,8 @@ def blocks(version: int) -> bytes:
 
 
 def slab(device) -> np.ndarray:
-    pool = device._scheduler.queues
-    return np.frombuffer((ctypes.c_char * pool.slab_bytes).from_address(pool._slab), np.uint8)
+    pool = unwrap(device).engine.queues
+    return np.frombuffer((ctypes.c_char * pool.slab_bytes).from_address(pool.slab), np.uint8)
 
 
 async def implicit_block(device, kernel, size: int, grid) -> bytes:

@@ -13,7 +13,7 @@ import hsastream as hs
 from hsastream.backends.hsa.agent import Allocator
 from tests import toolchain, vgpu
 from tests.hsa.harness import python
-from tests.hsa.talking import falls_asleep, on_gpu, run, side_by_side
+from tests.hsa.running import falls_asleep, on_gpu, run, side_by_side
 
 PAGE, SLAB = 4096, 2 << 20
 

@@ -1,5 +1,6 @@
 """OpenMP target regions, with LLVM's own device runtime."""
 
+import struct
 from functools import partial
 
 import numpy as np
@@ -7,8 +8,9 @@ import pytest
 import trio
 
 import hsastream as hs
+from hsastream.native._launch import unwrap
 from tests import toolchain
-from tests.hsa.talking import on_gpu, run
+from tests.hsa.running import on_gpu, run
 
 # A region's parameters are its variables, in the order in which it first uses them.
 SOURCE = """
@@ -61,7 +63,10 @@ async def launch(device, kernel, *args, **clauses) -> tuple[str, int, int]:
     """Returns the mode, the teams and the threads."""
     bound = kernel.bind(*args, grid=hs.teams(**clauses))
     await run(device, bound, grid=None, block=None)
-    shape = bound._plan.geometry
+    op = unwrap(bound).op
+    shape = op.signature.resolve(op.grid, op.block, op.shared)
+    group_size, items = struct.unpack_from("<4xH6xI", op.image)  # what the GPU is given
+    assert (group_size, items) == (shape.block[0], shape.items[0])
     return shape.mode, shape.groups[0], shape.block[0]
 
 

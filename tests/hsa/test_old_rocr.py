@@ -32,7 +32,7 @@ def old_environment(rocm, folder):
     return vgpu.environment(arch="gfx90a", rocm=folder) | {
         "NEW_ROCM_PATH": str(rocm),
         "NEW_LD_PRELOAD": vgpu.environment()["LD_PRELOAD"],
-        "PYTHONPATH": str(Path(__file__).with_name("old_rocr")),
+        "PYTHONPATH": f"{Path(__file__).with_name('old_rocr')}:{toolchain.ROOT}",
         "ROCM_LIBRARY_LOG": str(folder / "libraries"),
     }
 

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import queue
 from contextlib import redirect_stdout
 from functools import partial
 from types import SimpleNamespace
@@ -14,13 +15,19 @@ from structlog.testing import capture_logs
 import hsastream as hs
 from hsastream.backends.hsa import program
 from hsastream.backends.hsa.heap import DeviceHeap
+from hsastream.native._launch import unwrap
 from tests import toolchain
-from tests.hsa.talking import run, with_binaries
+from tests.hsa.harness import PATIENCE
+from tests.hsa.running import run, with_binaries
 
 LIFE = r"""
 __device__ volatile int state;
 __device__ __attribute__((constructor)) void up() { state += 41; printf("up\n"); }
 __device__ __attribute__((destructor)) void down() { printf("down %d\n", state); }
+extern "C" __global__ void step(int *out) { *out = ++state; }
+"""
+COUNTER = """
+__device__ volatile int state;
 extern "C" __global__ void step(int *out) { *out = ++state; }
 """
 BROKEN = """
@@ -78,6 +85,38 @@ async def test_init_runs_first_and_fini_last(life):
                 while "down" not in printed.getvalue():
                     await trio.sleep(0.005)
     assert printed.getvalue() == "up\nup\ndown 41\ndown 42\n"
+
+
+async def export_and_close(binary: bytes):
+    """A DLPack capsule of the module's `state` after one step, and a way to read it."""
+    async with hs.open_device("hsa") as device:
+        module = await device.load(binary)
+        await result(device, module["step"])
+        state, rocr = module.variable("state", np.int32), unwrap(device).engine.backend._gpu.rocr
+        return state.__dlpack__(stream=-1), partial(rocr.read, state.address, 4)
+
+
+async def check_export_outlives_device(binary: bytes, value: int) -> None:
+    unloaded, unload = queue.SimpleQueue(), program.HsaProgram.unload
+    program.HsaProgram.unload = lambda self: unloaded.put(unload(self))
+    capsule, read = await export_and_close(binary)
+    gc.collect()
+    assert read() == np.int32(value).tobytes() and unloaded.empty()
+    del capsule
+    gc.collect()
+    unloaded.get(timeout=PATIENCE)
+
+
+@with_binaries(counter=partial(toolchain.hip, COUNTER))
+async def test_an_exported_variable_outlives_its_device(counter):
+    await check_export_outlives_device(counter, 1)
+
+
+@with_binaries(life=partial(toolchain.hip, LIFE))
+async def test_fini_runs_though_a_variable_is_exported(life):
+    with redirect_stdout(io.StringIO()) as printed:
+        await check_export_outlives_device(life, 42)
+    assert printed.getvalue() == "up\ndown 42\n"
 
 
 @with_binaries(

@@ -3,7 +3,7 @@
 import pytest
 
 import hsastream as hs
-from tests.hsa.talking import with_binaries
+from tests.hsa.running import with_binaries
 from tests.unit.test_unsupported import region, ringer, with_unknown_argument
 
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from hsastream.abi.packet import Geometry
 from hsastream.backends.hsa.consumer import SEED_SIZE
-from tests.hsa.harness import Gpu, address, isolated
+from tests.hsa.harness import Gpu, isolated
+from tests.rings import address
 
 
 @isolated()

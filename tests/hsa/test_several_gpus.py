@@ -7,6 +7,7 @@ import trio
 import hsastream as hs
 from hsastream import backends
 from hsastream.backends.hsa.declarations import Hsa
+from hsastream.native._launch import unwrap
 from tests import vgpu
 from tests.conformance import test_several_devices as shared
 from tests.hsa.harness import python
@@ -44,7 +45,7 @@ def test_two_gpus_in_one_nursery(rocm):
 
 async def domain_of(index):
     async with hs.open_device(f"hsa:{index}", queues=1) as device:
-        return device._scheduler.backend._gpu.number(Hsa.AMD_AGENT_INFO_DOMAIN)
+        return unwrap(device).engine.backend._gpu.number(Hsa.AMD_AGENT_INFO_DOMAIN)
 
 
 def compare_with_hip(count, blamed):

@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from hsastream.backends.hsa import runtime
-from hsastream.native._core import lib
 from tests.hsa.harness import Gpu, eventually, isolated
 from tests.vgpu import control
 
@@ -29,7 +28,7 @@ def await_held_rings(gpu, count, meanwhile):
     for position in (1, 2):  # the second time, each signal's event has a history
         gates = [ring.hold() for ring in rings]
         for ring in rings:
-            lib.hs_wake_at(ring.native, position)
+            ring.wake_at(position)
         for ring, gate in reversed(list(zip(rings, gates, strict=True))):
             meanwhile()
             assert ring.completed() < position
@@ -58,7 +57,7 @@ def test_a_wait_that_the_driver_fails_is_made_again():
     with Gpu() as gpu:
         ring, gate = gpu.ring(), gpu.host(2)
         first, last = ring.hold(), ring.launch("hold", gate)
-        lib.hs_wake_at(ring.native, last)
+        ring.wake_at(last)
         eventually(asleep)
         control.fail_call(1, errno.ENOMEM)
         first[0] = 1  # the watcher wakes too early, and waits again

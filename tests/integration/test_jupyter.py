@@ -16,10 +16,10 @@ import contextlib
 from tests.kit import SOURCE
 
 stack = contextlib.AsyncExitStack()
-device = await stack.enter_async_context(hs.enter_from_asyncio(hs.open_device()))
+device = await stack.enter_async_context(hs.open_device())
 SAY = 'extern "C" __global__ void say(const int* n) { printf("total %d\\n", *n); }'
-kit = Kit(device, await hs.from_asyncio(device.compile, SOURCE + SAY))
-total = await hs.from_asyncio(kit.ints)
+kit = Kit(device, await device.compile(SOURCE + SAY))
+total = await kit.ints()
 
 async def add(value, on_print=None):
     async with device.open_stream(on_print=on_print) as stream:
@@ -92,8 +92,10 @@ def test_a_device_lasts_across_cells_and_each_gets_its_own_prints(notebook):
     assert notebook.run("await hs.from_asyncio(add, 3)") == "total 5\n"
     hooked = "await hs.from_asyncio(add, 1, lambda message: print(message.text.upper(), end=''))"
     assert notebook.run(hooked) == "TOTAL 6\n"
-    for cell in ("await total.download()", "async with hs.open_device(): pass"):
-        assert "await hs.from_asyncio(function)" in notebook.run(cell)
+    assert notebook.run("await add(4)") == "total 10\n"
+    assert notebook.run("print(await total.download())") == "[10]\n"
+    another = "async with hs.open_device() as other: print(await other.zeros(1, 'i4').download())"
+    assert notebook.run(another) == "[0]\n"
     assert notebook.run("await stack.aclose()") == ""
     assert notebook.run("device.empty(1, 'i4')").startswith("ClosedResourceError")
 

@@ -9,7 +9,7 @@ import pytest
 
 from hsastream.abi import code_object, hidden
 from hsastream.abi.code_object import Target
-from hsastream.abi.packet import Geometry
+from hsastream.abi.packet import PACKET_BYTES, Geometry, dispatch_template
 from hsastream.errors import LoadError
 from tests.hsa.conftest import kernels, rocm  # noqa: F401
 from tests.unit.binaries import assembled
@@ -113,9 +113,14 @@ def test_features_come_from_the_elf_flags(binaries):
     )
 
 
+def kernargs(kernel):
+    block, fields = hidden.kernarg_block(kernel), hidden.geometry_fields(kernel)
+    return dispatch_template(1, block, hidden=fields).with_geometry(GEOMETRY)[PACKET_BYTES:]
+
+
 def test_version_5_block(binaries):
     kernel = code_object.parse(binaries[5]).kernels["sizes"]
-    block = hidden.kernarg_block(kernel, GEOMETRY)
+    block = kernargs(kernel)
     assert len(block) == 8 + 256 and not any(block[:8])
     assert struct.unpack_from("<3I6H", block, 8) == (2, 2, 1, 4, 3, 1, 2, 0, 0)
     assert struct.unpack_from("<3QH", block, 8 + 40) == (7, 0, 0, 2)
@@ -123,14 +128,14 @@ def test_version_5_block(binaries):
 
 def test_version_4_block(binaries):
     kernel = code_object.parse(binaries[4]).kernels["greet"]
-    assert hidden.kernarg_block(kernel, GEOMETRY) == struct.pack("<8xQ48x", 7)
+    assert kernargs(kernel) == struct.pack("<8xQ48x", 7)
 
 
 def test_arguments_past_the_segment_are_skipped(binaries):
     kernel = code_object.parse(binaries[5]).kernels["which_queue"]
     assert hidden.queue_patches(kernel) == 8 + 200 + 1
     short = dataclasses.replace(kernel, kernarg_segment_size=8 + 14)
-    assert hidden.kernarg_block(short, GEOMETRY) == struct.pack("<8x3IH", 2, 2, 1, 4)
+    assert kernargs(short) == struct.pack("<8x3IH", 2, 2, 1, 4)
     assert hidden.queue_patches(short) == 0
 
 

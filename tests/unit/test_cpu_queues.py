@@ -4,7 +4,6 @@ import contextlib
 import os
 import select
 import signal
-import struct
 import subprocess
 import sys
 import time
@@ -17,7 +16,7 @@ from hsastream.abi.packet import Geometry
 from hsastream.backends import cpu
 from hsastream.backends.base import Image
 from hsastream.backends.cpu.compiler import HostCompiler
-from hsastream.native._core import ffi, lib
+from tests.rings import BareRing, launch_image
 
 SOURCE = r"""
 #define KERNEL extern "C" __global__ void
@@ -52,23 +51,20 @@ class Rig(contextlib.AbstractContextManager):
         self.backend = cpu.open_backend(cpu.discover()[0], self.wake, rings)
         self.program = self.backend.load(Image(code))
         self.slabs = [self.backend.allocate(SLAB, "kernarg") for _ in range(rings)]
-        self.rings = [lib.hs_ring_create(64, slab, SLAB, self.wake) for slab in self.slabs]
-        self.consumers = [self.backend.consume(int(ffi.cast("uintptr_t", r))) for r in self.rings]
+        self.rings = [BareRing(64, slab, SLAB, self.wake) for slab in self.slabs]
+        self.consumers = [self.backend.consume(ring.address) for ring in self.rings]
 
-    def launch(self, ring, name, array, groups=1, block=1, launch=lib.hs_launch):
+    def launch(self, ring, name, array, groups=1, block=1, timed=False):
         (entry,) = (entry for entry in self.program.entries if entry.info.name == name)
         geometry = Geometry((groups * block, 1, 1), (block, 1, 1), 1)
-        if entry.talk:
-            self.consumers[ring].connect(entry, 0, b"")
-        image = ffi.new("char[]", b"".join(entry.plan(geometry)))
-        plan = ffi.new("hs_plan*", (image, 8, 8, 16))
-        return launch(self.rings[ring], plan, struct.pack("P", array.ctypes.data))
+        link = self.consumers[ring].connect(entry, 0) if entry.rpc else ()
+        return self.rings[ring].submit(launch_image(entry, [array], geometry, link), timed)
 
     def wait(self, ring, position):
         """Whether the position completed, rather than the ring halting."""
-        lib.hs_wake_at(self.rings[ring], position)
-        while lib.hs_reap(self.rings[ring]) < position:
-            if lib.hs_halted(self.rings[ring]):
+        self.rings[ring].wake_at(position)
+        while self.rings[ring].completed() < position:
+            if self.rings[ring].halted():
                 return False
             assert select.select([self.wake], [], [], 60)[0]
             os.eventfd_read(self.wake)
@@ -78,7 +74,7 @@ class Rig(contextlib.AbstractContextManager):
         self.backend.close(stuck=False)
         self.program.unload()
         for ring, slab in zip(self.rings, self.slabs, strict=True):
-            lib.hs_ring_destroy(ring)
+            ring.destroy()
             self.backend.free(slab, SLAB, "kernarg")
         os.close(self.wake)
 
@@ -112,9 +108,9 @@ def test_queues_take_turns_through_waits(rig):
     count, seen = np.zeros(1, np.int32), np.zeros(2000, np.int32)
     for turn in range(len(seen)):
         added = rig.launch(0, "add", count, groups=turn % 50 + 1, block=100)
-        lib.hs_wait(rig.rings[1], rig.rings[0], added)
-        copied = lib.hs_copy(rig.rings[1], seen[turn:].ctypes.data, count.ctypes.data, 4, False)
-        last = lib.hs_wait(rig.rings[0], rig.rings[1], copied)
+        rig.rings[1].follow(rig.rings[0], added)
+        copied = rig.rings[1].copy(seen[turn:], count, 4)
+        last = rig.rings[0].follow(rig.rings[1], copied)
         if turn % 20 == 19:
             assert rig.wait(0, last)
             assert rig.wait(1, copied)
@@ -125,15 +121,15 @@ def test_queues_take_turns_through_waits(rig):
 def test_large_fills_and_copies_stay_in_bounds(rig, pattern):
     size = 1_200_000
     filled, copied = np.zeros((2, size + 2), np.uint8)
-    lib.hs_fill(rig.rings[0], filled.ctypes.data + 1, size, pattern, len(pattern), False)
-    last = lib.hs_copy(rig.rings[0], copied.ctypes.data + 1, filled.ctypes.data + 1, size, False)
+    rig.rings[0].fill(filled[1:], size, pattern)
+    last = rig.rings[0].copy(copied[1:], filled[1:], size)
     assert rig.wait(0, last)
     assert filled.tobytes() == copied.tobytes() == b"\0" + pattern * (size // len(pattern)) + b"\0"
 
 
 def test_times_are_on_the_monotonic_clock(rig):
     count, before = np.zeros(1, np.int32), time.monotonic()
-    position = rig.launch(0, "add", count, groups=100, launch=lib.hs_launch_timed)
+    position = rig.launch(0, "add", count, groups=100, timed=True)
     assert rig.wait(0, position)
     start, end = rig.consumers[0].times(position)
     assert before <= start < end <= time.monotonic()
@@ -152,15 +148,16 @@ def test_a_fault_halts_its_ring_until_a_restart(rig, kernel):
         assert not rig.wait(0, behind)
         fault = rig.consumers[0].fault()
         assert reason in fault.reason
-        assert (fault.fatal, lib.hs_reap(rig.rings[0]), count[0]) == (False, failed - 1, done)
-        lib.hs_cancel(rig.rings[0], failed)
+        assert (fault.fatal, rig.rings[0].completed(), count[0]) == (False, failed - 1, done)
+        rig.rings[0].cancel(failed)
         rig.consumers[0].restart()
         assert rig.wait(0, behind)
 
 
 def run_script(code, tmp_path, script):
     (tmp_path / "code").write_bytes(code)
-    opening = f"from {__name__} import *\ncode = Path(sys.argv[1]).read_bytes()\n"
+    opening = "from hsastream.native._core import ffi\n"
+    opening += f"from {__name__} import *\ncode = Path(sys.argv[1]).read_bytes()\n"
     command = [sys.executable, "-X", "faulthandler", "-c", opening + script, tmp_path / "code"]
     root = Path(__file__).parents[2]
     return subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=100)

@@ -13,14 +13,13 @@ from unittest.mock import Mock
 
 import pytest
 
-from hsastream.abi.packet import Geometry, dispatch_packet
+from hsastream.abi.packet import dispatch_template
 from hsastream.backends.base import Step
 from hsastream.backends.cuda.replay import CudaReplay, direct_edges
-from hsastream.native import _core
 from hsastream.native._cuda import ffi, lib
 from hsastream.rpc.mailbox import mailbox_bytes
+from tests.rings import ONE_ITEM, BareRing
 
-core = _core.lib
 INVALID_VALUE, NOT_READY, ILLEGAL_ADDRESS, MISALIGNED_ADDRESS = 1, 600, 700, 716
 MARK_FIRST, MARK_NEXT = 101, 102
 IDLE = 9  # a stream
@@ -186,6 +185,12 @@ class FakeDriver:
         return 0
 
 
+def image(argument):
+    """A launch of kernel 1. On cuda the packet's private size is that of the parameters."""
+    template = dispatch_template(1, argument.to_bytes(4, "little"), private_segment=4)
+    return bytes(template.with_geometry(ONE_ITEM))
+
+
 class Rig:
     """An engine with two rings, on streams 1 and 2."""
 
@@ -193,36 +198,32 @@ class Rig:
         self.driver, self.wake_fd = FakeDriver(), os.eventfd(0)
         setup = ffi.new("hs_cuda_setup *", {"early_marks": early_marks})
         setup.mark_first, setup.mark_next = (ffi.cast("void *", f) for f in (MARK_FIRST, MARK_NEXT))
-        self._kept, self.lanes, self._graphs, self.replays = [], {}, [], []
+        self._kept, self.channels, self._graphs, self.replays = [], {}, [], []
         for name, field in ffi.typeof("hs_cuda_driver").fields:
             if hasattr(self.driver, name):
                 self._kept.append(ffi.callback(field.type, getattr(self.driver, name)))
                 setattr(setup.driver, name, self._kept[-1])
         self.engine = lib.hs_cuda_start(setup)
         self.rings = {stream: self._ring(stream) for stream in (1, 2)}
-        one = (1, 1, 1)
-        packet = dispatch_packet(Geometry(one, one, 1), one, 1, 0, 4)
-        self._image = _core.ffi.new("char[]", packet + bytes(4))
-        self._plan = _core.ffi.new("hs_plan *", (self._image, 4, 4, 16))
 
     def _ring(self, stream):
         slab, mark, box = (ffi.new("char[]", size) for size in (65536, 16, mailbox_bytes()))
         self._kept += (slab, mark, box)
-        ring = core.hs_ring_create(1024, number(slab), len(slab), self.wake_fd)
+        ring = BareRing(1024, number(slab), len(slab), self.wake_fd)
         idle = ffi.cast("void *", IDLE)
         self._graphs.append(graphs := lib.hs_cuda_build_graphs(self.engine, idle, number(mark)))
         self.driver.allow(IDLE, len(self.driver.queued[IDLE]))
         self.driver.calls.clear()
-        self.lanes[stream] = lib.hs_cuda_attach(
-            self.engine, number(ring), ffi.cast("void *", stream), number(mark), number(box), graphs
+        self.channels[stream] = lib.hs_cuda_attach(
+            self.engine, ring.address, ffi.cast("void *", stream), number(mark), number(box), graphs
         )
         return ring
 
     def launch(self, stream, argument=0):
-        return core.hs_launch(self.rings[stream], self._plan, argument.to_bytes(4, "little"))
+        return self.rings[stream].submit(image(argument))
 
     def large_copy(self, stream):
-        return core.hs_copy(self.rings[stream], 1 << 30, 1 << 31, 1 << 20, False)
+        return self.rings[stream].copy(1 << 30, 1 << 31, 1 << 20)
 
     def backlog(self, stream, arguments):
         """The thread finds them all at once."""
@@ -232,7 +233,7 @@ class Rig:
         lib.hs_cuda_resume(self.engine)
 
     def completed(self, stream):
-        return core.hs_reap(self.rings[stream])
+        return self.rings[stream].completed()
 
     def close(self):
         lib.hs_cuda_stop(self.engine)
@@ -242,7 +243,7 @@ class Rig:
             lib.hs_cuda_release_replay(self.engine, replay.native)
         lib.hs_cuda_destroy(self.engine)
         for ring in self.rings.values():
-            core.hs_ring_destroy(ring)
+            ring.destroy()
         os.close(self.wake_fd)
 
 
@@ -263,7 +264,7 @@ def test_a_lone_launch_needs_no_graph(rig):
 def test_a_position_completes_without_the_ones_after_it_in_its_batch(rig):
     rig.backlog(1, range(103))
     for position in range(1, 104):
-        core.hs_wake_at(rig.rings[1], position)
+        rig.rings[1].wake_at(position)
         rig.driver.allow(1, position)
         assert select.select([rig.wake_fd], [], [], 20)[0]
         os.eventfd_read(rig.wake_fd)
@@ -321,7 +322,7 @@ def test_a_full_ring_neither_floods_its_stream_nor_holds_up_another(rig):
 
 def test_a_wait_follows_what_it_waits_for_into_the_driver_and_waits_for_no_more(rig):
     rig.backlog(1, range(640))
-    core.hs_wait(rig.rings[2], rig.rings[1], 600)
+    rig.rings[2].follow(rig.rings[1], 600)
     rig.driver.allow(1, 96)
     eventually(lambda: len(rig.driver.queued[1]) == 224)
     assert not rig.driver.calls["waits"]
@@ -339,9 +340,9 @@ def test_a_fault_halts_every_ring_just_before_its_launch(rig, good):
     eventually(lambda: len(rig.driver.queued[1]) == 35)
     rig.driver.allow(1, good)
     rig.driver.status = ILLEGAL_ADDRESS
-    eventually(lambda: all(map(core.hs_halted, rig.rings.values())))
+    eventually(lambda: all(map(BareRing.halted, rig.rings.values())))
     assert lib.hs_cuda_failed(rig.engine).status == ILLEGAL_ADDRESS
-    assert (rig.completed(1), lib.hs_cuda_uncertain(rig.lanes[1])) == (good, 0)
+    assert (rig.completed(1), lib.hs_cuda_uncertain(rig.channels[1])) == (good, 0)
     assert not lib.hs_cuda_pause(rig.engine)
 
 
@@ -351,24 +352,24 @@ def test_a_fault_that_the_marks_of_a_batch_run_past_fails_its_last_launch(rig):
     eventually(lambda: len(rig.driver.queued[1]) == 32)
     rig.driver.allow(1, 32)
     rig.driver.status = MISALIGNED_ADDRESS
-    eventually(lambda: core.hs_halted(rig.rings[1]))
+    eventually(rig.rings[1].halted)
     assert (len(rig.driver.ran[1]), rig.completed(1)) == (32, 31)
 
 
 def test_no_stream_is_made_to_wait_for_a_mark_that_the_driver_refused(rig):
     rig.driver.store_status = INVALID_VALUE
     rig.backlog(1, range(32))
-    eventually(lambda: core.hs_halted(rig.rings[1]))
-    assert not lib.hs_cuda_hold(rig.lanes[1], ffi.cast("void *", 7), 32)
+    eventually(rig.rings[1].halted)
+    assert not lib.hs_cuda_hold(rig.channels[1], ffi.cast("void *", 7), 32)
 
 
 def test_large_copies_are_followed_and_complete_without_a_kernel(rig):
     foreign = ffi.cast("void *", 7)
     first, _ = rig.large_copy(1), rig.large_copy(1)
-    core.hs_wait(rig.rings[2], rig.rings[1], first)
+    rig.rings[2].follow(rig.rings[1], first)
     rig.large_copy(2)
     eventually(lambda: len(rig.driver.queued[1]) == 2 and rig.driver.queued[2])
-    assert lib.hs_cuda_hold(rig.lanes[1], foreign, first)
+    assert lib.hs_cuda_hold(rig.channels[1], foreign, first)
     rig.driver.allow(2, 1)
     assert not rig.driver.ran[2] and rig.driver.cuStreamQuery(foreign) == NOT_READY
     rig.driver.allow(1, 1)
@@ -382,22 +383,22 @@ def test_large_copies_are_followed_and_complete_without_a_kernel(rig):
 def test_a_fault_after_a_large_copy_is_not_put_down_to_the_copy(rig, stream, launches):
     copy = rig.large_copy(1)
     if stream == 2:
-        core.hs_wait(rig.rings[2], rig.rings[1], copy)
+        rig.rings[2].follow(rig.rings[1], copy)
     for _ in range(launches):
         rig.launch(stream)
     eventually(lambda: len(rig.driver.queued[1] + rig.driver.queued[2]) == 1 + launches)
     rig.driver.event_status = ILLEGAL_ADDRESS  # the fault comes before the thread next looks
     rig.driver.allow(1, 1)
     rig.driver.status = ILLEGAL_ADDRESS
-    eventually(lambda: all(map(core.hs_halted, rig.rings.values())))
+    eventually(lambda: all(map(BareRing.halted, rig.rings.values())))
     assert (rig.completed(1), rig.completed(stream)) == (1, 1)
-    assert not lib.hs_cuda_uncertain(rig.lanes[stream])
+    assert not lib.hs_cuda_uncertain(rig.channels[stream])
 
 
 def test_a_refused_launch_is_among_the_candidates(rig):
     rig.backlog(1, [0, 0, REFUSED])
-    eventually(lambda: core.hs_halted(rig.rings[1]))
-    assert (rig.completed(1), lib.hs_cuda_uncertain(rig.lanes[1])) == (0, 2)
+    eventually(rig.rings[1].halted)
+    assert (rig.completed(1), lib.hs_cuda_uncertain(rig.channels[1])) == (0, 2)
 
 
 def test_a_pause_waits_for_a_long_kernel_and_lets_other_streams_run(rig):
@@ -428,18 +429,16 @@ class Chain:
     """A user's graph of kernels with these arguments."""
 
     def __init__(self, rig, arguments):
-        packet, entry = bytes(_core.ffi.buffer(rig._image, 64)), Mock()
+        entry = Mock()
         steps = [
-            Step(entry, packet + argument.to_bytes(4, "little"), tuple(range(index))[-3:])
+            Step(entry, image(argument), tuple(range(index))[-3:])
             for index, argument in enumerate(arguments)
         ]
         self._rig, self._replay = rig, CudaReplay(None, steps)
-        self._image = _core.ffi.from_buffer(self._replay.packet)
-        self._plan = _core.ffi.new("hs_plan *", (self._image, 0, 0, 16))
         rig.replays.append(self._replay)
 
     def launch(self, stream):
-        return core.hs_launch(self._rig.rings[stream], self._plan, b"")
+        return self._rig.rings[stream].submit(self._replay.packet)
 
 
 def test_a_replay_goes_step_by_step_until_the_device_has_been_idle(rig):
@@ -468,7 +467,7 @@ def test_a_replay_in_flight_is_shared_only_with_a_stream_that_waits_for_it(rig, 
     position = chain.launch(1)
     eventually(lambda: rig.driver.queued[1])
     if ordered:
-        core.hs_wait(rig.rings[2], rig.rings[1], position)
+        rig.rings[2].follow(rig.rings[1], position)
     chain.launch(2)
     eventually(lambda: len(rig.driver.queued[2]) == 5)
     assert rig.driver.calls["graphs launched"] == 1 + ordered
@@ -478,8 +477,8 @@ def test_a_foreign_stream_is_held_only_for_what_the_driver_has(rig):
     foreign = ffi.cast("void *", 7)
     rig.backlog(1, range(1000))
     eventually(lambda: len(rig.driver.queued[1]) == 128)
-    assert not lib.hs_cuda_hold(rig.lanes[1], foreign, 1000)
-    assert lib.hs_cuda_hold(rig.lanes[1], foreign, 40)
+    assert not lib.hs_cuda_hold(rig.channels[1], foreign, 1000)
+    assert lib.hs_cuda_hold(rig.channels[1], foreign, 40)
     rig.driver.allow(1, 39)
     assert rig.driver.cuStreamQuery(foreign) == NOT_READY
     rig.driver.allow(1, 40)

@@ -1,35 +1,135 @@
-"""Imports point one way, and only `backends/` knows one backend from another."""
+"""The package's structure. Every import counts, under `TYPE_CHECKING` or in a function too."""
 
-import re
+import ast
+import graphlib
 
+import pytest
+
+from hsastream.backends import NAMES
 from tests.kit import ROOT
 
-LAYERS = ["native abi errors log", "rpc", "backends", "scheduler", "", "bench", "cli __main__"]
-PACKAGE = ROOT / "hsastream"
+# From the top down. A part imports only from itself and from those after it; "" is `__init__.py`.
+LAYERS = [
+    *("__main__", "cli", "bench", ""),
+    *("api", "loops", "engine", "args", "backends", "rpc", "abi", "native"),
+    *("files", "log", "errors"),
+]
+EVENT_LOOPS = {"trio", "asyncio", "anyio", "sniffio", "uvloop"}
 
 
-def height(name):
-    return next((i for i, names in enumerate(LAYERS) if name in names.split()), LAYERS.index(""))
+def parse(package):
+    """By its dotted name, each module's tree and the package that it is in."""
+    found = {}
+    for path in [*package.rglob("*.py"), *package.rglob("*.pyi")]:
+        parts = path.relative_to(package.parent).with_suffix("").parts
+        tree = ast.parse(path.read_text(encoding="utf-8"))
+        found[".".join(parts).removesuffix(".__init__")] = tree, parts[:-1]
+    return found
 
 
-def modules():
-    for path in PACKAGE.rglob("*.py"):
-        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        if part != "__init__":
-            yield part, path, path.read_text(encoding="utf-8")
+def imports(modules):
+    """By module, those that it imports."""
+    graph = {}
+    for name, (tree, package) in modules.items():
+        used = graph[name] = set()
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import):
+                used.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                start = package[: len(package) - node.level + 1] if node.level else ()
+                base = ".".join([*start, *filter(None, [node.module])])
+                inner = (f"{base}.{alias.name}" for alias in node.names)
+                used.update(each if each in modules else base for each in inner)
+    return graph
 
 
-def test_no_module_imports_from_a_higher_layer():
-    pattern = re.compile(r"^\s*from hsastream(?:\.| import )(\w+)", re.MULTILINE)
-    found = [
-        (path.name, part, used) for part, path, text in modules() for used in pattern.findall(text)
+def circle(graph):
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return None
+
+
+def part(name):
+    return [*name.split("."), ""][1]
+
+
+def nodes(*parts):
+    assert set(parts) <= set(map(part, MODULES))
+    return [
+        (name, node)
+        for name, (tree, _) in MODULES.items()
+        if part(name) in parts
+        for node in ast.walk(tree)
     ]
-    assert len(found) > 100
-    assert [entry for entry in found if height(entry[2]) > height(entry[1])] == []
+
+
+MODULES = parse(ROOT / "hsastream")
+IMPORTS = imports(MODULES)
+# `hs.bench` is loaded on first use, when the package is whole. Only type checkers see this import.
+IMPORTS["hsastream"].discard("hsastream.bench")
+EDGES = [(name, used) for name in IMPORTS for used in IMPORTS[name] if used in MODULES]
+
+
+def test_imports_point_down():
+    assert set(map(part, MODULES)) == set(LAYERS)
+    assert len(EDGES) > 100
+    assert [(a, b) for a, b in EDGES if LAYERS.index(part(b)) < LAYERS.index(part(a))] == []
+
+
+def test_no_files_import_one_another_in_a_circle():
+    assert circle(IMPORTS) is None
+
+
+@pytest.mark.parametrize(
+    "back",
+    [
+        "import sample.a",
+        "from sample import a",
+        "from . import a",
+        "if TYPE_CHECKING:\n    from sample.a import A",
+        "def late():\n    from .a import A",
+    ],
+)
+def test_a_circle_is_found(tmp_path, back):
+    (package := tmp_path / "sample").mkdir()
+    sources = {"__init__": "", "a": "from sample.b import B", "b": "import sample.c", "c": ""}
+    for name, source in sources.items():
+        (package / f"{name}.py").write_text(source)
+    assert circle(imports(parse(package))) is None
+    (package / "c.py").write_text(back)
+    assert set(circle(imports(parse(package)))) == {"sample.a", "sample.b", "sample.c"}
+
+
+def test_no_private_name_is_imported():
+    """ruff refuses `thing._name`, but its rule for imports lets a package's own files through."""
+    found = [
+        (name, alias.name)
+        for name, node in nodes(*LAYERS)
+        if isinstance(node, ast.ImportFrom)
+        for alias in node.names
+        if alias.name.startswith("_") and f"{node.module}.{alias.name}" not in MODULES
+    ]
+    assert found == []
+
+
+def test_the_engine_knows_no_event_loop():
+    below = LAYERS[LAYERS.index("engine") : LAYERS.index("errors")]  # errors has two of trio's
+    used = [(name, each) for name in IMPORTS if part(name) in below for each in IMPORTS[name]]
+    assert [(name, each) for name, each in used if each.split(".")[0] in EVENT_LOOPS] == []
+    assert [name for name, node in nodes(*below) if isinstance(node, ast.AsyncFunctionDef)] == []
+
+
+def test_no_code_is_generated():
+    names = [(name, node.id) for name, node in nodes(*LAYERS) if isinstance(node, ast.Name)]
+    assert [(name, used) for name, used in names if used in ("exec", "eval")] == []
 
 
 def test_nothing_above_the_backends_names_one():
-    pattern = re.compile(r"backends\.(hsa|cuda|cpu)|backend (==|!=|in) ")
-    assert [
-        path for part, path, text in modules() if part != "backends" and pattern.search(text)
-    ] == []
+    above = LAYERS[: LAYERS.index("backends")]
+    packages = tuple(f"hsastream.backends.{name}." for name in NAMES)
+    packages += tuple(f"hsastream.native._{name}." for name in NAMES)
+    assert [(a, b) for a, b in EDGES if part(a) in above and f"{b}.".startswith(packages)] == []
+    constants = [(name, node) for name, node in nodes(*above) if isinstance(node, ast.Constant)]
+    assert [(name, node.lineno) for name, node in constants if node.value in NAMES] == []

@@ -1,4 +1,4 @@
-"""Which kernels are known never to talk to the host, in each generation's machine code."""
+"""Which kernels are known never to use RPC, in each generation's machine code."""
 
 import dataclasses
 
@@ -46,7 +46,7 @@ KERNEL allocate(void **p) { *p = malloc(8); }
 """
 
 
-def talkers(code: code_object.CodeObject) -> set[str]:
+def rpc_users(code: code_object.CodeObject) -> set[str]:
     return {name for name, kernel in code.kernels.items() if not hidden.known_silent(code, kernel)}
 
 
@@ -55,16 +55,16 @@ def test_calls_and_atomics_are_found(arch):
     binary = toolchain.freestanding(PLAIN, "-mcode-object-version=6", arch=arch, release=22)
     code = code_object.parse(binary)
     assert code.target.processor == arch and {"silent_saxpy", "silent_fence"} < set(code.kernels)
-    assert talkers(code) == {"swap", "lock", "push", "flat", "buffer", "call"}
+    assert rpc_users(code) == {"swap", "lock", "push", "flat", "buffer", "call"}
 
 
 @pytest.mark.parametrize("arch", ["gfx1100", "gfx1151", "gfx1201"])
-def test_hips_own_talk_is_found(arch):
+def test_hips_own_rpc_is_found(arch):
     code = code_object.parse(toolchain.hiprtc(HIP, arch=arch))
-    assert set(code.kernels) - talkers(code) == {"silent"}
+    assert set(code.kernels) - rpc_users(code) == {"silent"}
 
 
 @pytest.mark.parametrize("processor", ["gfx803", "gfx1310", "gfx<0x7f>"])
 def test_other_encodings_are_never_called_silent(processor):
     code = code_object.parse(toolchain.freestanding(PLAIN, release=22))
-    assert talkers(dataclasses.replace(code, target=Target(processor))) == set(code.kernels)
+    assert rpc_users(dataclasses.replace(code, target=Target(processor))) == set(code.kernels)

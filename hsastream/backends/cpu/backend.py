@@ -12,6 +12,7 @@ from hsastream.backends.base import (
     Fault,
     Image,
     Limits,
+    Link,
     Memory,
 )
 from hsastream.backends.cpu import host
@@ -43,13 +44,13 @@ class HostConsumer(Consumer):
         self._mailbox: Mailbox | None = None
         self._mail_memory: Any = None
 
-    def connect(self, entry: Entry, position: int, image: bytes) -> bytes:
+    def connect(self, entry: Entry, position: int) -> Link:
         if self._mailbox is None:
             self._mail_memory = ffi.new("uint64_t[]", (mailbox_bytes() + senders_bytes()) // 8)
             address = int(ffi.cast("uintptr_t", self._mail_memory))
             self._mailbox = Mailbox(address, address + mailbox_bytes())
             lib.hs_cpu_set_mailbox(self._queue, address)
-        return image
+        return ()
 
     def take(self) -> list[Request]:
         return self._mailbox.take() if self._mailbox else []

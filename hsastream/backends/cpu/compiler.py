@@ -1,6 +1,6 @@
 """Compiles HIP and CUDA source with the system's C++ compiler.
 
-A quick first pass surveys the kernels. The second adds a table that describes and runs each.
+A quick first pass finds the kernels' symbols. The second adds a table that describes and runs each.
 """
 
 import hashlib
@@ -14,11 +14,11 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from hsastream.abi import probe
+from hsastream.abi import probe, references
 from hsastream.backends.base import Compiler, Image
 from hsastream.backends.cpu import host
-from hsastream.backends.cpu.program import MAX_GROUP, SHARED_BYTES, TABLE, HostProgram
-from hsastream.backends.cpu.survey import Survey, SurveyedKernel, annotated_bounds
+from hsastream.backends.cpu.program import MAX_GROUP, REFERENCES, SHARED_BYTES, TABLE, HostProgram
+from hsastream.backends.cpu.symbols import KernelSymbol, Symbols, annotated_bounds
 from hsastream.errors import CompileError
 
 _HERE = Path(__file__).parent
@@ -43,8 +43,8 @@ _GCC_FLAGS = (
     "--param=vect-max-version-for-alias-checks=40",
     "--param=logical-op-non-short-circuit=0",  # a loop can be split at `a && b`, but not at `a & b`
 )
-_SURVEY_FLAGS = (
-    "-DHS_CPU_SURVEY",
+_FIRST_PASS_FLAGS = (
+    "-DHS_CPU_FIRST_PASS",
     "-O0",
     "-g0",
     "-fno-lto",
@@ -62,14 +62,14 @@ _TEMPLATES = f"#include <hs_cpu/launch.hpp>\n#include <typeinfo>\n{probe.PREAMBL
 
 class HostCompiler(Compiler):
     def __init__(self) -> None:
-        self._name = os.environ.get("CXX", "").strip() or "c++"
+        self.command = os.environ.get("CXX", "").strip() or "c++"
 
     @cached_property
     def identity(self) -> str:
-        digest = hashlib.sha256(repr((self._name, self._version, host.model())).encode())
+        digest = hashlib.sha256(repr((self.command, self.version, host.model())).encode())
         ours = [*_INCLUDE.rglob("*.h*"), *_NATIVE.glob("*.h"), *_HERE.glob("*.py")]
         ours += [*_COMMON.rglob("*.h*"), _NATIVE.parent / "core" / "mailbox.h"]
-        for path in [*sorted(ours), Path(probe.__file__)]:
+        for path in [*sorted(ours), Path(probe.__file__), Path(references.__file__)]:
             digest.update(path.read_bytes())
         return f"cpu-{digest.hexdigest()}"
 
@@ -80,32 +80,32 @@ class HostCompiler(Compiler):
         with tempfile.TemporaryDirectory(prefix="hsastream-") as name:
             folder = Path(name)
             (folder / "kernel.hip").write_text(source + "\n", encoding="utf-8", errors="replace")
-            survey = Survey(
-                self._build(folder, language + opening, [*options, *_SURVEY_FLAGS, "-c"])
+            symbols = Symbols(
+                self._build(folder, language + opening, [*options, *_FIRST_PASS_FLAGS, "-c"])
             )
-            if survey.runs_initialisers:
+            if symbols.runs_initialisers:
                 raise CompileError(
                     "kernel.hip: a global variable needs code to initialise it, which a device "
                     "does not run; give it a constant initialiser"
                 )
-            bounds = survey.bounds
-            if survey.has_annotations:
-                flags = [*options, *_SURVEY_FLAGS, "-S", "-emit-llvm"]
+            bounds = symbols.bounds
+            if symbols.has_annotations:
+                flags = [*options, *_FIRST_PASS_FLAGS, "-S", "-emit-llvm"]
                 bounds = annotated_bounds(self._build(folder, language + opening, flags).decode())
-            talk = "#include <hs_cpu/talk.hpp>\n" if survey.talks else ""
-            text = _TEMPLATES + language + talk + opening + _closing(survey, bounds)
+            rpc = "#include <hs_cpu/rpc.hpp>\n" if symbols.uses_rpc else ""
+            text = _TEMPLATES + language + rpc + opening + _closing(symbols, bounds)
             code = self._build(folder, text, [*options, *_LINK_FLAGS])
         program = HostProgram(code)
         program.unload()
         return Image(code, {entry.info.name: entry.probe for entry in program.entries})
 
     @cached_property
-    def _version(self) -> str:
+    def version(self) -> str:
         return self._run(["--version"])
 
     @cached_property
     def _flags(self) -> list[str]:
-        clang = re.search(r"clang version (\d+)", self._version)
+        clang = re.search(r"clang version (\d+)", self.version)
         flags = [*_FLAGS, *(() if clang else _GCC_FLAGS)]
         if platform.machine() == "x86_64" and (not clang or int(clang[1]) >= 19):
             flags.append("-mtls-dialect=gnu2")  # or each use of __shared__ calls into the loader
@@ -118,13 +118,13 @@ class HostCompiler(Compiler):
         paths += ["-idirafter", str(_NATIVE), "-idirafter", str(_NATIVE.parent)]
         self._run([*self._flags, *paths, str(main), *flags, "-o", str(output)], f"{folder}/")
         if not output.exists():
-            raise CompileError(f"{self._name} wrote no output; remove the option that stops it")
+            raise CompileError(f"{self.command} wrote no output; remove the option that stops it")
         return output.read_bytes()
 
     def _run(self, arguments: Sequence[str], hidden_prefix: str = "") -> str:
         try:
             result = subprocess.run(
-                [*shlex.split(self._name), *arguments],
+                [*shlex.split(self.command), *arguments],
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 encoding="utf-8",
@@ -132,12 +132,12 @@ class HostCompiler(Compiler):
             )
         except (OSError, ValueError) as error:
             raise CompileError(
-                f"the cpu backend needs a C++ compiler, and cannot run {self._name!r}: {error}; "
+                f"the cpu backend needs a C++ compiler, and cannot run {self.command!r}: {error}; "
                 "install g++ or clang++, or name one in the CXX environment variable"
             ) from error
         if result.returncode:
             log = result.stderr.replace(hidden_prefix, "").strip()
-            raise CompileError(log or f"{self._name} ended with status {result.returncode}")
+            raise CompileError(log or f"{self.command} ended with status {result.returncode}")
         return result.stdout
 
 
@@ -156,9 +156,9 @@ def _split_macros(options: Sequence[str]) -> tuple[str, list[str]]:
     return "".join(directives), others
 
 
-def _closing(survey: Survey, bounds: Mapping[str, int]) -> str:
+def _closing(symbols: Symbols, bounds: Mapping[str, int]) -> str:
     """What follows the user's source."""
-    kernels = survey.kernels
+    kernels = symbols.kernels
     probes = (
         f"static const char *hs_probe_{index}() "
         f"{{ return typeid({probe.type_expression(kernel.symbol)}).name(); }}"
@@ -169,14 +169,15 @@ def _closing(survey: Survey, bounds: Mapping[str, int]) -> str:
         for index, kernel in enumerate(kernels)
     )
     table = [f"hs_cpu_kernel {TABLE}[] = {{", *rows, "{}};"]
-    return "\n".join([*probes, *table, _dynamic_shared(survey.dynamic_shared), ""])
+    graph = f'char {REFERENCES}[] = R"hs({symbols.references.dumps()})hs";'
+    return "\n".join([*probes, *table, graph, _dynamic_shared(symbols.dynamic_shared), ""])
 
 
-def _table_row(kernel: SurveyedKernel, index: int, bound: int) -> str:
+def _table_row(kernel: KernelSymbol, index: int, bound: int) -> str:
     function = probe.function_expression(kernel.symbol)
     runner = f"decltype(hs_cpu::plain_type({function})), {function}, {int(kernel.uses_fibers)}"
     facts = (
-        f'"{kernel.symbol}", hs_probe_{index}, {kernel.shared_bytes}, {bound}, {kernel.talk.value}'
+        f'"{kernel.symbol}", hs_probe_{index}, {kernel.shared_bytes}, {bound}, {kernel.rpc.value}'
     )
     return f"hs_cpu::describe<{runner}>({facts}),"
 

@@ -14,15 +14,17 @@ from elftools.elf.sections import SymbolTableSection
 
 from hsastream.abi.demangle import demangle
 from hsastream.abi.info import ArgInfo, KernelInfo
-from hsastream.abi.packet import Geometry, dispatch_packet
-from hsastream.backends.base import Entry, Program, Talk
-from hsastream.errors import GeometryError, LoadError
+from hsastream.abi.packet import Template, dispatch_template
+from hsastream.abi.references import References, placeholder
+from hsastream.backends.base import Entry, Global, Program, Rpc
+from hsastream.errors import LoadError
 from hsastream.native._cpu import ffi, lib
 
 MAX_GROUP = 1024
 WARP_SIZE = 32
 SHARED_BYTES = 64 * 1024
-TABLE = "hs_cpu_kernels_v2"  # the number changes with the structures of native/cpu/{api,work}.h
+TABLE = "hs_cpu_kernels_v3"  # the number changes with the structures of native/cpu/{api,work}.h
+REFERENCES = "hs_cpu_references"  # a string from `References.dumps`
 
 _GPU_MACHINES = {"EM_AMDGPU": "an AMDGPU", "EM_CUDA": "an NVIDIA"}
 _GPU_CONTAINERS = {
@@ -38,10 +40,11 @@ _loads = itertools.count()
 class HostEntry(Entry):
     partial_groups = True
 
-    def __init__(self, kernel: Any) -> None:
+    def __init__(self, kernel: Any, references: References, places: dict[int, Global]) -> None:
+        self._references, self._places = references, places
         self._address = int(ffi.cast("uintptr_t", kernel))
         self.probe: str = ffi.string(kernel.probe()).decode()
-        self.talk = Talk(kernel.talk)
+        self.rpc = Rpc(kernel.rpc)
         name = ffi.string(kernel.name).decode()
         self.info = KernelInfo(
             name=name,
@@ -56,15 +59,12 @@ class HostEntry(Entry):
             wavefront_size=WARP_SIZE,
         )
 
-    def plan(self, geometry: Geometry) -> tuple[bytes, bytes]:
-        if any(geometry.offset):
-            raise GeometryError(
-                f"{demangle(self.info.name)} cannot see the grid offset {geometry.offset}: "
-                "HIP and CUDA source has none; pass it as an argument"
-            )
-        shared = self.info.group_segment_fixed_size + geometry.shared
-        packet = dispatch_packet(geometry, geometry.items, self._address, shared, 0)
-        return packet, bytes(self.info.kernarg_segment_size)
+    def globals(self) -> list[Global]:
+        return [self._places[node] for node in self._references.reached(self.info.name)]
+
+    def template(self) -> Template:
+        kernarg, shared = bytes(self.info.kernarg_segment_size), self.info.group_segment_fixed_size
+        return dispatch_template(self._address, kernarg, group_segment=shared)
 
 
 class HostProgram(Program):
@@ -76,12 +76,27 @@ class HostProgram(Program):
         table = ffi.cast("hs_cpu_kernel *", lib.hs_cpu_symbol(self._library, TABLE.encode()))
         self._base = int(ffi.cast("uintptr_t", table)) - self._objects.pop(TABLE)[0]
         kernels = (table + index for index in itertools.count())
-        self.entries = [HostEntry(k) for k in itertools.takewhile(lambda k: k.name, kernels)]
+        text = ffi.cast("char *", self._base + self._objects.pop(REFERENCES)[0])
+        references = References.loads(ffi.string(text))
+        places = {
+            node: Global(*self._place(variable.name), variable.writable)
+            for node, variable in references.variables.items()
+        }
+        self.entries = [
+            HostEntry(kernel, references, places)
+            for kernel in itertools.takewhile(lambda kernel: kernel.name, kernels)
+        ]
+
+    def _place(self, symbol: str) -> tuple[int, int]:
+        if symbol not in self._objects:
+            return placeholder()
+        offset, size = self._objects[symbol]
+        return self._base + offset, size
 
     def variable(self, name: str) -> tuple[int, int] | None:
-        for symbol, (offset, size) in self._objects.items():
+        for symbol in self._objects:
             if name in (symbol, demangle(symbol)):
-                return self._base + offset, size
+                return self._place(symbol)
         return None
 
     def unload(self) -> None:
@@ -125,7 +140,7 @@ def _data_objects(code: bytes) -> dict[str, tuple[int, int]]:
         }
     except (ELFError, OverflowError, ValueError) as error:
         raise LoadError(f"expected a module for the CPU, but: {error}; {_ADVICE}") from error
-    if TABLE not in objects:
+    if TABLE not in objects or REFERENCES not in objects:
         raise LoadError(
             "expected a module that this version of hsastream compiled for the CPU, and got "
             f"another ELF file; the CPU cannot run GPU code inside a host binary: {_ADVICE}"

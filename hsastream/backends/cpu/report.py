@@ -25,5 +25,5 @@ def hardware(info: DeviceInfo) -> Facts:
 
 def _compiler() -> str:
     compiler = HostCompiler()
-    version = compiler._version.partition("\n")[0]
-    return f"{shutil.which(shlex.split(compiler._name)[0])} ({version})"
+    version = compiler.version.partition("\n")[0]
+    return f"{shutil.which(shlex.split(compiler.command)[0])} ({version})"

@@ -19,10 +19,10 @@ from hsastream.backends.base import (
     Step,
 )
 from hsastream.backends.cuda import binary, marks, repeat
+from hsastream.backends.cuda.channel import allocate_channel_memory
 from hsastream.backends.cuda.compiler import NvrtcCompiler
 from hsastream.backends.cuda.driver import Attribute, DriverError, Gpu
 from hsastream.backends.cuda.engine import Engine
-from hsastream.backends.cuda.mail import open_posts
 from hsastream.backends.cuda.memory import Allocator
 from hsastream.backends.cuda.program import CudaProgram, assemble
 from hsastream.backends.cuda.replay import CudaReplay
@@ -36,6 +36,7 @@ _LEAST_CAPABILITY = 70  # threads of a warp that wait for each other make progre
 class CudaBackend(Backend):
     waits_on_device = True
     times_submission = True
+    releases_when_idle = True
     replays = True
     compiler: NvrtcCompiler
 
@@ -50,11 +51,11 @@ class CudaBackend(Backend):
             # Creating a stream can wait for every running kernel, so `consume` must find them made.
             idle_stream, *self._spare_streams = (self._stream(opened) for _ in range(rings + 1))
             self._import_stream = self._stream(opened)
-            self._spare_posts = open_posts(gpu.driver, rings, idle_stream, opened)
+            self._spare_memory = allocate_channel_memory(gpu.driver, rings, idle_stream, opened)
             self._engine = Engine(gpu, idle_stream, self._own_kernels(opened))
             opened.callback(self._engine.stop)
             self._engine.wait_started()
-            self._engine.build_graphs(idle_stream, self._spare_posts)
+            self._engine.build_graphs(idle_stream, self._spare_memory)
             self._allocator = Allocator(gpu, idle_stream, self._engine.pause)
             opened.callback(self._allocator.close)
             self._opened: ExitStack | None = opened.pop_all()
@@ -108,7 +109,7 @@ class CudaBackend(Backend):
     def consume(self, ring: int) -> Consumer:
         if not self._spare_streams:
             raise DeviceUnavailable("all queues of this device are in use; open it with more")
-        return self._engine.attach(ring, self._spare_streams.pop(0), self._spare_posts.pop(0))
+        return self._engine.attach(ring, self._spare_streams.pop(0), self._spare_memory.pop(0))
 
     def close(self, *, stuck: bool) -> None:
         opened, self._opened = self._opened, None

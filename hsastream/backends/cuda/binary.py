@@ -17,9 +17,9 @@ _FATBIN_HEADER = struct.Struct("<4s2xHQ")
 _FATBIN_MAGIC = b"\x50\xed\x55\xba"
 _AMD_BUNDLES = (b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB")
 _PARAMETER_BANK = ".nv.constant0."  # every kernel has such a section, and nothing else does
-_VARIABLE_SECTIONS = (".nv.global", ".nv.constant3")  # a __constant__ may hold a pointer
-# Literals, the maths library's tables, and what `talk` adds.
-_NOT_VARIABLES = ("$str", "$hs_str", "__unnamed_", "__cudart_", "hs_talk$", ".nv.")
+VARIABLE_SECTIONS = (".nv.global", ".nv.constant3")  # a __constant__ may hold a pointer
+# Literals, the maths library's tables, and what `rpc` adds.
+NOT_VARIABLES = ("$str", "$hs_str", "__unnamed_", "__cudart_", "__const_$", "hs_rpc$", ".nv.")
 _EXPECTED = "expected a cubin, a fatbin or PTX for this NVIDIA GPU"
 _ADVICE = "build one with nvcc -cubin, -fatbin or -ptx, or give the source to device.compile"
 
@@ -57,10 +57,10 @@ def kernel_names(code: bytes) -> list[str]:
 def has_variables(cubin: bytes) -> bool:
     """Whether its kernels can share anything but their arguments."""
     sections = list(ELFFile(io.BytesIO(cubin)).iter_sections())
-    homes = {i for i, each in enumerate(sections) if each.name.startswith(_VARIABLE_SECTIONS)}
+    homes = {i for i, each in enumerate(sections) if each.name.startswith(VARIABLE_SECTIONS)}
     tables = (each for each in sections if isinstance(each, SymbolTableSection))
     return bool(homes) and any(
-        symbol["st_shndx"] in homes and symbol.name and not symbol.name.startswith(_NOT_VARIABLES)
+        symbol["st_shndx"] in homes and symbol.name and not symbol.name.startswith(NOT_VARIABLES)
         for table in tables
         for symbol in table.iter_symbols()
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hsastream.backends.base import Image
 from hsastream.backends.cache import Untraceable, compile_cached, reachable_headers
-from hsastream.backends.cuda import binary, ptx, talk
+from hsastream.backends.cuda import binary, ptx, rpc
 from hsastream.backends.cuda.driver import DriverError
 from hsastream.backends.cuda.toolkit import Toolkit, find_toolkit
 from hsastream.backends.rtc import RtcCompiler, common_headers, prelude_of, read_source
@@ -29,7 +29,7 @@ _HEADERS = {
 _ARCH_OPTIONS = ("-arch", "--gpu-architecture")
 # NVRTC always optimises, and refuses the flags that ask other compilers to.
 _NEEDLESS_OPTIONS = ("-O1", "-O2", "-O3")
-_LIKELY_TALK = re.compile(r"\b(printf|assert|hs_call)\s*\(")
+_LIKELY_RPC = re.compile(r"\b(printf|assert|hs_call)\s*\(")
 
 
 def _marked_headers(source: str, options: Sequence[str]) -> dict[Path, str]:
@@ -121,7 +121,7 @@ class _PtxCompiler(_Nvrtc):
 
 
 class NvrtcCompiler(_Nvrtc):
-    """Code that talks goes by way of PTX, which is rewritten and then given to `assemble`."""
+    """Code that uses RPC goes by way of PTX, which is rewritten and then given to `assemble`."""
 
     def __init__(
         self, capability: int, driver_version: int, assemble: Callable[[bytes], bytes]
@@ -131,17 +131,17 @@ class NvrtcCompiler(_Nvrtc):
 
     @cached_property
     def identity(self) -> str:
-        rewriting = [read_source(f"backends/cuda/{name}.py") for name in ("ptx", "talk")]
-        return repr((super().identity, self._driver_version, talk.services_source(), rewriting))
+        rewriting = [read_source(f"backends/cuda/{name}.py") for name in ("ptx", "rpc")]
+        return repr((super().identity, self._driver_version, rpc.services_source(), rewriting))
 
     def compile(self, source: str, options: Sequence[str]) -> Image:
         """The guess from the source only decides which way is tried first."""
-        if not _LIKELY_TALK.search(source):
+        if not _LIKELY_RPC.search(source):
             try:
-                if not talk.mentioned((image := super().compile(source, options)).code):
+                if not rpc.mentioned((image := super().compile(source, options)).code):
                     return image
             except CompileError as error:
-                if not talk.mentioned(str(error).encode()):  # as an unresolved function
+                if not rpc.mentioned(str(error).encode()):  # as an unresolved function
                     raise
         image = self._to_ptx.compile(source, options)
         plain = binary.ptx_text(image.code)
@@ -151,14 +151,14 @@ class NvrtcCompiler(_Nvrtc):
 
     def connect(self, code: bytes) -> bytes:
         """*Blocking.* The PTX, with its printf, assert and host calls going to the mailbox."""
-        return talk.rewrite(code, lambda: self._services)
+        return rpc.rewrite(code, lambda: self._services)
 
     @cached_property
     def _services(self) -> bytes:
         """For the oldest GPU that will do, since they join PTX of any age."""
         oldest = min(capability for capability in self._toolkit.capabilities if capability >= 70)
         compiler = _PtxCompiler(oldest, self._driver_version)
-        return compile_cached(compiler, talk.services_source(), ["-rdc=true"]).code
+        return compile_cached(compiler, rpc.services_source(), ["-rdc=true"]).code
 
     def _finish(self, text: str) -> bytes:
         """A later NVRTC labels its PTX with a later version, whether or not it uses any of it."""

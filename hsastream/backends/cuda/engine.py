@@ -6,11 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from hsastream.abi.packet import PACKET_BYTES
-from hsastream.backends.base import Consumer, Entry, Fault
-from hsastream.backends.cuda import marks, repeat, talk
+from hsastream.backends.base import POSITION, Consumer, Entry, Fault, Link
+from hsastream.backends.cuda import marks, repeat
+from hsastream.backends.cuda.channel import ChannelMemory
 from hsastream.backends.cuda.driver import Attribute, DriverError, Gpu, Status
-from hsastream.backends.cuda.mail import Post
 from hsastream.errors import DeviceLost, DeviceUnavailable
 from hsastream.native._cuda import ffi, lib
 from hsastream.rpc.mailbox import Mailbox
@@ -63,16 +62,18 @@ class Engine:
             raise DeviceUnavailable(f"CUDA cannot be used: {self.failure()}")
         lib.hs_cuda_resume(self._native)
 
-    def build_graphs(self, idle_stream: Any, posts: Sequence[Post]) -> None:
+    def build_graphs(self, idle_stream: Any, memories: Sequence[ChannelMemory]) -> None:
         """*Blocking.* The context is current. A ring without graphs launches one by one."""
-        for post in posts[:_MOST_BATCHING_RINGS]:
-            self._graphs[post.mark] = lib.hs_cuda_build_graphs(self._native, idle_stream, post.mark)
+        for memory in memories[:_MOST_BATCHING_RINGS]:
+            self._graphs[memory.mark] = lib.hs_cuda_build_graphs(
+                self._native, idle_stream, memory.mark
+            )
         self._driver.call("cuStreamSynchronize", idle_stream)
 
-    def attach(self, ring: int, stream: Any, post: Post) -> Consumer:
-        parts = post.mark, post.mailbox.address, self._graphs.get(post.mark, ffi.NULL)
-        if lane := lib.hs_cuda_attach(self._native, ring, stream, *parts):
-            return _Lane(self, lane, post.mailbox)
+    def attach(self, ring: int, stream: Any, memory: ChannelMemory) -> Consumer:
+        parts = memory.mark, memory.mailbox.address, self._graphs.get(memory.mark, ffi.NULL)
+        if channel := lib.hs_cuda_attach(self._native, ring, stream, *parts):
+            return _Channel(self, channel, memory.mailbox)
         raise DeviceUnavailable("the host has no memory for another CUDA queue")
 
     def failed(self) -> bool:
@@ -115,14 +116,14 @@ class Engine:
             self.stopped = True
             while self._graphs:
                 lib.hs_cuda_destroy_graphs(self._native, self._graphs.popitem()[1])
-            # The rings' counters live in the lanes, and the consumers keep this object alive.
+            # The rings' counters live in the channels, and the consumers keep this object alive.
             self._native = ffi.gc(self._native, lib.hs_cuda_destroy)
 
     def abandon(self) -> None:
         lib.hs_cuda_abandon(self._native)
 
 
-class _Lane(Consumer):
+class _Channel(Consumer):
     def __init__(self, engine: Engine, native: Any, mailbox: Mailbox) -> None:
         self._engine, self._native, self._mailbox = engine, native, mailbox
 
@@ -130,11 +131,9 @@ class _Lane(Consumer):
         times = lib.hs_cuda_times(self._native, position)
         return times[0], times[1]
 
-    def connect(self, entry: Entry, position: int, image: bytes) -> bytes:
-        start = PACKET_BYTES + entry.info.args[-1].offset
-        if len(image) < start + talk.LINK.size:  # the plan of an empty grid
-            return image
-        return image[:start] + talk.LINK.pack(self._mailbox.address, position)
+    def connect(self, entry: Entry, position: int) -> Link:
+        start = entry.info.args[-1].offset
+        return (start, self._mailbox.address), (start + 8, POSITION)
 
     def take(self) -> list[Request]:
         return [] if self._engine.stopped else self._mailbox.take(salvage=self._engine.failed())

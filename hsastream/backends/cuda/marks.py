@@ -1,4 +1,4 @@
-"""The kernels that store a lane's mark within a graph, or after a large copy: see `native/cuda`.
+"""The kernels that store a channel's mark within a graph, or after a large copy: see `native/cuda`.
 
 Each stores after the kernel before it has ended, and ends before the next starts. Its release
 store therefore publishes all that the one wrote, and cannot be lost to a fault in the other.

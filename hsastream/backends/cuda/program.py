@@ -1,16 +1,18 @@
 """Loaded modules and their kernels."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from enum import IntEnum
 from itertools import count
 from typing import Any
 
+from hsastream.abi.elf import reading
 from hsastream.abi.info import ArgInfo, KernelInfo
-from hsastream.abi.packet import Geometry, dispatch_packet
-from hsastream.backends.base import Entry, Loaded, Program, Talk
-from hsastream.backends.cuda import binary, talk
+from hsastream.abi.packet import Quantity, Template, dispatch_template
+from hsastream.abi.references import References, placeholder
+from hsastream.backends.base import Entry, Global, Loaded, Program, Rpc
+from hsastream.backends.cuda import binary, rpc, variables
 from hsastream.backends.cuda.driver import Attribute, Driver, DriverError, Gpu, Status
 from hsastream.errors import DeviceLost, LoadError
 
@@ -33,6 +35,9 @@ class _Property(IntEnum):
 
 
 class CudaEntry(Entry):
+    references: Sequence[References]
+    places: Mapping[str, tuple[int, int]]  # the address and size of each variable
+
     def __init__(self, gpu: Gpu, module: Any, function: Any) -> None:
         """The context is current, and the device idle."""
         driver = gpu.driver
@@ -42,8 +47,8 @@ class CudaEntry(Entry):
         self.replays: set[Loaded] = set()  # that launch it
         self._address = int(driver.ffi.cast("uintptr_t", function))
         self.info = _describe(gpu, function)
-        if found := _variable(driver, module, talk.TALK_VARIABLE + self.info.name):
-            self.talk = Talk(found[1])
+        if found := _variable(driver, module, rpc.RPC_VARIABLE + self.info.name):
+            self.rpc = Rpc(found[1])
             *explicit, link = self.info.args
             link = replace(link, value_kind="hidden_mailbox")
             self.info = replace(self.info, args=(*explicit, link))
@@ -57,13 +62,23 @@ class CudaEntry(Entry):
             "cuFuncSetAttribute", function, _Property.MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic
         )
 
-    def plan(self, geometry: Geometry) -> tuple[bytes, bytes]:
+    def globals(self) -> list[Global]:
+        used = {
+            each.variables[node].name: each.variables[node].writable
+            for each in self.references
+            for node in each.reached(self.info.name)
+        }
+        return [Global(*self.places[name], writes) for name, writes in used.items()]
+
+    def template(self) -> Template:
         """Only `native/cuda` reads the packet, and it wants what `cuLaunchKernel` does."""
         size = self.info.kernarg_segment_size
-        packet = dispatch_packet(geometry, geometry.groups, self._address, geometry.shared, size)
+        image, fields = dispatch_template(
+            self._address, bytes(size), private_segment=size, grid=Quantity.GROUPS
+        )
         if self._unbatched:
-            packet = packet[:_UNBATCHED_AT] + b"\1" + packet[_UNBATCHED_AT + 1 :]
-        return packet, bytes(size)
+            image = image[:_UNBATCHED_AT] + b"\1" + image[_UNBATCHED_AT + 1 :]
+        return Template(image, fields)
 
 
 class CudaProgram(Program):
@@ -75,19 +90,21 @@ class CudaProgram(Program):
         try:
             with gpu.current() as driver:
                 image = assemble(gpu, binary.ptx_text(code)) if kind == "ptx" else code
+                with reading():
+                    references = variables.references(image)
                 with pause():
-                    self._load(driver, image)
+                    self._load(driver, image, references)
         except DriverError as error:
             arch = f"sm_{gpu.capability}"
             raise LoadError(
                 f"expected code that runs on {arch}, but the driver refused this {kind}: {error}\n"
                 f"Build it with -arch={arch}, with a CUDA toolkit no newer than the driver."
             ) from None
-        hidden_state = kind == "fatbin" or binary.has_variables(image)
+        hidden_state = kind == "fatbin" or bool(references)
         for entry in self.entries:
             entry.hidden_state = hidden_state
 
-    def _load(self, driver: Driver, image: bytes) -> None:
+    def _load(self, driver: Driver, image: bytes, references: list[References]) -> None:
         self._module = driver.get("void *", "cuModuleLoadData", image)
         try:
             total = driver.get("unsigned", "cuModuleGetFunctionCount", self._module)
@@ -95,8 +112,11 @@ class CudaProgram(Program):
             if total:
                 driver.call("cuModuleEnumerateFunctions", functions, total, self._module)
             entries = (CudaEntry(self._gpu, self._module, function) for function in functions)
-            self.entries = [entry for entry in entries if entry.info.name != talk.HIDDEN_KERNEL]
+            self.entries = [entry for entry in entries if entry.info.name != rpc.HIDDEN_KERNEL]
+            names = {variable.name for each in references for variable in each.variables.values()}
+            places = {n: _variable(driver, self._module, n) or placeholder() for n in names}
             for entry in self.entries:
+                entry.references, entry.places = references, places
                 _reserve_stack(driver, entry.info)
         except BaseException:
             driver.undo("cuModuleUnload", self._module)

@@ -9,12 +9,12 @@ from hsastream.backends.hsa.compiler import HiprtcCompiler
 from hsastream.backends.hsa.consumer import AMPLE_MIB, HsaConsumer
 from hsastream.backends.hsa.declarations import Hsa
 from hsastream.backends.hsa.heap import DeviceHeap
+from hsastream.backends.hsa.init_kernels import InitKernelRunner
 from hsastream.backends.hsa.kernargs import KernargPlace
 from hsastream.backends.hsa.producer import NULL_STREAM, wait_for_null_stream
 from hsastream.backends.hsa.program import HsaProgram
 from hsastream.backends.hsa.runtime import HsaError
 from hsastream.backends.hsa.slots import default_queues
-from hsastream.backends.hsa.solo import Soloist
 from hsastream.backends.hsa.watcher import Watcher, gpu_loss
 from hsastream.errors import DeviceUnavailable, Error, OutOfMemory
 
@@ -32,7 +32,7 @@ class HsaBackend(Backend):
         self.default_queues = default_queues(gpu)
         self.compiler = HiprtcCompiler(gpu.target())
         self._heap = DeviceHeap(gpu, self._allocator)
-        self._soloist = Soloist(gpu, self._allocator, self._heap.blocks)
+        self._init_runner = InitKernelRunner(gpu, self._allocator, self._heap.blocks)
         self._kernargs = KernargPlace(gpu, self._allocator)
         self._room = rings
         self._consumers: list[HsaConsumer] = []
@@ -59,7 +59,7 @@ class HsaBackend(Backend):
         self._allocator.free(address)
 
     def load(self, image: Image) -> Program:
-        return HsaProgram(self._gpu, self._allocator, self._heap, self._soloist, image.code)
+        return HsaProgram(self._gpu, self._allocator, self._heap, self._init_runner, image.code)
 
     def consume(self, ring: int) -> Consumer:
         self._refuse_if_lost()
@@ -93,10 +93,10 @@ class HsaBackend(Backend):
         if self._closed:
             return
         self._closed = True
-        self._soloist.closed.set()
+        self._init_runner.closed.set()
         self._watcher.stop()
         for consumer in self._consumers:
-            consumer.hang_up()
+            consumer.stop_rpc()
         if gpu_loss(self._gpu):
             return  # the driver has stopped the queues, and destroying one can now hang
         if stuck:

@@ -2,13 +2,13 @@
 
 from contextlib import ExitStack, suppress
 
-from hsastream.backends.base import Consumer, Entry, Fault, Memory
+from hsastream.backends.base import Consumer, Entry, Fault, Link, Memory
 from hsastream.backends.hsa.agent import Agent, Allocator
 from hsastream.backends.hsa.declarations import Hsa
 from hsastream.backends.hsa.entry import HsaEntry
 from hsastream.backends.hsa.kernargs import KernargPlace
+from hsastream.backends.hsa.rpc import RpcServer
 from hsastream.backends.hsa.runtime import HsaError, native_address
-from hsastream.backends.hsa.talk import Switchboard
 from hsastream.backends.hsa.watcher import Watcher, describe_fault
 from hsastream.errors import OutOfMemory
 from hsastream.native._hsa import ffi, lib
@@ -56,8 +56,8 @@ class HsaConsumer(Consumer):
             if not self._native:
                 raise OutOfMemory("the host has no memory for another queue")
             until_attached.callback(lib.hs_hsa_queue_destroy, self._native)
-            self._talk = Switchboard(gpu, allocator, heap, ring, self._native)
-            undo.callback(self._talk.release)
+            self._rpc = RpcServer(gpu, allocator, heap, ring, self._native)
+            undo.callback(self._rpc.release)
             self._hardware = self._create_hardware()
             lib.hs_hsa_queue_attach(self._native, self._hardware)
             until_attached.pop_all()
@@ -107,12 +107,12 @@ class HsaConsumer(Consumer):
         self._rocr.check("hsa_amd_profiling_get_dispatch_time or _get_async_copy_time", status)
         return self._rocr.seconds(*ticks)
 
-    def connect(self, entry: Entry, position: int, image: bytes) -> bytes:
+    def connect(self, entry: Entry, position: int) -> Link:
         assert isinstance(entry, HsaEntry)
-        return self._talk.connect(entry, position, image)
+        return self._rpc.connect(entry, position)
 
     def take(self) -> list[Request]:
-        return self._talk.take()
+        return self._rpc.take()
 
     def fault(self) -> Fault:
         if loss := self._watcher.loss():
@@ -131,13 +131,13 @@ class HsaConsumer(Consumer):
             return
         try:
             self._destroy_hardware()
-            self._talk.recover(completed + 1)
+            self._rpc.recover(completed + 1)
         finally:
             self._hardware = replacement
             lib.hs_hsa_queue_restart(self._native, replacement, completed)
 
-    def hang_up(self) -> None:
-        self._talk.hang_up()
+    def stop_rpc(self) -> None:
+        self._rpc.stop_rpc()
 
     def abandon(self) -> None:
         """Takes the queue off the GPU and frees nothing."""

@@ -1,12 +1,13 @@
 """A loaded kernel: its packet, its hidden arguments, and what it may ask of the host."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from hsastream.abi import hidden, openmp
 from hsastream.abi.code_object import CodeObject
 from hsastream.abi.info import KernelInfo
-from hsastream.abi.packet import Geometry, dispatch_packet
-from hsastream.backends.base import Entry, Talk
+from hsastream.abi.packet import Quantity, Template, dispatch_template
+from hsastream.abi.references import References
+from hsastream.backends.base import Entry, Global, Rpc
 from hsastream.backends.hsa.offload import Region
 from hsastream.backends.hsa.ports import ProgramPorts
 from hsastream.rpc.buffered import Formats
@@ -21,6 +22,7 @@ class Services:
     formats: Formats | None
     ports: ProgramPorts | None
     heap: int  # the address of the device heap's control block, or 0 if no kernel lists it
+    references: References
 
 
 class HsaEntry(Entry):
@@ -42,36 +44,48 @@ class HsaEntry(Entry):
             launch = self.reduction.address if self.reduction else openmp.NO_LAUNCH_ENVIRONMENT
             self.supplied = (launch,)
         self._kernel_object, self._heap = kernel_object, services.heap
+        self._references = services.references
+        self._base = kernel_object - code.symbols[info.symbol].address  # where the file was loaded
         self._kernarg_size = descriptor.kernarg_size
         self._static_lds = max(info.group_segment_fixed_size, descriptor.group_segment_fixed_size)
         self._is_hip = code.marked_as_hip
         self._stack = hidden.stack_size(code, info)
-        self._patches = hidden.queue_patches(info).to_bytes(8, "little")
+        self._patches = hidden.queue_patches(info)
         self.hostcall_slot = hidden.slot(info, hidden.HOSTCALL)
         self.printf_slot = hidden.slot(info, "hidden_printf_buffer")
         silent = hidden.known_silent(code, info)
         self.needs_host_atomics = self._is_hip and not silent and self.hostcall_slot is not None
         self.formats = None if silent or self.printf_slot is None else services.formats
         self.ports = None if silent else services.ports
-        self.talk = self._talk(may_call=not silent and _CALL_MARKER in code.symbols)
+        self.rpc = self._find_rpc(may_call=not silent and _CALL_MARKER in code.symbols)
+        self.links_each_launch = bool(self.ports or self.formats or self.reduction)
         if self.reduction:
-            self.talk |= Talk.ALONE
+            self.rpc |= Rpc.EXCLUSIVE
 
-    def _talk(self, *, may_call: bool) -> Talk:
+    def _find_rpc(self, *, may_call: bool) -> Rpc:
         if self.ports:
-            return Talk.PRINTS | Talk.CALLS | Talk.ALONE
+            return Rpc.PRINTS | Rpc.CALLS | Rpc.EXCLUSIVE
         # A printf buffer can overflow, which fails the launch.
         if self.formats or (may_call and self.hostcall_slot is not None):
-            return Talk.PRINTS | Talk.CALLS
+            return Rpc.PRINTS | Rpc.CALLS
         listed = self.hostcall_slot is not None or self.printf_slot is not None
-        return Talk.PRINTS if listed else Talk.NEVER
+        return Rpc.PRINTS if listed else Rpc.NONE
 
-    def plan(self, geometry: Geometry) -> tuple[bytes, bytes]:
-        if self._is_hip:  # its runtime always says three
-            geometry = replace(geometry, dimensions=3)
-        lds = self._static_lds + geometry.shared
-        packet = dispatch_packet(geometry, geometry.items, self._kernel_object, lds, self._stack)
-        kernarg = hidden.kernarg_block(self.info, geometry, self._heap)
-        # The patches ride in place of the completion signal, which `publish` supplies.
-        packet = packet[: -len(self._patches)] + self._patches
-        return packet, kernarg.ljust(self._kernarg_size, b"\0")
+    def globals(self) -> list[Global]:
+        variables = self._references.variables
+        return [
+            Global(self._base + address, variables[address].size, variables[address].writable)
+            for address in self._references.reached(self.info.name)
+        ]
+
+    def template(self) -> Template:
+        template = dispatch_template(
+            self._kernel_object,
+            hidden.kernarg_block(self.info, self._heap).ljust(self._kernarg_size, b"\0"),
+            group_segment=self._static_lds,
+            private_segment=self._stack,
+            signal=self._patches,  # `publish` reads these, and supplies the real signal
+            hidden=hidden.geometry_fields(self.info),
+        )
+        # HIP's runtime always says three.
+        return template.fixing(Quantity.DIMENSIONS, 3) if self._is_hip else template

@@ -115,3 +115,10 @@ __device__ inline void hs_syncwarp(unsigned long long = 0) {
 #define __all_sync(mask, vote) (hs_ballot_sync(mask, !(vote)) == 0)
 #define __activemask() __ballot(1)
 #define __syncwarp hs_syncwarp
+
+/* Clang puts these among the writable variables. A section of their own tells us that kernels only
+ * read them, so that their readers can overlap. */
+#undef __constant__
+#define HS_TEXT_(x) #x
+#define HS_TEXT(x) HS_TEXT_(x)
+#define __constant__ __attribute__((constant, section(".hs_constant." HS_TEXT(__COUNTER__))))

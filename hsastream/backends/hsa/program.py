@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable
 from contextlib import ExitStack
 
-from hsastream.abi import code_object, containers, copies, hidden, unsupported
+from hsastream.abi import code_object, containers, copies, hidden, unsupported, variables
 from hsastream.abi.code_object import CodeObject
 from hsastream.backends.base import Program
 from hsastream.backends.hsa import offload
@@ -12,9 +12,9 @@ from hsastream.backends.hsa.agent import Agent, Allocator
 from hsastream.backends.hsa.entry import HsaEntry, Services
 from hsastream.backends.hsa.executable import Executable
 from hsastream.backends.hsa.heap import DeviceHeap
+from hsastream.backends.hsa.init_kernels import InitKernelRunner, Stuck
 from hsastream.backends.hsa.ports import ProgramPorts, find_client
 from hsastream.backends.hsa.runtime import reported_as
-from hsastream.backends.hsa.solo import Soloist, Stuck
 from hsastream.errors import Error, LoadError
 from hsastream.log import logger
 from hsastream.rpc.buffered import Formats
@@ -46,9 +46,19 @@ class HsaProgram(Program):
     """Each code object is an executable to itself, since their symbols may clash."""
 
     def __init__(
-        self, gpu: Agent, allocator: Allocator, heap: DeviceHeap, soloist: Soloist, binary: bytes
+        self,
+        gpu: Agent,
+        allocator: Allocator,
+        heap: DeviceHeap,
+        init_runner: InitKernelRunner,
+        binary: bytes,
     ) -> None:
-        self._gpu, self._allocator, self._heap, self._soloist = gpu, allocator, heap, soloist
+        self._gpu, self._allocator, self._heap, self._init_runner = (
+            gpu,
+            allocator,
+            heap,
+            init_runner,
+        )
         self._executables: list[Executable] = []
         self._finalisers: list[HsaEntry] = []
         self._release = ExitStack()
@@ -75,7 +85,7 @@ class HsaProgram(Program):
         with reported_as(LoadError, "cannot run the module's init kernel"):
             for entry in entries:
                 if entry.info.kind == "init":
-                    self._soloist.run(entry)
+                    self._init_runner.run(entry)
         self._finalisers += (entry for entry in entries if entry.info.kind == "fini")
         return [entry for entry in entries if entry.info.kind not in ("init", "fini")]
 
@@ -87,6 +97,7 @@ class HsaProgram(Program):
             Formats(code.printf_formats) if code.printf_formats else None,
             self._open_ports(code, executable),
             self._heap.control() if lists_heap else 0,
+            variables.references(binary, code),
         )
         regions = offload.prepare(self._gpu, self._allocator, code, executable, self._release)
         return [
@@ -115,14 +126,17 @@ class HsaProgram(Program):
             )
         return found[0] if found else None
 
-    def unload(self) -> None:
-        """No caller is left to hear that a fini kernel failed, so that is logged."""
+    def finalise(self) -> None:
+        """Runs the fini kernels, once. No caller is left to raise a failure to, so it is logged."""
         while self._finalisers:
             try:
-                self._soloist.run(self._finalisers.pop(), FINI_SECONDS)
+                self._init_runner.run(self._finalisers.pop(), FINI_SECONDS)
             except Error as error:
                 logger().warning("fini_failed", reason=str(error))
                 if isinstance(error, Stuck):
                     _leaked.append(self._release.pop_all())
                     self._finalisers.clear()
+
+    def unload(self) -> None:
+        self.finalise()
         self._release.close()

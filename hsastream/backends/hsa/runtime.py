@@ -13,6 +13,7 @@ from cffi import FFI
 from hsastream.backends.hsa import dumps
 from hsastream.backends.hsa.declarations import FUNCTIONS, Hsa
 from hsastream.backends.hsa.libraries import open_library
+from hsastream.backends.loader import dlopen_handle
 from hsastream.errors import DeviceUnavailable, Error
 from hsastream.native import _hsa
 
@@ -49,7 +50,7 @@ class Runtime:
         self.ffi: Any = FFI()
         self.ffi.cdef(FUNCTIONS)
         library = open_library(LIBRARY_NAMES)
-        handle: Any = self.ffi.cast("void *", library._handle)
+        handle: Any = self.ffi.cast("void *", dlopen_handle(library))
         self._lib: Any = self.ffi.dlopen(handle)
         self.native_calls = _hsa.ffi.new("hs_hsa_calls *")
         for name, field in _hsa.ffi.typeof("hs_hsa_calls").fields:

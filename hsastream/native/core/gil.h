@@ -1,7 +1,7 @@
 /* Which calls let go of the GIL. Only cffi's wrappers include this.
  *
- * By default all would, and beside a busy Python thread each launch would wait milliseconds to get
- * it back. So only those do that may yield the core, or enter a vendor's library for long. */
+ * By default all would, and beside a busy Python thread each call would wait milliseconds to get
+ * it back. So only the one that spins does. */
 #pragma once
 #include "api.h"
 
@@ -19,5 +19,3 @@
     })
 
 #define hs_spin(...) WITHOUT_GIL(hs_spin(__VA_ARGS__))
-#define hs_copy(...) WITHOUT_GIL(hs_copy(__VA_ARGS__))
-#define hs_fill(...) WITHOUT_GIL(hs_fill(__VA_ARGS__))

@@ -1,6 +1,5 @@
 #include "ring.h"
 #include "api.h"
-#include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
@@ -23,140 +22,86 @@ hs_ring *hs_ring_create(uint64_t capacity, uint64_t slab, uint64_t slab_size, in
 
 void hs_ring_destroy(hs_ring *ring) { free(ring); }
 
-void hs_ring_reserve_for(hs_ring *ring, uint64_t thread) { ring->producer = thread; }
-
 /* A block can be shared while it is this close behind the head, even once its launch is reaped. So
  * while a packet that shares one is in flight, this much behind the tail is kept as well. */
 static uint64_t sharing_reach(const hs_ring *ring) { return ring->slab_size / 8; }
 
-static bool has_slot(const hs_ring *ring) {
-    if (ring->producer && ring->producer != (uint64_t)pthread_self()) return false;
-    return ring->written - ring->reaped < ring->capacity;
-}
+static bool has_slot(const hs_ring *ring) { return ring->written - ring->reaped < ring->capacity; }
 
-static void take_slot(hs_ring *ring) {
+/* Takes the next slot, and copies a packet into it. */
+static hs_packet *take_slot(hs_ring *ring, const void *packet) {
     ring->slab_ends[ring->written++ & (ring->capacity - 1)] = ring->slab_head;
+    return memcpy(hs_ring_slot(ring, ring->written), packet, sizeof(hs_packet));
 }
 
-/* Takes the next slot with a slab block, or neither. The slab's size is a power of two. */
-static char *reserve(hs_ring *ring, uint64_t size, uint64_t alignment) {
+/* The slab's size is a power of two, and no block wraps around its end. */
+static char *take_block(hs_ring *ring, uint64_t size, uint64_t alignment) {
     uint64_t mask = ring->slab_size - 1;
     uint64_t start = (ring->slab_head + alignment - 1) & -alignment;
     if ((start & mask) + size > ring->slab_size) start = (start + mask) & ~mask;
     uint64_t kept = ring->last_shared > ring->reaped ? sharing_reach(ring) : 0;
-    if (!has_slot(ring) || start + size - ring->slab_tail + kept > ring->slab_size) return NULL;
+    if (start + size - ring->slab_tail + kept > ring->slab_size) return NULL;
     ring->slab_head = start + size;
-    take_slot(ring);
     return ring->slab + (start & mask);
 }
 
-static uint64_t publish(hs_ring *ring) {
-    ring->publish(ring, ring->written, ring->written);
-    return ring->written;
+void hs_retract(hs_ring *ring) {
+    ring->written = ring->published;
+    ring->slab_head = ring->slab_published;
 }
 
-static hs_packet *write_packet(hs_ring *ring, const hs_plan *plan, char *kernarg) {
-    hs_packet *packet = memcpy(hs_ring_slot(ring, ring->written), plan->image, sizeof *packet);
-    if (HS_TYPE(packet->header) == HS_PACKET_DISPATCH) {
-        packet->kernarg = kernarg;
-        packet->kernarg_size = plan->kernarg_size;
-    }
-    return packet;
-}
-
-static hs_packet *write_dispatch(hs_ring *ring, const hs_plan *plan, const char *arguments) {
-    char *kernarg = reserve(ring, plan->kernarg_size, plan->alignment);
-    if (!kernarg) return NULL;
-    memcpy(kernarg, arguments, plan->explicit_size);
-    memcpy(kernarg + plan->explicit_size, plan->image + sizeof(hs_packet) + plan->explicit_size,
-           plan->kernarg_size - plan->explicit_size);
-    return write_packet(ring, plan, kernarg);
-}
-
-uint64_t hs_launch(hs_ring *ring, const hs_plan *plan, const char *arguments) {
-    return write_dispatch(ring, plan, arguments) ? publish(ring) : 0;
-}
-
-uint64_t hs_launch_timed(hs_ring *ring, const hs_plan *plan, const char *arguments) {
-    hs_packet *packet = write_dispatch(ring, plan, arguments);
-    if (!packet) return 0;
-    packet->flags |= HS_TIMED;
-    return publish(ring);
-}
-
-uint64_t hs_launch_bound(hs_ring *ring, hs_bound *bound) {
-    if (bound->ring == ring && ring->slab_head - bound->block <= sharing_reach(ring)) {
-        if (!has_slot(ring)) return 0;
-        take_slot(ring);
-        char *kernarg = ring->slab + (bound->block & (ring->slab_size - 1));
-        write_packet(ring, bound->plan, kernarg)->flags |= HS_SHARED;
-        ring->last_shared = ring->written;
-    } else {
-        if (!write_dispatch(ring, bound->plan, bound->arguments)) return 0;
-        bound->ring = ring;
-        bound->block = ring->slab_head - bound->plan->kernarg_size;
-    }
-    return publish(ring);
-}
-
-uint64_t hs_launch_all(hs_ring *ring, const hs_plan *plans, uint64_t count) {
-    uint64_t written = ring->written, slab_head = ring->slab_head;
-    for (uint64_t index = 0; index < count; index++) {
-        if (!write_dispatch(ring, &plans[index], "")) {
-            ring->written = written;
-            ring->slab_head = slab_head;
+uint64_t hs_write(hs_ring *ring, const char *image, uint64_t size, uint64_t alignment, bool timed) {
+    for (const char *at = image, *end = image + size; at < end;) {
+        hs_packet packet;
+        memcpy(&packet, at, sizeof packet);
+        const char *arguments = at + sizeof packet, *next = arguments + packet.kernarg_size;
+        bool has_block = packet.kernarg_size || HS_TYPE(packet.header) == HS_PACKET_DISPATCH;
+        /* A fill's pattern is where a dispatch has its arguments. */
+        if (!has_slot(ring) ||
+            (has_block && !(packet.kernarg = take_block(ring, packet.kernarg_size, alignment)))) {
+            hs_retract(ring);
             return 0;
         }
+        if (has_block) memcpy(packet.kernarg, arguments, packet.kernarg_size);
+        if (timed && (at == image || next == end)) packet.flags |= HS_TIMED;
+        take_slot(ring, &packet);
+        at = next;
     }
-    ring->publish(ring, written + 1, ring->written);
     return ring->written;
 }
 
-static hs_packet *write_vendor(hs_ring *ring, enum hs_vendor_format format, bool timed) {
-    hs_packet *packet = hs_ring_slot(ring, ring->written);
-    *packet = (hs_packet){
-        .header = HS_HEADER(HS_PACKET_VENDOR), .setup = format, .flags = timed ? HS_TIMED : 0};
-    return packet;
+bool hs_can_share(const hs_ring *ring, uint64_t block) {
+    return ring->slab_head - block <= sharing_reach(ring);
 }
 
-uint64_t hs_copy(hs_ring *ring, uint64_t target, uint64_t source, uint64_t size, bool timed) {
-    if (!reserve(ring, 0, 1)) return 0;
-    hs_packet *packet = write_vendor(ring, HS_COPY, timed);
-    packet->copy.target = target;
-    packet->copy.source = source;
-    packet->copy.size = size;
-    if (!size) *packet = (hs_packet){HS_HEADER(HS_PACKET_BARRIER_AND), .flags = packet->flags};
-    return publish(ring);
-}
-
-uint64_t hs_fill(hs_ring *ring, uint64_t target, uint64_t size, const char *pattern,
-                 uint32_t pattern_size, bool timed) {
-    if (!size) return hs_copy(ring, 0, 0, 0, timed);
-    char *block = reserve(ring, pattern_size, 16);
-    if (!block) return 0;
-    hs_packet *packet = write_vendor(ring, HS_FILL, timed);
-    packet->grid_size[0] = pattern_size;
-    packet->fill.target = target;
-    packet->fill.size = size;
-    packet->fill.pattern = memcpy(block, pattern, pattern_size);
-    return publish(ring);
-}
-
-uint64_t hs_wait(hs_ring *ring, hs_ring *other, uint64_t position) {
-    if (!reserve(ring, 0, 1)) return 0;
-    hs_packet *packet = write_vendor(ring, HS_WAIT, false);
-    packet->wait.ring = other;
-    packet->wait.position = position;
-    return publish(ring);
-}
-
-uint64_t hs_reap(hs_ring *ring) {
-    uint64_t completed = hs_ring_completed(ring);
-    if (completed > ring->reaped) {
-        ring->reaped = completed;
-        ring->slab_tail = ring->slab_ends[(completed - 1) & (ring->capacity - 1)];
+uint64_t hs_write_shared(hs_ring *ring, const char *packet, uint64_t block, bool timed) {
+    if (!has_slot(ring)) {
+        hs_retract(ring);
+        return 0;
     }
-    return ring->reaped;
+    hs_packet *slot = take_slot(ring, packet);
+    slot->kernarg = ring->slab + (block & (ring->slab_size - 1));
+    slot->flags |= HS_SHARED | (timed ? HS_TIMED : 0);
+    return ring->last_shared = ring->written;
+}
+
+uint64_t hs_write_wait(hs_ring *ring, hs_ring *other, uint64_t position) {
+    hs_packet wait = {
+        .header = HS_HEADER(HS_PACKET_VENDOR), .setup = HS_WAIT, .wait = {other, position}};
+    return hs_write(ring, (const char *)&wait, sizeof wait, 1, false);
+}
+
+void hs_publish(hs_ring *ring) {
+    uint64_t first = ring->published + 1;
+    ring->published = ring->written;
+    ring->slab_published = ring->slab_head;
+    ring->publish(ring, first, ring->written);
+}
+
+void hs_release(hs_ring *ring, uint64_t position) {
+    if (position <= ring->reaped) return;
+    ring->reaped = position;
+    ring->slab_tail = ring->slab_ends[(position - 1) & (ring->capacity - 1)];
 }
 
 uint64_t hs_completed(hs_ring *ring) { return hs_ring_completed(ring); }

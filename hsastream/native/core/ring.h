@@ -22,12 +22,12 @@ typedef struct hs_ring {
     hs_packet *packets;
     uint64_t capacity; /* a power of two */
     int wake_fd;
-    uint64_t producer; /* a pthread_t, or 0 for any thread */
 
     /* Set by the backend before the first packet. */
     void *consumer;
     /* Hands over positions `first` to `last`, already written. Must not block. */
     void (*publish)(struct hs_ring *ring, uint64_t first, uint64_t last);
+    bool copies_on_publish; /* whether `publish` may start a copy itself, which takes a while */
     /* Optional: `wake_at` was just set to a position that has not completed. Must not block. */
     void (*watch)(struct hs_ring *ring);
     /* The last completed position is `origin + step * *counter`: HSA signals count down. */
@@ -35,9 +35,9 @@ typedef struct hs_ring {
     int64_t origin, step;
 
     /* The producer's own. */
-    HS_OWN_LINE uint64_t written, reaped;
+    HS_OWN_LINE uint64_t written, published, reaped;
     char *slab;
-    uint64_t slab_size, slab_head, slab_tail;
+    uint64_t slab_size, slab_head, slab_published, slab_tail;
     uint64_t *slab_ends;  /* by slot: `slab_head` after that packet */
     uint64_t last_shared; /* the position of the last HS_SHARED packet */
 
@@ -46,6 +46,13 @@ typedef struct hs_ring {
     /* Set by hs_ring_halt; the backend clears it when it restarts the ring. */
     _Atomic bool halted;
 } hs_ring;
+
+/* Takes back all that is written and not published. */
+void hs_retract(hs_ring *ring);
+/* Whether the block that began at this value of `slab_head` can serve another packet. */
+bool hs_can_share(const hs_ring *ring, uint64_t block);
+/* As hs_write, for one packet whose arguments are still in such a block. */
+uint64_t hs_write_shared(hs_ring *ring, const char *packet, uint64_t block, bool timed);
 
 static inline hs_packet *hs_ring_slot(const hs_ring *ring, uint64_t position) {
     return &ring->packets[(position - 1) & (ring->capacity - 1)];

@@ -19,7 +19,7 @@ void hs_cpu_close(hs_cpu_device *device, bool stuck);
 const uint64_t *hs_cpu_times(hs_cpu_queue *queue, uint64_t position);
 const char *hs_cpu_fault(hs_cpu_queue *queue);
 void hs_cpu_restart(hs_cpu_queue *queue);
-/* Before the first launch of a kernel that talks. The mailbox lasts as long as the queue. */
+/* Before the first launch of a kernel that uses RPC. The mailbox lasts as long as the queue. */
 void hs_cpu_set_mailbox(hs_cpu_queue *queue, uint64_t mailbox);
 
 /* Returns NULL on failure, with the loader's reason in `error`. */
@@ -42,6 +42,6 @@ typedef struct {
     const hs_cpu_parameter *parameters;
     uint32_t parameter_count, kernarg_size, kernarg_alignment;
     uint32_t shared_size, max_group_size, uses_fibers;
-    uint32_t talk;              /* backends/base.py's Talk */
+    uint32_t rpc;               /* backends/base.py's Rpc */
     uint64_t group_nanoseconds; /* the device's note of the last launch; 0 before the first */
 } hs_cpu_kernel;

@@ -84,8 +84,8 @@ static void await_queue(hs_cpu_queue *queue, hs_cpu_queue *other, uint64_t posit
     }
 }
 
-static void posted(hs_cpu_queue *queue) {
-    if (!hs_mail_due(queue->mailbox)) return;
+static void notify(hs_cpu_queue *queue) {
+    if (!hs_mailbox_due(queue->mailbox)) return;
     pthread_mutex_lock(&queue->device->lock);
     if (!stopping(queue)) eventfd_write(queue->ring->wake_fd, 1);
     pthread_mutex_unlock(&queue->device->lock);
@@ -97,7 +97,7 @@ static bool dispatch(hs_cpu_queue *queue, const hs_packet *packet) {
                   .work.mailbox = queue->mailbox,
                   .work.position = (uint64_t)queue->completed + 1,
                   .work.queue = queue,
-                  .work.posted = posted,
+                  .work.notify = notify,
                   .groups = 1,
                   .reason = queue->reason};
     for (int axis = 0; axis < 3; axis++) {

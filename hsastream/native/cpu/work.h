@@ -12,10 +12,11 @@ struct hs_cpu_work {
     uint32_t block[3], items[3], groups[3];
     char *stacks; /* the running thread's, one for each work-item, if the kernel uses fibers */
 
-    struct hs_mailbox *mailbox; /* the queue's, once a kernel that talks has been launched there */
+    struct hs_mailbox
+        *mailbox; /* the queue's, once a kernel that uses RPC has been launched there */
     uint64_t position;
     hs_cpu_queue *queue;
-    void (*posted)(hs_cpu_queue *queue); /* wakes the event loop if it waits for mail */
+    void (*notify)(hs_cpu_queue *queue); /* wakes the event loop if it waits for a record */
 
     /* Fails the launch, and does not return. */
     void (*fail)(const char *format, ...);

@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 typedef struct hs_cuda_engine hs_cuda_engine;
-typedef struct hs_cuda_lane hs_cuda_lane;
+typedef struct hs_cuda_channel hs_cuda_channel;
 typedef struct hs_cuda_graphs hs_cuda_graphs;
 typedef struct hs_cuda_replay hs_cuda_replay;
 
@@ -90,10 +90,10 @@ hs_cuda_engine *hs_cuda_start(const hs_cuda_setup *setup);
 void hs_cuda_stop(hs_cuda_engine *engine);
 /* In place of hs_cuda_stop, when the thread may be held up in the driver. The engine is leaked. */
 void hs_cuda_abandon(hs_cuda_engine *engine);
-/* After hs_cuda_stop, once nobody uses the engine or its lanes. */
+/* After hs_cuda_stop, once nobody uses the engine or its channels. */
 void hs_cuda_destroy(hs_cuda_engine *engine);
 
-/* For the lane that will have this mark, or NULL if they cannot be had. The context is current.
+/* For the channel that will have this mark, or NULL if they cannot be had. The context is current.
  * It can wait for every running kernel. The stream must finish before they are attached. */
 hs_cuda_graphs *hs_cuda_build_graphs(hs_cuda_engine *engine, void *stream, uint64_t mark);
 /* After hs_cuda_stop, with the context current. */
@@ -108,15 +108,15 @@ void hs_cuda_destroy_replay(hs_cuda_replay *replay);
 
 /* Serves the `hs_ring` at this address on a stream. `mark` is two words of pinned memory, `mailbox`
  * an `hs_mailbox` there, and `graphs` may be NULL. NULL if there is no memory. */
-hs_cuda_lane *hs_cuda_attach(hs_cuda_engine *engine, uint64_t ring, void *stream, uint64_t mark,
-                             uint64_t mailbox, hs_cuda_graphs *graphs);
+hs_cuda_channel *hs_cuda_attach(hs_cuda_engine *engine, uint64_t ring, void *stream, uint64_t mark,
+                                uint64_t mailbox, hs_cuda_graphs *graphs);
 /* How many positions after the first uncompleted one may have halted the ring instead. */
-uint64_t hs_cuda_uncertain(hs_cuda_lane *lane);
+uint64_t hs_cuda_uncertain(hs_cuda_channel *channel);
 /* Makes any stream of the current context wait for a published position. False if the driver
  * refuses, or has not been given that position within a few milliseconds. */
-bool hs_cuda_hold(hs_cuda_lane *lane, void *stream, uint64_t position);
+bool hs_cuda_hold(hs_cuda_channel *channel, void *stream, uint64_t position);
 /* The start and the end of a timed packet that has completed. */
-const double *hs_cuda_times(hs_cuda_lane *lane, uint64_t position);
+const double *hs_cuda_times(hs_cuda_channel *channel, uint64_t position);
 /* `call` is NULL while nothing has failed. */
 hs_cuda_failure hs_cuda_failed(hs_cuda_engine *engine);
 

@@ -1,6 +1,6 @@
 /* Submits a backlog of dispatches as one launch of a graph, which costs a fraction of theirs.
  *
- * A graph is a chain with a kernel between any two dispatches that stores the lane's mark.
+ * A graph is a chain with a kernel between any two dispatches that stores the channel's mark.
  * Building one can wait for every running kernel, so all are built as the device opens, around
  * placeholders. A graph is updated only while it is not in flight, and only in the nodes that
  * differ. What the driver will not have in a graph goes out packet by packet.
@@ -18,7 +18,7 @@ enum {
     LEAST_BATCH = 4,
     MOST_BATCH = 32,
     MOST_ARGUMENT_BYTES = 512, /* what the placeholder of marks.py takes */
-    MOMENT_NS = 30000,         /* that a busy lane waits for its batch to fill */
+    MOMENT_NS = 30000,         /* that a busy channel waits for its batch to fill */
 };
 
 static const unsigned SIZES[] = {MOST_BATCH, MOST_BATCH, MOST_BATCH, MOST_BATCH,  16,
@@ -97,8 +97,8 @@ bool hs_cuda_add_node(const hs_cuda_setup *setup, void **node, void *graph, void
                                                   dispatch_node(&launch, packet));
 }
 
-static const hs_packet *upcoming(hs_cuda_lane *lane, unsigned index) {
-    return hs_ring_slot(lane->ring, lane->submitted + 1 + index);
+static const hs_packet *upcoming(hs_cuda_channel *channel, unsigned index) {
+    return hs_ring_slot(channel->ring, channel->submitted + 1 + index);
 }
 
 static void remember(step *step, const hs_packet *packet) {
@@ -173,78 +173,80 @@ void hs_cuda_destroy_graphs(hs_cuda_engine *engine, hs_cuda_graphs *graphs) {
     free(graphs);
 }
 
-static bool set_node(hs_cuda_lane *lane, hs_graph *graph, void *node, const hs_cuda_node *to) {
-    const hs_cuda_driver *driver = &lane->engine->setup.driver;
+static bool set_node(hs_cuda_channel *channel, hs_graph *graph, void *node,
+                     const hs_cuda_node *to) {
+    const hs_cuda_driver *driver = &channel->engine->setup.driver;
     return !driver->cuGraphExecKernelNodeSetParams_v2(graph->executable, node, to);
 }
 
-static bool set_step(hs_cuda_lane *lane, hs_graph *graph, unsigned index, const hs_packet *packet) {
+static bool set_step(hs_cuda_channel *channel, hs_graph *graph, unsigned index,
+                     const hs_packet *packet) {
     step *step = &graph->steps[index];
     launch launch;
     if (unchanged(step, packet)) return true;
     step->packet.header = HS_PACKET_INVALID; /* equals nothing, should the update fail halfway */
-    if (!set_node(lane, graph, step->node, dispatch_node(&launch, packet))) return false;
+    if (!set_node(channel, graph, step->node, dispatch_node(&launch, packet))) return false;
     remember(step, packet);
     return true;
 }
 
-void hs_cuda_clear_graphs(hs_cuda_lane *lane) {
-    if (!lane->graphs) return;
-    hs_packet nothing = hs_cuda_placeholder(&lane->engine->setup);
-    for (hs_graph *graph = lane->graphs->all; graph < lane->graphs->all + GRAPHS; graph++)
+void hs_cuda_clear_graphs(hs_cuda_channel *channel) {
+    if (!channel->graphs) return;
+    hs_packet nothing = hs_cuda_placeholder(&channel->engine->setup);
+    for (hs_graph *graph = channel->graphs->all; graph < channel->graphs->all + GRAPHS; graph++)
         for (unsigned index = 0; index < graph->count; index++)
-            set_step(lane, graph, index, &nothing);
+            set_step(channel, graph, index, &nothing);
 }
 
-static bool update(hs_cuda_lane *lane, hs_graph *graph) {
+static bool update(hs_cuda_channel *channel, hs_graph *graph) {
     for (unsigned index = 0; index < graph->count; index++)
-        if (!set_step(lane, graph, index, upcoming(lane, index))) return false;
-    void *function = lane->engine->setup.mark_first;
-    uint64_t first = hs_mark(lane->submitted + 1, 0);
+        if (!set_step(channel, graph, index, upcoming(channel, index))) return false;
+    void *function = channel->engine->setup.mark_first;
+    uint64_t first = hs_mark(channel->submitted + 1, 0);
     launch launch;
-    return set_node(lane, graph, graph->first_marker,
-                    marker_node(&launch, function, (uint64_t)lane->mark, first));
+    return set_node(channel, graph, graph->first_marker,
+                    marker_node(&launch, function, (uint64_t)channel->mark, first));
 }
 
-static bool idle(const hs_cuda_lane *lane, const hs_graph *graph, unsigned count) {
-    return graph->count == count && graph->last <= lane->completed;
+static bool idle(const hs_cuda_channel *channel, const hs_graph *graph, unsigned count) {
+    return graph->count == count && graph->last <= channel->completed;
 }
 
-static bool holds_upcoming(hs_cuda_lane *lane, const hs_graph *graph) {
+static bool holds_upcoming(hs_cuda_channel *channel, const hs_graph *graph) {
     for (unsigned index = 0; index < graph->count; index++)
-        if (!unchanged(&graph->steps[index], upcoming(lane, index))) return false;
+        if (!unchanged(&graph->steps[index], upcoming(channel, index))) return false;
     return true;
 }
 
-static bool has_run_before(hs_cuda_lane *lane) {
-    for (hs_graph *graph = lane->graphs->all; graph < lane->graphs->all + GRAPHS; graph++)
-        if (idle(lane, graph, MOST_BATCH) && holds_upcoming(lane, graph)) return true;
+static bool has_run_before(hs_cuda_channel *channel) {
+    for (hs_graph *graph = channel->graphs->all; graph < channel->graphs->all + GRAPHS; graph++)
+        if (idle(channel, graph, MOST_BATCH) && holds_upcoming(channel, graph)) return true;
     return false;
 }
 
-static hs_graph *spare_graph(hs_cuda_lane *lane, unsigned count) {
-    bool early = count == lane->graphs->all[LATE_GRAPHS].count && has_run_before(lane);
-    for (hs_graph *graph = lane->graphs->all; graph < lane->graphs->all + GRAPHS; graph++)
-        if (graph->early == early && idle(lane, graph, count)) return graph;
+static hs_graph *spare_graph(hs_cuda_channel *channel, unsigned count) {
+    bool early = count == channel->graphs->all[LATE_GRAPHS].count && has_run_before(channel);
+    for (hs_graph *graph = channel->graphs->all; graph < channel->graphs->all + GRAPHS; graph++)
+        if (graph->early == early && idle(channel, graph, count)) return graph;
     return NULL;
 }
 
 /* With no graph to spare the stream has work enough, and the packets can wait for one. */
-static bool submit_batch(hs_cuda_lane *lane, unsigned count) {
-    hs_graph *graph = spare_graph(lane, count);
-    if (!graph || lane->cost + count > HS_WINDOW) return false;
-    if (!update(lane, graph)) {
+static bool submit_batch(hs_cuda_channel *channel, unsigned count) {
+    hs_graph *graph = spare_graph(channel, count);
+    if (!graph || channel->cost + count > HS_WINDOW) return false;
+    if (!update(channel, graph)) {
         graph->steps[0].packet.header = HS_PACKET_INVALID; /* what it holds has not run */
-        lane->unbatched = lane->submitted + count;
-        return hs_cuda_submit(lane);
+        channel->unbatched = channel->submitted + count;
+        return hs_cuda_submit(channel);
     }
-    if (!HS_CALL(lane->engine, cuGraphLaunch, graph->executable, lane->stream)) return false;
-    uint64_t first = lane->submitted + 1;
-    bool stored = hs_cuda_store(lane, lane->mark, hs_mark(first, count - 1));
+    if (!HS_CALL(channel->engine, cuGraphLaunch, graph->executable, channel->stream)) return false;
+    uint64_t first = channel->submitted + 1;
+    bool stored = hs_cuda_store(channel, channel->mark, hs_mark(first, count - 1));
     /* Even if that failed, the graph's own marks count these packets. */
     for (unsigned index = 0; index < count; index++)
-        hs_lane_advance(lane, hs_mark(first, index), 1);
-    graph->last = lane->submitted;
+        hs_channel_advance(channel, hs_mark(first, index), 1);
+    graph->last = channel->submitted;
     return stored;
 }
 
@@ -253,15 +255,16 @@ static bool plain(const hs_packet *packet) {
            !packet->reserved && hs_argument_bytes(packet) <= MOST_ARGUMENT_BYTES;
 }
 
-bool hs_cuda_submit_some(hs_cuda_lane *lane) {
-    if (!hs_cuda_catch_up(lane)) return false;
-    if (!lane->graphs || lane->submitted < lane->unbatched) return hs_cuda_submit(lane);
-    uint64_t backlog = lane->seen - lane->submitted;
+bool hs_cuda_submit_some(hs_cuda_channel *channel) {
+    if (!hs_cuda_catch_up(channel)) return false;
+    if (!channel->graphs || channel->submitted < channel->unbatched) return hs_cuda_submit(channel);
+    uint64_t backlog = channel->seen - channel->submitted;
     unsigned count = 0;
-    while (count < MOST_BATCH && count < backlog && plain(upcoming(lane, count)))
+    while (count < MOST_BATCH && count < backlog && plain(upcoming(channel, count)))
         count++;
     bool growing = count == backlog && count < MOST_BATCH;
-    if (growing && hs_lane_busy(lane) && hs_nanoseconds() - lane->seen_at < MOMENT_NS) return false;
-    if (count < LEAST_BATCH) return hs_cuda_submit(lane);
-    return submit_batch(lane, 1u << (31 - __builtin_clz(count)));
+    if (growing && hs_channel_busy(channel) && hs_nanoseconds() - channel->seen_at < MOMENT_NS)
+        return false;
+    if (count < LEAST_BATCH) return hs_cuda_submit(channel);
+    return submit_batch(channel, 1u << (31 - __builtin_clz(count)));
 }

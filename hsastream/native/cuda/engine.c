@@ -7,7 +7,7 @@
 #include <sys/prctl.h>
 
 enum {
-    TURN = 16, /* packets after which a lane lets the next have its turn */
+    TURN = 16, /* packets after which a channel lets the next have its turn */
     GLANCE_NS = 10000,
     SPIN_NS = 200000,
     UNYIELDING_NS = 25000, /* outlasts a short kernel's round trip, which a yield would lengthen */
@@ -18,7 +18,9 @@ enum {
     HANDOVER_NS = 20000000, /* that hs_cuda_hold waits for the thread */
 };
 
-static hs_cuda_lane *first_lane(hs_cuda_engine *engine) { return atomic_load(&engine->lanes); }
+static hs_cuda_channel *first_channel(hs_cuda_engine *engine) {
+    return atomic_load(&engine->channels);
+}
 
 /* Follows a sequentially consistent store of the news, which `nap` looks for after it has set
  * `asleep`: one of the two sees the other. */
@@ -34,12 +36,12 @@ static void rouse(hs_cuda_engine *engine) {
 
 static void publish(hs_ring *ring, uint64_t first, uint64_t last) {
     (void)first;
-    hs_cuda_lane *lane = ring->consumer;
-    atomic_store(&lane->published, last);
-    wake(lane->engine);
+    hs_cuda_channel *channel = ring->consumer;
+    atomic_store(&channel->published, last);
+    wake(channel->engine);
 }
 
-static void watch(hs_ring *ring) { rouse(((hs_cuda_lane *)ring->consumer)->engine); }
+static void watch(hs_ring *ring) { rouse(((hs_cuda_channel *)ring->consumer)->engine); }
 
 static bool ended(hs_cuda_engine *engine) { return atomic_load(&engine->state) == HS_ENDED; }
 
@@ -62,31 +64,31 @@ bool hs_cuda_check(hs_cuda_engine *engine, const char *call, int status) {
     return false;
 }
 
-void hs_cuda_notify(hs_cuda_lane *lane) {
-    hs_cuda_engine *engine = lane->engine;
-    if (atomic_load(&lane->ring->wake_at) > lane->completed) return;
+void hs_cuda_notify(hs_cuda_channel *channel) {
+    hs_cuda_engine *engine = channel->engine;
+    if (atomic_load(&channel->ring->wake_at) > channel->completed) return;
     pthread_mutex_lock(&engine->lock);
-    if (!engine->abandoned) hs_ring_notify(lane->ring, lane->completed);
+    if (!engine->abandoned) hs_ring_notify(channel->ring, channel->completed);
     pthread_mutex_unlock(&engine->lock);
     engine->active_at = hs_nanoseconds(); /* whoever wakes is likely to launch */
 }
 
-static void announce_mail(hs_cuda_lane *lane) {
-    hs_cuda_engine *engine = lane->engine;
+static void announce_rpc(hs_cuda_channel *channel) {
+    hs_cuda_engine *engine = channel->engine;
     pthread_mutex_lock(&engine->lock);
-    if (!engine->abandoned) eventfd_write(lane->ring->wake_fd, 1);
+    if (!engine->abandoned) eventfd_write(channel->ring->wake_fd, 1);
     pthread_mutex_unlock(&engine->lock);
     engine->active_at = hs_nanoseconds(); /* a kernel that is answered is likely to call again */
 }
 
 bool hs_cuda_in_flight(hs_cuda_engine *engine) {
-    for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
-        if (hs_lane_working(lane)) return true;
+    for (hs_cuda_channel *channel = first_channel(engine); channel; channel = channel->next)
+        if (hs_channel_working(channel)) return true;
     return false;
 }
 
 /* Whether to submit nothing for now, so that a pause can begin. Work that outlasts our patience may
- * depend on packets yet to come. So the lanes go on until it has finished, and then we try again
+ * depend on packets yet to come. So the channels go on until it has finished, and then we try again
  * with twice the patience. */
 static bool holding(hs_cuda_engine *engine) {
     uint32_t state = atomic_load(&engine->state);
@@ -94,50 +96,52 @@ static bool holding(hs_cuda_engine *engine) {
     if (!hs_cuda_in_flight(engine)) {
         engine->hold_until = 0;
         engine->patience = FIRST_PATIENCE_NS;
-        for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
-            hs_cuda_clear_graphs(lane);
+        for (hs_cuda_channel *channel = first_channel(engine); channel; channel = channel->next)
+            hs_cuda_clear_graphs(channel);
         if (change_state(engine, HS_PAUSING, HS_PAUSED)) hs_futex_wake(&engine->state, 1);
         return true;
     }
-    for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
-        if (lane->completed < lane->straggler) return false;
+    for (hs_cuda_channel *channel = first_channel(engine); channel; channel = channel->next)
+        if (channel->completed < channel->straggler) return false;
     uint64_t now = hs_nanoseconds();
     if (!engine->hold_until) engine->hold_until = now + engine->patience;
     if (now < engine->hold_until) return true;
-    for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
-        lane->straggler = lane->submitted + (lane->step != 0);
+    for (hs_cuda_channel *channel = first_channel(engine); channel; channel = channel->next)
+        channel->straggler = channel->submitted + (channel->step != 0);
     engine->hold_until = 0;
     engine->patience *= 2;
     return false;
 }
 
-/* Each look takes the cache line from the producer, so a busy lane gets few. */
-static uint64_t last_published(hs_cuda_lane *lane) {
-    if (hs_lane_busy(lane) && hs_nanoseconds() - lane->seen_at < GLANCE_NS) return lane->seen;
-    return atomic_load(&lane->published);
+/* Each look takes the cache line from the producer, so a busy channel gets few. */
+static uint64_t last_published(hs_cuda_channel *channel) {
+    if (hs_channel_busy(channel) && hs_nanoseconds() - channel->seen_at < GLANCE_NS)
+        return channel->seen;
+    return atomic_load(&channel->published);
 }
 
-/* Gives a lane its turn. Returns whether a packet was submitted or completed. */
-static bool serve(hs_cuda_lane *lane, bool hold) {
-    uint64_t submitted = lane->submitted, completed = lane->completed;
-    uint64_t published = last_published(lane);
-    if (published != lane->seen) {
-        lane->seen = published;
-        lane->engine->active_at = lane->seen_at = hs_nanoseconds();
+/* Gives a channel its turn. Returns whether a packet was submitted or completed. */
+static bool serve(hs_cuda_channel *channel, bool hold) {
+    uint64_t submitted = channel->submitted, completed = channel->completed;
+    uint64_t published = last_published(channel);
+    if (published != channel->seen) {
+        channel->seen = published;
+        channel->engine->active_at = channel->seen_at = hs_nanoseconds();
     }
-    while ((!hold || lane->step) && lane->submitted < published &&
-           lane->submitted - submitted < TURN)
-        if (ended(lane->engine) || !hs_cuda_submit_some(lane)) break;
-    if (lane->submitted != submitted) lane->engine->active_at = hs_nanoseconds();
-    if (lane->completed == lane->submitted) return false;
-    if (hs_mail_due(lane->mailbox)) announce_mail(lane);
-    hs_cuda_poll(lane);
-    return lane->submitted != submitted || lane->completed != completed;
+    while ((!hold || channel->step) && channel->submitted < published &&
+           channel->submitted - submitted < TURN)
+        if (ended(channel->engine) || !hs_cuda_submit_some(channel)) break;
+    if (channel->submitted != submitted) channel->engine->active_at = hs_nanoseconds();
+    if (channel->completed == channel->submitted) return false;
+    hs_cuda_poll(channel);
+    if (hs_mailbox_due(channel->mailbox))
+        announce_rpc(channel); /* second, to catch a kernel's last line */
+    return channel->submitted != submitted || channel->completed != completed;
 }
 
 static bool has_news(hs_cuda_engine *engine) {
-    for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
-        if (last_published(lane) != lane->seen) return true;
+    for (hs_cuda_channel *channel = first_channel(engine); channel; channel = channel->next)
+        if (last_published(channel) != channel->seen) return true;
     return atomic_load(&engine->roused);
 }
 
@@ -149,9 +153,9 @@ static void nap(hs_cuda_engine *engine, const struct timespec *timeout) {
 
 /* A fault only stops the marks. It takes a driver call to tell that from a long kernel. */
 static void look_for_fault(hs_cuda_engine *engine) {
-    for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next) {
-        if (!hs_lane_working(lane)) continue;
-        int status = engine->setup.driver.cuStreamQuery(lane->stream);
+    for (hs_cuda_channel *channel = first_channel(engine); channel; channel = channel->next) {
+        if (!hs_channel_working(channel)) continue;
+        int status = engine->setup.driver.cuStreamQuery(channel->stream);
         if (status != HS_ERROR_NOT_READY) hs_cuda_check(engine, "cuStreamQuery", status);
     }
 }
@@ -176,23 +180,23 @@ static void rest(hs_cuda_engine *engine) {
 }
 
 /* Leaves the counter just before the packet that failed. */
-static void settle(hs_cuda_lane *lane) {
-    int status = lane->engine->setup.driver.cuStreamQuery(lane->stream);
-    hs_cuda_poll(lane);
-    /* The stream is sound, so it was a call that failed, perhaps for the lane's next packet. */
+static void settle(hs_cuda_channel *channel) {
+    int status = channel->engine->setup.driver.cuStreamQuery(channel->stream);
+    hs_cuda_poll(channel);
+    /* The stream is sound, so it was a call that failed, perhaps for the channel's next packet. */
     if (status == HS_ERROR_NOT_READY)
-        atomic_store(&lane->uncertain, lane->submitted - lane->completed);
+        atomic_store(&channel->uncertain, channel->submitted - channel->completed);
 }
 
 static void halt_rings(hs_cuda_engine *engine) {
     if (!hs_cuda_failed(engine).call) return;
-    for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
-        settle(lane);
+    for (hs_cuda_channel *channel = first_channel(engine); channel; channel = channel->next)
+        settle(channel);
     pthread_mutex_lock(&engine->lock);
     engine->halted = true;
     if (!engine->abandoned)
-        for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
-            hs_ring_halt(lane->ring);
+        for (hs_cuda_channel *channel = first_channel(engine); channel; channel = channel->next)
+            hs_ring_halt(channel->ring);
     pthread_mutex_unlock(&engine->lock);
 }
 
@@ -209,8 +213,8 @@ static void *run(void *argument) {
             engine->active_at = hs_nanoseconds();
         if (ended(engine)) break;
         bool hold = holding(engine) || hs_cuda_draining(engine), moved = false;
-        for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next)
-            moved |= serve(lane, hold);
+        for (hs_cuda_channel *channel = first_channel(engine); channel; channel = channel->next)
+            moved |= serve(channel, hold);
         if (!moved) rest(engine);
     }
     halt_rings(engine);
@@ -240,8 +244,9 @@ void hs_cuda_stop(hs_cuda_engine *engine) {
     end(engine);
     pthread_join(engine->thread, NULL);
     destroy_event(engine, engine->setup.anchor);
-    for (hs_cuda_lane *lane = first_lane(engine); lane; lane = lane->next) {
-        for (hs_flight *flight = lane->flights; flight < lane->flights + HS_WINDOW; flight++) {
+    for (hs_cuda_channel *channel = first_channel(engine); channel; channel = channel->next) {
+        for (hs_flight *flight = channel->flights; flight < channel->flights + HS_WINDOW;
+             flight++) {
             destroy_event(engine, flight->done);
             destroy_event(engine, flight->start);
             destroy_event(engine, flight->end);
@@ -264,60 +269,60 @@ void hs_cuda_abandon(hs_cuda_engine *engine) {
 }
 
 void hs_cuda_destroy(hs_cuda_engine *engine) {
-    for (hs_cuda_lane *lane = first_lane(engine), *next; lane; lane = next) {
-        next = lane->next;
-        free(lane);
+    for (hs_cuda_channel *channel = first_channel(engine), *next; channel; channel = next) {
+        next = channel->next;
+        free(channel);
     }
     free(engine);
 }
 
-hs_cuda_lane *hs_cuda_attach(hs_cuda_engine *engine, uint64_t address, void *stream, uint64_t mark,
-                             uint64_t mailbox, hs_cuda_graphs *graphs) {
+hs_cuda_channel *hs_cuda_attach(hs_cuda_engine *engine, uint64_t address, void *stream,
+                                uint64_t mark, uint64_t mailbox, hs_cuda_graphs *graphs) {
     hs_ring *ring = (hs_ring *)address;
-    size_t size = sizeof(hs_cuda_lane) + ring->capacity * sizeof(double[2]);
-    hs_cuda_lane *lane = aligned_alloc(64, (size + 63) & -(size_t)64);
-    if (!lane) return NULL;
-    *lane = (hs_cuda_lane){.engine = engine,
-                           .ring = ring,
-                           .stream = stream,
-                           .mark = (void *)mark,
-                           .mailbox = (void *)mailbox,
-                           .graphs = graphs,
-                           .times = (void *)(lane + 1)};
-    atomic_store(lane->mark, 0);
-    atomic_store(lane->mark + 1, 0);
-    ring->consumer = lane;
+    size_t size = sizeof(hs_cuda_channel) + ring->capacity * sizeof(double[2]);
+    hs_cuda_channel *channel = aligned_alloc(64, (size + 63) & -(size_t)64);
+    if (!channel) return NULL;
+    *channel = (hs_cuda_channel){.engine = engine,
+                                 .ring = ring,
+                                 .stream = stream,
+                                 .mark = (void *)mark,
+                                 .mailbox = (void *)mailbox,
+                                 .graphs = graphs,
+                                 .times = (void *)(channel + 1)};
+    atomic_store(channel->mark, 0);
+    atomic_store(channel->mark + 1, 0);
+    ring->consumer = channel;
     ring->publish = publish;
     ring->watch = watch;
-    ring->counter = &lane->counter;
+    ring->counter = &channel->counter;
     ring->origin = 0;
     ring->step = 1;
     pthread_mutex_lock(&engine->lock);
-    lane->next = atomic_load(&engine->lanes);
-    atomic_store(&engine->lanes, lane);
+    channel->next = atomic_load(&engine->channels);
+    atomic_store(&engine->channels, channel);
     if (engine->halted) hs_ring_halt(ring);
     pthread_mutex_unlock(&engine->lock);
-    return lane;
+    return channel;
 }
 
 /* As with our own waits, the work goes first, lest the two streams share a hardware queue. */
-bool hs_cuda_hold(hs_cuda_lane *lane, void *stream, uint64_t position) {
-    for (uint64_t start = hs_nanoseconds(); atomic_load(&lane->handed) < position; sched_yield())
-        if (ended(lane->engine) || hs_nanoseconds() - start > HANDOVER_NS) return false;
-    hs_flight *flight = hs_lane_flight(lane, position);
+bool hs_cuda_hold(hs_cuda_channel *channel, void *stream, uint64_t position) {
+    for (uint64_t start = hs_nanoseconds(); atomic_load(&channel->handed) < position; sched_yield())
+        if (ended(channel->engine) || hs_nanoseconds() - start > HANDOVER_NS) return false;
+    hs_flight *flight = hs_channel_flight(channel, position);
     uint64_t mark = atomic_load(&flight->mark);
     /* The flight is reused only after that. Its event may then be recorded again, but only later.
      */
-    if ((uint64_t)atomic_load(&lane->counter) >= position) return true;
+    if ((uint64_t)atomic_load(&channel->counter) >= position) return true;
     /* After a call has failed, nothing may ever store that mark. */
-    return !ended(lane->engine) && !hs_cuda_follow(stream, lane, flight, mark);
+    return !ended(channel->engine) && !hs_cuda_follow(stream, channel, flight, mark);
 }
 
-const double *hs_cuda_times(hs_cuda_lane *lane, uint64_t position) {
-    return lane->times[hs_ring_slot(lane->ring, position) - lane->ring->packets];
+const double *hs_cuda_times(hs_cuda_channel *channel, uint64_t position) {
+    return channel->times[hs_ring_slot(channel->ring, position) - channel->ring->packets];
 }
 
-uint64_t hs_cuda_uncertain(hs_cuda_lane *lane) { return atomic_load(&lane->uncertain); }
+uint64_t hs_cuda_uncertain(hs_cuda_channel *channel) { return atomic_load(&channel->uncertain); }
 
 hs_cuda_failure hs_cuda_failed(hs_cuda_engine *engine) {
     pthread_mutex_lock(&engine->lock);

@@ -1,4 +1,4 @@
-/* One thread serves all the rings of a device, each through a lane: a CUDA stream and its mark.
+/* One thread serves all the rings of a device, each through a channel: a CUDA stream and its mark.
  *
  * The event loop stores `published` and rouses the thread. It never calls the driver, whose lock
  * any thread may hold for as long as a kernel runs. The thread submits the packets, and between any
@@ -9,10 +9,11 @@
  *
  * A large copy ends in an event instead: a stream's store after it would take until the other
  * streams' copies had finished too, and put them all in lockstep. A fault hides events, so the mark
- * catches up before the lane's next kernel. A kernel stores it, and no copy needs a compute unit.
+ * catches up before the channel's next kernel. A kernel stores it, and no copy needs a compute
+ * unit.
  *
- * When a lane's window is full, its packets stay in the ring: the driver would block the thread,
- * and with it every lane, once a stream's own queue filled. */
+ * When a channel's window is full, its packets stay in the ring: the driver would block the thread,
+ * and with it every channel, once a stream's own queue filled. */
 #pragma once
 #include "api.h"
 #include "core/mailbox.h"
@@ -24,7 +25,7 @@
 /* In entries of the driver's queue. That holds about 1,024, and streams may have to share one. */
 #define HS_WINDOW 256
 
-/* A lane with this many packets in flight can be left alone for a moment. */
+/* A channel with this many packets in flight can be left alone for a moment. */
 #define HS_BUSY_PACKETS 12
 
 /* In place of a flight's mark: its `done` tells. */
@@ -32,7 +33,7 @@
 
 /* A packet that the driver has. */
 typedef struct {
-    _Atomic uint64_t mark; /* the lane's mark is at least this once the packet has completed */
+    _Atomic uint64_t mark; /* the channel's mark is at least this once the packet has completed */
     uint32_t cost;
     /* Events are made on first use, and kept. */
     void *done;        /* of a large copy */
@@ -40,10 +41,10 @@ typedef struct {
     double submitted_at;
 } hs_flight;
 
-struct hs_cuda_lane {
-    /* Fixed before the lane is linked in. */
+struct hs_cuda_channel {
+    /* Fixed before the channel is linked in. */
     hs_cuda_engine *engine;
-    hs_cuda_lane *next;
+    hs_cuda_channel *next;
     hs_ring *ring;
     void *stream;
     _Atomic uint64_t *mark;
@@ -58,14 +59,14 @@ struct hs_cuda_lane {
 
     /* The thread's own. */
     HS_OWN_LINE uint64_t seen, submitted, completed;
-    uint64_t seen_at;      /* when `seen` last grew */
-    uint64_t unbatched;    /* the last position of a batch that the driver refused */
-    uint64_t unmarked;     /* the latest position known by an event, until a mark follows it */
-    uint64_t straggler;    /* `submitted` when a pause last ran out of patience */
-    uint32_t cost;         /* of all that is in flight */
-    uint32_t step;         /* how many steps of the next packet, a replay, the driver already has */
-    uint64_t stepped;      /* the cost of all steps ever launched singly */
-    hs_cuda_lane *awaited; /* by the latest wait */
+    uint64_t seen_at;   /* when `seen` last grew */
+    uint64_t unbatched; /* the last position of a batch that the driver refused */
+    uint64_t unmarked;  /* the latest position known by an event, until a mark follows it */
+    uint64_t straggler; /* `submitted` when a pause last ran out of patience */
+    uint32_t cost;      /* of all that is in flight */
+    uint32_t step;      /* how many steps of the next packet, a replay, the driver already has */
+    uint64_t stepped;   /* the cost of all steps ever launched singly */
+    hs_cuda_channel *awaited; /* by the latest wait */
     uint64_t awaited_position;
     hs_flight flights[HS_WINDOW];
 };
@@ -75,25 +76,25 @@ enum hs_engine_state { HS_RUNNING, HS_PAUSING, HS_PAUSED, HS_ENDED };
 struct hs_cuda_engine {
     hs_cuda_setup setup;
     pthread_t thread;
-    _Atomic(hs_cuda_lane *) lanes;
+    _Atomic(hs_cuda_channel *) channels;
     _Atomic uint32_t state;
 
     HS_OWN_LINE _Atomic uint32_t asleep;
     _Atomic bool roused; /* there is news other than a packet */
 
-    /* Guards the next three fields, new lanes, and writes to the wake descriptor. Never held across
-     * a driver call. */
+    /* Guards the next three fields, new channels, and writes to the wake descriptor. Never held
+     * across a driver call. */
     HS_OWN_LINE pthread_mutex_t lock;
     bool abandoned, halted;
     hs_cuda_failure failure;
 
     /* The thread's own, in nanoseconds. */
     uint64_t active_at, hold_until, patience, drain_until;
-    hs_cuda_lane *drainer; /* whose next packet is a replay that waits for an idle device */
+    hs_cuda_channel *drainer; /* whose next packet is a replay that waits for an idle device */
 };
 
-static inline hs_flight *hs_lane_flight(hs_cuda_lane *lane, uint64_t position) {
-    return &lane->flights[position % HS_WINDOW];
+static inline hs_flight *hs_channel_flight(hs_cuda_channel *channel, uint64_t position) {
+    return &channel->flights[position % HS_WINDOW];
 }
 
 /* A batch's first position, and in the low byte how far beyond it the batch has got. A graph can
@@ -101,21 +102,21 @@ static inline hs_flight *hs_lane_flight(hs_cuda_lane *lane, uint64_t position) {
 static inline uint64_t hs_mark(uint64_t first, uint8_t beyond) { return first << 8 | beyond; }
 static inline uint64_t hs_marked_position(uint64_t mark) { return (mark >> 8) + (mark & 0xff); }
 
-static inline bool hs_lane_busy(const hs_cuda_lane *lane) {
-    return lane->submitted - lane->completed >= HS_BUSY_PACKETS;
+static inline bool hs_channel_busy(const hs_cuda_channel *channel) {
+    return channel->submitted - channel->completed >= HS_BUSY_PACKETS;
 }
 
-static inline bool hs_lane_working(const hs_cuda_lane *lane) {
-    return lane->completed < lane->submitted || lane->step;
+static inline bool hs_channel_working(const hs_cuda_channel *channel) {
+    return channel->completed < channel->submitted || channel->step;
 }
 
-/* The driver has the lane's next packet. */
-static inline void hs_lane_advance(hs_cuda_lane *lane, uint64_t mark, uint32_t cost) {
-    hs_flight *flight = hs_lane_flight(lane, ++lane->submitted);
+/* The driver has the channel's next packet. */
+static inline void hs_channel_advance(hs_cuda_channel *channel, uint64_t mark, uint32_t cost) {
+    hs_flight *flight = hs_channel_flight(channel, ++channel->submitted);
     atomic_store_explicit(&flight->mark, mark, memory_order_release);
     flight->cost = cost;
-    lane->cost += cost;
-    atomic_store_explicit(&lane->handed, lane->submitted, memory_order_release);
+    channel->cost += cost;
+    atomic_store_explicit(&channel->handed, channel->submitted, memory_order_release);
 }
 
 /* Our plans count groups in `grid_size`, put the size of the arguments where AQL has that of the
@@ -138,34 +139,35 @@ bool hs_cuda_check(hs_cuda_engine *engine, const char *call, int status);
 #define HS_CALL(engine, call, ...)                                                                 \
     hs_cuda_check(engine, #call, (engine)->setup.driver.call(__VA_ARGS__))
 
-/* Wakes the event loop if it awaits what the lane has completed. */
-void hs_cuda_notify(hs_cuda_lane *lane);
+/* Wakes the event loop if it awaits what the channel has completed. */
+void hs_cuda_notify(hs_cuda_channel *channel);
 
-/* Hands the lane's next packet to the driver. False if it has to wait, or failed. */
-bool hs_cuda_submit(hs_cuda_lane *lane);
+/* Hands the channel's next packet to the driver. False if it has to wait, or failed. */
+bool hs_cuda_submit(hs_cuda_channel *channel);
 /* Its parts: what goes before and after a packet's own calls, a launch, and an ordered store. */
-bool hs_cuda_begin(hs_cuda_lane *lane, const hs_packet *packet);
-bool hs_cuda_finish(hs_cuda_lane *lane, const hs_packet *packet, uint32_t cost);
-bool hs_cuda_dispatch(hs_cuda_lane *lane, const hs_packet *packet);
-bool hs_cuda_store(hs_cuda_lane *lane, _Atomic uint64_t *word, uint64_t value);
-/* Comes before the lane's next packet, in case that can fault. */
-bool hs_cuda_catch_up(hs_cuda_lane *lane);
-/* Makes a stream wait for a flight of the lane, whose mark this is. Returns the driver's status. */
-int hs_cuda_follow(void *stream, hs_cuda_lane *lane, const hs_flight *flight, uint64_t mark);
+bool hs_cuda_begin(hs_cuda_channel *channel, const hs_packet *packet);
+bool hs_cuda_finish(hs_cuda_channel *channel, const hs_packet *packet, uint32_t cost);
+bool hs_cuda_dispatch(hs_cuda_channel *channel, const hs_packet *packet);
+bool hs_cuda_store(hs_cuda_channel *channel, _Atomic uint64_t *word, uint64_t value);
+/* Comes before the channel's next packet, in case that can fault. */
+bool hs_cuda_catch_up(hs_cuda_channel *channel);
+/* Makes a stream wait for a flight of the channel, whose mark this is. Returns the driver's status.
+ */
+int hs_cuda_follow(void *stream, hs_cuda_channel *channel, const hs_flight *flight, uint64_t mark);
 /* Finds how far the stream has got, and moves the counter there. */
-void hs_cuda_poll(hs_cuda_lane *lane);
+void hs_cuda_poll(hs_cuda_channel *channel);
 
 /* Hands over the next packets up to `seen`: several at once if it can, else as hs_cuda_submit. */
-bool hs_cuda_submit_some(hs_cuda_lane *lane);
+bool hs_cuda_submit_some(hs_cuda_channel *channel);
 /* Takes the users' kernels out of the graphs. Nothing is in flight. */
-void hs_cuda_clear_graphs(hs_cuda_lane *lane);
+void hs_cuda_clear_graphs(hs_cuda_channel *channel);
 /* A dispatch that does nothing. */
 hs_packet hs_cuda_placeholder(const hs_cuda_setup *setup);
 bool hs_cuda_add_node(const hs_cuda_setup *setup, void **node, void *graph, void **after,
                       size_t count, const hs_packet *packet);
 
 /* As hs_cuda_submit, but also false when it has handed over only some of the steps. */
-bool hs_cuda_submit_replay(hs_cuda_lane *lane, const hs_packet *packet);
+bool hs_cuda_submit_replay(hs_cuda_channel *channel, const hs_packet *packet);
 /* Whether to submit nothing for now, so that a replay can be instantiated. */
 bool hs_cuda_draining(hs_cuda_engine *engine);
 bool hs_cuda_in_flight(hs_cuda_engine *engine);

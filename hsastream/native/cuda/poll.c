@@ -40,41 +40,41 @@ static void measure(hs_cuda_engine *engine, hs_flight *flight, double times[2]) 
 }
 
 /* What a wait waited for is retired before it, so that the host sees the device's order. Waits form
- * no cycle, so this goes at most once through each lane. */
-static void retire(hs_cuda_lane *lane, uint64_t last) {
-    if (lane->completed >= last) return;
-    while (lane->completed < last) {
-        uint64_t position = lane->completed + 1;
-        const hs_packet *packet = hs_ring_slot(lane->ring, position);
-        hs_flight *flight = hs_lane_flight(lane, position);
+ * no cycle, so this goes at most once through each channel. */
+static void retire(hs_cuda_channel *channel, uint64_t last) {
+    if (channel->completed >= last) return;
+    while (channel->completed < last) {
+        uint64_t position = channel->completed + 1;
+        const hs_packet *packet = hs_ring_slot(channel->ring, position);
+        hs_flight *flight = hs_channel_flight(channel, position);
         if (hs_is_wait(packet)) retire(packet->wait.ring->consumer, packet->wait.position);
         if (packet->flags & HS_TIMED)
-            measure(lane->engine, flight, lane->times[packet - lane->ring->packets]);
-        lane->cost -= flight->cost;
-        lane->completed = position;
-        atomic_store_explicit(&lane->counter, position, memory_order_release);
+            measure(channel->engine, flight, channel->times[packet - channel->ring->packets]);
+        channel->cost -= flight->cost;
+        channel->completed = position;
+        atomic_store_explicit(&channel->counter, position, memory_order_release);
     }
     atomic_thread_fence(memory_order_seq_cst); /* see hs_ring_completed */
-    hs_cuda_notify(lane);
+    hs_cuda_notify(channel);
 }
 
-static uint64_t marked(hs_cuda_lane *lane) {
-    return hs_marked_position(atomic_load_explicit(lane->mark, memory_order_acquire));
+static uint64_t marked(hs_cuda_channel *channel) {
+    return hs_marked_position(atomic_load_explicit(channel->mark, memory_order_acquire));
 }
 
 /* Whether the first packet in flight is over, though it stores no mark. */
-static bool over_unmarked(hs_cuda_lane *lane) {
-    const hs_packet *packet = hs_ring_slot(lane->ring, lane->completed + 1);
+static bool over_unmarked(hs_cuda_channel *channel) {
+    const hs_packet *packet = hs_ring_slot(channel->ring, channel->completed + 1);
     if (hs_is_wait(packet)) {
-        hs_cuda_lane *other = packet->wait.ring->consumer;
+        hs_cuda_channel *other = packet->wait.ring->consumer;
         return other->completed >= packet->wait.position || marked(other) >= packet->wait.position;
     }
-    hs_flight *flight = hs_lane_flight(lane, lane->completed + 1);
-    return flight->mark == HS_BY_EVENT && !lane->engine->setup.driver.cuEventQuery(flight->done);
+    hs_flight *flight = hs_channel_flight(channel, channel->completed + 1);
+    return flight->mark == HS_BY_EVENT && !channel->engine->setup.driver.cuEventQuery(flight->done);
 }
 
-void hs_cuda_poll(hs_cuda_lane *lane) {
-    retire(lane, marked(lane));
-    while (lane->completed < lane->submitted && over_unmarked(lane))
-        retire(lane, lane->completed + 1);
+void hs_cuda_poll(hs_cuda_channel *channel) {
+    retire(channel, marked(channel));
+    while (channel->completed < channel->submitted && over_unmarked(channel))
+        retire(channel, channel->completed + 1);
 }

@@ -8,15 +8,15 @@
 
 enum {
     RUN = 32,           /* the cost of the single steps between two reports of progress */
-    DRAIN_NS = 2000000, /* that all lanes are held at most, in the hope of an idle moment */
+    DRAIN_NS = 2000000, /* that all channels are held at most, in the hope of an idle moment */
 };
 
 struct hs_cuda_replay {
     void *executable;
     bool branches;
     bool refused;                /* by the driver */
-    uint64_t launches, next_try; /* at draining the lanes, in launches */
-    hs_cuda_lane *lane;          /* where the executable was last launched */
+    uint64_t launches, next_try; /* at draining the channels, in launches */
+    hs_cuda_channel *channel;    /* where the executable was last launched */
     uint64_t position;
     const hs_cuda_step *steps;
     uint32_t count;
@@ -74,74 +74,75 @@ static void instantiate(hs_cuda_engine *engine, hs_cuda_replay *replay) {
 }
 
 bool hs_cuda_draining(hs_cuda_engine *engine) {
-    hs_cuda_lane *lane = engine->drainer;
-    if (!lane) return false;
+    hs_cuda_channel *channel = engine->drainer;
+    if (!channel) return false;
     bool busy = hs_cuda_in_flight(engine);
     if (busy && hs_nanoseconds() < engine->drain_until) return true;
     engine->drainer = NULL;
-    if (!busy) hs_cuda_submit(lane); /* before another lane can start a long kernel */
+    if (!busy) hs_cuda_submit(channel); /* before another channel can start a long kernel */
     return false;
 }
 
-/* Whether the launch should wait for the lanes to drain. Each try comes twice as late. */
-static bool worth_draining(hs_cuda_lane *lane, hs_cuda_replay *replay) {
-    hs_cuda_engine *engine = lane->engine;
+/* Whether the launch should wait for the channels to drain. Each try comes twice as late. */
+static bool worth_draining(hs_cuda_channel *channel, hs_cuda_replay *replay) {
+    hs_cuda_engine *engine = channel->engine;
     if (engine->drainer) return true;
     if (replay->launches < replay->next_try) return false;
     replay->next_try = 2 * replay->launches + 1;
-    engine->drainer = lane;
+    engine->drainer = channel;
     engine->drain_until = hs_nanoseconds() + DRAIN_NS;
     return true;
 }
 
 /* The driver orders the launches of one executable, which must not tie two free streams. */
-static bool available(const hs_cuda_lane *lane, const hs_cuda_replay *replay) {
-    const hs_cuda_lane *last = replay->lane;
-    if (!last || last == lane || last->completed >= replay->position) return replay->executable;
-    return lane->awaited == last && lane->awaited_position >= replay->position;
+static bool available(const hs_cuda_channel *channel, const hs_cuda_replay *replay) {
+    const hs_cuda_channel *last = replay->channel;
+    if (!last || last == channel || last->completed >= replay->position) return replay->executable;
+    return channel->awaited == last && channel->awaited_position >= replay->position;
 }
 
-static bool launch_whole(hs_cuda_lane *lane, hs_cuda_replay *replay) {
-    replay->lane = lane;
-    replay->position = lane->submitted + 1;
-    return HS_CALL(lane->engine, cuGraphLaunch, replay->executable, lane->stream);
+static bool launch_whole(hs_cuda_channel *channel, hs_cuda_replay *replay) {
+    replay->channel = channel;
+    replay->position = channel->submitted + 1;
+    return HS_CALL(channel->engine, cuGraphLaunch, replay->executable, channel->stream);
 }
 
 /* The word after the mark tells how much of `stepped` has left the driver's queue. */
-static bool launch_run(hs_cuda_lane *lane, hs_cuda_replay *replay) {
-    for (uint64_t end = lane->stepped + RUN; lane->step < replay->count && lane->stepped < end;) {
-        hs_packet packet = step_packet(lane->engine, &replay->steps[lane->step++]);
-        if (!hs_cuda_dispatch(lane, &packet)) return false;
-        lane->stepped += hs_dispatch_cost(&packet);
+static bool launch_run(hs_cuda_channel *channel, hs_cuda_replay *replay) {
+    for (uint64_t end = channel->stepped + RUN;
+         channel->step < replay->count && channel->stepped < end;) {
+        hs_packet packet = step_packet(channel->engine, &replay->steps[channel->step++]);
+        if (!hs_cuda_dispatch(channel, &packet)) return false;
+        channel->stepped += hs_dispatch_cost(&packet);
     }
-    return hs_cuda_store(lane, lane->mark + 1, lane->stepped);
+    return hs_cuda_store(channel, channel->mark + 1, channel->stepped);
 }
 
-static bool has_room(hs_cuda_lane *lane) {
-    return lane->stepped - atomic_load(lane->mark + 1) + RUN <= HS_WINDOW;
+static bool has_room(hs_cuda_channel *channel) {
+    return channel->stepped - atomic_load(channel->mark + 1) + RUN <= HS_WINDOW;
 }
 
-bool hs_cuda_submit_replay(hs_cuda_lane *lane, const hs_packet *packet) {
+bool hs_cuda_submit_replay(hs_cuda_channel *channel, const hs_packet *packet) {
     hs_cuda_replay *replay = (hs_cuda_replay *)packet->kernel_object;
     uint32_t cost = replay->count < HS_WINDOW / 4 ? replay->count + 2 : HS_WINDOW / 4;
-    if (!lane->step) {
-        if (lane->cost + cost > HS_WINDOW) return false;
+    if (!channel->step) {
+        if (channel->cost + cost > HS_WINDOW) return false;
         if (!replay->executable && !replay->refused) {
-            if (!hs_cuda_in_flight(lane->engine))
-                instantiate(lane->engine, replay);
-            else if (worth_draining(lane, replay))
+            if (!hs_cuda_in_flight(channel->engine))
+                instantiate(channel->engine, replay);
+            else if (worth_draining(channel, replay))
                 return false;
         }
-        bool whole = available(lane, replay);
+        bool whole = available(channel, replay);
         /* Branches spread over hardware queues, where their waits would hold up other streams. */
-        if (whole && replay->branches && hs_lane_working(lane)) return false;
-        if (!(whole || has_room(lane)) || !hs_cuda_begin(lane, packet)) return false;
+        if (whole && replay->branches && hs_channel_working(channel)) return false;
+        if (!(whole || has_room(channel)) || !hs_cuda_begin(channel, packet)) return false;
         replay->launches++;
-        if (whole) return launch_whole(lane, replay) && hs_cuda_finish(lane, packet, cost);
+        if (whole) return launch_whole(channel, replay) && hs_cuda_finish(channel, packet, cost);
     }
-    if (!has_room(lane) || !launch_run(lane, replay)) return false;
-    lane->engine->active_at = hs_nanoseconds();
-    if (lane->step < replay->count) return false;
-    lane->step = 0;
-    return hs_cuda_finish(lane, packet, cost);
+    if (!has_room(channel) || !launch_run(channel, replay)) return false;
+    channel->engine->active_at = hs_nanoseconds();
+    if (channel->step < replay->count) return false;
+    channel->step = 0;
+    return hs_cuda_finish(channel, packet, cost);
 }

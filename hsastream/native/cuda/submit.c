@@ -3,28 +3,28 @@
 
 enum { REPEAT_BLOCK = 256, WIDEST_WORD = 16, LARGE_COPY = 1 << 18 };
 
-bool hs_cuda_dispatch(hs_cuda_lane *lane, const hs_packet *packet) {
+bool hs_cuda_dispatch(hs_cuda_channel *channel, const hs_packet *packet) {
     size_t size = hs_argument_bytes(packet);
     void *extra[] = {HS_LAUNCH_PARAM_BUFFER_POINTER, packet->kernarg, HS_LAUNCH_PARAM_BUFFER_SIZE,
                      &size, NULL};
     const uint32_t *groups = packet->grid_size;
     const uint16_t *block = packet->group_size;
-    return HS_CALL(lane->engine, cuLaunchKernel, (void *)packet->kernel_object, groups[0],
+    return HS_CALL(channel->engine, cuLaunchKernel, (void *)packet->kernel_object, groups[0],
                    groups[1], groups[2], block[0], block[1], block[2], packet->group_segment_size,
-                   lane->stream, NULL, size ? extra : NULL);
+                   channel->stream, NULL, size ? extra : NULL);
 }
 
 /* Covers `size` bytes of the target with the first `period` bytes of the source. */
-static bool repeat(hs_cuda_lane *lane, uint64_t target, uint64_t size, uint64_t source,
+static bool repeat(hs_cuda_channel *channel, uint64_t target, uint64_t size, uint64_t source,
                    uint64_t period) {
-    const hs_cuda_setup *setup = &lane->engine->setup;
+    const hs_cuda_setup *setup = &channel->engine->setup;
     int shift = __builtin_ctzll(target | source | period | WIDEST_WORD);
     uint64_t words = size >> shift, period_words = period >> shift;
     uint64_t groups = (words + REPEAT_BLOCK - 1) / REPEAT_BLOCK;
     if (groups > setup->repeat_groups) groups = setup->repeat_groups;
     void *parameters[] = {&target, &words, &source, &period_words};
-    return HS_CALL(lane->engine, cuLaunchKernel, setup->repeat[shift], groups, 1, 1, REPEAT_BLOCK,
-                   1, 1, 0, lane->stream, parameters, NULL);
+    return HS_CALL(channel->engine, cuLaunchKernel, setup->repeat[shift], groups, 1, 1,
+                   REPEAT_BLOCK, 1, 1, 0, channel->stream, parameters, NULL);
 }
 
 static bool on_host(hs_cuda_engine *engine, uint64_t address) {
@@ -34,108 +34,108 @@ static bool on_host(hs_cuda_engine *engine, uint64_t address) {
            type == HS_MEMORYTYPE_HOST;
 }
 
-static bool copy(hs_cuda_lane *lane, uint64_t target, uint64_t source, uint64_t size) {
+static bool copy(hs_cuda_channel *channel, uint64_t target, uint64_t source, uint64_t size) {
     /* Between two host ranges, the driver waits for the stream and copies on this thread. */
-    if (on_host(lane->engine, target) && on_host(lane->engine, source))
-        return repeat(lane, target, size, source, size);
-    return HS_CALL(lane->engine, cuMemcpyAsync, target, source, size, lane->stream);
+    if (on_host(channel->engine, target) && on_host(channel->engine, source))
+        return repeat(channel, target, size, source, size);
+    return HS_CALL(channel->engine, cuMemcpyAsync, target, source, size, channel->stream);
 }
 
-static bool fill(hs_cuda_lane *lane, uint64_t target, uint64_t size, const char *pattern,
+static bool fill(hs_cuda_channel *channel, uint64_t target, uint64_t size, const char *pattern,
                  uint32_t period) {
     /* Zeros of any type, for one, are a pattern of one byte. */
     if (!memcmp(pattern, pattern + 1, period - 1))
-        return HS_CALL(lane->engine, cuMemsetD8Async, target, *pattern, size, lane->stream);
+        return HS_CALL(channel->engine, cuMemsetD8Async, target, *pattern, size, channel->stream);
     if (period == 2 && target % 2 == 0) {
         uint16_t value;
         memcpy(&value, pattern, sizeof value);
-        return HS_CALL(lane->engine, cuMemsetD16Async, target, value, size / 2, lane->stream);
+        return HS_CALL(channel->engine, cuMemsetD16Async, target, value, size / 2, channel->stream);
     }
     if (period == 4 && target % 4 == 0) {
         uint32_t value;
         memcpy(&value, pattern, sizeof value);
-        return HS_CALL(lane->engine, cuMemsetD32Async, target, value, size / 4, lane->stream);
+        return HS_CALL(channel->engine, cuMemsetD32Async, target, value, size / 4, channel->stream);
     }
-    return repeat(lane, target, size, (uint64_t)pattern, period);
+    return repeat(channel, target, size, (uint64_t)pattern, period);
 }
 
-int hs_cuda_follow(void *stream, hs_cuda_lane *lane, const hs_flight *flight, uint64_t mark) {
-    const hs_cuda_driver *driver = &lane->engine->setup.driver;
+int hs_cuda_follow(void *stream, hs_cuda_channel *channel, const hs_flight *flight, uint64_t mark) {
+    const hs_cuda_driver *driver = &channel->engine->setup.driver;
     if (mark == HS_BY_EVENT)
         return driver->cuStreamWaitEvent(stream, flight->done, HS_EVENT_WAIT_DEFAULT);
-    return driver->cuStreamWaitValue64_v2(stream, (uint64_t)lane->mark, mark,
+    return driver->cuStreamWaitValue64_v2(stream, (uint64_t)channel->mark, mark,
                                           HS_STREAM_WAIT_VALUE_GEQ);
 }
 
-static bool wait_for(hs_cuda_lane *lane, hs_cuda_lane *other, uint64_t position) {
+static bool wait_for(hs_cuda_channel *channel, hs_cuda_channel *other, uint64_t position) {
     if (other->completed >= position) return true;
-    lane->awaited = other;
-    lane->awaited_position = position;
-    hs_flight *flight = hs_lane_flight(other, position);
+    channel->awaited = other;
+    channel->awaited_position = position;
+    hs_flight *flight = hs_channel_flight(other, position);
     bool by_event = flight->mark == HS_BY_EVENT;
-    if (by_event) lane->unmarked = lane->submitted + 1;
-    return hs_cuda_check(lane->engine, by_event ? "cuStreamWaitEvent" : "cuStreamWaitValue64",
-                         hs_cuda_follow(lane->stream, other, flight, flight->mark));
+    if (by_event) channel->unmarked = channel->submitted + 1;
+    return hs_cuda_check(channel->engine, by_event ? "cuStreamWaitEvent" : "cuStreamWaitValue64",
+                         hs_cuda_follow(channel->stream, other, flight, flight->mark));
 }
 
-static bool run(hs_cuda_lane *lane, const hs_packet *packet) {
-    if (HS_TYPE(packet->header) == HS_PACKET_DISPATCH) return hs_cuda_dispatch(lane, packet);
+static bool run(hs_cuda_channel *channel, const hs_packet *packet) {
+    if (HS_TYPE(packet->header) == HS_PACKET_DISPATCH) return hs_cuda_dispatch(channel, packet);
     if (HS_TYPE(packet->header) == HS_PACKET_BARRIER_AND) return true;
     if (packet->setup == HS_COPY)
-        return copy(lane, packet->copy.target, packet->copy.source, packet->copy.size);
+        return copy(channel, packet->copy.target, packet->copy.source, packet->copy.size);
     if (packet->setup == HS_FILL)
-        return fill(lane, packet->fill.target, packet->fill.size, packet->fill.pattern,
+        return fill(channel, packet->fill.target, packet->fill.size, packet->fill.pattern,
                     packet->grid_size[0]);
-    return wait_for(lane, packet->wait.ring->consumer, packet->wait.position);
+    return wait_for(channel, packet->wait.ring->consumer, packet->wait.position);
 }
 
-static bool record(hs_cuda_lane *lane, void **event, unsigned flags) {
-    if (!*event && !HS_CALL(lane->engine, cuEventCreate, event, flags)) return false;
-    return HS_CALL(lane->engine, cuEventRecord, *event, lane->stream);
+static bool record(hs_cuda_channel *channel, void **event, unsigned flags) {
+    if (!*event && !HS_CALL(channel->engine, cuEventCreate, event, flags)) return false;
+    return HS_CALL(channel->engine, cuEventRecord, *event, channel->stream);
 }
 
-bool hs_cuda_store(hs_cuda_lane *lane, _Atomic uint64_t *word, uint64_t value) {
-    return HS_CALL(lane->engine, cuStreamWriteValue64_v2, lane->stream, (uint64_t)word, value,
+bool hs_cuda_store(hs_cuda_channel *channel, _Atomic uint64_t *word, uint64_t value) {
+    return HS_CALL(channel->engine, cuStreamWriteValue64_v2, channel->stream, (uint64_t)word, value,
                    HS_STREAM_WRITE_VALUE_DEFAULT);
 }
 
-bool hs_cuda_begin(hs_cuda_lane *lane, const hs_packet *packet) {
+bool hs_cuda_begin(hs_cuda_channel *channel, const hs_packet *packet) {
     if (!(packet->flags & HS_TIMED)) return true;
-    hs_flight *flight = hs_lane_flight(lane, lane->submitted + 1);
+    hs_flight *flight = hs_channel_flight(channel, channel->submitted + 1);
     flight->submitted_at = hs_nanoseconds() * 1e-9;
-    return record(lane, &flight->start, HS_EVENT_DEFAULT);
+    return record(channel, &flight->start, HS_EVENT_DEFAULT);
 }
 
 static bool is_vendor(const hs_packet *packet, uint16_t format) {
     return HS_TYPE(packet->header) == HS_PACKET_VENDOR && packet->setup == format;
 }
 
-bool hs_cuda_finish(hs_cuda_lane *lane, const hs_packet *packet, uint32_t cost) {
-    uint64_t position = lane->submitted + 1, mark = hs_mark(position, 0);
-    hs_flight *flight = hs_lane_flight(lane, position);
-    if (packet->flags & HS_TIMED && !record(lane, &flight->end, HS_EVENT_DEFAULT)) return false;
+bool hs_cuda_finish(hs_cuda_channel *channel, const hs_packet *packet, uint32_t cost) {
+    uint64_t position = channel->submitted + 1, mark = hs_mark(position, 0);
+    hs_flight *flight = hs_channel_flight(channel, position);
+    if (packet->flags & HS_TIMED && !record(channel, &flight->end, HS_EVENT_DEFAULT)) return false;
     if (is_vendor(packet, HS_COPY) && packet->copy.size >= LARGE_COPY) {
-        if (!record(lane, &flight->done, HS_EVENT_DISABLE_TIMING)) return false;
-        lane->unmarked = position;
+        if (!record(channel, &flight->done, HS_EVENT_DISABLE_TIMING)) return false;
+        channel->unmarked = position;
         mark = HS_BY_EVENT;
     } else if (!hs_is_wait(packet)) {
-        if (!hs_cuda_store(lane, lane->mark, mark)) return false;
-        lane->unmarked = 0;
+        if (!hs_cuda_store(channel, channel->mark, mark)) return false;
+        channel->unmarked = 0;
     }
-    hs_lane_advance(lane, mark, cost);
+    hs_channel_advance(channel, mark, cost);
     return true;
 }
 
-bool hs_cuda_catch_up(hs_cuda_lane *lane) {
-    if (lane->unmarked <= lane->completed) return true;
-    const hs_packet *next = hs_ring_slot(lane->ring, lane->submitted + 1);
+bool hs_cuda_catch_up(hs_cuda_channel *channel) {
+    if (channel->unmarked <= channel->completed) return true;
+    const hs_packet *next = hs_ring_slot(channel->ring, channel->submitted + 1);
     if (HS_TYPE(next->header) != HS_PACKET_DISPATCH && !is_vendor(next, HS_CUDA_REPLAY))
         return true;
-    uint64_t mark = hs_mark(lane->unmarked, 0);
-    void *parameters[] = {&lane->mark, &mark};
-    lane->unmarked = 0;
-    return HS_CALL(lane->engine, cuLaunchKernel, lane->engine->setup.mark_first, 1, 1, 1, 1, 1, 1,
-                   0, lane->stream, parameters, NULL);
+    uint64_t mark = hs_mark(channel->unmarked, 0);
+    void *parameters[] = {&channel->mark, &mark};
+    channel->unmarked = 0;
+    return HS_CALL(channel->engine, cuLaunchKernel, channel->engine->setup.mark_first, 1, 1, 1, 1,
+                   1, 1, 0, channel->stream, parameters, NULL);
 }
 
 static uint32_t cost_of(const hs_packet *packet) {
@@ -147,14 +147,15 @@ static uint32_t cost_of(const hs_packet *packet) {
  * hardware queue that the two streams share. */
 static bool premature(const hs_packet *packet) {
     if (!hs_is_wait(packet)) return false;
-    const hs_cuda_lane *other = packet->wait.ring->consumer;
+    const hs_cuda_channel *other = packet->wait.ring->consumer;
     return other->submitted < packet->wait.position;
 }
 
-bool hs_cuda_submit(hs_cuda_lane *lane) {
-    const hs_packet *packet = hs_ring_slot(lane->ring, lane->submitted + 1);
-    if (is_vendor(packet, HS_CUDA_REPLAY)) return hs_cuda_submit_replay(lane, packet);
+bool hs_cuda_submit(hs_cuda_channel *channel) {
+    const hs_packet *packet = hs_ring_slot(channel->ring, channel->submitted + 1);
+    if (is_vendor(packet, HS_CUDA_REPLAY)) return hs_cuda_submit_replay(channel, packet);
     uint32_t cost = cost_of(packet);
-    if (lane->cost + cost > HS_WINDOW || premature(packet)) return false;
-    return hs_cuda_begin(lane, packet) && run(lane, packet) && hs_cuda_finish(lane, packet, cost);
+    if (channel->cost + cost > HS_WINDOW || premature(packet)) return false;
+    return hs_cuda_begin(channel, packet) && run(channel, packet) &&
+           hs_cuda_finish(channel, packet, cost);
 }

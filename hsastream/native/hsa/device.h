@@ -57,7 +57,7 @@ struct hs_hsa_queue {
     /* The watcher will look at this queue again by the time this position has completed. */
     _Atomic uint64_t watched;
     _Atomic uint64_t hostcall_signal; /* 0 until a kernel needs one */
-    int64_t hostcalls_heard;          /* the watcher's own */
+    int64_t hostcalls_seen;           /* the watcher's own */
     hs_hsa_fault fault;               /* under the fault lock */
 };
 

@@ -9,7 +9,7 @@
 
 #define HEADER_SIZE 4
 
-/* A plan has no use for `completion_signal`, so there it lists the hidden arguments that depend on
+/* A template has no use for `completion_signal`, so there it lists the hidden arguments that depend on
  * the queue, in fields of this many bits: each is an offset plus 1, or 0. See abi/hidden.py. */
 #define PATCH_BITS 21
 
@@ -200,6 +200,7 @@ void hs_hsa_queue_attach(hs_hsa_queue *queue, uint64_t hardware) {
     hs_ring *ring = queue->ring;
     ring->consumer = queue;
     ring->publish = publish;
+    ring->copies_on_publish = true;
     ring->watch = hs_watch;
     ring->counter = rocr_value(queue->parts.counter);
     ring->origin = atomic_load(ring->counter);

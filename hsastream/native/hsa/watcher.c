@@ -13,12 +13,12 @@ static void wait_for(hs_waits *waits, uint64_t signal, hs_condition until, int64
     waits->list[waits->count++] = (hs_wait){signal, until, value};
 }
 
-static void hear_hostcalls(hs_hsa_queue *queue, hs_waits *waits) {
+static void check_hostcalls(hs_hsa_queue *queue, hs_waits *waits) {
     uint64_t signal = atomic_load(&queue->hostcall_signal);
     if (!signal) return;
     int64_t calls = atomic_load(rocr_value(signal));
-    if (calls != queue->hostcalls_heard) eventfd_write(queue->ring->wake_fd, 1);
-    queue->hostcalls_heard = calls;
+    if (calls != queue->hostcalls_seen) eventfd_write(queue->ring->wake_fd, 1);
+    queue->hostcalls_seen = calls;
     wait_for(waits, signal, HS_OTHER_THAN, calls);
 }
 
@@ -29,7 +29,7 @@ static void serve(hs_hsa_queue *queue, hs_waits *waits) {
     hs_transfer_needs needs = hs_transfer_advance(queue);
     if (needs.round) wait_for(waits, queue->parts.round, HS_BELOW, 1);
 
-    hear_hostcalls(queue, waits);
+    check_hostcalls(queue, waits);
 
     hs_ring_notify(ring, hs_ring_completed(ring));
     uint64_t position = atomic_load(&ring->wake_at);

@@ -87,11 +87,11 @@ HS_INLINE Fiber *jump(Fiber *from, Fiber *to) {
 #endif
 }
 
-// A kernel gets fibers if the survey finds a path from it to this symbol.
+// A kernel gets fibers if symbols.py finds a path from it to this symbol.
 extern "C" void hs_cpu_needs_fibers();
 
 HS_INLINE Fiber *this_fiber() {
-#ifdef HS_CPU_SURVEY
+#ifdef HS_CPU_FIRST_PASS
     hs_cpu_needs_fibers();
 #endif
     if (!running) fail("a barrier or warp operation behind a function pointer from another kernel");

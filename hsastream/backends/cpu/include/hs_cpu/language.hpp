@@ -9,13 +9,15 @@
 
 #define __HSASTREAM_CPU__ 1
 
-// The survey's object file is read and never run. Its alignments mark kernels, and its bounds ride
-// on the one attribute of each compiler that takes a template's constant. See survey.py.
-#ifndef HS_CPU_SURVEY
+// The first pass's object file is read and never run. Its alignments mark kernels, and its bounds
+// ride on the one attribute of each compiler that takes a template's constant. See symbols.py.
+#ifndef HS_CPU_FIRST_PASS
 #define __global__
 #define __launch_bounds__(...)
+#define __constant__ __attribute__((used))
 #else
 #define __global__ __attribute__((used, aligned(512)))
+#define __constant__ __attribute__((used, retain)) // which flags its section
 #define __launch_bounds__(...) HS_CPU_BOUND(__VA_ARGS__, 0)
 #ifdef __clang__
 #define HS_CPU_BOUND(size, ...) __attribute__((aligned(1024), annotate("hs_bound", (int)(size))))
@@ -28,7 +30,6 @@
 #define __host__
 #define __managed__
 #define __grid_constant__
-#define __constant__ __attribute__((used))
 // A group runs on one thread from start to end.
 #define __shared__ thread_local
 #define HIP_DYNAMIC_SHARED(type, name) extern __shared__ type name[];

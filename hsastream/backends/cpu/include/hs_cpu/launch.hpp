@@ -169,7 +169,7 @@ struct Runner<void (*)(Parameters...), Function, true, Indices<Each...>> {
 
 template <class Pointer, Pointer Function, bool Fibers>
 constexpr hs_cpu_kernel describe(const char *name, const char *(*probe)(), uint32_t shared_size,
-                                 uint32_t max_group_size, uint32_t talk) {
+                                 uint32_t max_group_size, uint32_t rpc) {
     using Type = Signature<Pointer>;
     return {Runner<Pointer, Function, Fibers>::run,
             name,
@@ -181,7 +181,7 @@ constexpr hs_cpu_kernel describe(const char *name, const char *(*probe)(), uint3
             shared_size,
             max_group_size,
             Fibers,
-            talk,
+            rpc,
             0};
 }
 

@@ -1,0 +1,357 @@
+"""An open device: its memory, its code and its streams."""
+
+import itertools
+import math
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, final
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from hsastream.abi.containers import as_bytes
+from hsastream.abi.names import Names
+from hsastream.api import copies, launch_log, staging, trace
+from hsastream.api.buffer import Buffer, Shape, check_dtype, check_shape
+from hsastream.api.fills import fill_op
+from hsastream.api.graph import Graph, make_graph
+from hsastream.api.hooks import Handler, PrintHook
+from hsastream.api.interop import Interop
+from hsastream.api.kernel import Bound
+from hsastream.api.module import LoadedCode, Module
+from hsastream.api.public import Public
+from hsastream.api.runtime import Runtime
+from hsastream.api.signal import Signal, signal_value
+from hsastream.api.staging import Array
+from hsastream.api.stream import Stream, open_stream
+from hsastream.args.declaration import Declaration, from_triton, is_triton
+from hsastream.backends.base import Image, Limits
+from hsastream.backends.cache import compile_cached
+from hsastream.engine.counter import Counter
+from hsastream.engine.resources import BYTE, Code, new_span
+from hsastream.engine.task import WAITING
+from hsastream.errors import ArgumentError, CompileError, LoadError
+from hsastream.log import logger
+from hsastream.loops import protected
+from hsastream.native._core import lib
+from hsastream.native._launch import unwrap, wrap
+
+BufferMemory = Literal["device", "host"]
+
+
+@final
+@dataclass(frozen=True)
+class DeviceStatistics:
+    """What `Device.statistics` returns.
+
+    Attributes:
+      in_flight: Work that has been handed to the device, and has not finished.
+      backlog: Work that has been accepted, and is waiting on the host.
+      queues: The queues that streams share so far. Uploads and downloads have one more.
+      signals: Completion counters, of which each queue has one.
+      slab_bytes: Memory for kernel arguments, all of it taken when the device opens.
+      slab_used_bytes: The part of that which work in flight holds.
+      pool_bytes: Buffer memory that has been taken from the driver.
+      pool_used_bytes: The part of that which buffers and work in flight hold.
+    """
+
+    in_flight: int
+    backlog: int
+    queues: int
+    signals: int
+    slab_bytes: int
+    slab_used_bytes: int
+    pool_bytes: int
+    pool_used_bytes: int
+
+
+class DeviceState:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.engine = runtime.engine
+        self.scheduler = runtime.scheduler
+        self.interop = Interop(runtime)
+        self.stream_numbers = itertools.count(1)
+        self.zeroing = self.engine.new_order()
+        self.zeroing.limit = sys.maxsize  # `zeros` cannot wait for room
+        if launch_log.wanted():
+            self.scheduler.observers.append(launch_log.LaunchLog())
+
+
+def _check(memory: BufferMemory) -> BufferMemory:
+    if memory not in ("device", "host"):
+        raise ArgumentError(f'memory must be "device" or "host", not {memory!r}')
+    return memory
+
+
+@final
+class Device(Public[DeviceState]):
+    """An open GPU or CPU, made by `open_device`.
+
+    Use it from the thread and the event loop that opened it. Once it has closed, its methods raise
+    `ClosedResourceError`; after a fault that loses it, they raise `DeviceLost`.
+    """
+
+    __slots__ = ()
+
+    @property
+    def backend(self) -> str:
+        """Its kind: ``"hsa"``, ``"cuda"`` or ``"cpu"``."""
+        return self._inner.engine.backend.info.backend
+
+    @property
+    def index(self) -> int:
+        """Its number among the backend's devices."""
+        return self._inner.engine.backend.info.index
+
+    @property
+    def name(self) -> str:
+        """The vendor's name for it."""
+        return self._inner.engine.backend.info.name
+
+    @property
+    def arch(self) -> str:
+        """What its code is compiled for, such as ``"gfx942"`` or ``"sm_90"``."""
+        return self._inner.engine.backend.info.arch
+
+    @property
+    def limits(self) -> Limits:
+        """The largest launch that it takes, and the sizes of its parts."""
+        return self._inner.engine.backend.limits
+
+    @property
+    def times_submission(self) -> bool:
+        """Whether, on an idle stream, `Future.duration` can include a delay of the host's."""
+        return self._inner.engine.backend.times_submission
+
+    async def compile(self, source: str | os.PathLike[str], options: Sequence[str] = ()) -> Module:
+        """Compiles HIP or CUDA C++ on another thread, and loads it. Results are cached on disk.
+
+        Args:
+          source: The text itself, or a `Path` to a file.
+          options: The compiler's, such as ``["-DN=4", "-Iinclude"]``.
+
+        Raises:
+          CompileError: with the compiler's log, in which the source is ``kernel.hip``.
+        """
+        loop = self._inner.runtime.caller()
+        self._inner.scheduler.check_open()
+        if isinstance(options, str) or not all(isinstance(option, str) for option in options):
+            raise ArgumentError(f'options must be a list such as ["-DN=4"], not {options!r}')
+        if isinstance(source, os.PathLike):
+            path = Path(source).absolute()
+            try:
+                source = await loop.run_in_thread(partial(path.read_text, encoding="utf-8"))
+            except (OSError, UnicodeError) as error:
+                raise CompileError(f"cannot read {path} as UTF-8 source: {error}") from None
+            options = [*options, f"-I{path.parent}"]
+        if not isinstance(source, str):
+            raise ArgumentError(f"source must be a str or a Path, not {type(source).__name__}")
+        if re.fullmatch(r"[^\n;{}#]*\.(cu|hip|cpp|cc|cxx|c|cl)", source):
+            raise CompileError(f"a str is the source itself; for a file, pass Path({source!r})")
+        source, compiler = source.removeprefix("\ufeff"), self._inner.engine.backend.compiler
+        image = await loop.run_in_thread(partial(compile_cached, compiler, source, tuple(options)))
+        return await self._load(image, source, {})
+
+    async def load(self, binary: str | os.PathLike[str] | bytes | Any, /) -> Module:
+        """Loads compiled code, on another thread.
+
+        Args:
+          binary: A path, bytes, or what ``triton.compile`` returns.
+
+        Raises:
+          LoadError: if it cannot be read, is damaged, or is for another device.
+        """
+        loop = self._inner.runtime.caller()
+        self._inner.scheduler.check_open()
+        await loop.checkpoint()
+        if is_triton(binary):
+            image, declared = from_triton(binary)
+            return await self._load(image, "", declared)
+        if isinstance(binary, str | os.PathLike):
+            try:
+                binary = await loop.run_in_thread(Path(binary).read_bytes)
+            except (OSError, ValueError) as error:
+                raise LoadError(f"cannot read the binary: {error}") from None
+        if not isinstance(binary, bytes | bytearray | memoryview):
+            raise ArgumentError(f"load takes a path or bytes, not {type(binary).__name__}")
+        if not isinstance(binary, bytes):
+            binary = await loop.run_in_thread(partial(as_bytes, binary))
+        return await self._load(Image(binary), "", {})
+
+    @protected
+    async def _load(self, image: Image, source: str, declared: Mapping[str, Declaration]) -> Module:
+        runtime, engine = self._inner.runtime, self._inner.engine
+        engine.scheduler.check_open()
+        runtime.check_not_in_hook()  # a driver may load code only between kernels
+        code = await runtime.run_blocking(
+            lambda: Code(engine.backend.load(image)), engine.resources.keep
+        )
+        kernels = [entry.info for entry in code.program.entries]
+        names = await runtime.caller().run_in_thread(partial(Names, kernels))
+        logger().debug("module_loaded", kernels=len(kernels), bytes=len(image.code))
+        loaded = LoadedCode(engine.scheduler, code, names, image.probes, source, declared)
+        return wrap(Module, loaded, self)
+
+    @protected
+    def empty(self, shape: Shape, dtype: DTypeLike, memory: BufferMemory = "device") -> Buffer:
+        """A buffer with unspecified contents.
+
+        It comes from a pool, which keeps up to 1 GiB that no buffer lies in, or an eighth of the
+        device's memory if that is less. When the pool has to grow, this blocks while the driver
+        allocates.
+
+        Args:
+          shape: A length, or a tuple of lengths.
+          dtype: Any NumPy dtype of plain values.
+          memory: ``"host"`` memory is pinned, and kernels can use it across the bus.
+
+        Raises:
+          OutOfMemory: if there is no room, even with the pool emptied.
+        """
+        state, sizes, checked = self._inner, check_shape(shape), check_dtype(dtype)
+        size = math.prod(sizes) * checked.itemsize
+        allocation, address = state.engine.resources.allocate(size, _check(memory))
+        return wrap(
+            Buffer, new_span(state.scheduler, allocation, address, size, sizes, checked), self
+        )
+
+    def empty_like(self, other: Buffer | Array, memory: BufferMemory | None = None) -> Buffer:
+        """`empty`, with the shape and dtype of a buffer or an array, and with a buffer's memory."""
+        if memory is None:
+            memory = "host" if isinstance(other, Buffer) and other.memory == "host" else "device"
+        dtype = other.dtype
+        return self.empty(other.shape, dtype if dtype.isnative else dtype.newbyteorder("="), memory)
+
+    @protected
+    def zeros(self, shape: Shape, dtype: DTypeLike, memory: BufferMemory = "device") -> Buffer:
+        """`empty`, and then a queued fill, which all work on the buffer follows.
+
+        For over 1 MiB of ``"host"`` memory, ``np.asarray`` blocks until that fill has finished,
+        unless you ``await buffer.wait_idle()`` first.
+        """
+        buffer = self.empty(shape, dtype, memory)
+        span = unwrap(buffer)
+        if memory == "host" and span.nbytes <= staging.ON_LOOP_BYTES:
+            staging.host_view(span, BYTE, (span.nbytes,)).fill(0)
+        else:
+            fill = self._inner.zeroing.submit(fill_op(span, b"\0"))
+            span.allocation.clearing = fill if memory == "host" else None
+        return buffer
+
+    @protected
+    async def upload(self, array: ArrayLike, memory: BufferMemory = "device") -> Buffer:
+        """A new buffer with a copy of an array, which may have any strides.
+
+        Args:
+          array: Anything that ``np.asarray`` takes. It is not read once this has returned.
+          memory: As for `empty`.
+
+        Raises:
+          OutOfMemory: if there is no room.
+        """
+        runtime = self._inner.runtime
+        await runtime.caller().checkpoint_if_cancelled()
+        if isinstance(array, Buffer):
+            raise ArgumentError("upload takes an array: copy a buffer with `await stream.copy`")
+        array = np.asarray(array)
+        dtype = check_dtype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
+        allocation, address = await runtime.allocate(array.nbytes, _check(memory))
+        span = new_span(runtime.scheduler, allocation, address, array.nbytes, array.shape, dtype)
+        await copies.write_now(runtime, runtime.engine.new_order(), span, array)
+        return wrap(Buffer, span, self)
+
+    @protected
+    async def from_dlpack(self, tensor: Any) -> Buffer:
+        """A buffer on another library's memory, once that library's pending work has finished.
+
+        Args:
+          tensor: A contiguous tensor on this device, with a ``__dlpack__`` method.
+
+        Raises:
+          ArgumentError: if it is strided, on another device, or of a type that NumPy lacks.
+        """
+        await self._inner.runtime.caller().checkpoint_if_cancelled()
+        self._inner.scheduler.check_open()
+        if isinstance(tensor, Buffer):
+            if tensor.device is self:
+                await self._inner.runtime.caller().checkpoint()
+                return tensor
+            await tensor.wait_idle()
+        return wrap(Buffer, await self._inner.interop.adopt(tensor, self), self)
+
+    @protected
+    def graph(self, launches: Iterable[Bound]) -> Graph:
+        """Joins bound launches, for `Stream.launch` to take in one call.
+
+        Raises:
+          ArgumentError: if any is no `Bound`, or is on another device.
+        """
+        self._inner.scheduler.check_open()
+        return make_graph(self, self._inner.engine, launches)
+
+    def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
+        """Writes a timeline for Perfetto, of the work that is queued and finishes in the ``with``.
+
+        Raises:
+          OSError: on entering the block, if the file cannot be written.
+          RuntimeError: if the device is already being traced.
+        """
+        return trace.record(self._inner.engine, path, f"{self.backend}:{self.index} {self.name}")
+
+    def open_stream(
+        self,
+        name: str | None = None,
+        *,
+        on_print: PrintHook | None = None,
+        handlers: Mapping[int, Handler] | None = None,
+        timing: bool = False,
+    ) -> Stream:
+        """A new stream, for ``async with``. Streams are cheap: any number share a few queues.
+
+        Args:
+          name: For errors, logs and traces.
+          on_print: Gets a `Message` for each ``printf`` of its kernels, in place of `sys.stdout`.
+            It may be plain or async.
+          handlers: By opcode, the functions that answer its kernels' ``hs_call``. Each may be plain
+            or async. Both kinds of hook see the context variables of this call.
+          timing: Whether its futures have a `Future.duration`.
+        """
+        self._inner.scheduler.check_open()
+        name = name or f"stream-{next(self._inner.stream_numbers)}"
+        return open_stream(self, self._inner.runtime, name, on_print, handlers, timing)
+
+    def signal(self, value: int = 1) -> Signal:
+        """A new `Signal` with this value."""
+        state = self._inner
+        state.scheduler.check_open()
+        counter = Counter(state.scheduler, state.engine.queues, signal_value(value))
+        return wrap(Signal, counter, state.runtime)
+
+    @protected
+    def statistics(self) -> DeviceStatistics:
+        """How much work has yet to finish, and how much memory is held."""
+        engine = self._inner.engine
+        engine.scheduler.check_open(allow_lost=True)
+        states = [task.state for task in engine.unfinished()]
+        pool, queues = engine.resources.pool, engine.queues.all
+        pool.collect()
+        return DeviceStatistics(
+            in_flight=len(states) - states.count(WAITING),
+            backlog=states.count(WAITING),
+            queues=len(queues) - 1,
+            signals=len(queues),
+            slab_bytes=engine.queues.slab_bytes,
+            slab_used_bytes=sum(lib.hs_slab_used(queue.ring) for queue in queues),
+            pool_bytes=pool.reserved,
+            pool_used_bytes=pool.used,
+        )
+
+    def __repr__(self) -> str:
+        return f"<Device {self.backend}:{self.index} {self.name}>"

@@ -1,0 +1,143 @@
+"""Memory shared with other libraries through DLPack, and its order with our own work."""
+
+import math
+import weakref
+from bisect import bisect_left, bisect_right, insort
+from functools import partial
+from typing import Any
+
+from hsastream.abi import dlpack
+from hsastream.api.runtime import Runtime
+from hsastream.api.staging import host_view
+from hsastream.engine.history import WRITES, History
+from hsastream.engine.memory import Allocation
+from hsastream.engine.resources import Code
+from hsastream.engine.task import QUEUED, Task
+from hsastream.errors import ArgumentError
+from hsastream.native._launch import Inbox, Segment, Span
+
+_NO_ORDERING = -1  # DLPack's stream for a consumer that will see to it
+
+
+def raise_if_spoiled(task: Task, kind: int) -> None:
+    """A failed write is raised to every reader. A failed read spoils nothing, so is raised once."""
+    if task.failure is not None and (kind & WRITES or not task.failure.raised):
+        task.failure.throw()
+
+
+class Interop:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._backend = runtime, runtime.engine.backend
+        # Two imports may overlap, so all share one history, by address.
+        self._foreign = History([Segment(0, 2**64 - 1)])
+        # Our own memory may come back as an import, and is then found among these.
+        self._lent_starts: list[int] = []
+        self._lent: dict[int, History] = {}
+        self._borrowers: dict[weakref.ref[Allocation], int] = {}
+        self._returned: Inbox[weakref.ref[Allocation]] = Inbox(-1)
+
+    def lend(self, span: Span) -> None:
+        """Keeps the memory valid for another library, even after the device has closed."""
+        allocation, history = span.allocation, span.history
+        if allocation.exported:
+            return
+        self._runtime.scheduler.check_open()
+        allocation.exported = True
+        if isinstance(allocation.owner, Code):
+            allocation.owner.exported = True
+        if history is not self._foreign and history[0].start not in self._forget_returned():
+            insort(self._lent_starts, start := history[0].start)
+            self._lent[start] = history
+            self._borrowers[weakref.ref(allocation, self._returned.put)] = start
+
+    def _forget_returned(self) -> dict[int, History]:
+        while self._returned.items:
+            start = self._borrowers.pop(self._returned.items.pop())
+            del self._lent[start], self._lent_starts[bisect_left(self._lent_starts, start)]
+        return self._lent
+
+    def _history_of(self, address: int, size: int) -> History:
+        lent = self._forget_returned()
+        if index := bisect_right(self._lent_starts, address):
+            history = lent[self._lent_starts[index - 1]]
+            if address + size <= history[-1].end:
+                return history
+        return self._foreign
+
+    def place(self, span: Span) -> tuple[int, int]:
+        return (dlpack.CPU, 0) if span.allocation.memory == "host" else self._backend.dlpack_device
+
+    def export(self, span: Span, stream: int | None, version: tuple[int, int] | None) -> Any:
+        self._runtime.scheduler.check_open()
+        view = host_view(span, span.dtype, span.shape)
+        view.flags.writeable = not span.read_only
+        capsule = dlpack.write(view, self.place(span), version)
+        self._runtime.engine.queues.reap()
+        on_device = self.place(span)[0] != dlpack.CPU
+        for task, kind in span.history.accesses(span):
+            ordered = stream == _NO_ORDERING or (on_device and _order_on_device(task, stream))
+            if not ordered and task.failure is None:
+                self.block_until_finished(task)
+            raise_if_spoiled(task, kind)
+            if not ordered:
+                self.block_until_finished(task)
+        self.lend(span)
+        return capsule
+
+    def block_until_finished(self, task: Task) -> None:
+        engine = self._runtime.engine
+
+        def needs_a_hook() -> bool:
+            running = (queue.task_at(0) for queue in engine.queues.all)
+            sessions = (each.session for each in (task, *running) if each is not None)
+            return bool(self._runtime.hook_tasks and any(sessions))
+
+        if not task.finished() and not engine.block_until_finished(task, needs_a_hook):
+            raise BufferError(
+                "the buffer's pending work is waiting for a signal, a hook or another task, "
+                "and an export cannot: `await buffer.wait_idle()` first"
+            )
+
+    async def adopt(self, tensor: Any, device: object) -> Span:
+        """Asks for the tensor before it yields, while the caller's stream is still current."""
+        runtime, backend = self._runtime, self._backend
+        if not hasattr(tensor, "__dlpack__"):
+            raise ArgumentError(f"expected a tensor with __dlpack__, not {type(tensor).__name__}")
+        place = tuple(map(int, tensor.__dlpack_device__()))
+        if place != backend.dlpack_device:
+            raise ArgumentError(
+                f"{device!r} is DLPack device {backend.dlpack_device}, but the tensor "
+                f"is on {place}: move it there, or use device.upload for one on the host"
+            )
+        capsule = _capsule(tensor, backend.import_stream())
+        if dlpack.needs_import(capsule):
+            await runtime.caller().run_in_thread(partial(dlpack.read, capsule))
+        found = dlpack.read(capsule)
+        size = math.prod(found.shape) * found.dtype.itemsize
+        history, allocation = self._history_of(found.address, size), Allocation("device", capsule)
+        span = Span(
+            runtime.scheduler, allocation, history, found.address, size, found.shape, found.dtype
+        )
+        span.read_only = found.read_only
+        if history is self._foreign:
+            history.forget_failures(span)  # these may be another tensor's bytes by now
+        if place[0] != dlpack.CPU:
+            await runtime.run_blocking(backend.wait_for_producer, lambda _: None)
+        await runtime.caller().checkpoint()
+        return span
+
+
+def _order_on_device(task: Task, stream: int | None) -> bool:
+    if task.state != QUEUED or task.settles_on_host:
+        return False
+    return bool(task.queue.consumer.hold_foreign_stream(stream, task.position))
+
+
+def _capsule(tensor: Any, stream: int | None) -> object:
+    try:
+        try:
+            return tensor.__dlpack__(stream=stream, max_version=dlpack.VERSION)
+        except TypeError:  # the standard's way to learn that a producer predates versions
+            return tensor.__dlpack__(stream=stream)
+    except BufferError as error:
+        raise ArgumentError(f"the tensor cannot be shared: {error}") from error

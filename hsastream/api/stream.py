@@ -1,0 +1,322 @@
+"""Streams: work that runs in the order it was queued."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from types import TracebackType
+from typing import Any, final
+
+from hsastream.api import copies
+from hsastream.api.buffer import Buffer
+from hsastream.api.fills import fill_op, pattern_for
+from hsastream.api.future import Future
+from hsastream.api.graph import Graph
+from hsastream.api.hooks import Handler, PrintHook, StreamHooks
+from hsastream.api.kernel import NOTHING, Bound, Kernel
+from hsastream.api.public import Public
+from hsastream.api.runtime import Runtime
+from hsastream.api.signal import Signal
+from hsastream.api.staging import Array
+from hsastream.args.geometry import Grid, Size
+from hsastream.args.refusals import as_tuple, describe
+from hsastream.engine.counter import Counter
+from hsastream.engine.order import Order
+from hsastream.engine.task import WAITING, Task
+from hsastream.errors import ArgumentError, WouldBlock
+from hsastream.log import logger
+from hsastream.loops import protected
+from hsastream.native._launch import Span, unwrap, wrap
+
+Launchable = Kernel | Bound | Graph
+After = Iterable[Future | Signal] | Future | Signal
+
+
+@final
+@dataclass(frozen=True)
+class StreamStatistics:
+    """What `Stream.statistics` returns.
+
+    Attributes:
+      in_flight: Work that has been handed to the device, and has not finished.
+      backlog: Work that has been accepted, and is waiting on the host.
+    """
+
+    in_flight: int
+    backlog: int
+
+
+class StreamOrder(Order):
+    runtime: Runtime
+    name: str
+
+    @cached_property
+    def writer(self) -> copies.Writer:
+        return copies.Writer(self.runtime, self)
+
+
+def _conditions(after: After | None, signal: Signal | None) -> tuple[list[Task], Counter | None]:
+    if signal is not None and type(signal) is not Signal:
+        raise ArgumentError(f"signal= takes a device.signal(...), not {describe(signal)}")
+    needs = []
+    for condition in as_tuple(after):
+        if type(condition) is Future:
+            needs.append(unwrap(condition))
+        elif type(condition) is Signal:
+            needs.append(unwrap(condition).watch())
+        else:
+            raise ArgumentError(f"after= takes futures and signals, not {describe(condition)}")
+    return needs, unwrap(signal)
+
+
+@final
+class Stream(Public[StreamOrder]):
+    """Work that runs in the order it was queued, made by `Device.open_stream`.
+
+    Use it in ``async with``. Leaving the block normally waits for its work, and raises a failure
+    that nobody awaited. Under cancellation or an exception it returns at once: work that has not
+    been handed to the device is discarded, and the rest runs.
+
+    Work on different streams runs side by side, unless it touches the same bytes and some of it
+    writes them. Then it runs in the order it was queued.
+    """
+
+    __slots__ = ()
+
+    @property
+    def name(self) -> str:
+        """Its name in errors, logs and traces."""
+        return self._inner.name
+
+    @property
+    def device(self) -> Any:
+        """The `Device` that it runs on."""
+        return self._owner
+
+    @protected
+    async def launch(
+        self,
+        kernel: Launchable,
+        /,
+        *args: Any,
+        grid: Grid | None = None,
+        block: Size | None = None,
+        shared: int = 0,
+        after: After | None = NOTHING,
+        signal: Signal | None = None,
+        uses: Iterable[Buffer] | None = NOTHING,
+    ) -> Future:
+        """Queues a launch, and returns its future.
+
+        It waits only when the stream is 1,024 launches ahead, and never for what the launch depends
+        on. If it is cancelled or raises, nothing was queued. It always checks for cancellation, but
+        lets other tasks run only every 64th call, as that costs several launches.
+
+        Args:
+          kernel: A `Kernel`; or a `Bound` or a `Graph`, which takes no arguments or geometry.
+          args: A `Buffer` or None for each pointer, and a value that fits for each other parameter.
+          grid: A count of groups or a tuple of counts; or `cover`, `exactly` or `teams`. A count
+            needs `block`, unless the kernel fixes that. An empty grid runs nothing.
+          block: The work-items in a group. With `cover` or `exactly` it defaults to the kernel's
+            required size, else to 256, 16 by 16 or 8 by 8 by 4, cut to the kernel's maximum.
+          shared: Bytes of dynamic shared memory.
+          after: Futures that must have succeeded first, and signals that must have been 0.
+          signal: A signal to take 1 off when the launch completes.
+          uses: Buffers that the kernel reaches through a table or a struct. They count as written.
+
+        Raises:
+          ArgumentError: if an argument does not fit its parameter, or is on another device.
+          GeometryError: if the grid, the block or the shared memory does not fit.
+          ClosedResourceError: if the stream or its device is closed.
+          DeviceLost: if the device has been lost.
+
+        Example::
+
+            future = await stream.launch(module["saxpy"], 2.0, x, y, n, grid=hs.cover(n))
+            await future
+        """
+        order = self._inner
+        try:
+            await order.runtime.pace()
+        except RuntimeError:
+            order.runtime.caller()  # explains a call from the wrong thread or loop
+            raise
+        try:
+            op = unwrap(kernel).prepare(args, grid, block, shared, uses)
+        except AttributeError:
+            _check_launchable(kernel)
+            raise
+        needs = counter = None
+        if after is not NOTHING or signal is not None:
+            needs, counter = _conditions(after, signal)
+        try:
+            return wrap(Future, order.submit(op, needs, counter), op.subject)
+        except WouldBlock:
+            pass
+        return wrap(Future, await order.runtime.submit(order, op, needs, counter), op.subject)
+
+    @protected
+    def launch_nowait(
+        self,
+        kernel: Launchable,
+        /,
+        *args: Any,
+        grid: Grid | None = None,
+        block: Size | None = None,
+        shared: int = 0,
+        after: After | None = NOTHING,
+        signal: Signal | None = None,
+        uses: Iterable[Buffer] | None = NOTHING,
+    ) -> Future:
+        """The same as `launch`, for code that cannot await.
+
+        Raises:
+          WouldBlock: if the stream is 1,024 launches ahead. Nothing was queued.
+        """
+        try:
+            op = unwrap(kernel).prepare(args, grid, block, shared, uses)
+        except AttributeError:
+            _check_launchable(kernel)
+            raise
+        return wrap(Future, self._inner.submit(op, *_conditions(after, signal)), op.subject)
+
+    async def run(self, kernel: Launchable, /, *args: Any, **options: Any) -> Future:
+        """`launch`, and then wait. It takes the same arguments, and returns the finished future."""
+        future = await self.launch(kernel, *args, **options)
+        await future
+        return future
+
+    @protected
+    async def copy(self, target: Buffer | Array, source: Buffer | Array, /) -> Future:
+        """Queues a copy, and returns its future.
+
+        One side must be a buffer of this device. The other may be on another device, or be a NumPy
+        array with any strides. An array is never touched once this has returned or been cancelled:
+        a copy out of one sets its bytes aside, and a copy into one returns when it has finished.
+
+        Between two buffers of this device, it lets other tasks run as rarely as `launch` does.
+
+        Args:
+          target: What is written.
+          source: What is read. The dtypes must be equal, and so must the shapes unless one is flat.
+
+        Raises:
+          ArgumentError: if the two sides do not match, or the target is read-only.
+        """
+        order, runtime = self._inner, self._inner.runtime
+        await runtime.pace()
+        order.check_open()
+        into, out_of = copies.check_pair(target, source)
+        ours = [isinstance(side, Span) and side.device is order.device for side in (into, out_of)]
+        if not any(ours):
+            raise ArgumentError("one side of a copy must be a Buffer on the stream's own device")
+        if not isinstance(into, Span):
+            assert isinstance(out_of, Span)
+            task = await copies.read(runtime, order, into, out_of)
+        elif not isinstance(out_of, Span):
+            await runtime.caller().checkpoint()
+            task = await order.writer.write(into, out_of)
+        elif all(ours):
+            task = await runtime.submit(order, await copies.within_device(runtime, into, out_of))
+        else:
+            await runtime.caller().checkpoint()
+            task = await copies.between_devices(runtime, order, into, out_of)
+        return wrap(Future, task, "copy")
+
+    @protected
+    async def fill(self, buffer: Buffer, value: Any, /) -> Future:
+        """Queues the setting of every item, and returns its future. It yields as `launch` does.
+
+        Args:
+          buffer: A buffer of this device, whose items may have up to 4 KiB.
+          value: A value that fits the dtype, with no change but rounding.
+
+        Raises:
+          ArgumentError: if the value does not fit, or the buffer is read-only.
+        """
+        order, span = self._inner, unwrap(buffer)
+        await order.runtime.pace()
+        if type(span) is not Span or span.device is not order.device or span.read_only:
+            raise ArgumentError(f"fill takes a writable Buffer of its own device, not {buffer!r}")
+        op = fill_op(span, pattern_for(value, span.dtype))
+        return wrap(Future, await order.runtime.submit(order, op), "fill")
+
+    @protected
+    async def wait_idle(self) -> None:
+        """Waits for all that has been queued so far.
+
+        Raises:
+          Exception: a failure among it that has not been raised yet, or a fault on this stream.
+        """
+        order, runtime = self._inner, self._inner.runtime
+        runtime.check_not_in_hook()
+        await self._drain()
+        if order.failure is not None and (not order.failure.raised or order.broken):
+            order.failure.throw()
+
+    async def _drain(self) -> None:
+        runtime, last = self._inner.runtime, self._inner.last
+        if last is None:
+            await runtime.caller().checkpoint()
+        else:
+            await runtime.wait_resolved(last)
+            await runtime.wait_finished(last)
+
+    @protected
+    def statistics(self) -> StreamStatistics:
+        """How much of its work has yet to finish."""
+        order = self._inner
+        order.device.check_caller()
+        order.queues.reap()
+        backlog = sum(task.state == WAITING for task in order.backlog)
+        return StreamStatistics(order.pending - backlog, backlog)
+
+    async def __aenter__(self) -> "Stream":
+        self._inner.runtime.caller()
+        self._inner.check_open()
+        return self
+
+    @protected
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        order, waited = self._inner, False
+        try:
+            if kind is None:
+                order.runtime.check_not_in_hook()
+                order.close(discard=False)
+                await self._drain()
+                waited = True
+        finally:
+            order.close(discard=not waited)
+            if order.failure is not None:
+                order.failure.forget()  # it is raised below, unless we leave for another reason
+            logger().debug("stream_closed", stream=order.name, waited=waited)
+        if waited and order.failure is not None and not order.failure.raised:
+            order.failure.throw()
+
+    def __repr__(self) -> str:
+        return f"<Stream {self._inner.name}>"
+
+
+def _check_launchable(value: object) -> None:
+    """Made only once a launch has failed, as it costs a twentieth of one."""
+    if not isinstance(value, Launchable):
+        message = f'expected a kernel, as from module["k"], not {describe(value)}'
+        raise ArgumentError(message) from None
+
+
+def open_stream(
+    device: object,
+    runtime: Runtime,
+    name: str,
+    on_print: PrintHook | None,
+    handlers: Mapping[int, Handler] | None,
+    timing: bool,
+) -> Stream:
+    order = StreamOrder(runtime.scheduler, runtime.engine.queues, name)
+    order.runtime, order.name = runtime, name
+    order.hooks = StreamHooks(runtime, on_print, handlers)
+    order.hooked, order.timed = on_print is not None, bool(timing)
+    order.stream = stream = wrap(Stream, order, device)
+    logger().debug("stream_opened", stream=name)
+    return stream

@@ -1,0 +1,333 @@
+"""A kernel's parameters: what each accepts, and the bytes that it becomes."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hsastream.abi.ctype import CType
+from hsastream.abi.info import ArgInfo
+from hsastream.args.declaration import TRITON_ADVICE, Declaration, scratch_pointers
+from hsastream.args.refusals import Mismatch, describe
+from hsastream.backends.base import Entry
+from hsastream.errors import LoadError
+from hsastream.native._launch import Span, unwrap
+
+_INTEGERS: Any = (int, bool, *(np.dtype(code).type for code in np.typecodes["AllInteger"]))
+_REALS: Any = (*_INTEGERS, float, np.float16, np.float32, np.float64)
+_FORMATS = {
+    **dict(zip(["int8", "int16", "int32", "int64"], "bhiq", strict=True)),
+    **dict(zip(["uint8", "uint16", "uint32", "uint64"], "BHIQ", strict=True)),
+    **dict(zip(["float16", "float32", "float64", "bool"], "efd?", strict=True)),
+}
+
+
+class Kind(IntEnum):
+    """What `native/launch/prepare.c` can pack by itself."""
+
+    OTHER, POINTER, INTEGER, FLOAT32, FLOAT64 = range(5)
+
+
+class Row(NamedTuple):
+    """A parameter as that file sees it. A value that does not plainly fit goes to `convert`."""
+
+    kind: Kind
+    offset: int
+    size: int
+    writes: bool = False
+    least: int = 0
+    most: int = 0
+    multiple: int = 1  # of the value or the address: a power of two
+    accepted: set[Any] | frozenset[Any] = frozenset()  # a pointer's dtypes, or a number's types
+
+
+def _itemsize(dtype: str) -> int:
+    return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+
+
+class Parameter(ABC):
+    def __init__(self, arg: ArgInfo, ctype: CType | None) -> None:
+        self.offset, self.size, self.ctype = arg.offset, arg.size, ctype
+        self.name = (ctype and ctype.name) or arg.name
+
+    def row(self) -> Row:
+        return Row(Kind.OTHER, self.offset, self.size)
+
+    @abstractmethod
+    def convert(self, value: Any) -> bytes:
+        """The value's bytes, or `Mismatch`."""
+
+
+class Pointer(Parameter):
+    def __init__(self, arg: ArgInfo, ctype: CType | None) -> None:
+        super().__init__(arg, ctype)
+        declared_const = (ctype and ctype.const) or arg.is_const or arg.address_space == "constant"
+        self.writes = not declared_const
+        # Some binaries do not even say whether eight bytes are a pointer.
+        self._may_be_scalar = ctype is None and arg.value_kind != "global_buffer"
+        self._accepted: set[np.dtype[Any]] = set()
+        self._divisor = min(ctype.divisor, 16) if ctype else 1
+        self._alignment = 1
+        if ctype is not None and ctype.dtype is not None:
+            lanes = 1 if ctype.lanes == 3 else ctype.lanes
+            self._alignment = min(_itemsize(ctype.dtype) * lanes, 16)
+
+    def row(self) -> Row:
+        multiple = max(self._divisor, self._alignment)
+        return Row(Kind.POINTER, self.offset, 8, self.writes, 0, 0, multiple, self._accepted)
+
+    def convert(self, value: Any) -> bytes:
+        if isinstance(span := unwrap(value), Span):
+            self._check(value, span)
+            self._accepted.add(span.dtype)
+            return span.address.to_bytes(8, "little")
+        if self._may_be_scalar:
+            return _untyped_bytes(value, self.size)
+        raise Mismatch(f"expected a Buffer, or None for a null pointer, but got {describe(value)}")
+
+    def _check(self, buffer: object, span: Span) -> None:
+        ctype, dtype = self.ctype, span.dtype
+        if self.writes and span.read_only:
+            raise Mismatch("the buffer is read-only, but the pointer is not known to be const")
+        if ctype is None or ctype.void:
+            return
+        if span.address % self._divisor:
+            raise Mismatch(f"it was compiled for addresses that are multiples of {ctype.divisor}")
+        if ctype.dtype is None:
+            if ctype.size not in (None, dtype.itemsize):
+                raise Mismatch(
+                    f"expected a buffer of {ctype.size}-byte structs, but got {describe(buffer)} "
+                    f"of {dtype.itemsize}-byte items: use a structured dtype, or buffer.view"
+                )
+            return
+        size = _itemsize(ctype.dtype)
+        whole = ctype.lanes > 1 and dtype.kind in "cV" and dtype.itemsize == size * ctype.lanes
+        text = ctype.dtype == "int8" and dtype.kind == "S"
+        if dtype.name != ctype.dtype and not whole and not text:
+            library = "ml_dtypes" if ctype.dtype == "bfloat16" else "np"
+            raise Mismatch(
+                f"expected a {ctype.dtype} buffer, but got {describe(buffer)}: "
+                f"convert the data with astype({library}.{ctype.dtype}) before uploading it"
+            )
+        if span.address % self._alignment:
+            raise Mismatch(f"expected a slice that starts at a multiple of {self._alignment} bytes")
+
+
+class Number(Parameter):
+    def __init__(self, arg: ArgInfo, ctype: CType) -> None:
+        super().__init__(arg, ctype)
+        assert ctype.dtype is not None
+        self.dtype, self.format, self.divisor = ctype.dtype, _FORMATS[ctype.dtype], ctype.divisor
+        self.size = _itemsize(ctype.dtype)  # the rest of a wider slot is padding
+
+    def row(self) -> Row:
+        if self.format in "fd":
+            kind = Kind.FLOAT32 if self.format == "f" else Kind.FLOAT64
+            return Row(kind, self.offset, self.size, accepted=frozenset(_REALS))
+        if self.format == "e" or self.divisor.bit_count() != 1:
+            return super().row()
+        limits = np.iinfo(self.dtype) if self.format != "?" else None
+        least, most = (limits.min, limits.max) if limits else (0, 1)
+        types = frozenset(_INTEGERS)
+        return Row(Kind.INTEGER, self.offset, self.size, False, least, most, self.divisor, types)
+
+    def convert(self, value: Any) -> bytes:
+        real = self.format in "efd"
+        if not isinstance(value, _REALS if real else _INTEGERS) and type(value) is not np.bool_:
+            kind = "a real number" if real else "an integer"
+            raise Mismatch(f"expected {kind} ({self.dtype}), but got {describe(value)}")
+        try:
+            number = float(value) if real else int(value)
+            packed = struct.pack("<" + self.format, number)
+            fits = self.format != "?" or number in (0, 1)
+        except (struct.error, OverflowError):
+            fits = False
+        if not fits:
+            raise Mismatch(f"{describe(value)} is out of range for {self.dtype}{self._range()}")
+        if self.divisor > 1 and number % self.divisor:
+            raise Mismatch(f"it was compiled for multiples of {self.divisor}, but got {number}")
+        return packed
+
+    def _range(self) -> str:
+        if self.format in "efd?":
+            return ""
+        limits = np.iinfo(self.dtype)
+        return f" ({limits.min} to {limits.max})"
+
+
+class Blob(Parameter):
+    """A struct, a vector, a number that `struct` cannot pack, or a value of unknown type."""
+
+    def __init__(self, arg: ArgInfo, ctype: CType | None, wide: bool) -> None:
+        super().__init__(arg, ctype)
+        self._wide = wide
+        self._lane: Number | None = None
+        if ctype is not None and ctype.lanes > 1 and ctype.dtype in _FORMATS:
+            self._lane = Number(arg, ctype)
+            self._lane_types = frozenset(_REALS if self._lane.format in "efd" else _INTEGERS)
+            self._lanes = struct.Struct(f"<{ctype.lanes}{self._lane.format}")
+
+    def convert(self, value: Any) -> bytes:
+        ctype = self.ctype
+        if ctype is None:
+            narrow = self._wide and isinstance(value, np.generic) and value.nbytes < self.size
+            return _untyped_bytes(value, value.nbytes if narrow else self.size)
+        if ctype.dtype is not None and ctype.lanes > 1 and isinstance(value, (tuple, list)):
+            return self._vector(ctype, value)
+        if ctype.dtype is not None and ctype.lanes == 1:
+            return self._rare_number(ctype.dtype, value)
+        # A struct of one member, or an enumeration in a loaded binary, is as good as a scalar.
+        if not isinstance(value, np.generic) or value.dtype.hasobject:
+            lanes = f", or a tuple of {ctype.lanes}" if ctype.lanes > 1 else ""
+            raise Mismatch(f"expected a NumPy structured scalar{lanes}, but got {describe(value)}")
+        if value.nbytes != self.size:
+            raise Mismatch(
+                f"expected a struct of {self.size} bytes, but got {value.nbytes}: "
+                "check the fields, and make the dtype with align=True"
+            )
+        return value.tobytes()
+
+    def _vector(self, ctype: CType, values: Sequence[Any]) -> bytes:
+        if len(values) != ctype.lanes or self._lane is None:
+            raise Mismatch(f"expected {ctype.lanes} values, but got {len(values)}")
+        if self._lane_types.issuperset(map(type, values)) and self._lane.format != "?":
+            try:
+                return self._lanes.pack(*values)
+            except (struct.error, OverflowError):
+                pass  # each lane's own check explains it
+        return b"".join(map(self._lane.convert, values))
+
+    def _rare_number(self, dtype: str, value: Any) -> bytes:
+        if isinstance(value, np.generic) and value.dtype.name == dtype:
+            return value.tobytes()
+        kinds = (*_REALS, complex, np.complexfloating) if dtype != "bfloat16" else _REALS
+        if not isinstance(value, kinds):
+            raise Mismatch(f"expected a number ({dtype}), but got {describe(value)}")
+        try:
+            if dtype != "bfloat16":
+                number = complex(value)
+                return struct.pack("<2f" if self.size == 8 else "<2d", number.real, number.imag)
+            (bits,) = struct.unpack("<I", struct.pack("<f", value))
+        except OverflowError:
+            raise Mismatch(f"{describe(value)} is out of range for {dtype}") from None
+        nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        return struct.pack("<H", nearest_even if value == value else 0x7FC0)
+
+
+class Local(Parameter):
+    """OpenCL's `local` pointer: given as a size in bytes, and passed as an offset into LDS."""
+
+    def __init__(self, arg: ArgInfo, ctype: CType | None) -> None:
+        super().__init__(arg, ctype)
+        self.alignment = arg.pointee_align or 1
+
+    def convert(self, value: Any) -> bytes:
+        if not isinstance(value, _INTEGERS) or value < 0:
+            raise Mismatch(f"a local pointer takes its size in bytes, but got {describe(value)}")
+        return min(int(value), 2**32 - 1).to_bytes(4, "little")  # the geometry refuses so much
+
+
+class Scratch(Pointer):
+    """A trailing pointer that the user does not pass, to memory for each group."""
+
+    def __init__(self, arg: ArgInfo, group_bytes: int) -> None:
+        super().__init__(arg, None)
+        self.group_bytes = group_bytes
+
+
+def _untyped_bytes(value: Any, size: int) -> bytes:
+    if isinstance(value, np.generic) and not value.dtype.hasobject:
+        if value.nbytes == size:
+            return value.tobytes()
+        raise Mismatch(f"expected {size} bytes, but {describe(value)} has {value.nbytes}")
+    if isinstance(value, int | float | complex):
+        raise Mismatch(
+            f"the binary does not record the type of these {size} bytes, so {describe(value)} "
+            "cannot be converted: pass a NumPy scalar such as np.int32(1), "
+            "or declare the types with module.kernel(name, signature=...)"
+        )
+    raise Mismatch(f"expected a NumPy scalar of {size} bytes, but got {describe(value)}")
+
+
+def _declared_sizes(ctype: CType) -> tuple[int, ...]:
+    """The sizes that a parameter of this type may have; none if we cannot tell."""
+    if ctype.pointer:
+        return (8,)
+    if ctype.dtype is None:
+        return ()
+    lanes = (3, 4) if ctype.lanes == 3 else (ctype.lanes,)
+    return tuple(_itemsize(ctype.dtype) * count for count in lanes)
+
+
+def _parameter(arg: ArgInfo, ctype: CType | None, wide: bool) -> Parameter:
+    if arg.value_kind == "dynamic_shared_pointer":
+        return Local(arg, ctype)
+    if ctype.pointer if ctype else arg.size == 8 and arg.value_kind != "by_value":
+        return Pointer(arg, ctype)
+    if ctype is not None and ctype.dtype in _FORMATS and ctype.lanes == 1:
+        return Number(arg, ctype)
+    return Blob(arg, ctype, wide)
+
+
+def _check_types(entry: Entry, args: list[ArgInfo], types: Sequence[CType]) -> None:
+    info = entry.info
+    if len(types) != len(args):
+        declared = sum(max(_declared_sizes(ctype), default=0) for ctype in types)
+        advice = f". {TRITON_ADVICE}" if scratch_pointers(info, len(types)) else ""
+        raise LoadError(
+            f"the signature has {len(types)} parameters ({declared} bytes), but {info.name} takes "
+            f"{len(args)} ({sum(arg.size for arg in args)} bytes, in a segment of "
+            f"{info.kernarg_segment_size}){advice}"
+        )
+    for number, (arg, ctype) in enumerate(zip(args, types, strict=True), 1):
+        sizes = _declared_sizes(ctype)
+        if arg.value_kind == "dynamic_shared_pointer" and ctype.pointer:
+            continue
+        if sizes and arg.size not in sizes and not (entry.wide_slots and sizes[0] < arg.size):
+            raise LoadError(
+                f"the signature makes parameter {number} of {info.name} a {ctype.text} of "
+                f"{sizes[0]} bytes, but the binary gives it {arg.size}"
+            )
+        if arg.value_kind == "global_buffer" and sizes and not ctype.pointer:
+            raise LoadError(
+                f"the signature makes parameter {number} of {info.name} a {ctype.text}, "
+                "but the binary makes it a pointer"
+            )
+
+
+def make_parameters(entry: Entry, declaration: Declaration) -> list[Parameter]:
+    """One for each explicit argument but those that the entry supplies. Raises `LoadError`."""
+    args, types = entry.info.explicit_args, declaration.types
+    for arg in args:
+        if arg.value_kind in ("image", "sampler", "pipe", "queue"):
+            raise LoadError(f"{entry.info.name} takes an OpenCL {arg.value_kind}, which we lack")
+    end = len(args)
+    if any(a.offset + a.size > b.offset for a, b in itertools.pairwise(args)):
+        raise LoadError(f"the arguments of {entry.info.name} overlap: build it again")
+    if types is not None and len(types) < end <= len(types) + len(declaration.scratch):
+        end = len(types)
+    scratch = zip(args[end:], declaration.scratch, strict=False)
+    given = args[len(entry.supplied) : end]
+    if types is not None:
+        _check_types(entry, given, types)
+    pairs = zip(given, types or [None] * len(given), strict=True)
+    return [
+        *(_parameter(arg, ctype, entry.wide_slots) for arg, ctype in pairs),
+        *(Scratch(arg, size) for arg, size in scratch if size),
+    ]
+
+
+def may_hide_addresses(parameter: Parameter, packed: bytes) -> bool:
+    ctype = parameter.ctype
+    if isinstance(parameter, Number):
+        value = struct.unpack("<" + parameter.format, packed)[0]
+        return isinstance(value, int) and value >= 1 << 32
+    if isinstance(parameter, Pointer) and not isinstance(parameter, Scratch):
+        return ctype is None or ctype.dtype in (None, "int64", "uint64")
+    return isinstance(parameter, Blob) and parameter.size >= 8 and not (ctype and ctype.dtype)

@@ -1,0 +1,52 @@
+"""The wording that refusals share."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from hsastream.errors import ArgumentError
+from hsastream.native._launch import Span, unwrap
+
+
+class Mismatch(Exception):
+    """Why a value does not fit. The caller adds the kernel and the parameter."""
+
+
+def describe(value: object) -> str:
+    if isinstance(span := unwrap(value), Span):
+        return f"a {span.dtype} buffer"
+    if isinstance(value, np.ndarray):
+        return f"a NumPy array ({value.dtype}): upload it first, with `await device.upload(array)`"
+    if isinstance(value, int) and value.bit_length() > 128:
+        return f"an int of {value.bit_length()} bits"
+    if isinstance(value, int | float | complex | np.generic):
+        return f"{type(value).__name__} {value}"
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    """For an option that takes None, one thing or several."""
+    if type(value) is list or type(value) is tuple:
+        return tuple(value)
+    if value is None:
+        return ()
+    several = isinstance(value, Iterable) and not isinstance(value, np.ndarray)
+    return tuple(value) if several else (value,)
+
+
+def check_device(device: object, buffer: Any) -> None:
+    if unwrap(buffer).device is not device:
+        raise Mismatch(f"the buffer is on another device ({buffer.device!r}): copy it over")
+
+
+def used_buffers(device: object, uses: Any) -> tuple[Any, ...]:
+    buffers = as_tuple(uses)
+    try:
+        for buffer in buffers:
+            if not isinstance(unwrap(buffer), Span):
+                raise Mismatch(f"expected buffers, but got {describe(buffer)}")
+            check_device(device, buffer)
+    except Mismatch as mismatch:
+        raise ArgumentError(f"uses=: {mismatch}") from None
+    return buffers

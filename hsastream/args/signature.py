@@ -1,0 +1,177 @@
+"""A kernel's table, which `native/launch/prepare.c` walks, and the methods it falls back on."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NoReturn
+
+from hsastream.abi.ctype import parse_signature
+from hsastream.abi.demangle import split_function
+from hsastream.abi.packet import PACKET_BYTES, Geometry, Template
+from hsastream.args import geometry
+from hsastream.args.declaration import TRITON_ADVICE, Declaration, scratch_pointers
+from hsastream.args.geometry import Cover, Exactly, Grid, Size
+from hsastream.args.parameters import Local, Scratch, make_parameters, may_hide_addresses
+from hsastream.args.refusals import Mismatch, check_device, used_buffers
+from hsastream.backends.base import Entry, Limits
+from hsastream.errors import ArgumentError, GeometryError
+from hsastream.native._launch import Op, Span, Table, unwrap
+
+_KERNARG_ALIGNMENT = 128  # two cache lines, as HIP's runtime gives
+
+
+def _template(entry: Entry) -> Template:
+    """With room for every explicit argument, and with those that no user passes."""
+    image, fields = entry.template()
+    args = entry.info.explicit_args
+    size = max([len(image) - PACKET_BYTES, *(arg.offset + arg.size for arg in args)])
+    filled = bytearray(image.ljust(PACKET_BYTES + size, b"\0"))
+    filled[52:56] = size.to_bytes(4, "little")  # the packet's `kernarg_size`
+    for arg, value in zip(args, entry.supplied, strict=False):
+        start = PACKET_BYTES + arg.offset
+        filled[start : start + 8] = value.to_bytes(8, "little")
+    return Template(bytes(filled), fields)
+
+
+class Signature(Table):
+    """`prepare` checks and packs one launch. `implicit` is what every launch of it accesses."""
+
+    def __init__(
+        self,
+        device: object,
+        limits: Limits,
+        entry: Entry,
+        declaration: Declaration,
+        implicit: Sequence[tuple[Span, int]],
+        source: str,
+    ) -> None:
+        self.entry = entry
+        self.name = split_function(entry.info.name)[0]
+        self._limits, self._declaration, self._source = limits, declaration, source
+        self._parameters = make_parameters(entry, declaration)
+        self._given = sum(not isinstance(each, Scratch) for each in self._parameters)
+        image, fields = _template(entry)
+        super().__init__(
+            device=device,
+            image=image,
+            rows=tuple(parameter.row() for parameter in self._parameters),
+            fields=fields,
+            implicit=tuple(implicit),
+            alignment=max(entry.info.kernarg_segment_align, _KERNARG_ALIGNMENT),
+            rpc=entry.rpc,
+            **self._geometry_limits(),
+        )
+
+    def _geometry_limits(self) -> dict[str, Any]:
+        entry, limits, declared = self.entry, self._limits, self._declaration
+        most_group_size = entry.info.max_flat_workgroup_size
+        blocks = [geometry.default_block(entry, Cover([1] * axes)) for axes in (1, 2, 3)]
+        try:
+            smallest = self.resolve(Cover([1]), None, 0)
+            if declared.block is not None:
+                blocks = [smallest.block[: smallest.dimensions]] * 3
+        except GeometryError:
+            most_group_size = 0  # every launch then goes to `resolve`, which says what is wrong
+        return {
+            "grid_types": (Cover, Exactly),
+            "most_block": limits.block,
+            "most_groups": limits.groups,
+            "most_items": (limits.items[0], 1, 1) if entry.environment else limits.items,
+            "default_blocks": tuple(blocks),
+            "fixed_block": bool(entry.info.reqd_workgroup_size) or declared.block is not None,
+            "partial_groups": entry.partial_groups,
+            "most_group_size": most_group_size,
+            "least_shared": max(declared.shared, 0),
+            "most_shared": limits.shared_bytes - entry.info.group_segment_fixed_size,
+        }
+
+    def resolve(self, grid: Grid | None, block: Size | None, shared: int) -> Geometry:
+        entry, limits, declared = self.entry, self._limits, self._declaration
+        if declared.shared and isinstance(shared, int) and shared >= 0:
+            shared = max(shared, declared.shared)
+        wanted = block if declared.block is None else declared.block
+        try:
+            shape = geometry.resolve(entry, limits, grid, wanted, shared)
+            other = block is not None and block is not wanted
+            if other and geometry.resolve(entry, limits, grid, block, shared).block != shape.block:
+                raise GeometryError(f"the kernel requires block={wanted}, not {block}")
+        except GeometryError as error:
+            raise GeometryError(f"{self.name}: {error}") from None
+        return shape
+
+    def quantities(self, grid: Grid | None, block: Size | None, shared: int) -> tuple[int, ...]:
+        return self.resolve(grid, block, shared).quantities()
+
+    def convert(self, index: int, value: Any) -> bytes:
+        try:
+            packed = self._parameters[index].convert(value)
+            if type(unwrap(value)) is Span:
+                check_device(self.device, value)
+        except Mismatch as mismatch:
+            raise ArgumentError(f"{self.name}, {self._label(index)}: {mismatch}") from None
+        return packed
+
+    def used(self, uses: Any) -> tuple[Any, ...]:
+        return used_buffers(self.device, uses)
+
+    def refuse_count(self, given: int) -> NoReturn:
+        wanted, untyped = self._given, self._declaration.types is None
+        missing = f": {self._label(given)} is missing" if given < wanted else ""
+        if given < wanted and untyped and scratch_pointers(self.entry.info, given):
+            missing += f". {TRITON_ADVICE}"
+        raise ArgumentError(f"{self.name} takes {wanted} arguments, but got {given}{missing}")
+
+    def hides_addresses(self, op: Op) -> bool:
+        """Whether a launch's arguments could hold addresses that `uses=` does not list."""
+        block = op.image[PACKET_BYTES:]
+        return bool(block) and any(
+            may_hide_addresses(each, block[each.offset : each.offset + each.size])
+            for each in self._parameters
+        )
+
+    def _label(self, index: int) -> str:
+        parameter = self._parameters[index]
+        words = (parameter.ctype and parameter.ctype.text, parameter.name or self._names[index])
+        declaration = " ".join(word for word in words if word)
+        return f"parameter {index + 1}" + (f" ({declaration})" if declaration else "")
+
+    @cached_property
+    def _names(self) -> list[str | None]:
+        """Compilers keep no parameter names. These are a guess from the source, for messages."""
+        name = re.escape(self.name.partition("<")[0].rpartition("::")[2])
+        for found in re.finditer(rf"\b{name}\s*\(([^()]*)\)\s*\{{", self._source):
+            names = [ctype.name for ctype in parse_signature(found[1])]
+            if len(names) == self._given:
+                return names
+        return [None] * self._given
+
+
+class SizedSignature(Signature):
+    """For a kernel with OpenCL's `local` pointers or Triton's scratch: each launch sizes those."""
+
+    allocate: Callable[[int], object]  # makes a buffer of so many bytes
+
+    @staticmethod
+    def needed(entry: Entry, declaration: Declaration) -> bool:
+        return any(
+            isinstance(each, Local | Scratch) for each in make_parameters(entry, declaration)
+        )
+
+    def prepare(self, args: tuple[Any, ...], grid: Any, block: Any, shared: Any, uses: Any) -> Op:
+        if len(args) != self._given:
+            self.refuse_count(len(args))
+        values = list(args)
+        end = fixed = self.entry.info.group_segment_fixed_size
+        for index, parameter in enumerate(self._parameters):
+            if isinstance(parameter, Local):
+                self.convert(index, values[index])
+                start = -(-end // parameter.alignment) * parameter.alignment
+                values[index], end = start, start + int(values[index])
+        if isinstance(shared, int) and shared >= 0:
+            shared += end - fixed
+        for parameter in self._parameters[self._given :]:
+            assert isinstance(parameter, Scratch)
+            groups = math.prod(self.resolve(grid, block, shared).groups)
+            values.append(self.allocate(parameter.group_bytes * groups))
+        return super().prepare(tuple(values), grid, block, shared, uses)

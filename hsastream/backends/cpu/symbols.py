@@ -1,0 +1,179 @@
+"""Learns about the kernels from an unoptimised object file, so that no C++ is parsed.
+
+Each function and variable has a section of its own there, which makes the relocations a graph of
+who uses what. `include/hs_cpu/language.hpp` leaves the marks that are read here.
+"""
+
+import io
+import re
+import struct
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import Symbol, SymbolTableSection
+
+from hsastream.abi.references import References, Variable
+from hsastream.backends.base import Rpc
+
+_KERNEL_ALIGNMENT, _ANNOTATED_ALIGNMENT = 512, 1024
+_BOUND_SECTION, _BOUND_BASE = ".init_array.", 1000
+_FIBER_MARK = "hs_cpu_needs_fibers"
+_RPC = {"printf": Rpc.PRINTS, "__assert_fail": Rpc.PRINTS, "hs_call_words": Rpc.CALLS}
+_OUR_PREFIX = "_ZN6hs_cpu"
+_RELOCATION = struct.Struct("<12xI8x")  # of Elf64_Rela, only the symbol
+_FULL_RELOCATION = struct.Struct("<QII8x")
+_OUR_VARIABLES = (_OUR_PREFIX, "_ZZN6hs_cpu", "_ZTV", "_ZTT", "_ZTC", "_ZTI", "_ZTS", "_ZGV")
+_READ_ONLY = (".rodata", ".lrodata", ".data.rel.ro")
+_CODE, _RETAINED = 0x4, 0x200000  # section flags
+_ADDRESS_TAKEN = -1  # the other nodes are sections
+_POINTERS, _ARM_CALLS, _X86_CALL = (1, 257), (282, 283), 0xE8
+# Other bytes can pass for a call through a pointer, but none is missed.
+_INDIRECT_CALL = {
+    "EM_X86_64": re.compile(rb"\xff[\x10-\x17\x50-\x57\x90-\x97\xd0-\xd7]"),
+    "EM_AARCH64": re.compile(rb"[\x00-\x03]\x3f\xd6"),
+}
+
+
+@dataclass(frozen=True)
+class KernelSymbol:
+    symbol: str
+    uses_fibers: bool
+    shared_bytes: int
+    rpc: Rpc
+
+
+class Symbols:
+    def __init__(self, code: bytes) -> None:
+        elf = ELFFile(io.BytesIO(code))
+        self._machine, self._sections = elf["e_machine"], list(elf.iter_sections())
+        self._symbols = [
+            symbol
+            for table in self._sections
+            if isinstance(table, SymbolTableSection)
+            for symbol in table.iter_symbols()
+        ]
+        self._uses: defaultdict[int | str, set[int]] = defaultdict(set)  # section: symbols
+        self._defines: defaultdict[int | str, list[Symbol]] = defaultdict(list)
+        for section in self._sections:
+            if section["sh_type"] == "SHT_RELA":
+                used = _RELOCATION.iter_unpack(section.data())
+                self._uses[section["sh_info"]].update(index for (index,) in used)
+        for symbol in self._symbols:
+            self._defines[symbol["st_shndx"]].append(symbol)
+
+    @property
+    def kernels(self) -> list[KernelSymbol]:
+        return [self._describe(s) for s in self._symbols if self._alignment(s) >= _KERNEL_ALIGNMENT]
+
+    @property
+    def dynamic_shared(self) -> list[str]:
+        """The symbols of the `extern __shared__` arrays."""
+        return [symbol.name for symbol in self._defines["SHN_UNDEF"] if _is_shared(symbol)]
+
+    @property
+    def uses_rpc(self) -> bool:
+        return any(symbol.name in _RPC for symbol in self._defines["SHN_UNDEF"])
+
+    @property
+    def runs_initialisers(self) -> bool:
+        return any(section.name == ".init_array" for section in self._sections)
+
+    @property
+    def has_annotations(self) -> bool:
+        """Whether Clang has put launch bounds where only `annotated_bounds` finds them."""
+        return any(self._alignment(symbol) == _ANNOTATED_ALIGNMENT for symbol in self._symbols)
+
+    @property
+    def bounds(self) -> dict[str, int]:
+        """The launch bounds that GCC has written as the priorities of constructors."""
+        return {
+            symbol.name: int(section.name.removeprefix(_BOUND_SECTION)) - _BOUND_BASE
+            for index, section in enumerate(self._sections)
+            if section.name.startswith(_BOUND_SECTION)
+            for used in self._uses[index]
+            for symbol in self._defines[self._symbols[used]["st_shndx"]]
+        }
+
+    @property
+    def references(self) -> References:
+        """Which kernels use which variables."""
+        variables = dict(self._variables())
+        if not variables:
+            return References({}, {}, {})
+        uses = {_ADDRESS_TAKEN: set(self._address_taken())}
+        indirect = _INDIRECT_CALL.get(self._machine)
+        for index, section in enumerate(self._sections):
+            homes = (self._symbols[used]["st_shndx"] for used in self._uses[index])
+            uses[index] = {home for home in homes if isinstance(home, int)}
+            if section["sh_flags"] & _CODE and (not indirect or indirect.search(section.data())):
+                uses[index].add(_ADDRESS_TAKEN)
+        for node in variables:
+            home = self._symbols[node - len(self._sections)]["st_shndx"]
+            uses[home].add(node)
+            uses[node] = {home}
+        kernels = (s for s in self._symbols if self._alignment(s) >= _KERNEL_ALIGNMENT)
+        return References(uses, variables, {s.name: s["st_shndx"] for s in kernels})
+
+    def _variables(self) -> Iterator[tuple[int, Variable]]:
+        """Nothing can change a constant that is not exported, so that needs no order."""
+        for index, symbol in enumerate(self._symbols):
+            home, size = symbol["st_shndx"], symbol["st_size"]
+            if symbol["st_info"]["type"] != "STT_OBJECT" or isinstance(home, str) or not size:
+                continue
+            section = self._sections[home]
+            fixed = section.name.startswith(_READ_ONLY) or section["sh_flags"] & _RETAINED
+            private = symbol["st_info"]["bind"] == "STB_LOCAL"
+            if not (fixed and private) and not symbol.name.startswith(_OUR_VARIABLES):
+                yield len(self._sections) + index, Variable(symbol.name, size, not fixed)
+
+    def _address_taken(self) -> Iterator[int]:
+        """The functions that something refers to other than by calling them."""
+        for table in (each for each in self._sections if each["sh_type"] == "SHT_RELA"):
+            user = self._sections[table["sh_info"]]
+            if user.name.startswith(_BOUND_SECTION):
+                continue
+            code = user.data() if user["sh_flags"] & _CODE else None
+            for offset, kind, used in _FULL_RELOCATION.iter_unpack(table.data()):
+                home = self._symbols[used]["st_shndx"]
+                if isinstance(home, str) or not self._sections[home]["sh_flags"] & _CODE:
+                    continue
+                if code is None:
+                    taken = kind in _POINTERS
+                elif self._machine == "EM_X86_64":
+                    taken = code[offset - 1] != _X86_CALL
+                else:
+                    taken = kind not in _ARM_CALLS
+                if taken:
+                    yield home
+
+    def _alignment(self, symbol: Symbol) -> int:
+        if symbol["st_info"]["type"] != "STT_FUNC" or isinstance(symbol["st_shndx"], str):
+            return 0
+        return int(self._sections[symbol["st_shndx"]]["sh_addralign"])
+
+    def _describe(self, kernel: Symbol) -> KernelSymbol:
+        reached, pending, uses_fibers, rpc = set(), [kernel["st_shndx"]], False, Rpc.NONE
+        while pending:
+            section = pending.pop()
+            if section not in reached and not isinstance(section, str):
+                reached.add(section)
+                used = [self._symbols[index] for index in self._uses[section]]
+                uses_fibers |= any(symbol.name == _FIBER_MARK for symbol in used)
+                for symbol in used:
+                    rpc |= _RPC.get(symbol.name, Rpc.NONE)
+                pending.extend(symbol["st_shndx"] for symbol in used)
+        shared = (s for section in reached for s in self._defines[section] if _is_shared(s))
+        return KernelSymbol(kernel.name, uses_fibers, sum(s["st_size"] for s in shared), rpc)
+
+
+def annotated_bounds(llvm_ir: str) -> dict[str, int]:
+    """The launch bounds among the annotations of Clang's textual output."""
+    values = dict(re.findall(r"^(@\.args[.\d]*) = .*\{ i32 (-?\d+) \}", llvm_ir, re.MULTILINE))
+    notes = re.findall(r'\{ ptr @"?([^,"]+)"?, [^{}]*, ptr (@\.args[.\d]*) \}', llvm_ir)
+    return {symbol: int(values[name]) for symbol, name in notes if name in values}
+
+
+def _is_shared(symbol: Symbol) -> bool:
+    return symbol["st_info"]["type"] == "STT_TLS" and not symbol.name.startswith(_OUR_PREFIX)

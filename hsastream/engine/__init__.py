@@ -1,0 +1,1 @@
+"""Orders work and hands it to a backend. It is all plain calls, and knows no event loop."""

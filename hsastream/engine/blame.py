@@ -1,0 +1,46 @@
+"""Says which work a fault is put down to."""
+
+from typing import Any
+
+from hsastream.abi.packet import PACKET_BYTES
+from hsastream.engine.scheduler import Scheduler
+from hsastream.engine.task import Task
+from hsastream.errors import KernelFault
+from hsastream.log import logger
+
+
+def running_kernels(task: Task) -> list[Any]:
+    """The Task's kernel, or those of its graph that may be the one running."""
+    op = task.op
+    if op.steps is None:
+        return [] if isinstance(op.subject, str) else [op.subject]
+    steps = op.steps
+    # A graph of one packet is the backend's own, and reports no progress between its kernels.
+    if op.size > PACKET_BYTES and 0 <= (done := task.queue.completed() + 1 - task.first) < len(
+        steps
+    ):
+        steps = steps[done : done + 1]
+    return list(dict.fromkeys(step.subject for step in steps))
+
+
+def describe(kernels: list[Any], stream: object) -> str:
+    names = " or ".join(kernel.name for kernel in kernels)
+    what = f"kernel {names}" if names else "a copy or fill"
+    return what if stream is None else f"{what} on {stream!r}"
+
+
+def describe_running(task: Task) -> str:
+    return describe(running_kernels(task), task.order.stream)
+
+
+def kernel_fault(scheduler: Scheduler, suspects: list[Task], reason: str) -> KernelFault:
+    launches = [task for task in suspects if running_kernels(task)] or suspects
+    who = " or ".join(dict.fromkeys(map(describe_running, launches))) or "the device"
+    fault = KernelFault(f"{who} failed: {reason}")
+    fault.candidates = tuple(map(scheduler.future_of, launches))
+    if len(launches) == 1:
+        kernels = running_kernels(launches[0])
+        fault.kernel = kernels[0] if len(kernels) == 1 else None
+        fault.stream = launches[0].order.stream
+    logger().info("kernel_fault", work=who, reason=reason)
+    return fault

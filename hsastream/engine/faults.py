@@ -1,0 +1,94 @@
+"""Turns a halted ring into failed work, and saves what did not depend on it."""
+
+from operator import attrgetter
+
+from hsastream.engine import blame
+from hsastream.engine.queues import Queue, QueuePool
+from hsastream.engine.scheduler import Scheduler
+from hsastream.engine.task import ON_HOST, Failure, Task
+from hsastream.errors import DeviceLost, Error, KernelFault
+from hsastream.native._core import lib
+
+_leaked: list[object] = []  # what kernels that never finished may still be using
+
+
+def started(queue: Queue) -> list[Task]:
+    """A queue runs one packet at a time, so the backend can be unsure of only a few more."""
+    uncertain = queue.consumer.fault().uncertain if queue.halted() else 0
+    reach = queue.completed() + 1 + uncertain
+    return [task for task in queue.tasks() if task.first <= reach]
+
+
+def _investigate(scheduler: Scheduler, queues: list[Queue], reason: str) -> KernelFault:
+    for queue in queues:
+        if queue.rpc_until > queue.retired:
+            queue.take_requests(queue.rpc_until)
+    suspects = [task for queue in queues for task in started(queue)]
+    complaints = {
+        task: b"".join(task.session.stderr).decode(errors="replace").strip()
+        for task in suspects
+        if task.session is not None and task.session.stderr
+    }
+    asserted = [task for task, text in complaints.items() if "assert" in text.lower()]
+    reason = "\n".join([reason, *complaints.values()])
+    return blame.kernel_fault(scheduler, asserted or suspects, reason)
+
+
+def handle_halt(scheduler: Scheduler, queues: QueuePool, queue: Queue) -> None:
+    for each in queues.all:
+        each.reap()
+    fault, culprit = queue.consumer.fault(), queue.task_at(0)
+    if fault.fatal or culprit is None:
+        _lose(scheduler, queues, _investigate(scheduler, queues.all, fault.reason), fault.reason)
+        return
+    culprit.order.broken = culprit.order.stream is not None
+    failure = scheduler.new_failure(_investigate(scheduler, [queue], fault.reason))
+    _cancel_dependents(queues, culprit, failure)
+    try:
+        queue.consumer.restart()
+    except Error as error:
+        reason = f"its queue could not be replaced after a fault: {error}"
+        _lose(scheduler, queues, DeviceLost(f"the device is lost: {reason}"), reason)
+
+
+def _in_flight(queues: QueuePool) -> list[Task]:
+    return sorted(
+        (task for queue in queues.all for task in queue.tasks()), key=attrgetter("serial")
+    )
+
+
+def _cancel_dependents(queues: QueuePool, culprit: Task, failure: Failure) -> None:
+    """None of them has started: each is behind the halted packet, or behind a wait for it."""
+    doomed: dict[object, Failure] = {culprit: failure}  # Tasks, and the Orders that they are in
+    for task in _in_flight(queues):
+        sources = (task, task.order, *(task.needs or ()))
+        if cause := next((doomed[source] for source in sources if source in doomed), None):
+            for position in range(max(task.first, task.queue.completed() + 1), task.position + 1):
+                lib.hs_cancel(task.queue.ring, position)
+            task.order.fail(task, cause)
+            doomed[task] = doomed[task.order] = task.failure or cause
+
+
+def _lose(scheduler: Scheduler, queues: QueuePool, error: BaseException, reason: str) -> None:
+    scheduler.lost = reason
+    fail_everything(scheduler, queues, scheduler.new_failure(error))
+
+
+def fail_everything(scheduler: Scheduler, queues: QueuePool, failure: Failure) -> None:
+    """Counts all as retired without touching the rings, and keeps its memory for ever."""
+    queues.update()
+    for task in _in_flight(queues):
+        _leaked.append(task.op)
+        task.order.fail(task, failure)
+    for queue in queues.all:
+        queue.dead = True
+        queue.retire(2**63)
+    for task in scheduler.on_host:
+        if task.state == ON_HOST and task.order is not None and task.session is None:
+            task.order.fail(task, failure)
+    for order in list(scheduler.backlogged):
+        if waiting := next((task for task in order.backlog if task.failure is None), None):
+            order.fail(waiting, failure)
+    for counter in scheduler.counters:
+        counter.abandon(failure)
+    scheduler.settle()

@@ -1,0 +1,76 @@
+"""Runs what would block the event loop on other threads."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import outcome
+
+from hsastream.engine.scheduler import Scheduler
+from hsastream.engine.task import ON_HOST, Task
+
+T = TypeVar("T")
+
+# Runs the first function on a thread, and there gives its outcome to the second.
+StartThread = Callable[[Callable[[], Any], Callable[[outcome.Outcome[Any]], object]], object]
+
+
+class Job(Task, Generic[T]):
+    """A fence that completes when its function has returned. The device outlasts it."""
+
+    result: outcome.Outcome[T]
+
+    def unwrap(self) -> T:
+        """The result, for any number of callers."""
+        if isinstance(self.result, outcome.Error):
+            raise self.result.error
+        return self.result.value  # type: ignore[attr-defined, no-any-return]
+
+
+class Workers:
+    def __init__(self, scheduler: Scheduler, start_thread: StartThread, most: int) -> None:
+        self._scheduler, self._start_thread = scheduler, start_thread
+        self._spare = most
+        self.jobs: dict[Job[Any], None] = {}  # that have not finished
+        self._waiting: deque[Callable[[], object]] = deque()
+
+    def start(self, function: Callable[[], T], then: Callable[[T], object] | None = None) -> Job[T]:
+        """`then` gets the result on the event loop, whether or not anyone still waits for it."""
+        job: Job[T] = Job()
+        job.due = self._scheduler.due
+        job.move(ON_HOST)
+
+        def deliver(result: outcome.Outcome[T]) -> None:
+            self._scheduler.calls.put(partial(self._finish, job, result, then))
+            self._scheduler.calls.wake()
+
+        self._waiting.append(partial(self._start_thread, function, deliver))
+        self._scheduler.on_host[job] = self.jobs[job] = None
+        self._start_waiting()
+        return job
+
+    def _start_waiting(self) -> None:
+        while self._waiting and self._spare:
+            self._spare -= 1
+            self._waiting.popleft()()
+
+    def _finish(
+        self, job: Job[T], result: outcome.Outcome[T], then: Callable[[T], object] | None
+    ) -> None:
+        if job in self.jobs:
+            job.result = result
+            del self.jobs[job]
+            self._spare += 1
+            if then is not None and isinstance(result, outcome.Value):
+                then(result.value)
+        self._start_waiting()
+        self._scheduler.complete(job)
+
+    def abandon(self, error: BaseException) -> None:
+        """Fails the jobs that are left, so that nobody waits for them."""
+        self._waiting.clear()
+        while self.jobs:
+            job = self.jobs.popitem()[0]
+            job.result = outcome.Error(error)
+            self._scheduler.complete(job)

@@ -1,0 +1,194 @@
+/* The three steps of a launch, as types for Python. `_launch.pyi` documents what Python sees.
+ *
+ * prepare.c  checks and packs arguments into an Op.
+ * hazards.c  finds what a Task must wait for, and stamps it on the memory that it uses.
+ * publish.c  puts a Task into a ring, and retires it.
+ *
+ * Only the device's thread gets past `Order.submit`'s checks, and all of it holds the GIL. No
+ * bytecode runs between a Task's packets being written and the Task being recorded, so an exception
+ * from a signal handler finds it either accepted whole or not at all. */
+#pragma once
+#include <Python.h>
+#include <structmember.h>
+
+#include "core/api.h"
+#include "core/ring.h"
+#include <pthread.h>
+#include <string.h>
+
+/* Each type keeps its references first, so that one function can visit or clear them. */
+#define REFERENCES(...) PyObject *__VA_ARGS__, *references_end[0]
+#define COUNT_REFERENCES(type)                                                                     \
+    ((offsetof(type, references_end) - sizeof(PyObject)) / sizeof(void *))
+
+#define MEMBER(type, name, kind) {#name, kind, offsetof(type, name), 0, NULL}
+#define READ_ONLY(type, name, kind) {#name, kind, offsetof(type, name), READONLY, NULL}
+#define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))function, flags, NULL}
+
+typedef struct {
+    PyObject base;
+    REFERENCES(inner, *owner);
+    bool is_future;
+} Handle;
+
+/* A kind of access is one of three classes, plus WRITES or not. */
+enum { WRITES = 1, LAUNCH = 0, UNORDERED = 2, TRANSFER = 4, KINDS = 6 };
+
+typedef struct {
+    PyObject base;
+    /* For each kind, a list of the Tasks that may still matter; and a failed writer among them, as
+     * of `failures_seen`. */
+    REFERENCES(tasks[KINDS], *spoiler);
+    uint64_t start, end, failures_seen;
+    Py_ssize_t prune_at;
+    char current; /* until another segment takes over any of its bytes */
+} Segment;
+
+typedef struct {
+    PyObject base;
+    REFERENCES(device, *allocation, *history, *shape, *dtype, *segments);
+    uint64_t address, nbytes;
+    char unordered, read_only;
+} Span;
+
+typedef struct {
+    Span *span;
+    int kind;
+} Access;
+
+typedef struct {
+    PyObject base;
+    REFERENCES(device, *subject, *signature, *grid, *block, *steps, *parts, *keeps);
+    Access *accesses; /* one allocation, with the image after them */
+    char *image;
+    Py_ssize_t access_count, size;
+    uint64_t alignment, shared;
+    const hs_ring *last_ring; /* where its arguments were last put */
+    uint64_t last_block;
+    int rpc;
+    char fence;
+} Op;
+
+/* The flags of `backends.base.Rpc`. */
+enum { RPC_PRINTS = 1, RPC_CALLS = 2, RPC_EXCLUSIVE = 4 };
+
+enum { WAITING, QUEUED, ON_HOST, FINISHED };
+
+typedef struct {
+    PyObject base;
+    REFERENCES(order, *op, *queue, *previous, *needs, *follows, *failure, *session, *listeners,
+               *dependents, *link, *times, *due);
+    PyObject *future; /* borrowed: a Handle clears this as it goes */
+    uint64_t serial, first, position;
+    uint64_t marks[2]; /* by which a list under construction knows that it has this Task */
+    int state;
+    char accepted, timed, settles_on_host, wanted;
+} Task;
+
+typedef struct {
+    PyObject base;
+    REFERENCES(device, *queue, *last, *backlog, *due, *task_type, *failure);
+    Py_ssize_t pending, limit;
+    uint64_t thread;
+    char open, timed, traced, hooked;
+} Order;
+
+enum { MOST_QUEUES = 128 };
+
+typedef struct {
+    PyObject base;
+    REFERENCES(consumer);
+    hs_ring *ring;
+    Task **tasks; /* in flight, oldest first: a circle with the ring's capacity */
+    uint64_t capacity, head, tail;
+    uint64_t retired, rpc_until, waits_until, wanted_until, wake_at;
+    uint64_t awaited[MOST_QUEUES]; /* by another queue's index: the last position waited for */
+    int index;
+    char direct, shared, dead;
+} Queue;
+
+extern PyTypeObject *HandleType, *SegmentType, *SpanType, *OpType, *TableType, *TaskType,
+    *OrderType, *QueueType;
+extern PyType_Spec handle_spec, inbox_spec, segment_spec, span_spec, op_spec, table_spec, task_spec,
+    order_spec, queue_spec;
+
+/* Of the Python methods that are called often. */
+extern struct names {
+    PyObject *append, *convert, *count, *cut, *held, *locate, *screen;
+} names;
+
+/* Rises whenever any Task is given a failure. */
+extern uint64_t failure_count;
+
+/* Python stores None where C leaves NULL. */
+static inline bool present(const PyObject *object) { return object && object != Py_None; }
+
+static inline void replace(PyObject **place, void *object) {
+    PyObject *old = *place;
+    *place = Py_XNewRef((PyObject *)object);
+    Py_XDECREF(old);
+}
+
+/* The classes that `wrap` has seen. Looking among these is quicker than asking about subclasses. */
+extern PyTypeObject *public_types[16];
+static inline bool is_public(PyObject *object) {
+    for (PyTypeObject **type = public_types; *type; type++)
+        if (Py_TYPE(object) == *type) return true;
+    return false;
+}
+
+/* What a public object stands for, if that is of this type. */
+static inline void *inside(PyObject *object, PyTypeObject *type) {
+    if (!is_public(object)) return NULL;
+    PyObject *inner = ((Handle *)object)->inner;
+    return inner && Py_IS_TYPE(inner, type) ? inner : NULL;
+}
+
+/* module.c */
+int visit_references(void *self, size_t count, visitproc visit, void *arg);
+void clear_references(void *self, size_t count);
+void free_object(void *self, inquiry clear);
+bool expect_count(Py_ssize_t given, Py_ssize_t wanted);
+bool expect_type(PyObject *object, PyTypeObject *type);
+
+#define DEFINE_COLLECTION(prefix, type)                                                            \
+    static int prefix##_traverse(PyObject *self, visitproc visit, void *arg) {                     \
+        return visit_references(self, COUNT_REFERENCES(type), visit, arg);                         \
+    }                                                                                              \
+    static int prefix##_clear(PyObject *self) {                                                    \
+        clear_references(self, COUNT_REFERENCES(type));                                            \
+        return 0;                                                                                  \
+    }
+#define DEFINE_DEALLOC(prefix)                                                                     \
+    static void prefix##_dealloc(PyObject *self) { free_object(self, prefix##_clear); }
+#define COLLECTION_SLOTS(prefix)                                                                   \
+    {Py_tp_traverse, prefix##_traverse}, {Py_tp_clear, prefix##_clear}, {                          \
+        Py_tp_dealloc, prefix##_dealloc                                                            \
+    }
+#define TYPE_FLAGS (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_BASETYPE)
+
+/* handle.c */
+PyObject *wrap(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *unwrap(PyObject *module, PyObject *object);
+
+/* op.c */
+Op *new_op(PyObject *device, PyObject *subject, Py_ssize_t accesses, Py_ssize_t size);
+static inline void add_access(Op *op, Span *span, int kind) {
+    op->accesses[op->access_count++] = (Access){(Span *)Py_NewRef((PyObject *)span), kind};
+}
+
+/* prepare.c */
+PyObject *table_links(PyObject *table);
+
+/* hazards.c. Each returns false with an exception set if it fails. */
+bool add_dependency(Task *task, Task *earlier, bool needed);
+bool find_hazards(Task *task);
+bool stamp(Task *task, PyObject **replaced);
+
+/* task.c */
+bool accept_task(Task *task, PyObject **replaced);
+bool move(Task *task, int state);
+
+/* publish.c */
+int publish(Queue *queue, Task *task, bool may_wait);
+void watch(Queue *queue, uint64_t position);

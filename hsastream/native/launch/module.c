@@ -1,0 +1,67 @@
+/* The extension module, and what its types share. */
+#include "launch.h"
+
+PyTypeObject *HandleType, *SegmentType, *SpanType, *OpType, *TableType, *TaskType, *OrderType,
+    *QueueType;
+
+struct names names;
+
+static PyObject **references(void *self) { return (PyObject **)((PyObject *)self + 1); }
+
+int visit_references(void *self, size_t count, visitproc visit, void *arg) {
+    Py_VISIT(Py_TYPE((PyObject *)self));
+    for (size_t index = 0; index < count; index++)
+        Py_VISIT(references(self)[index]);
+    return 0;
+}
+
+void clear_references(void *self, size_t count) {
+    for (size_t index = 0; index < count; index++)
+        Py_CLEAR(references(self)[index]);
+}
+
+void free_object(void *self, inquiry clear) {
+    PyTypeObject *type = Py_TYPE((PyObject *)self);
+    PyObject_GC_UnTrack(self);
+    clear(self);
+    PyObject_GC_Del(self);
+    Py_DECREF(type);
+}
+
+bool expect_count(Py_ssize_t given, Py_ssize_t wanted) {
+    if (given != wanted) PyErr_Format(PyExc_TypeError, "expected %zd arguments", wanted);
+    return given == wanted;
+}
+
+bool expect_type(PyObject *object, PyTypeObject *type) {
+    if (object && PyObject_TypeCheck(object, type)) return true;
+    PyErr_Format(PyExc_TypeError, "expected %R, but got %R", type, object ? object : Py_None);
+    return false;
+}
+
+static PyMethodDef functions[] = {
+    METHOD("wrap", wrap, METH_FASTCALL), METHOD("unwrap", unwrap, METH_O), {0}};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "hsastream.native._launch",
+                                 .m_size = -1, .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__launch(void) {
+    PyTypeObject *inbox_type;
+    const struct {
+        PyTypeObject **type;
+        PyType_Spec *spec;
+    } types[] = {
+        {&HandleType, &handle_spec}, {&inbox_type, &inbox_spec}, {&SegmentType, &segment_spec},
+        {&SpanType, &span_spec},     {&OpType, &op_spec},        {&TableType, &table_spec},
+        {&TaskType, &task_spec},     {&OrderType, &order_spec},  {&QueueType, &queue_spec},
+    };
+#define INTERN(name) .name = PyUnicode_InternFromString(#name)
+    names = (struct names){INTERN(append), INTERN(convert), INTERN(count), INTERN(cut),
+                           INTERN(held),   INTERN(locate),  INTERN(screen)};
+    PyObject *module = PyErr_Occurred() ? NULL : PyModule_Create(&definition);
+    for (size_t index = 0; module && index < sizeof types / sizeof *types; index++) {
+        *types[index].type = (PyTypeObject *)PyType_FromSpec(types[index].spec);
+        if (!*types[index].type || PyModule_AddType(module, *types[index].type)) Py_CLEAR(module);
+    }
+    return module;
+}

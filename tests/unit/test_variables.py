@@ -1,0 +1,139 @@
+"""Which variables each kernel uses, as read from the output of the GPU compilers."""
+
+import struct
+
+import pytest
+
+from hsastream.abi import code_object
+from hsastream.abi import variables as amdgpu
+from hsastream.backends.cuda import variables as cuda
+from hsastream.backends.cuda.compiler import NvrtcCompiler
+from hsastream.backends.cuda.toolkit import find_toolkit
+from hsastream.errors import CompileError
+from tests import toolchain
+
+DRIVER = 13000
+SOURCE = r"""
+#define KERNEL extern "C" __global__ void
+#define CALLEE __device__ __attribute__((noinline))
+__device__ int direct, pointed, called, indirect, stored;
+__device__ int *pointer = &pointed, *slot;
+CALLEE void callee() { called++; }
+CALLEE void target() { indirect++; }
+__device__ void (*function)() = target;
+KERNEL names() { direct = 1; }
+KERNEL follows() { *pointer = 1; }
+KERNEL calls() { callee(); }
+KERNEL jumps() { function(); }
+KERNEL is_given(void (**given)()) { (*given)(); }
+KERNEL stores() { slot = &stored; }
+KERNEL loads() { *slot = 1; }
+KERNEL counts(int* out) { static int count; *out = count++; }
+KERNEL plain(int* out) { *out = 1; }
+"""
+USED = {
+    "names": {"direct"},
+    "follows": {"pointer", "pointed"},
+    "calls": {"called"},
+    "jumps": {"function", "indirect"},
+    "is_given": {"indirect"},
+    "stores": {"slot", "stored"},
+    "loads": {"slot", "stored"},
+    "counts": {"_ZZ6countsE5count"},
+    "plain": set(),
+}
+CONSTANTS = """
+__constant__ int table[4];
+__device__ int other;
+extern "C" __global__ void indexes(int* out, int i) { *out = table[i]; }
+extern "C" __global__ void generic(const int** in, int* out, int i) { *out = (i ? table : *in)[i]; }
+extern "C" __global__ void maths(double* out) { *out = sin(*out); }
+"""
+
+
+def used(references, kernel):
+    variables = (references.variables[node] for node in references.reached(kernel))
+    return {variable.name: variable.writable for variable in variables}
+
+
+def of_amdgpu(binary):
+    return amdgpu.references(binary, code_object.parse(binary))
+
+
+def check(references, exact):
+    for kernel, expected in USED.items():
+        found = set(used(references, kernel))
+        assert found == expected if kernel in exact else found >= expected, kernel
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1030", "gfx1100", "gfx1200"])
+def test_amdgpu_code(arch):
+    check(
+        of_amdgpu(toolchain.hiprtc(SOURCE, arch=arch)), set(USED) - {"calls", "jumps", "is_given"}
+    )
+
+
+def test_stripped_amdgpu_code():
+    references = of_amdgpu(toolchain.stripped(toolchain.hiprtc(SOURCE)))
+    assert "called" in used(references, "calls")
+    assert "indirect" in used(references, "jumps")
+    assert any(used(references, "counts").values())
+    assert used(references, "plain") == {}
+
+
+@pytest.mark.parametrize("index", ["i - 1", "i - 4", "i - 5000", "64 - i", "70 - i"])
+def test_an_amdgpu_address_that_lies_outside_its_array(index):
+    source = f"""__device__ int before, array[64], after, more[8];
+        extern "C" __global__ void k(long i) {{ array[{index}] = 1; }}"""
+    assert "array" in used(of_amdgpu(toolchain.hip(source)), "k")
+
+
+def test_an_amdgpu_constant_in_its_own_section_is_only_read():
+    mark = f'__attribute__((section("{amdgpu.CONSTANT_SECTION}")))'
+    references = of_amdgpu(toolchain.hiprtc(mark + CONSTANTS))
+    assert used(references, "indexes") == used(references, "generic") == {"table": False}
+    assert used(references, "maths") == {}
+
+
+def test_the_state_of_openmp_is_not_listed():
+    source = """void f(int *x, int n) {
+        #pragma omp target teams distribute parallel for
+        for (int i = 0; i < n; i++) x[i]++;
+    }"""
+    assert of_amdgpu(toolchain.openmp(source)).variables == {}
+
+
+def cubin(source, capability, *options):
+    try:
+        if capability not in find_toolkit(DRIVER).capabilities:
+            pytest.skip(f"this NVRTC has no sm_{capability}")
+    except CompileError as error:
+        pytest.skip(str(error))
+    return NvrtcCompiler(capability, DRIVER, bytes).compile(source, options).code
+
+
+@pytest.mark.parametrize("capability", [75, 80, 90, 100, 120])
+def test_cubins(capability):
+    (references,) = cuda.references(cubin(SOURCE, capability))
+    check(references, USED)
+    names = [f"v{index}" for index in range(8)]
+    body = "".join(f"{name} = 1;" for name in names)
+    many = f'__device__ int {", ".join(names)}; extern "C" __global__ void k() {{ {body} }}'
+    (references,) = cuda.references(cubin(many, capability))
+    assert set(used(references, "k")) == set(names)
+    (references,) = cuda.references(cubin(CONSTANTS, capability))
+    assert used(references, "indexes") == used(references, "generic") == {"table": False}
+    assert used(references, "maths") == {}
+
+
+@pytest.mark.parametrize("option", ["-G", "-rdc=true"])
+def test_cubins_whose_functions_stand_apart(option):
+    (references,) = cuda.references(cubin(SOURCE, 90, option))
+    check(references, {"plain"})
+
+
+def test_a_fatbin_gives_its_cubins():
+    code = cubin(SOURCE, 90)
+    entry = struct.pack("<HHIQ", 2, 0x101, 64, len(code)).ljust(64, b"\0") + code
+    fatbin = struct.pack("<IHHQ", 0xBA55ED50, 1, 16, 2 * len(entry)) + 2 * entry
+    assert [used(each, "names") for each in cuda.references(fatbin)] == [{"direct": True}] * 2
