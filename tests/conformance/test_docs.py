@@ -2,11 +2,13 @@
 it links to or leaves out is noticed."""
 
 import ast
+import dataclasses
 import re
 
 import pytest
 
 import hsastream as hs
+from docs import make_api
 from tests.kit import ROOT, run_script
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -46,17 +48,38 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(linked), target
 
 
-def test_the_reference_names_all_that_is_public():
-    text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
-    classes = (
-        hs.Device,
-        hs.Stream,
-        hs.Buffer,
-        hs.Future,
-        hs.Signal,
-        hs.Module,
-        hs.Kernel,
-        hs.Graph,
-    )
-    names = [*hs.__all__, *(name for kind in classes for name in dir(kind) if name[0] != "_")]
-    assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []
+def test_the_reference_is_current():
+    assert make_api.PAGE.read_text(encoding="utf-8") == make_api.render(), "run `make docs`"
+
+
+def undocumented(entries):
+    """Names without a docstring, and fields of records that their class's docstring leaves out."""
+    missing = []
+    for name, thing in entries:
+        text = make_api.docstring(thing)
+        fields = getattr(thing, "_fields", None) or getattr(thing, "__dataclass_fields__", ())
+        missing += [] if text else [name]
+        missing += [f"{name}.{field}" for field in fields if f"\n  {field}: " not in text]
+        if isinstance(thing, type):
+            missing += undocumented((f"{name}.{key}", m) for key, m in make_api.members(thing))
+    return missing
+
+
+def test_all_that_is_public_has_a_docstring():
+    entries = dict(make_api.entries())
+    public = {*hs.__all__, *(f"bench.{name}" for name in hs.bench.__all__)} - {"bench"}
+    assert public <= entries.keys()
+    assert undocumented(entries.items()) == []
+
+
+def test_a_missing_docstring_is_noticed():
+    @dataclasses.dataclass
+    class Record:
+        field: int
+
+        def method(self): ...
+
+        @property
+        def value(self): ...
+
+    assert undocumented([("R", Record)]) == ["R", "R.field", "R.method", "R.value"]
