@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import hsastream as hs
-from hsastream import geometry
 from hsastream.abi import openmp
 from hsastream.abi.openmp import KernelEnvironment
+from hsastream.args import geometry
 from hsastream.backends.base import Limits
 
 MOST = 2**32 - 1
