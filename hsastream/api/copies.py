@@ -9,7 +9,7 @@ import numpy as np
 
 from hsastream.api import staging
 from hsastream.api.runtime import Runtime, hook_call
-from hsastream.api.staging import Array, HostCopy, assign, copy_op, host_view, temporary
+from hsastream.api.staging import Array, HostCopy, assign, copy_op, temporary
 from hsastream.engine.order import Order
 from hsastream.engine.resources import BYTE
 from hsastream.engine.task import WAITING, Failure, Task
@@ -59,7 +59,7 @@ async def within_device(runtime: Runtime, target: Span, source: Span) -> Op:
 
 async def _stage(runtime: Runtime, target: Span, source: Array, label: str | None = None) -> Op:
     staged = await temporary(runtime, source.nbytes)
-    await assign(runtime, host_view(staged, target.dtype, source.shape), source)
+    await staging.put(runtime, staged, target.dtype, source)
     return copy_op(target, staged, label)
 
 
@@ -88,7 +88,7 @@ async def read(runtime: Runtime, order: Order, target: Array, source: Span) -> T
         return copy.task
     staged = await temporary(runtime, source.nbytes)
     task = await runtime.submit(order, copy_op(staged, source))
-    await staging.receive(runtime, task, target, host_view(staged, source.dtype, target.shape))
+    await staging.receive(runtime, task, target, staged, source.dtype)
     return task
 
 

@@ -130,6 +130,7 @@ class Interop:
 def _order_on_device(task: Task, stream: int | None) -> bool:
     if task.state != QUEUED or task.settles_on_host:
         return False
+    task.want()
     return bool(task.queue.consumer.hold_foreign_stream(stream, task.position))
 
 

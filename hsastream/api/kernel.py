@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, final
 
 from hsastream.abi.info import KernelInfo
-from hsastream.abi.packet import EMPTY_PACKET, PACKET_BYTES
+from hsastream.abi.packet import EMPTY_PACKET, HOST_MEMORY, MAY_WAIT, PACKET_BYTES
 from hsastream.api.buffer import Buffer
 from hsastream.api.public import Public
 from hsastream.args.geometry import Grid, Size
@@ -52,6 +52,8 @@ def _with_accesses(op: Op, more: list[tuple[Span, int]]) -> Op:
     )
     other.parts = op.parts and tuple(_with_accesses(part, more) for part in op.parts)
     other.steps = op.steps
+    for span, _ in more:
+        other.flags |= HOST_MEMORY | MAY_WAIT if span.on_host else MAY_WAIT * span.unordered
     if op.steps and op.device.observers:
         other.steps = tuple(_with_accesses(step, more) for step in op.steps)
     return other

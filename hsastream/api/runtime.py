@@ -1,12 +1,13 @@
 """Joins a device's engine to the event loop that opened it. Every wait goes through here."""
 
+import contextlib
 import math
-import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import TypeVar
 
 from hsastream import loops
+from hsastream.api.polling import Poller
 from hsastream.backends.base import Memory
 from hsastream.engine.counter import Counter
 from hsastream.engine.engine import Engine
@@ -17,16 +18,12 @@ from hsastream.engine.workers import Job
 from hsastream.errors import OutOfMemory, WouldBlock
 from hsastream.loops import protected
 from hsastream.loops.base import Loop, Spawn
-from hsastream.native._core import lib
 from hsastream.native._launch import Op
 
 T = TypeVar("T")
 
 LAUNCHES_PER_YIELD = 64
 _TICK_SECONDS = 0.1
-_SPIN_NANOSECONDS = 40_000  # about what a sleep and a wake-up through the event loop would cost
-_GRAPH_SPIN_NANOSECONDS = 150_000  # outlasts a chain of a hundred short kernels
-_BUSY_LOOP_SECONDS = 40e-6  # a yield that takes this long has let other tasks run
 
 
 class HookCall:
@@ -58,7 +55,7 @@ class Runtime:
         self._checkpoint_if_cancelled = (
             loop.checkpoint_if_cancelled if self._asyncio_loop is None else loops.check_either
         )
-        self._waits = 0
+        self._poller = Poller(engine.backend.worth_polling)
         self._ticking = False
 
     def step(self) -> None:
@@ -128,18 +125,10 @@ class Runtime:
         if self.hook_tasks:
             self.check_not_in_hook()
         self._budget = LAUNCHES_PER_YIELD
-        self._waits = waits = self._waits + 1
-        before = time.perf_counter()
-        await loop.checkpoint()  # the kernel runs meanwhile
-        if task.state == QUEUED:
-            alone = waits == self._waits and time.perf_counter() - before < _BUSY_LOOP_SECONDS
-            if alone:
-                spin = _GRAPH_SPIN_NANOSECONDS if task.op.steps else _SPIN_NANOSECONDS
-                lib.hs_spin(task.queue.ring, task.position, spin)
-            task.queue.reap()
-            self.scheduler.settle()
+        await self._poller.poll(loop, task)
         while task.state != FINISHED and not task.resolved():
             await loop.park(task)
+        self._poller.ended(task)
         if raises and task.failure is not None:
             task.failure.throw()
 
@@ -156,15 +145,21 @@ class Runtime:
             await loop.park(task)
 
     @protected
-    async def result(self, job: Job[T], *, shield: bool = False) -> T:
-        """With `shield`, the job has ended when this returns or raises."""
-        loop = self.caller()
-        try:
-            await self.wait_finished(job)
-        finally:
-            if shield and not job.finished():
-                await loop.wait_finished(job, math.inf, shield=True)
+    async def result(self, job: Job[T]) -> T:
+        await self.wait_finished(job)
         return job.unwrap()
+
+    @protected
+    async def outlast(self, jobs: list[Job[None]]) -> None:
+        """They have all ended when this returns or raises."""
+        try:
+            for job in jobs:
+                await self.result(job)
+        finally:
+            while not all(job.finished() for job in jobs):
+                with contextlib.suppress(KeyboardInterrupt):  # an exception is already on its way
+                    for job in jobs:
+                        await self.caller().wait_finished(job, math.inf, shield=True)
 
     def run_blocking(self, function: Callable[[], T], then: Callable[[T], object]) -> Awaitable[T]:
         """Runs a call to the driver on a thread. The device outlasts it, and then calls `then`."""

@@ -1,5 +1,7 @@
 """Moves bytes between NumPy arrays and buffers. No device ever touches an array's own memory."""
 
+import itertools
+import os
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -18,10 +20,15 @@ from hsastream.engine.order import Order
 from hsastream.engine.resources import BYTE
 from hsastream.engine.task import WAITING, Task
 from hsastream.loops import protected
+from hsastream.native._core import ffi
 from hsastream.native._launch import Op, Span
 
 CHUNK_BYTES = 8 << 20
 ON_LOOP_BYTES = 1 << 20  # about 0.1 ms of copying
+
+_COPY_THREADS = min(4, len(os.sched_getaffinity(0)))  # one copies at a fraction of the bus's speed
+_LOWEST_ADDRESS = 4096
+_ALL_MEMORY = ffi.buffer(ffi.cast("char *", _LOWEST_ADDRESS), 1 << 62)
 
 Array = NDArray[Any]
 
@@ -37,6 +44,11 @@ class _HostView:
 
 def host_view(span: Span, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
     return np.ndarray(shape, dtype, buffer=np.asarray(_HostView(span)))
+
+
+def _window(span: Span, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    """A quicker `host_view`, for a caller that holds the span for as long as the view."""
+    return np.ndarray(shape, dtype, _ALL_MEMORY, span.address - _LOWEST_ADDRESS)
 
 
 def copy_op(target: Span, source: Span, label: str | None = None) -> Op:
@@ -80,11 +92,21 @@ async def assign(runtime: Runtime, target: Array, source: Array) -> None:
     if source.nbytes <= ON_LOOP_BYTES:
         np.copyto(target, source)
         return
-    for into, piece in zip(*(pieces(a, CHUNK_BYTES) for a in (target, source)), strict=True):
+    share = min(-(-source.nbytes // _COPY_THREADS), CHUNK_BYTES)
+    pairs = zip(pieces(target, share), pieces(source, share), strict=True)
+    while turn := list(itertools.islice(pairs, _COPY_THREADS)):
         await runtime.caller().checkpoint_if_cancelled()
         runtime.scheduler.check_open()
-        job = runtime.engine.copy_threads.start(partial(np.copyto, into, piece))
-        await runtime.result(job, shield=True)
+        jobs = [runtime.engine.copy_threads.start(partial(np.copyto, *pair)) for pair in turn]
+        await runtime.outlast(jobs)
+
+
+async def put(runtime: Runtime, target: Span, dtype: np.dtype[Any], source: Array) -> None:
+    await assign(runtime, _window(target, dtype, source.shape), source)
+
+
+async def get(runtime: Runtime, target: Array, source: Span, dtype: np.dtype[Any]) -> None:
+    await assign(runtime, target, _window(source, dtype, target.shape))
 
 
 class HostCopy:
@@ -144,12 +166,12 @@ class HostCopy:
         runtime, target = self._runtime, self._part(offset, source.nbytes)
         dtype = dtype or target.dtype
         if host_reaches(target):
-            await assign(runtime, host_view(target, dtype, source.shape), source)
+            await put(runtime, target, dtype, source)
             return
         sent: deque[Task] = deque()
         for piece, chunk in _chunks(source, target):
             staging = await temporary(runtime, piece.nbytes)
-            await assign(runtime, host_view(staging, dtype, piece.shape), piece)
+            await put(runtime, staging, dtype, piece)
             sent.append(await self._submit(chunk, staging))
             if len(sent) > 1:
                 await runtime.wait(sent.popleft())
@@ -160,18 +182,19 @@ class HostCopy:
         runtime, source = self._runtime, self._part(offset, target.nbytes)
         dtype = dtype or source.dtype
         if host_reaches(source):
-            await assign(runtime, target, host_view(source, dtype, target.shape))
+            await get(runtime, target, source, dtype)
             return
-        asked: deque[tuple[Task, Array, Array]] = deque()
+        asked: deque[tuple[Task, Array, Span]] = deque()
         for piece, chunk in _chunks(target, source):
             staging = await temporary(runtime, piece.nbytes)
-            view = host_view(staging, dtype, piece.shape)
-            asked.append((await self._submit(staging, chunk), piece, view))
+            asked.append((await self._submit(staging, chunk), piece, staging))
             if len(asked) > 1:
-                await receive(runtime, *asked.popleft())
-        await receive(runtime, *asked.popleft())
+                await receive(runtime, *asked.popleft(), dtype)
+        await receive(runtime, *asked.popleft(), dtype)
 
 
-async def receive(runtime: Runtime, task: Task, target: Array, staged: Array) -> None:
+async def receive(
+    runtime: Runtime, task: Task, target: Array, staged: Span, dtype: np.dtype[Any]
+) -> None:
     await runtime.wait(task)
-    await assign(runtime, target, staged)
+    await get(runtime, target, staged, dtype)

@@ -238,6 +238,7 @@ class Backend(ABC):
     unified_memory: bool = False  # whether the host can also reach "device" memory
     waits_on_device: bool = False  # whether its rings take HS_WAIT packets
     times_submission: bool = False  # whether an idle device's timestamps include the host's delays
+    worth_polling: bool = True  # whether a waiter that polls takes no core from the kernels
     releases_when_idle: bool = False  # whether unloading and unpinning wait for running kernels
     replays: bool = False  # whether it has `replay`; if not, a graph is its packets in a row
     dlpack_device: tuple[int, int] = (dlpack.CPU, 0)  # of "device" memory

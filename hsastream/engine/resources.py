@@ -49,6 +49,7 @@ def new_span(
     segments = [Segment(address, address + nbytes)]
     span = Span(scheduler, allocation, History(segments), address, nbytes, shape, dtype)
     span.segments = segments
+    span.on_host = allocation.memory == "host"
     return span
 
 

@@ -60,6 +60,7 @@ class Span:
     segments: list[Segment] | None
     unordered: bool
     read_only: bool
+    on_host: bool
     def __init__(
         self,
         device: object,
@@ -85,6 +86,7 @@ class Op:
     alignment: int
     accesses: list[tuple[Span, int]]
     rpc: int
+    flags: int  # more for each of its packets: see `core/packet.h`
     fence: bool  # whether the host finishes it, once its turn has come
     signature: Any  # of a launch, with the geometry as it was asked for
     grid: Any

@@ -69,6 +69,7 @@ class HostConsumer(Consumer):
 
 class HostBackend(Backend):
     unified_memory = True
+    worth_polling = False
     waits_on_device = True
 
     def __init__(self, info: DeviceInfo) -> None:

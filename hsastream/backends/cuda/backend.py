@@ -55,7 +55,7 @@ class CudaBackend(Backend):
             self._engine = Engine(gpu, idle_stream, self._own_kernels(opened))
             opened.callback(self._engine.stop)
             self._engine.wait_started()
-            self._engine.build_graphs(idle_stream, self._spare_memory)
+            self._engine.build_graphs(idle_stream)
             self._allocator = Allocator(gpu, idle_stream, self._engine.pause)
             opened.callback(self._allocator.close)
             self._opened: ExitStack | None = opened.pop_all()
@@ -123,15 +123,14 @@ class CudaBackend(Backend):
             opened.close()
 
 
-def own_ptx(capability: int) -> str:
-    target = marks.EARLY_CAPABILITY if marks.start_early(capability) else _LEAST_CAPABILITY
-    header = f".version 7.8\n.target sm_{target}\n.address_size 64\n"
-    return header + repeat.KERNELS + marks.kernels(capability)
+def own_ptx() -> str:
+    header = f".version 7.8\n.target sm_{_LEAST_CAPABILITY}\n.address_size 64\n"
+    return header + repeat.KERNELS + marks.KERNELS
 
 
 @cache
 def _own_code(gpu: Gpu) -> bytes:
-    return assemble(gpu, own_ptx(gpu.capability).encode())
+    return assemble(gpu, own_ptx().encode())
 
 
 def _check_support(gpu: Gpu) -> None:

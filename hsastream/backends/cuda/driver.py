@@ -82,7 +82,6 @@ class Status(IntEnum):
     OUT_OF_MEMORY = 2
     NOT_INITIALIZED = 3
     NOT_FOUND = 500
-    MISALIGNED_ADDRESS = 716
 
 
 class Attribute(IntEnum):

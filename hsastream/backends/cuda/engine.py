@@ -2,14 +2,14 @@
 
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from hsastream.backends.base import POSITION, Consumer, Entry, Fault, Link
 from hsastream.backends.cuda import marks, repeat
 from hsastream.backends.cuda.channel import ChannelMemory
-from hsastream.backends.cuda.driver import Attribute, DriverError, Gpu, Status
+from hsastream.backends.cuda.driver import Attribute, DriverError, Gpu
 from hsastream.errors import DeviceLost, DeviceUnavailable
 from hsastream.native._cuda import ffi, lib
 from hsastream.rpc.mailbox import Mailbox
@@ -17,11 +17,6 @@ from hsastream.rpc.requests import Request
 
 _REPEAT_GROUPS_PER_UNIT = 8
 _LEGACY_STREAM = 1  # DLPack's numbers for the default streams are the driver's handles
-_MOST_BATCHING_RINGS = 17  # the graphs of each add milliseconds to opening the device
-_LATE_FAULT = (
-    ". In a backlog the GPU can report this some launches late; "
-    "a stream with timing=True names the launch exactly"
-)
 
 
 class Engine:
@@ -33,13 +28,9 @@ class Engine:
         self._driver = driver = gpu.driver
         self._turn = threading.Lock()
         self.stopped = False
-        self._graphs: dict[int, Any] = {}  # by the address of their mark
         setup = ffi.new("hs_cuda_setup *", {"context": gpu.context})
         setup.repeat = [kernels[name] for name in repeat.NAMES]
-        setup.mark_first, setup.mark_next, setup.placeholder = (
-            kernels[name] for name in marks.NAMES
-        )
-        setup.early_marks = marks.start_early(gpu.capability)
+        setup.mark, setup.placeholder = (kernels[name] for name in marks.NAMES)
         for name, field in ffi.typeof("hs_cuda_driver").fields:
             setattr(setup.driver, name, ffi.cast(field.type, driver.address(name)))
         units = gpu.attribute(Attribute.MULTIPROCESSOR_COUNT)
@@ -62,16 +53,13 @@ class Engine:
             raise DeviceUnavailable(f"CUDA cannot be used: {self.failure()}")
         lib.hs_cuda_resume(self._native)
 
-    def build_graphs(self, idle_stream: Any, memories: Sequence[ChannelMemory]) -> None:
-        """*Blocking.* The context is current. A ring without graphs launches one by one."""
-        for memory in memories[:_MOST_BATCHING_RINGS]:
-            self._graphs[memory.mark] = lib.hs_cuda_build_graphs(
-                self._native, idle_stream, memory.mark
-            )
+    def build_graphs(self, idle_stream: Any) -> None:
+        """*Blocking.* The context is current."""
+        lib.hs_cuda_build_graphs(self._native, idle_stream)
         self._driver.call("cuStreamSynchronize", idle_stream)
 
     def attach(self, ring: int, stream: Any, memory: ChannelMemory) -> Consumer:
-        parts = memory.mark, memory.mailbox.address, self._graphs.get(memory.mark, ffi.NULL)
+        parts = memory.mark, memory.mailbox.address
         if channel := lib.hs_cuda_attach(self._native, ring, stream, *parts):
             return _Channel(self, channel, memory.mailbox)
         raise DeviceUnavailable("the host has no memory for another CUDA queue")
@@ -84,8 +72,7 @@ class Engine:
         failure = lib.hs_cuda_failed(self._native)
         if not failure.call:
             return "the device was closed while a kernel still ran"
-        reason = self._driver.describe(ffi.string(failure.call).decode(), failure.status)
-        return reason + _LATE_FAULT if failure.status == Status.MISALIGNED_ADDRESS else reason
+        return self._driver.describe(ffi.string(failure.call).decode(), failure.status)
 
     @contextmanager
     def pause(self) -> Iterator[None]:
@@ -114,8 +101,6 @@ class Engine:
         with self._turn:
             lib.hs_cuda_stop(self._native)
             self.stopped = True
-            while self._graphs:
-                lib.hs_cuda_destroy_graphs(self._native, self._graphs.popitem()[1])
             # The rings' counters live in the channels, and the consumers keep this object alive.
             self._native = ffi.gc(self._native, lib.hs_cuda_destroy)
 

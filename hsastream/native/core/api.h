@@ -25,6 +25,9 @@ void hs_wake_at(hs_ring *ring, uint64_t position);
 /* Whether `position` completed within the time. */
 bool hs_spin(hs_ring *ring, uint64_t position, uint64_t nanoseconds);
 
+/* Says whether anyone can tell when this position ends, as at first anyone can. */
+void hs_observe(hs_ring *ring, uint64_t position, bool observed);
+
 bool hs_halted(hs_ring *ring);
 /* Empties a packet that cannot have started: it is behind a fault, or behind a wait for one. */
 void hs_cancel(hs_ring *ring, uint64_t position);

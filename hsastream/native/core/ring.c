@@ -86,6 +86,7 @@ uint64_t hs_write_shared(hs_ring *ring, const char *packet, uint64_t block, bool
 }
 
 uint64_t hs_write_wait(hs_ring *ring, hs_ring *other, uint64_t position) {
+    hs_ring_observe(other, position, true);
     hs_packet wait = {
         .header = HS_HEADER(HS_PACKET_VENDOR), .setup = HS_WAIT, .wait = {other, position}};
     return hs_write(ring, (const char *)&wait, sizeof wait, 1, false);
@@ -120,6 +121,7 @@ void hs_wake_at(hs_ring *ring, uint64_t position) {
 bool hs_spin(hs_ring *ring, uint64_t position, uint64_t nanoseconds) {
     enum { YIELD_EVERY_NS = 16000 };
     uint64_t now = hs_nanoseconds(), deadline = now + nanoseconds, yield_at = now;
+    if (ring->polled) ring->polled(ring);
     do {
         for (int look = 0; look < 64; look++) {
             if (hs_ring_completed(ring) >= position) return true;
@@ -131,6 +133,10 @@ bool hs_spin(hs_ring *ring, uint64_t position, uint64_t nanoseconds) {
         }
     } while ((now = hs_nanoseconds()) < deadline);
     return hs_ring_completed(ring) >= position;
+}
+
+void hs_observe(hs_ring *ring, uint64_t position, bool observed) {
+    hs_ring_observe(ring, position, observed);
 }
 
 bool hs_halted(hs_ring *ring) { return atomic_load(&ring->halted); }

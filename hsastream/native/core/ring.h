@@ -30,6 +30,11 @@ typedef struct hs_ring {
     bool copies_on_publish; /* whether `publish` may start a copy itself, which takes a while */
     /* Optional: `wake_at` was just set to a position that has not completed. Must not block. */
     void (*watch)(struct hs_ring *ring);
+    /* Optional: the producer is looking at the counter again and again. Must not block. */
+    void (*polled)(struct hs_ring *ring);
+    /* Optional, with a word for each slot: there the producer stores the low half of a position
+     * whose end nobody can observe by itself. That can change at any time, so it is only advice. */
+    _Atomic uint32_t *unobserved;
     /* The last completed position is `origin + step * *counter`: HSA signals count down. */
     _Atomic int64_t *counter;
     int64_t origin, step;
@@ -56,6 +61,17 @@ uint64_t hs_write_shared(hs_ring *ring, const char *packet, uint64_t block, bool
 
 static inline hs_packet *hs_ring_slot(const hs_ring *ring, uint64_t position) {
     return &ring->packets[(position - 1) & (ring->capacity - 1)];
+}
+
+static inline void hs_ring_observe(const hs_ring *ring, uint64_t position, bool observed) {
+    if (!ring->unobserved) return;
+    _Atomic uint32_t *word = &ring->unobserved[(position - 1) & (ring->capacity - 1)];
+    atomic_store_explicit(word, observed ? ~position : position, memory_order_relaxed);
+}
+
+static inline bool hs_ring_observed(const hs_ring *ring, uint64_t position) {
+    _Atomic uint32_t *word = &ring->unobserved[(position - 1) & (ring->capacity - 1)];
+    return atomic_load_explicit(word, memory_order_relaxed) != (uint32_t)position;
 }
 
 /* Sequentially consistent, so that a waiter who sets `wake_at` and then reads the counter cannot

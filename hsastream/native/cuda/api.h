@@ -6,7 +6,6 @@
 
 typedef struct hs_cuda_engine hs_cuda_engine;
 typedef struct hs_cuda_channel hs_cuda_channel;
-typedef struct hs_cuda_graphs hs_cuda_graphs;
 typedef struct hs_cuda_replay hs_cuda_replay;
 
 /* The `setup` of a vendor packet whose `kernel_object` is an `hs_cuda_replay`. */
@@ -25,11 +24,6 @@ typedef struct {
     void **parameters, **extra;
     void *kernel, *context;
 } hs_cuda_node;
-
-/* CUgraphEdgeData. All zeros make an ordinary dependency. */
-typedef struct {
-    unsigned char from_port, to_port, type, reserved[5];
-} hs_cuda_edge;
 
 /* Python opens the driver, and fills each field with the function of that name. */
 typedef struct {
@@ -55,8 +49,6 @@ typedef struct {
     int (*cuGraphCreate)(void **graph, unsigned flags);
     int (*cuGraphAddKernelNode_v2)(void **node, void *graph, void **after, size_t count,
                                    const hs_cuda_node *launch);
-    int (*cuGraphAddDependencies_v2)(void *graph, void **from, void **to, const hs_cuda_edge *edges,
-                                     size_t count);
     int (*cuGraphInstantiateWithFlags)(void **executable, void *graph, unsigned long long flags);
     int (*cuGraphExecKernelNodeSetParams_v2)(void *executable, void *node,
                                              const hs_cuda_node *launch);
@@ -70,8 +62,7 @@ typedef struct {
     void *context;
     void *repeat[5]; /* the kernels of repeat.py, for words of 1, 2, 4, 8 and 16 bytes */
     uint32_t repeat_groups;
-    void *mark_first, *mark_next, *placeholder; /* the kernels of marks.py */
-    bool early_marks; /* they wait for the kernel before them, so may start while it runs */
+    void *mark, *placeholder; /* the kernels of marks.py */
     /* A timing event that completed at about `anchor_time`. The engine takes it over. */
     void *anchor;
     double anchor_time;
@@ -85,7 +76,7 @@ typedef struct {
 
 /* NULL if there is no memory or no thread to be had. */
 hs_cuda_engine *hs_cuda_start(const hs_cuda_setup *setup);
-/* Ends the thread and destroys its events. Nothing is in flight, and the context is
+/* Ends the thread and destroys its events and graphs. Nothing is in flight, and the context is
  * current. */
 void hs_cuda_stop(hs_cuda_engine *engine);
 /* In place of hs_cuda_stop, when the thread may be held up in the driver. The engine is leaked. */
@@ -93,11 +84,9 @@ void hs_cuda_abandon(hs_cuda_engine *engine);
 /* After hs_cuda_stop, once nobody uses the engine or its channels. */
 void hs_cuda_destroy(hs_cuda_engine *engine);
 
-/* For the channel that will have this mark, or NULL if they cannot be had. The context is current.
- * It can wait for every running kernel. The stream must finish before they are attached. */
-hs_cuda_graphs *hs_cuda_build_graphs(hs_cuda_engine *engine, void *stream, uint64_t mark);
-/* After hs_cuda_stop, with the context current. */
-void hs_cuda_destroy_graphs(hs_cuda_engine *engine, hs_cuda_graphs *graphs);
+/* Builds the graphs that batches go out in, before any channel is attached. The context is current.
+ * It can wait for every running kernel. If the driver refuses, packets go out one by one. */
+void hs_cuda_build_graphs(hs_cuda_engine *engine, void *stream);
 
 /* Borrows the steps, of which there is at least one. NULL if there is no memory. */
 hs_cuda_replay *hs_cuda_create_replay(const hs_cuda_step *steps, uint32_t count);
@@ -107,9 +96,9 @@ void hs_cuda_release_replay(hs_cuda_engine *engine, hs_cuda_replay *replay);
 void hs_cuda_destroy_replay(hs_cuda_replay *replay);
 
 /* Serves the `hs_ring` at this address on a stream. `mark` is two words of pinned memory, `mailbox`
- * an `hs_mailbox` there, and `graphs` may be NULL. NULL if there is no memory. */
+ * an `hs_mailbox` there. NULL if there is no memory. */
 hs_cuda_channel *hs_cuda_attach(hs_cuda_engine *engine, uint64_t ring, void *stream, uint64_t mark,
-                                uint64_t mailbox, hs_cuda_graphs *graphs);
+                                uint64_t mailbox);
 /* How many positions after the first uncompleted one may have halted the ring instead. */
 uint64_t hs_cuda_uncertain(hs_cuda_channel *channel);
 /* Makes any stream of the current context wait for a published position. False if the driver

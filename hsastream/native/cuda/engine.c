@@ -8,7 +8,8 @@
 
 enum {
     TURN = 16, /* packets after which a channel lets the next have its turn */
-    GLANCE_NS = 10000,
+    GLANCE_NS = 2500,
+    PAUSE_NS = 8000, /* between two packets, after which the second begins a new run */
     SPIN_NS = 200000,
     UNYIELDING_NS = 25000, /* outlasts a short kernel's round trip, which a yield would lengthen */
     NAP_DIVISOR = 16,      /* a nap lengthens a wait by at most this part of it */
@@ -96,8 +97,7 @@ static bool holding(hs_cuda_engine *engine) {
     if (!hs_cuda_in_flight(engine)) {
         engine->hold_until = 0;
         engine->patience = FIRST_PATIENCE_NS;
-        for (hs_cuda_channel *channel = first_channel(engine); channel; channel = channel->next)
-            hs_cuda_clear_graphs(channel);
+        hs_cuda_clear_graphs(engine);
         if (change_state(engine, HS_PAUSING, HS_PAUSED)) hs_futex_wake(&engine->state, 1);
         return true;
     }
@@ -113,22 +113,24 @@ static bool holding(hs_cuda_engine *engine) {
     return false;
 }
 
-/* Each look takes the cache line from the producer, so a busy channel gets few. */
-static uint64_t last_published(hs_cuda_channel *channel) {
-    if (hs_channel_busy(channel) && hs_nanoseconds() - channel->seen_at < GLANCE_NS)
-        return channel->seen;
-    return atomic_load(&channel->published);
+/* Each look takes the cache line from the producer, so one that is in mid-run gets few. */
+static void look_for_packets(hs_cuda_channel *channel) {
+    uint64_t now = hs_nanoseconds();
+    if (channel->seen > channel->submitted && now - channel->looked_at < GLANCE_NS) return;
+    uint64_t published = atomic_load(&channel->published);
+    channel->looked_at = now;
+    if (published == channel->seen) return;
+    if (channel->completed == channel->seen && now - channel->seen_at > PAUSE_NS) channel->run = 0;
+    channel->seen = published;
+    channel->engine->active_at = channel->seen_at = now;
 }
 
 /* Gives a channel its turn. Returns whether a packet was submitted or completed. */
 static bool serve(hs_cuda_channel *channel, bool hold) {
     uint64_t submitted = channel->submitted, completed = channel->completed;
-    uint64_t published = last_published(channel);
-    if (published != channel->seen) {
-        channel->seen = published;
-        channel->engine->active_at = channel->seen_at = hs_nanoseconds();
-    }
-    while ((!hold || channel->step) && channel->submitted < published &&
+    if (channel->seen == completed && atomic_load(&channel->published) == completed) return false;
+    look_for_packets(channel);
+    while ((!hold || channel->step) && channel->submitted < channel->seen &&
            channel->submitted - submitted < TURN)
         if (ended(channel->engine) || !hs_cuda_submit_some(channel)) break;
     if (channel->submitted != submitted) channel->engine->active_at = hs_nanoseconds();
@@ -141,7 +143,9 @@ static bool serve(hs_cuda_channel *channel, bool hold) {
 
 static bool has_news(hs_cuda_engine *engine) {
     for (hs_cuda_channel *channel = first_channel(engine); channel; channel = channel->next)
-        if (last_published(channel) != channel->seen) return true;
+        if (channel->seen == channel->submitted &&
+            atomic_load(&channel->published) != channel->seen)
+            return true;
     return atomic_load(&engine->roused);
 }
 
@@ -160,11 +164,18 @@ static void look_for_fault(hs_cuda_engine *engine) {
     }
 }
 
+/* Whether packets are waiting for a batch to fill. No more may ever come to wake the thread. */
+static bool gathering(hs_cuda_engine *engine) {
+    for (hs_cuda_channel *channel = first_channel(engine); channel; channel = channel->next)
+        if (channel->submitted < channel->seen) return atomic_load(&engine->state) == HS_RUNNING;
+    return false;
+}
+
 /* Nothing moved in the last pass. A mark raises no interrupt, so work in flight is polled, ever
  * more rarely. */
 static void rest(hs_cuda_engine *engine) {
     uint64_t quiet = hs_nanoseconds() - engine->active_at;
-    bool polling = hs_cuda_in_flight(engine);
+    bool polling = hs_cuda_in_flight(engine) || gathering(engine);
     if (quiet < SPIN_NS) {
         for (int look = 0; look < (polling ? 1 : 256); look++) {
             if (has_news(engine)) return;
@@ -183,9 +194,14 @@ static void rest(hs_cuda_engine *engine) {
 static void settle(hs_cuda_channel *channel) {
     int status = channel->engine->setup.driver.cuStreamQuery(channel->stream);
     hs_cuda_poll(channel);
-    /* The stream is sound, so it was a call that failed, perhaps for the channel's next packet. */
+    if (channel->completed == channel->submitted) return;
+    /* If the stream is sound, it was a call that failed, perhaps for the channel's next packet.
+     * Otherwise the fault was in the first batch that has not stored its mark. */
+    uint64_t mark = hs_channel_flight(channel, channel->completed + 1)->mark;
     if (status == HS_ERROR_NOT_READY)
         atomic_store(&channel->uncertain, channel->submitted - channel->completed);
+    else if (mark != HS_BY_EVENT)
+        atomic_store(&channel->uncertain, mark - (channel->completed + 1));
 }
 
 static void halt_rings(hs_cuda_engine *engine) {
@@ -243,6 +259,7 @@ static void destroy_event(hs_cuda_engine *engine, void *event) {
 void hs_cuda_stop(hs_cuda_engine *engine) {
     end(engine);
     pthread_join(engine->thread, NULL);
+    hs_cuda_destroy_graphs(engine);
     destroy_event(engine, engine->setup.anchor);
     for (hs_cuda_channel *channel = first_channel(engine); channel; channel = channel->next) {
         for (hs_flight *flight = channel->flights; flight < channel->flights + HS_WINDOW;
@@ -277,9 +294,9 @@ void hs_cuda_destroy(hs_cuda_engine *engine) {
 }
 
 hs_cuda_channel *hs_cuda_attach(hs_cuda_engine *engine, uint64_t address, void *stream,
-                                uint64_t mark, uint64_t mailbox, hs_cuda_graphs *graphs) {
+                                uint64_t mark, uint64_t mailbox) {
     hs_ring *ring = (hs_ring *)address;
-    size_t size = sizeof(hs_cuda_channel) + ring->capacity * sizeof(double[2]);
+    size_t size = sizeof(hs_cuda_channel) + ring->capacity * (sizeof(double[2]) + sizeof(uint32_t));
     hs_cuda_channel *channel = aligned_alloc(64, (size + 63) & -(size_t)64);
     if (!channel) return NULL;
     *channel = (hs_cuda_channel){.engine = engine,
@@ -287,13 +304,14 @@ hs_cuda_channel *hs_cuda_attach(hs_cuda_engine *engine, uint64_t address, void *
                                  .stream = stream,
                                  .mark = (void *)mark,
                                  .mailbox = (void *)mailbox,
-                                 .graphs = graphs,
                                  .times = (void *)(channel + 1)};
     atomic_store(channel->mark, 0);
     atomic_store(channel->mark + 1, 0);
     ring->consumer = channel;
     ring->publish = publish;
-    ring->watch = watch;
+    ring->watch = ring->polled = watch;
+    ring->unobserved =
+        memset(channel->times + ring->capacity, 0, ring->capacity * sizeof(uint32_t));
     ring->counter = &channel->counter;
     ring->origin = 0;
     ring->step = 1;

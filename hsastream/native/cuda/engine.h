@@ -1,10 +1,10 @@
 /* One thread serves all the rings of a device, each through a channel: a CUDA stream and its mark.
  *
  * The event loop stores `published` and rouses the thread. It never calls the driver, whose lock
- * any thread may hold for as long as a kernel runs. The thread submits the packets, and between any
- * two the device flushes its writes and stores its progress to the mark, a word of host memory.
- * The thread reads that, and alone stores `counter`. So a position completes whatever the packets
- * after it do, and after a fault, when the driver answers nothing, the mark names the culprit.
+ * any thread may hold for as long as a kernel runs. The thread submits the packets, and after each
+ * one, or each batch of them, the stream flushes its writes and stores its position to the mark, a
+ * word of host memory. No fault passes that store. The thread reads the mark, and alone stores
+ * `counter`. After a fault, when the driver answers nothing, the mark tells where it was.
  * A wait stores no mark: it is over when what it waits for is, and nothing waits for a wait.
  *
  * A large copy ends in an event instead: a stream's store after it would take until the other
@@ -25,20 +25,20 @@
 /* In entries of the driver's queue. That holds about 1,024, and streams may have to share one. */
 #define HS_WINDOW 256
 
-/* A channel with this many packets in flight can be left alone for a moment. */
-#define HS_BUSY_PACKETS 12
-
 /* In place of a flight's mark: its `done` tells. */
 #define HS_BY_EVENT 0
+
+typedef struct hs_cuda_graphs hs_cuda_graphs;
 
 /* A packet that the driver has. */
 typedef struct {
     _Atomic uint64_t mark; /* the channel's mark is at least this once the packet has completed */
     uint32_t cost;
+    uint64_t handed_at;
     /* Events are made on first use, and kept. */
-    void *done;        /* of a large copy */
-    void *start, *end; /* of a timed packet */
-    double submitted_at;
+    void *done;          /* of a large copy */
+    void *start, *end;   /* of a timed packet */
+    double submitted_at; /* just before `start` was recorded */
 } hs_flight;
 
 struct hs_cuda_channel {
@@ -49,7 +49,6 @@ struct hs_cuda_channel {
     void *stream;
     _Atomic uint64_t *mark;
     hs_mailbox *mailbox;
-    hs_cuda_graphs *graphs;
     double (*times)[2]; /* by slot; published by `counter` */
 
     HS_OWN_LINE _Atomic uint64_t published;
@@ -59,7 +58,9 @@ struct hs_cuda_channel {
 
     /* The thread's own. */
     HS_OWN_LINE uint64_t seen, submitted, completed;
-    uint64_t seen_at;   /* when `seen` last grew */
+    uint64_t seen_at, looked_at; /* when `seen` last grew, and when it was last read */
+    uint64_t completed_at;
+    uint64_t run;       /* how many packets have come with no pause, since the stream was idle */
     uint64_t unbatched; /* the last position of a batch that the driver refused */
     uint64_t unmarked;  /* the latest position known by an event, until a mark follows it */
     uint64_t straggler; /* `submitted` when a pause last ran out of patience */
@@ -70,6 +71,12 @@ struct hs_cuda_channel {
     uint64_t awaited_position;
     hs_flight flights[HS_WINDOW];
 };
+
+/* How long a kernel last took. Kernels that share a place in the table take it from each other. */
+typedef struct {
+    uint64_t function, nanoseconds;
+} hs_duration;
+#define HS_DURATION_BITS 12
 
 enum hs_engine_state { HS_RUNNING, HS_PAUSING, HS_PAUSED, HS_ENDED };
 
@@ -90,6 +97,8 @@ struct hs_cuda_engine {
 
     /* The thread's own, in nanoseconds. */
     uint64_t active_at, hold_until, patience, drain_until;
+    hs_cuda_graphs *_Atomic graphs; /* set once, before any channel */
+    hs_duration durations[1 << HS_DURATION_BITS];
     hs_cuda_channel *drainer; /* whose next packet is a replay that waits for an idle device */
 };
 
@@ -97,13 +106,8 @@ static inline hs_flight *hs_channel_flight(hs_cuda_channel *channel, uint64_t po
     return &channel->flights[position % HS_WINDOW];
 }
 
-/* A batch's first position, and in the low byte how far beyond it the batch has got. A graph can
- * store that byte without being told where in the ring it is. */
-static inline uint64_t hs_mark(uint64_t first, uint8_t beyond) { return first << 8 | beyond; }
-static inline uint64_t hs_marked_position(uint64_t mark) { return (mark >> 8) + (mark & 0xff); }
-
-static inline bool hs_channel_busy(const hs_cuda_channel *channel) {
-    return channel->submitted - channel->completed >= HS_BUSY_PACKETS;
+static inline hs_duration *hs_duration_of(hs_cuda_engine *engine, uint64_t function) {
+    return &engine->durations[function * 0x9e3779b97f4a7c15 >> (64 - HS_DURATION_BITS)];
 }
 
 static inline bool hs_channel_working(const hs_cuda_channel *channel) {
@@ -115,6 +119,8 @@ static inline void hs_channel_advance(hs_cuda_channel *channel, uint64_t mark, u
     hs_flight *flight = hs_channel_flight(channel, ++channel->submitted);
     atomic_store_explicit(&flight->mark, mark, memory_order_release);
     flight->cost = cost;
+    flight->handed_at = channel->looked_at;
+    channel->run++;
     channel->cost += cost;
     atomic_store_explicit(&channel->handed, channel->submitted, memory_order_release);
 }
@@ -160,7 +166,8 @@ void hs_cuda_poll(hs_cuda_channel *channel);
 /* Hands over the next packets up to `seen`: several at once if it can, else as hs_cuda_submit. */
 bool hs_cuda_submit_some(hs_cuda_channel *channel);
 /* Takes the users' kernels out of the graphs. Nothing is in flight. */
-void hs_cuda_clear_graphs(hs_cuda_channel *channel);
+void hs_cuda_clear_graphs(hs_cuda_engine *engine);
+void hs_cuda_destroy_graphs(hs_cuda_engine *engine);
 /* A dispatch that does nothing. */
 hs_packet hs_cuda_placeholder(const hs_cuda_setup *setup);
 bool hs_cuda_add_node(const hs_cuda_setup *setup, void **node, void *graph, void **after,

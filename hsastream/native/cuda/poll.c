@@ -39,10 +39,19 @@ static void measure(hs_cuda_engine *engine, hs_flight *flight, double times[2]) 
     times[1] = start + duration * 1e-3;
 }
 
+/* About how long each packet up to `last` took, as they were seen to end together. */
+static uint64_t time_each(hs_cuda_channel *channel, uint64_t last) {
+    uint64_t began = hs_channel_flight(channel, channel->completed + 1)->handed_at;
+    if (began < channel->completed_at) began = channel->completed_at;
+    channel->completed_at = hs_nanoseconds();
+    return (channel->completed_at - began) / (last - channel->completed);
+}
+
 /* What a wait waited for is retired before it, so that the host sees the device's order. Waits form
  * no cycle, so this goes at most once through each channel. */
 static void retire(hs_cuda_channel *channel, uint64_t last) {
     if (channel->completed >= last) return;
+    uint64_t each = time_each(channel, last);
     while (channel->completed < last) {
         uint64_t position = channel->completed + 1;
         const hs_packet *packet = hs_ring_slot(channel->ring, position);
@@ -50,6 +59,9 @@ static void retire(hs_cuda_channel *channel, uint64_t last) {
         if (hs_is_wait(packet)) retire(packet->wait.ring->consumer, packet->wait.position);
         if (packet->flags & HS_TIMED)
             measure(channel->engine, flight, channel->times[packet - channel->ring->packets]);
+        if (HS_TYPE(packet->header) == HS_PACKET_DISPATCH)
+            *hs_duration_of(channel->engine, packet->kernel_object) =
+                (hs_duration){packet->kernel_object, each};
         channel->cost -= flight->cost;
         channel->completed = position;
         atomic_store_explicit(&channel->counter, position, memory_order_release);
@@ -59,7 +71,7 @@ static void retire(hs_cuda_channel *channel, uint64_t last) {
 }
 
 static uint64_t marked(hs_cuda_channel *channel) {
-    return hs_marked_position(atomic_load_explicit(channel->mark, memory_order_acquire));
+    return atomic_load_explicit(channel->mark, memory_order_acquire);
 }
 
 /* Whether the first packet in flight is over, though it stores no mark. */

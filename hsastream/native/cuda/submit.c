@@ -111,7 +111,7 @@ static bool is_vendor(const hs_packet *packet, uint16_t format) {
 }
 
 bool hs_cuda_finish(hs_cuda_channel *channel, const hs_packet *packet, uint32_t cost) {
-    uint64_t position = channel->submitted + 1, mark = hs_mark(position, 0);
+    uint64_t position = channel->submitted + 1, mark = position;
     hs_flight *flight = hs_channel_flight(channel, position);
     if (packet->flags & HS_TIMED && !record(channel, &flight->end, HS_EVENT_DEFAULT)) return false;
     if (is_vendor(packet, HS_COPY) && packet->copy.size >= LARGE_COPY) {
@@ -131,11 +131,11 @@ bool hs_cuda_catch_up(hs_cuda_channel *channel) {
     const hs_packet *next = hs_ring_slot(channel->ring, channel->submitted + 1);
     if (HS_TYPE(next->header) != HS_PACKET_DISPATCH && !is_vendor(next, HS_CUDA_REPLAY))
         return true;
-    uint64_t mark = hs_mark(channel->unmarked, 0);
+    uint64_t mark = channel->unmarked;
     void *parameters[] = {&channel->mark, &mark};
     channel->unmarked = 0;
-    return HS_CALL(channel->engine, cuLaunchKernel, channel->engine->setup.mark_first, 1, 1, 1, 1,
-                   1, 1, 0, channel->stream, parameters, NULL);
+    return HS_CALL(channel->engine, cuLaunchKernel, channel->engine->setup.mark, 1, 1, 1, 1, 1, 1,
+                   0, channel->stream, parameters, NULL);
 }
 
 static uint32_t cost_of(const hs_packet *packet) {

@@ -9,7 +9,10 @@ static int handle_traverse(PyObject *self, visitproc visit, void *arg) {
 
 static int handle_clear(PyObject *self) {
     Task *task = ((Handle *)self)->is_future ? (Task *)((Handle *)self)->inner : NULL;
-    if (task && task->future == self) task->future = NULL;
+    if (task && task->future == self) {
+        task->future = NULL;
+        update_observed(task);
+    }
     clear_references(self, COUNT_REFERENCES(Handle));
     return 0;
 }

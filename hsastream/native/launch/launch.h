@@ -48,7 +48,7 @@ typedef struct {
     PyObject base;
     REFERENCES(device, *allocation, *history, *shape, *dtype, *segments);
     uint64_t address, nbytes;
-    char unordered, read_only;
+    char unordered, read_only, on_host;
 } Span;
 
 typedef struct {
@@ -65,7 +65,7 @@ typedef struct {
     uint64_t alignment, shared;
     const hs_ring *last_ring; /* where its arguments were last put */
     uint64_t last_block;
-    int rpc;
+    int rpc, flags; /* the flags are for each of its packets */
     char fence;
 } Op;
 
@@ -82,7 +82,7 @@ typedef struct {
     uint64_t serial, first, position;
     uint64_t marks[2]; /* by which a list under construction knows that it has this Task */
     int state;
-    char accepted, timed, settles_on_host, wanted;
+    char accepted, timed, settles_on_host, wanted, awaited, returned;
 } Task;
 
 typedef struct {
@@ -177,6 +177,10 @@ static inline void add_access(Op *op, Span *span, int kind) {
     op->accesses[op->access_count++] = (Access){(Span *)Py_NewRef((PyObject *)span), kind};
 }
 
+static inline int packet_flags(const Span *span) {
+    return span->on_host ? HS_HOST_MEMORY | HS_MAY_WAIT : span->unordered ? HS_MAY_WAIT : 0;
+}
+
 /* prepare.c */
 PyObject *table_links(PyObject *table);
 
@@ -191,4 +195,5 @@ bool move(Task *task, int state);
 
 /* publish.c */
 int publish(Queue *queue, Task *task, bool may_wait);
+void update_observed(const Task *task);
 void watch(Queue *queue, uint64_t position);

@@ -36,22 +36,19 @@ static PyObject *span_derive(Span *self, PyObject *const *args, Py_ssize_t count
     if (!other) return NULL;
     other->unordered = self->unordered;
     other->read_only = self->read_only;
+    other->on_host = self->on_host;
     if (other->address == self->address && other->nbytes == self->nbytes)
         other->segments = Py_XNewRef(self->segments);
     return (PyObject *)other;
 }
 
-static PyMemberDef span_members[] = {READ_ONLY(Span, device, T_OBJECT_EX),
-                                     READ_ONLY(Span, allocation, T_OBJECT_EX),
-                                     MEMBER(Span, history, T_OBJECT_EX),
-                                     READ_ONLY(Span, shape, T_OBJECT_EX),
-                                     READ_ONLY(Span, dtype, T_OBJECT_EX),
-                                     MEMBER(Span, segments, T_OBJECT),
-                                     READ_ONLY(Span, address, T_ULONGLONG),
-                                     READ_ONLY(Span, nbytes, T_ULONGLONG),
-                                     MEMBER(Span, unordered, T_BOOL),
-                                     MEMBER(Span, read_only, T_BOOL),
-                                     {0}};
+static PyMemberDef span_members[] = {
+    READ_ONLY(Span, device, T_OBJECT_EX),  READ_ONLY(Span, allocation, T_OBJECT_EX),
+    MEMBER(Span, history, T_OBJECT_EX),    READ_ONLY(Span, shape, T_OBJECT_EX),
+    READ_ONLY(Span, dtype, T_OBJECT_EX),   MEMBER(Span, segments, T_OBJECT),
+    READ_ONLY(Span, address, T_ULONGLONG), READ_ONLY(Span, nbytes, T_ULONGLONG),
+    MEMBER(Span, unordered, T_BOOL),       MEMBER(Span, read_only, T_BOOL),
+    MEMBER(Span, on_host, T_BOOL),         {0}};
 static PyMethodDef span_methods[] = {METHOD("derive", span_derive, METH_FASTCALL), {0}};
 static PyType_Slot span_slots[] = {COLLECTION_SLOTS(span),
                                    {Py_tp_new, span_new},
@@ -132,14 +129,21 @@ static PyObject *op_accesses(Op *self, void *Py_UNUSED(closure)) {
     return list;
 }
 
-static PyMemberDef op_members[] = {
-    READ_ONLY(Op, device, T_OBJECT_EX), READ_ONLY(Op, subject, T_OBJECT_EX),
-    MEMBER(Op, signature, T_OBJECT),    MEMBER(Op, grid, T_OBJECT),
-    MEMBER(Op, block, T_OBJECT),        MEMBER(Op, steps, T_OBJECT),
-    MEMBER(Op, parts, T_OBJECT),        MEMBER(Op, keeps, T_OBJECT),
-    READ_ONLY(Op, size, T_PYSSIZET),    MEMBER(Op, alignment, T_ULONGLONG),
-    MEMBER(Op, shared, T_ULONGLONG),    MEMBER(Op, rpc, T_INT),
-    MEMBER(Op, fence, T_BOOL),          {0}};
+static PyMemberDef op_members[] = {READ_ONLY(Op, device, T_OBJECT_EX),
+                                   READ_ONLY(Op, subject, T_OBJECT_EX),
+                                   MEMBER(Op, signature, T_OBJECT),
+                                   MEMBER(Op, grid, T_OBJECT),
+                                   MEMBER(Op, block, T_OBJECT),
+                                   MEMBER(Op, steps, T_OBJECT),
+                                   MEMBER(Op, parts, T_OBJECT),
+                                   MEMBER(Op, keeps, T_OBJECT),
+                                   READ_ONLY(Op, size, T_PYSSIZET),
+                                   MEMBER(Op, alignment, T_ULONGLONG),
+                                   MEMBER(Op, shared, T_ULONGLONG),
+                                   MEMBER(Op, rpc, T_INT),
+                                   MEMBER(Op, flags, T_INT),
+                                   MEMBER(Op, fence, T_BOOL),
+                                   {0}};
 static PyGetSetDef op_properties[] = {{"image", (getter)op_image, NULL, NULL, NULL},
                                       {"accesses", (getter)op_accesses, NULL, NULL, NULL},
                                       {0}};

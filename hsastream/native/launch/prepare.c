@@ -270,6 +270,10 @@ static bool fill_op(Table *table, Op *op, PyObject *const *args, PyObject *uses)
         if (span) add_access(op, span, launch_access(span, !span->read_only));
     }
     add_implicit(table, op);
+    int flags = table->rpc ? HS_HOST_MEMORY : 0;
+    for (Py_ssize_t index = 0; index < op->access_count; index++)
+        flags |= packet_flags(op->accesses[index].span);
+    store(op->image + offsetof(hs_packet, flags), flags, sizeof(uint32_t));
     op->signature = Py_NewRef((PyObject *)table);
     op->grid = Py_NewRef(args[1]);
     op->block = Py_NewRef(args[2]);

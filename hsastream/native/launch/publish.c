@@ -23,6 +23,14 @@ void watch(Queue *queue, uint64_t position) {
     hs_wake_at(queue->ring, queue->wake_at = position);
 }
 
+/* A backend need not report the end of a Task that nobody could be waiting for. */
+void update_observed(const Task *task) {
+    const Queue *queue = (Queue *)task->queue;
+    if (task->state != QUEUED || !queue || queue->dead || !task->returned) return;
+    bool observed = task->future || task->wanted || task->awaited || present(task->listeners);
+    hs_ring_observe(queue->ring, task->position, observed);
+}
+
 /* What stands between a Task and a queue. */
 typedef struct {
     Queue *queue;
@@ -36,7 +44,7 @@ typedef struct {
 } Route;
 
 /* Whether the device can see to it that `earlier` ends first. */
-static bool can_follow(Route *route, const Task *earlier) {
+static bool can_follow(Route *route, Task *earlier) {
     if (earlier->state == FINISHED) return true;
     Queue *queue = route->queue, *other = (Queue *)earlier->queue;
     if (earlier->state != QUEUED || earlier->settles_on_host || other->dead) return false;
@@ -46,6 +54,7 @@ static bool can_follow(Route *route, const Task *earlier) {
     }
     if (hs_ring_completed(other->ring) >= earlier->position) return true;
     if (!route->may_wait || other->ring->wake_fd != queue->ring->wake_fd) return false;
+    earlier->awaited = true;
     if (queue->awaited[other->index] >= earlier->position) return true;
     int index = 0;
     while (index < route->count && route->waits[index].queue != other)
@@ -60,7 +69,7 @@ static bool can_follow(Route *route, const Task *earlier) {
 
 static bool can_follow_all(Route *route, PyObject *list, bool needed) {
     for (Py_ssize_t index = present(list) ? Py_SIZE(list) : 0; index--;) {
-        const Task *earlier = (Task *)PyList_GetItem(list, index);
+        Task *earlier = (Task *)PyList_GetItem(list, index);
         if ((needed && present(earlier->failure)) || !can_follow(route, earlier)) return false;
     }
     return true;
@@ -109,6 +118,9 @@ static bool write_task(Route *route, Task *task) {
             return false;
     uint64_t first = ring->written + 1;
     if (!write_op(ring, op, task->timed)) return false;
+    int flags = op->flags | (task->settles_on_host ? HS_MAY_WAIT : 0);
+    for (uint64_t position = first; flags && position <= ring->written; position++)
+        hs_ring_slot(ring, position)->flags |= flags;
     task->first = first;
     task->position = ring->written;
     if (link) write_link(hs_ring_slot(ring, first), link, queue->rpc_until = first);
@@ -153,6 +165,7 @@ int publish(Queue *self, Task *task, bool may_wait) {
     bool recorded = task->accepted || accept_task(task, &replaced);
     recorded &= move(task, QUEUED);
     if (collecting) PyGC_Enable();
+    update_observed(task);
     ring_doorbell(self->ring, task);
     if (task->wanted) watch(self, task->position);
     Py_CLEAR(task->previous);

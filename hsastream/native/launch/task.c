@@ -48,6 +48,7 @@ static PyObject *task_fail(Task *self, PyObject *failure) {
 
 static PyObject *task_want(Task *self, PyObject *Py_UNUSED(nothing)) {
     self->wanted = true;
+    update_observed(self);
     if (self->state == QUEUED && self->queue) watch((Queue *)self->queue, self->position);
     Py_RETURN_NONE;
 }
@@ -189,6 +190,7 @@ static PyObject *order_submit(Order *self, PyObject *const *args, Py_ssize_t cou
     }
     Task *task = plan_and_accept(self, (PyObject *[]){op, needs}, counter, direct);
     if (task && task->state == WAITING && !announce_held(self, task)) Py_CLEAR(task);
+    if (task) task->returned = true;
     return (PyObject *)task;
 }
 
