@@ -3,11 +3,14 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import hsastream as hs
+from benchmarks import peers
+from hsastream.bench.heats import Heat, with_ratios
 from hsastream.bench.racing import Contender
+from hsastream.bench.workload import Workload
 
 
 def blocking(function: Callable[[int], object]) -> Contender:
@@ -38,6 +41,17 @@ def command_line(
 async def race(
     device: hs.Device, title: str, contenders: Mapping[str, Contender], count: int, rounds: int
 ) -> None:
-    report = await hs.bench.race(device, title, contenders, count=count, rounds=rounds)
-    ratios = (f"{row.median / report[0].median:.2f}" for row in report)
-    print(report, f"Against the first: {', '.join(ratios)}", "", sep="\n", flush=True)
+    print(with_ratios(await Heat(title, contenders, count).run(device, rounds)), flush=True)
+
+
+async def run_heats(description: str | None, heats: Callable[..., Iterable[Heat]]) -> None:
+    options = command_line(description, 7, run_kernels=True, quick="only show that the races run")
+    async with hs.open_device(options.device) as device:
+        work, peer = await Workload.make(device), None
+        try:
+            peer = peers.on_one_stream(device)
+            print(device, peer.method if peer else "It has no peer here.", "", sep="\n")
+        except Exception as error:
+            print(device, f"The peer is left out: {type(error).__name__}: {error}", "", sep="\n")
+        for heat in heats(work, peer, quick=options.quick):
+            print(with_ratios(await heat.run(device, options.rounds)), flush=True)

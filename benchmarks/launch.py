@@ -1,7 +1,6 @@
-"""What a launch costs, beside the peers: a four-argument kernel, with every check on."""
+"""What a launch costs, beside the peers: four arguments, new each time, with every check on."""
 
 import sys
-from functools import partial
 from pathlib import Path
 
 import trio
@@ -12,22 +11,14 @@ import hsastream as hs
 from benchmarks import peers
 from benchmarks.common import command_line, race
 from benchmarks.forms import forms
-from hsastream.bench.overhead import BATCH, ITEMS, Launcher
-
-
-async def issue_changing(launcher: Launcher, count: int) -> None:
-    """A backlog that repeats itself is cheaper on cuda. This one never does."""
-    stream, saxpy, x, y = launcher.stream, launcher.saxpy, launcher.x, launcher.y
-    for factor in map(float, range(count)):
-        await stream.launch(saxpy, factor, x, y, ITEMS, grid=1, block=ITEMS)
+from hsastream.bench.overhead import BATCH, Launcher
 
 
 async def ours(device: hs.Device) -> peers.Entries:
     launcher = await Launcher.make(device)
     ways = {"hsastream": launcher.issue, "hsastream, bound": launcher.issue_bound}
-    through = ways | {"hsastream, new arguments": partial(issue_changing, launcher)}
     return peers.Entries(
-        sustained={name: launcher.to_completion(issue) for name, issue in through.items()},
+        sustained={"hsastream": launcher.to_completion(launcher.issue)},
         round_trip={"hsastream": launcher.round_trips},
         host_cost={name: launcher.host_cost(issue) for name, issue in ways.items()},
     )

@@ -8,10 +8,11 @@ typedef int (*sync_call)(void *stream);
 /* Waits after each launch if `sync` is given. */
 int launch_saxpy(launch_call launch, sync_call sync, void *function, void *stream, void *x, void *y,
                  int n, int count) {
-    float a = 2;
+    float a;
     void *arguments[] = {&a, &x, &y, &n};
     int status = 0;
     for (int i = 0; i < count && !status; i++) {
+        a = (float)i;
         status = launch(function, 1, 1, 1, n, 1, 1, 0, stream, arguments, NULL);
         if (sync && !status) status = sync(stream);
     }

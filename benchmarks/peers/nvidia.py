@@ -1,4 +1,4 @@
-"""CuPy, cuda.core, Triton, and the driver called from C."""
+"""CuPy, cuda.core, Triton, apache-tvm-ffi, and the driver called from C."""
 
 import ctypes
 from ctypes import c_void_p
@@ -19,7 +19,8 @@ from cuda import core
 
 import hsastream as hs
 from benchmarks.common import blocking
-from benchmarks.peers import Entries, c_loops, check
+from benchmarks.peers import Entries, c_loops, check, sustained
+from hsastream.bench.heats import Attempt, repeating
 from hsastream.bench.overhead import ITEMS, SAXPY
 from hsastream.bench.racing import Contender
 
@@ -28,49 +29,69 @@ def versions() -> str:
     return f"CuPy {cupy.__version__}, cuda.core {version('cuda-core')}, Triton {triton.__version__}"
 
 
-def _cupy() -> Entries:
+def _on(stream: Any, contender: Contender) -> Contender:
+    """CuPy launches faster on its current stream than on one that it is passed."""
+
+    async def run(count: int) -> None:
+        with stream:
+            await contender(count)
+
+    return run
+
+
+def _cupy(way: str) -> Contender:
     kernel, stream = cupy.RawKernel(SAXPY, "saxpy"), cupy.cuda.Stream(non_blocking=True)
     x, y = (cupy.zeros(ITEMS, np.float32) for _ in range(2))
-    grid, block, args = (1,), (ITEMS,), (np.float32(2), x, y, np.int32(ITEMS))
 
-    def sustained(count: int) -> None:
-        with stream:
-            for _ in range(count):
-                kernel(grid, block, args)
-        stream.synchronize()
+    def arguments(factor: float) -> tuple[Any, ...]:
+        return (1,), (ITEMS,), (np.float32(factor), x, y, np.int32(ITEMS))
 
-    def round_trips(count: int) -> None:
-        with stream:
-            for _ in range(count):
-                kernel(grid, block, args)
-                stream.synchronize()
+    launch = partial(kernel, *arguments(2))
 
     async def in_thread(count: int) -> None:
         for _ in range(count):
-            kernel(grid, block, args, stream=stream)
+            launch()
             await trio.to_thread.run_sync(stream.synchronize)
 
-    return Entries(
-        sustained={"CuPy RawKernel": blocking(sustained)},
-        round_trip={"CuPy, blocking": blocking(round_trips), "CuPy, to_thread": in_thread},
-    )
+    ways = {
+        "sustained": sustained(kernel, arguments, stream.synchronize),
+        "blocking": repeating(launch, stream.synchronize),
+        "to_thread": in_thread,
+    }
+    return _on(stream, ways[way])
+
+
+def _cubin() -> Any:
+    gpu = core.Device()
+    gpu.set_current()
+    return core.Program(SAXPY, "c++", core.ProgramOptions(arch=f"sm_{gpu.arch}")).compile("cubin")
 
 
 def _cuda_core() -> Contender:
-    gpu = core.Device()
-    gpu.set_current()
-    stream, options = gpu.create_stream(), core.ProgramOptions(arch=f"sm_{gpu.arch}")
-    kernel = core.Program(SAXPY, "c++", options).compile("cubin").get_kernel("saxpy")
+    kernel, stream = _cubin().get_kernel("saxpy"), core.Device().create_stream()
     config, arrays = core.LaunchConfig(grid=1, block=ITEMS), [cupy.zeros(ITEMS, "f4") for _ in "xy"]
-    a, n = np.float32(2), np.int32(ITEMS)
 
-    def sustained(count: int) -> None:
-        launch, (x, y) = core.launch, (array.data.ptr for array in arrays)
-        for _ in range(count):
-            launch(stream, config, kernel, a, x, y, n)
-        stream.sync()
+    def arguments(factor: float) -> tuple[Any, ...]:
+        x, y = (array.data.ptr for array in arrays)
+        return stream, config, kernel, np.float32(factor), x, y, np.int32(ITEMS)
 
-    return blocking(sustained)
+    return sustained(core.launch, arguments, stream.sync)
+
+
+def _tvm_ffi() -> Contender:
+    import tvm_ffi
+
+    from benchmarks.peers import tvm
+
+    stream = cupy.cuda.Stream(non_blocking=True)
+    x, y = torch.ones(ITEMS, device="cuda"), torch.zeros(ITEMS, device="cuda")
+    tensors = tvm_ffi.from_dlpack(x), tvm_ffi.from_dlpack(y)  # its own type is the fastest to pass
+    torch.cuda.synchronize()
+    launch = tvm.saxpy(bytes(_cubin().code), stream.ptr)
+    launch(2.0, *tensors, ITEMS)
+    stream.synchronize()
+    np.testing.assert_array_equal(y.cpu().numpy(), 2)
+    return sustained(launch, lambda factor: (factor, *tensors, ITEMS), stream.synchronize)
 
 
 @triton.jit
@@ -82,16 +103,11 @@ def _saxpy(a, x, y, n):
 def _triton() -> Contender:
     x, y = (torch.zeros(ITEMS, device="cuda") for _ in range(2))
     launch = _saxpy[(1,)](2.0, x, y, ITEMS, num_warps=1)[(1, 1, 1)]  # skips the JIT's dispatch
-
-    def sustained(count: int) -> None:
-        for _ in range(count):
-            launch(2.0, x, y, ITEMS)
-        torch.cuda.current_stream().synchronize()
-
-    return blocking(sustained)
+    wait = torch.cuda.current_stream().synchronize
+    return sustained(launch, lambda factor: (factor, x, y, ITEMS), wait)
 
 
-def _c_loop(*, sync_each: bool) -> Contender:
+def _c_loop(sync_each: bool) -> Contender:
     driver, loops = ctypes.CDLL("libcuda.so.1"), c_loops()
     kernel, stream = cupy.RawKernel(SAXPY, "saxpy"), cupy.cuda.Stream(non_blocking=True)
     arrays = [cupy.zeros(ITEMS, np.float32) for _ in range(2)]
@@ -106,12 +122,20 @@ def _c_loop(*, sync_each: bool) -> Contender:
 
 
 def launchers(device: hs.Device, batch: int) -> Entries:
-    entries = _cupy()
-    entries.sustained["cuda.core"] = _cuda_core()
-    entries.sustained["Triton, compiled kernel"] = _triton()
-    entries.sustained["C loop"] = _c_loop(sync_each=False)
-    entries.round_trip["C loop"] = _c_loop(sync_each=True)
-    return entries
+    return Entries(
+        sustained={
+            "CuPy RawKernel": Attempt(_cupy, "sustained"),
+            "cuda.core": Attempt(_cuda_core),
+            "Triton, compiled kernel": Attempt(_triton),
+            "tvm-ffi, cubin launcher": Attempt(_tvm_ffi),
+            "C loop": Attempt(_c_loop, False),
+        },
+        round_trip={
+            "CuPy, blocking": Attempt(_cupy, "blocking"),
+            "CuPy, to_thread": Attempt(_cupy, "to_thread"),
+            "C loop": Attempt(_c_loop, True),
+        },
+    )
 
 
 def graphs(chain: int) -> Entries:
@@ -156,8 +180,7 @@ def dependencies() -> dict[str, Contender]:
             one.wait_event(pong)
         two.synchronize()
 
-    one_stream = _cupy().sustained["CuPy RawKernel"]
-    return {"CuPy, two streams": blocking(two_streams), "CuPy, one stream": one_stream}
+    return {"CuPy, two streams": blocking(two_streams), "CuPy, one stream": _cupy("sustained")}
 
 
 def pipeline(source: str, values: Any, steps: int, width: int, block: int) -> tuple[Contender, Any]:

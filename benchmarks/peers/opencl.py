@@ -5,7 +5,7 @@ import pyopencl as cl
 
 import hsastream as hs
 from benchmarks.common import blocking
-from benchmarks.peers import Entries
+from benchmarks.peers import Entries, sustained
 from hsastream.bench.overhead import ITEMS
 
 SAXPY = """
@@ -31,22 +31,14 @@ def launchers(device: hs.Device, batch: int) -> Entries:
     kernel.set_scalar_arg_dtypes([np.float32, None, None, np.int32])  # its fast way to pack
     size = (ITEMS,)
 
-    def sustained(count: int) -> None:
-        for _ in range(count):
-            kernel(queue, size, size, 2.0, x, y, ITEMS)
-        queue.finish()
-
-    def preset(count: int) -> None:
-        kernel.set_args(2.0, x, y, ITEMS)
-        for _ in range(count):
-            cl.enqueue_nd_range_kernel(queue, kernel, size, size)
-        queue.finish()
+    def arguments(factor: float) -> tuple[object, ...]:
+        return queue, size, size, factor, x, y, ITEMS
 
     def round_trips(count: int) -> None:
         for _ in range(count):
             kernel(queue, size, size, 2.0, x, y, ITEMS).wait()
 
     return Entries(
-        sustained={"PyOpenCL": blocking(sustained), "PyOpenCL, arguments set": blocking(preset)},
+        sustained={"PyOpenCL": sustained(kernel, arguments, queue.finish)},
         round_trip={"PyOpenCL": blocking(round_trips)},
     )

@@ -7,8 +7,8 @@ import time
 import numpy as np
 
 from hsastream import Device, Kernel
-from hsastream.bench.racing import Contender, race
-from hsastream.bench.report import Report
+from hsastream.bench.heats import Heat
+from hsastream.bench.racing import Contender
 
 SAXPY = """
 extern "C" __global__ void saxpy(float a, const float* x, float* y, int n) {
@@ -34,8 +34,8 @@ class Launcher:
 
     async def issue(self, count: int) -> None:
         stream, saxpy, x, y = self.stream, self.saxpy, self.x, self.y
-        for _ in range(count):
-            await stream.launch(saxpy, 2.0, x, y, ITEMS, grid=1, block=ITEMS)
+        for factor in map(float, range(count)):
+            await stream.launch(saxpy, factor, x, y, ITEMS, grid=1, block=ITEMS)
 
     async def issue_bound(self, count: int) -> None:
         stream, bound = self.stream, self.bound
@@ -67,13 +67,12 @@ class Launcher:
         return contender
 
 
-async def launch_overhead(device: Device, *, count: int = 2048, rounds: int = 15) -> Report:
+async def launch_overhead(device: Device, *, quick: bool = False) -> Heat:
     ours = await Launcher.make(device)
     contenders = {
         "launch, host cost": ours.host_cost(ours.issue),
         "bound launch, host cost": ours.host_cost(ours.issue_bound),
         "launch, through to completion": ours.to_completion(ours.issue),
-        "bound launch, through to completion": ours.to_completion(ours.issue_bound),
         "launch and await": ours.round_trips,
     }
-    return await race(device, "launch overhead", contenders, count=count, rounds=rounds)
+    return Heat("Launch overhead", contenders, 8 if quick else 4 * BATCH)

@@ -38,7 +38,9 @@ def _inspect(options: argparse.Namespace) -> int:
 
 
 def _bench(options: argparse.Namespace) -> int:
-    return bench.run(options.device, options.file, options.output, options.timeout)
+    return bench.run(
+        options.device, options.file, options.output, options.timeout, options.rounds, options.quick
+    )
 
 
 def _compare(options: argparse.Namespace) -> int:
@@ -68,7 +70,9 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--json", action="store_true", help="print every field, as JSON")
     command.set_defaults(run=_inspect)
 
-    command = commands.add_parser("bench", parents=[on_device], help="time launches, or a sweep")
+    command = commands.add_parser(
+        "bench", parents=[on_device], help="time launches, waits and copies, or a sweep"
+    )
     command.add_argument("file", nargs="?", type=Path, metavar="FILE.py", help="defines a sweep")
     command.add_argument(
         "-o",
@@ -79,6 +83,8 @@ def _parser() -> argparse.ArgumentParser:
         help="save as .json, .csv, .png or .svg",
     )
     command.add_argument("--timeout", type=_amount, default=math.inf, help="seconds for the sweep")
+    command.add_argument("--rounds", type=_positive, help=f"of each race ({bench.ROUNDS})")
+    command.add_argument("--quick", action="store_true", help="only show that the races run")
     command.set_defaults(run=_bench)
 
     command = commands.add_parser("compare", help="show what changed between two saved reports")

@@ -3,16 +3,22 @@
 import runpy
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import trio
 
 import hsastream as hs
-from hsastream.bench import Report, compare, comparison, sweep
+from hsastream.bench import Report, chain, compare, comparison, copies, sweep, waits
+from hsastream.bench.heats import Peer, with_ratios
 from hsastream.bench.overhead import launch_overhead
 from hsastream.bench.report import check_suffix
+from hsastream.bench.workload import Workload
+from hsastream.cli import devices
 from hsastream.cli.terminal import console
+
+ROUNDS = 7
 
 
 def _definitions(path: Path) -> dict[str, Any]:
@@ -25,28 +31,74 @@ def _definitions(path: Path) -> dict[str, Any]:
     return names
 
 
-async def _measure(name: str | None, path: Path | None, timeout: float, report: Report) -> None:
-    names = {} if path is None else _definitions(path)
+async def _sweep(name: str | None, path: Path, timeout: float, report: Report) -> None:
+    names = _definitions(path)
     async with hs.open_device(name) as device:
-        if path is None:
-            vars(report).update(vars(await launch_overhead(device)))
-        else:
-            options = {"name": path.stem, "timeout": timeout, **names.get("settings", {})}
-            options |= {"axes": names["axes"], "check": names.get("check"), "into": report}
-            await sweep(device, names["case"], **options)
+        options = {"name": path.stem, "timeout": timeout, **names.get("settings", {})}
+        options |= {"axes": names["axes"], "check": names.get("check"), "into": report}
+        await sweep(device, names["case"], **options)
 
 
-def run(device: str | None, path: Path | None, outputs: Sequence[Path], timeout: float) -> int:
+def _hip(device: hs.Device) -> Peer | None:
+    """Prints how HIP is called, or why it is not."""
+    if device.backend != "hsa":
+        print("HIP is left out: this is not an AMD GPU.\n")
+        return None
+    from hsastream.bench.hip import Hip
+
+    try:
+        peer = Hip(device)
+    except (hs.Error, OSError) as error:
+        print(f"HIP is left out: {error}\n")
+        return None
+    print(peer.method, end="\n\n")
+    return peer
+
+
+async def _machine(name: str | None, rounds: int, quick: bool, report: Report) -> None:
+    """Prints each race as it ends, so that a run which stops early still tells something."""
+    async with hs.open_device(name) as device:
+        devices.run(verbose=True)
+        size = ", quick: too few operations to compare" if quick else ""
+        print(f"\nMedians on {device.backend}:{device.index} (rounds: {rounds}{size}).")
+        work, peer = await Workload.make(device), _hip(device)
+        report.describe("launches, waits and copies", device)
+        report.stopped = "incomplete"
+        overhead = await (await launch_overhead(device, quick=quick)).run(device, rounds)
+        print(overhead, end="\n\n", flush=True)
+        report.rows += overhead.rows
+        for subject in (chain, waits, copies):
+            for heat in subject.heats(work, peer, quick=quick):
+                part = await heat.run(device, rounds)
+                print(with_ratios(part), flush=True)
+                report.rows += [replace(row, name=f"{heat.title}: {row.name}") for row in part]
+        report.stopped = None
+
+
+def run(
+    device: str | None,
+    path: Path | None,
+    outputs: Sequence[Path],
+    timeout: float,
+    rounds: int | None,
+    quick: bool,
+) -> int:
+    if path is not None and (rounds or quick):
+        raise hs.ArgumentError(f"--rounds and --quick do not apply to a sweep such as {path}")
     for output in outputs:  # before the run, which may be long
         check_suffix(output)
         if not output.parent.is_dir():
             raise hs.ArgumentError(f"cannot save {output}: there is no folder {output.parent}")
     report = Report()
     try:
-        trio.run(_measure, device, path, timeout, report)
+        if path is None:
+            trio.run(_machine, device, rounds or ROUNDS, quick, report)
+        else:
+            trio.run(_sweep, device, path, timeout, report)
     finally:
         if report.rows:
-            console().print(report)
+            if path is not None:
+                console().print(report)
             for output in sorted(outputs, key=lambda output: output.suffix.lower() != ".json"):
                 report.save(output)
     return 130 if report.stopped == "interrupted" else int(any(row.error for row in report))

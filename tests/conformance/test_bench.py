@@ -12,7 +12,9 @@ import trio
 
 import hsastream as hs
 from hsastream import cli
-from hsastream.bench import sampling
+from hsastream.bench import sampling, workload
+from hsastream.bench.chain import Chain
+from hsastream.bench.heats import Attempt, Heat, repeating
 from tests.kit import ONE, ROOT
 
 QUICK = {"warmup": 0, "max_time": 0}
@@ -113,11 +115,53 @@ async def test_concurrency_has_a_row_for_each_load(kit):
     assert all(row.throughput > 0 and row.p99 >= row.p50 > 0 for row in report)
 
 
-def test_the_command_measures_launch_overhead(backend, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(cli.bench.launch_overhead, "__kwdefaults__", {"count": 8, "rounds": 2})
-    assert cli.main(["bench", f"--device={backend}", "-o", str(tmp_path / "a.json")]) == 0
-    assert "launch and await" in capsys.readouterr().out
-    assert hs.bench.Report.load(tmp_path / "a.json").device["backend"] == backend
+def test_the_command_reports_on_the_machine(backend, tmp_path):
+    """It has a process to itself, as HIP cannot be unloaded."""
+    command = ["bench", f"--device={backend}", "--quick", "--rounds=1", "-o", tmp_path / "a.json"]
+    output = subprocess.check_output(
+        [sys.executable, "-m", "hsastream", *command], cwd=ROOT, encoding="utf-8"
+    )
+    report = hs.bench.Report.load(tmp_path / "a.json")
+    assert (report.device["backend"], report.stopped) == (backend, None)
+    assert all(row.samples for row in report)
+    names = {row.name for row in report}
+    assert len(names) == len(report) and "launch and await" in names
+    for title, peer in [
+        ("A kernel of 8 µs in a chain of 77", "HIP, a fixed graph"),
+        ("Launch and await a kernel of 1,000 µs", "HIP, blocking"),
+        ("Download 256 bytes", "HIP"),
+    ]:
+        assert title in output and f"{title}: hsastream" in names
+        assert (f"{title}: {peer}" in names) == (backend == "hsa")
+    assert ("hipModuleLaunchKernel" if backend == "hsa" else "HIP is left out") in output
+    assert "for streams" in output  # from `devices --verbose`
+
+
+def test_a_sweep_refuses_the_options_of_the_races(capsys):
+    assert cli.main(["bench", "--quick", "sweep.py"]) == 2
+    assert "do not apply to a sweep" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("way", ["steps", "steps_keeping_futures", "graph"])
+async def test_each_kernel_of_the_chain_reads_the_one_before(device, way):
+    chain, expected = Chain(await workload.Workload.make(device), 9, ticks=1), 0.0
+    await (chain.stream.run(chain.graph()) if way == "graph" else getattr(chain, way)(1))
+    for place in range(9):
+        expected = workload.GAIN * expected + workload.OFFSET * (place % 7) - place
+    np.testing.assert_array_equal(await chain.buffers[1].download(), expected)
+
+
+async def test_a_peer_that_fails_is_a_row_with_its_error(device):
+    calls = []
+    contenders = {
+        "ours": repeating(lambda: calls.append(1)),
+        "missing": Attempt(__import__, "no_such_launcher"),
+        "broken": Attempt(repeating, lambda: 1 / 0),
+    }
+    report = await Heat("race", contenders, 2).run(device, 3)
+    errors = [(row.error or "").partition(":")[0] for row in report]
+    assert errors == ["", "ModuleNotFoundError", "ZeroDivisionError"]
+    assert ([len(row.samples) for row in report], len(calls)) == ([3, 0, 0], 8)
 
 
 def test_a_terminal_shows_progress_and_ctrl_c_saves_the_rows(tmp_path):
