@@ -27,14 +27,18 @@ async def ours(device: hs.Device) -> peers.Entries:
 async def main() -> None:
     options = command_line(__doc__)
     async with hs.open_device(options.device) as device:
-        print(device, peers.versions(device))
-        we, they = await ours(device), peers.launchers(device, BATCH)
+        we, they = await ours(device), peers.Entries()
+        try:
+            print(device, peers.versions(device))
+            they = peers.launchers(device, BATCH)
+        except Exception as error:
+            print(device, f"The peers are left out: {type(error).__name__}: {error}")
         for title, mine, theirs, count in [
             ("Launches, through to completion", we.sustained, they.sustained, 20 * BATCH),
             ("Launch and await", we.round_trip, they.round_trip, 2 * BATCH),
             ("Host cost of a launch", we.host_cost, they.host_cost, 20 * BATCH),
         ]:
-            if theirs:
+            if theirs or they == peers.Entries():
                 await race(device, title, mine | theirs, count, options.rounds)
         title = "Host cost of each form of launch"
         await race(device, title, await forms(device), 4 * BATCH, options.rounds)

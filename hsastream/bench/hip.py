@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hsastream import Device, Error
-from hsastream.backends.hsa.libraries import open_library
-from hsastream.backends.hsa.producer import LIBRARY_NAMES
+from hsastream.backends.hip import open_hip
 from hsastream.bench.heats import Action
 from hsastream.bench.workload import BLOCK, GAIN, GROUPS, ITEMS, OFFSET, SOURCE, links
 from hsastream.native._launch import unwrap
@@ -29,7 +28,7 @@ class Hip:
     upload_ways: tuple[str, ...] = ("into memory that it has",)
 
     def __init__(self, device: Device) -> None:
-        self.library = open_library(LIBRARY_NAMES)
+        self.library = open_hip(device.backend)
         self.library.hipGetErrorString.restype = ctypes.c_char_p
         self._compiler = unwrap(device).engine.backend.compiler
         self._codes: list[bytes] = []  # HIP may read a module's bytes as late as its first launch

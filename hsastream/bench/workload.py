@@ -46,7 +46,7 @@ extern "C" __global__ void {name}(const float* in, const float* weights, float* 
     for number, name in enumerate(STAGES)
 )
 
-_CALIBRATION_TICKS = 2_000_000  # 20 ms at the usual 100 MHz
+_CALIBRATION_TICKS = 4_000_000  # 4 ms in nanoseconds, and 40 ms at AMD's usual 100 MHz
 
 
 def links(length: int, first: T, second: T) -> list[tuple[str, T, T, int]]:
@@ -65,13 +65,15 @@ class Workload:
     @classmethod
     async def make(cls, device: Device) -> Workload:
         module = await device.compile(SOURCE)
-        if device.backend != "hsa":
-            return cls(module, 1e9)
-        # The rate of an AMD GPU's steady clock depends on the model.
+        # An AMD GPU's clock has a rate that depends on the model, so the rate is measured.
         async with device.open_stream(timing=True) as stream:
-            spin = module["spin"].bind(_CALIBRATION_TICKS, grid=1, block=1)
-            durations = [(await stream.run(spin)).duration for _ in range(3)]
-        return cls(module, _CALIBRATION_TICKS / float(np.min(durations)))
+
+            async def seconds(ticks: int) -> float:
+                spin = module["spin"].bind(ticks, grid=1, block=1)
+                return float(np.min([(await stream.run(spin)).duration for _ in range(5)]))
+
+            spent = await seconds(_CALIBRATION_TICKS) - await seconds(0)
+        return cls(module, _CALIBRATION_TICKS / spent)
 
     def ticks(self, microseconds: float) -> int:
         return round(microseconds * 1e-6 * self.ticks_per_second)

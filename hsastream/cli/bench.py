@@ -12,6 +12,7 @@ import trio
 import hsastream as hs
 from hsastream.bench import Report, chain, compare, comparison, copies, sweep, waits
 from hsastream.bench.heats import Peer, with_ratios
+from hsastream.bench.hip import Hip
 from hsastream.bench.overhead import launch_overhead
 from hsastream.bench.report import check_suffix
 from hsastream.bench.workload import Workload
@@ -41,11 +42,6 @@ async def _sweep(name: str | None, path: Path, timeout: float, report: Report) -
 
 def _hip(device: hs.Device) -> Peer | None:
     """Prints how HIP is called, or why it is not."""
-    if device.backend != "hsa":
-        print("HIP is left out: this is not an AMD GPU.\n")
-        return None
-    from hsastream.bench.hip import Hip
-
     try:
         peer = Hip(device)
     except (hs.Error, OSError) as error:
