@@ -1,12 +1,16 @@
 """The producer's side of a ring, for tests that drive a backend without the engine."""
 
+import ctypes
+import subprocess
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from hsastream.abi.packet import PACKET_BYTES, Geometry, copy_image, fill_image
 from hsastream.backends.base import Entry, Link
 from hsastream.native._core import ffi, lib
+from tests.kit import ROOT
 
 ONE_ITEM = Geometry((1, 1, 1), (1, 1, 1), 1)
 _ALIGNMENT = 64
@@ -29,6 +33,14 @@ def launch_image(
     return bytes(image)
 
 
+def probe(source: str, folder: Path) -> ctypes.CDLL:
+    """Compiles C that reaches into the native structures through their own headers."""
+    library, include = folder / "probe.so", ROOT / "hsastream" / "native"
+    command = ["cc", "-shared", "-fPIC", "-D_GNU_SOURCE", f"-I{include}", f"-o{library}"]
+    subprocess.run([*command, "-xc", "-"], input=source, text=True, check=True)
+    return ctypes.CDLL(str(library))
+
+
 class BareRing:
     """Whatever submits work returns its position, or 0 if the ring is full."""
 
@@ -36,13 +48,20 @@ class BareRing:
         self.native = lib.hs_ring_create(capacity, slab, slab_bytes, wake_fd)
         self.address = int(ffi.cast("uintptr_t", self.native))
 
-    def _publish(self, position: int) -> int:
+    def publish(self, position: int) -> int:
         if position:
             lib.hs_publish(self.native)
         return position
 
+    def write(self, image: bytes, timed: bool = False) -> int:
+        """The backend sees it only after `publish`."""
+        return lib.hs_write(self.native, image, len(image), _ALIGNMENT, timed)
+
     def submit(self, image: bytes, timed: bool = False) -> int:
-        return self._publish(lib.hs_write(self.native, image, len(image), _ALIGNMENT, timed))
+        return self.publish(self.write(image, timed))
+
+    def observe(self, position: int, observed: bool) -> None:
+        lib.hs_observe(self.native, position, observed)
 
     def copy(self, target: Place, source: Place, size: int, timed: bool = False) -> int:
         return self.submit(copy_image(address(target), address(source), size), timed)
@@ -52,7 +71,7 @@ class BareRing:
 
     def follow(self, other: "BareRing", position: int) -> int:
         """Holds this ring until the other has completed the position."""
-        return self._publish(lib.hs_write_wait(self.native, other.native, position))
+        return self.publish(lib.hs_write_wait(self.native, other.native, position))
 
     def completed(self) -> int:
         """Also frees the slots up to there."""

@@ -8,26 +8,28 @@ import pytest
 import trio
 
 import hsastream as hs
-from hsastream.backends.cuda import backend, marks
 from hsastream.native._launch import unwrap
 from tests.cuda.test_gpu import gated, needs_a_gpu, opened  # noqa: F401
-from tests.kit import ONE, run_script
+from tests.kit import ONE, run_script, until
 
 SOURCE = r"""
 #define KERNEL extern "C" __global__ void
 #define LAST (blockIdx.x == gridDim.x - 1 && threadIdx.x == blockDim.x - 1)
 KERNEL hold(const volatile int* open, int until) { while (*open < until) {} }
-KERNEL tick(volatile int* flags, volatile int* canvas, int* ticks) {
-    int step = *ticks + 1;
-    if (LAST) {
-        flags[1] = step;
-        __threadfence_system();
-    }
-    while (flags[0] < step) {}
-    canvas[threadIdx.x] = step;
-    __syncthreads();
-    if (LAST) *ticks = step;
+// These two take the address of `Words` as a number, which does not keep them out of batches.
+KERNEL step(long long address, int n) {
+    volatile int* words = (volatile int*)address;
+    words[1] = n;
+    __threadfence_system();
+    while (words[0] < n) {}
 }
+KERNEL spin(const volatile int* flag, long long address) {
+    volatile int* words = (volatile int*)address;
+    words[1] = 1;
+    __threadfence_system();
+    while (!*flag && !words[0]) {}
+}
+KERNEL relay(int* out, const int* in) { *out = *in; }
 KERNEL paint(int* x, int value) { x[blockIdx.x * blockDim.x + threadIdx.x] = value; }
 KERNEL mix(unsigned* x, unsigned n) { if (LAST) *x = *x * 31 + n + gridDim.x + blockDim.x; }
 struct Long { unsigned words[100]; };
@@ -39,42 +41,110 @@ KERNEL mix_long(unsigned* x, Long l) {
 }
 KERNEL speak(unsigned* x) { printf("%u", *x); }
 KERNEL nothing() {}
-KERNEL fail(int how, char* out) {
-    if (how == 1 && LAST) __trap();
-    if (how == 2 && LAST) *(volatile int*)4096 = 1;
-    assert(how != 3);
-}
-KERNEL fail_later(int how, char* count) {
-    if (!LAST || ++*(int*)count != 777) return;
-    if (how == 1) __trap();
-    *(volatile int*)4096 = 1;
-}
-KERNEL misalign(int how, char* out) {
-    if (!how || !LAST) return;
+KERNEL work(int how, int* out) {
+    if (blockIdx.x != gridDim.x - 1 || threadIdx.x) return;
+    if (!how) { *out = 1; return; }
+    if (how == 2) __trap();
     for (long long start = clock64(); clock64() - start < 100000;) {}
-    asm volatile("st.global.u32 [%0], 1;" ::"l"(out + 1));
+    asm volatile("st.global.u32 [%0], 1;" ::"l"((char*)out + 1));
 }
 """
+MISALIGNED, TRAP = 1, 2  # the first halts only its own multiprocessor, so a graph can run past it
+FAULTY = 100  # among 200 launches
+
+
+class Words:
+    """Host memory: how far a kernel may go, and how far it has come."""
+
+    @classmethod
+    async def make(cls, device):
+        self = cls()
+        self.buffer = device.zeros(2, np.int32, "host")
+        await self.buffer.download()
+        self.view = np.asarray(self.buffer)
+        self.address = self.view.ctypes.data
+        return self
+
+
+async def warm_up(stream, kernel, *args, **geometry):
+    """Only a kernel that has been seen to be short joins a batch."""
+    await stream.run(kernel, *args, **geometry)
+    for _ in range(100):
+        await stream.launch(kernel, *args, **geometry)
+    await stream.run(kernel, *args, **geometry)
 
 
 async def fill_window(stream, module):
-    """Behind a gate, what is launched after these can only go out in batches."""
+    """Behind a gate, what is launched after these stays in the ring."""
     for _ in range(300):
         await stream.launch(module["nothing"], **ONE)
 
 
-@pytest.fixture(params=["as on this GPU", "as before sm_90"])
-def either_marks(request, monkeypatch):
-    if request.param == "as before sm_90":
-        monkeypatch.setattr(marks, "start_early", lambda _: False)
-    backend._own_code.cache_clear()
-    yield
-    backend._own_code.cache_clear()
+@contextlib.asynccontextmanager
+async def backlog(device, stream, module):
+    """The backend finds all that the block launches at once, when the block ends."""
+    gate = await Words.make(device)
+    try:
+        await stream.launch(module["hold"], gate.buffer, 1, **ONE)
+        await fill_window(stream, module)
+        yield
+    finally:
+        gate.view[0] = 1
 
 
-async def test_each_launch_of_a_batch_completes_and_is_visible_while_the_next_spins():
+@pytest.mark.parametrize("held", [False, True])
+async def test_launches_complete_together_unless_their_futures_are_held(held):
     async with opened() as (device, base), device.open_stream() as other:
-        assert all(unwrap(device).engine.backend._engine._graphs.values())  # or nothing is batched
+        module, words = await device.compile(SOURCE), await Words.make(device)
+        tasks, futures, late = [], [], 0
+        async with contextlib.AsyncExitStack() as stack:
+            stream = await stack.enter_async_context(device.open_stream())
+            stack.callback(words.view.fill, 1000)
+            await other.run(base["nothing"], **ONE)
+            await warm_up(stream, module["step"], words.address, 0, **ONE)
+            async with backlog(device, stream, module):
+                for n in range(1, 41):
+                    futures.append(await stream.launch(module["step"], words.address, n, **ONE))
+                    tasks.append(unwrap(futures[-1] if held else futures.pop()))
+            for n, task in enumerate(tasks[:-1], 1):
+                words.view[0] = n
+                await until(lambda n=n: words.view[1] == n + 1)
+                for _ in range(2):  # after which the backend has looked at every stream
+                    await other.run(base["nothing"], **ONE)
+                late += task.queue.completed() < task.position
+        assert late == 0 if held else late >= 20
+
+
+@pytest.mark.parametrize("awaited", ["a host flag", "an unordered buffer"])
+async def test_what_needs_an_unheld_launch_finishes_while_a_later_kernel_spins(awaited):
+    async with opened() as (device, _), device.open_stream() as other:
+        module, words = await device.compile(SOURCE), await Words.make(device)
+        flag = device.zeros(1, np.int32, "host" if "host" in awaited else "device")
+        x, y, z = (device.zeros(1, np.int32) for _ in range(3))
+        for buffer in (flag, x, y, z):
+            await buffer.download()
+        spin = module["spin"], flag if "host" in awaited else hs.unordered(flag), words.address
+        async with contextlib.AsyncExitStack() as stack:
+            stream = await stack.enter_async_context(device.open_stream())
+            stack.callback(words.view.fill, 1)
+            words.view[0] = 1
+            await other.run(module["relay"], z, y, **ONE)
+            await warm_up(stream, module["paint"], x, 0, **ONE)
+            await warm_up(stream, *spin, **ONE)
+            words.view[:] = 0
+            async with backlog(device, stream, module):
+                for value in range(1, 11):
+                    await stream.launch(module["paint"], x, value, **ONE)
+                    await stream.launch(module["paint"], y, -value, **ONE)
+                spinning = await stream.launch(*spin, **ONE)
+            await until(lambda: words.view[1])  # so the batches were cut before anybody asked
+            await other.run(module["relay"], z, y, **ONE)
+            assert (await x.download(), await z.download()) == ([10], [-10])
+            assert not spinning.done()
+
+
+async def test_each_held_launch_of_a_backlog_completes_and_is_visible_while_the_next_spins():
+    async with opened() as (device, base), device.open_stream() as other:
         module = await device.compile(SOURCE)
         flag, canvas = device.zeros(1, np.int32, "host"), device.zeros(1 << 18, np.int32, "host")
         await flag.download(), await canvas.download()
@@ -97,33 +167,6 @@ async def test_each_launch_of_a_batch_completes_and_is_visible_while_the_next_sp
                     await trio.lowlevel.checkpoint()
                 assert (np.asarray(canvas) == step).all()
                 await follower
-
-
-async def test_each_launch_of_a_repeated_batch_completes_with_its_kernel(either_marks):
-    async with opened() as (device, base), device.open_stream() as stream:
-        assert all(unwrap(device).engine.backend._engine._graphs.values())
-        other = device.open_stream()
-        tick = (await device.compile(SOURCE))["tick"]
-        flags, canvas = (device.zeros(size, np.int32, "host") for size in (2, 1024))
-        ticks, view = device.zeros(1, np.int32), np.asarray(flags)
-        bound = tick.bind(flags, canvas, ticks, grid=1, block=1024)
-        try:
-            futures = [await stream.launch(bound) for _ in range(800)]
-            for step, future in enumerate(futures, 1):
-                while view[1] != step:
-                    await trio.lowlevel.checkpoint()
-                await other.run(base["nothing"], **ONE)
-                follower = await other.launch(base["nothing"], **ONE, after=[future])
-                with trio.move_on_after(0.0005):
-                    await follower
-                assert not future.done() and not follower.done()
-                view[0] = step
-                while not future.done():
-                    await trio.lowlevel.checkpoint()
-                assert (np.asarray(canvas) == step).all()
-                await follower
-        finally:
-            view[0] = 1000
 
 
 async def test_mixed_kernels_geometries_and_arguments_run_in_order():
@@ -166,54 +209,59 @@ async def test_batches_of_any_kernels_go_out_beside_held_ones():
         assert await x.download() == [sum(range(3000))]
 
 
-def blamed(kernel, hows, grid):
-    """The indices of the fault's candidates, and its message."""
-    script = f"""
-    from tests.cuda.test_batches import SOURCE
-
-    async def main():
-        async with hs.open_device() as device:
-            module, flag = await device.compile(SOURCE), device.zeros(1, "i4", "host")
-            kernel, out = module["{kernel}"], await device.upload(np.zeros(8, np.int8))
-            await flag.download()
+async def report_a_fault(how, held, first):
+    """Awaits launch `first`, if any, and prints the candidates. Then tries to read the output."""
+    async with hs.open_device() as device, device.open_stream() as stream:
+        module, tasks, futures = await device.compile(SOURCE), [], {}
+        result, rest = device.zeros(4, np.int32), device.zeros(4, np.int32)
+        await result.download()
+        await warm_up(stream, module["work"], 0, rest, grid=5000, block=64)
+        async with backlog(device, stream, module):
+            for index in range(200):
+                args, grid = ((how, result), 5000) if index == FAULTY else ((0, rest), 1)
+                futures[index] = await stream.launch(module["work"], *args, grid=grid, block=64)
+                tasks.append(unwrap(futures[index] if index in held else futures.pop(index)))
+            await trio.sleep(0.05)  # the backend's thread dozes off
+        if first is not None:
             try:
-                async with device.open_stream() as stream:
-                    await stream.launch(module["hold"], flag, 1, **ONE)
-                    futures = [
-                        await stream.launch(kernel, how, out, grid={grid} if how else 1, block=64)
-                        for how in {hows}
-                    ]
-                    await trio.sleep(0.05)  # the backend's thread dozes off
-                    np.asarray(flag)[0] = 1
+                await futures[first]
             except hs.KernelFault as fault:
-                print(*map(futures.index, fault.candidates))
-                print(fault)
+                print(*(tasks.index(unwrap(future)) for future in fault.candidates))
+        try:
+            print("downloaded", await result.download())
+        except (hs.KernelFault, hs.DeviceLost):
+            print("refused")
 
-    trio.run(main)
+
+def outcome(how, held, first):
+    """The lines that `report_a_fault` prints, in a process that can lose its device."""
+    script = f"""
+    from tests.cuda.test_batches import report_a_fault
+
+    try:
+        trio.run(report_a_fault, {how}, {held}, {first})
+    except (hs.KernelFault, hs.DeviceLost):
+        pass  # closing reports a fault that only a download has met
     """
-    indices, _, message = run_script("cuda", script).stdout.partition("\n")
-    return [int(index) for index in indices.split()], message
+    return run_script("cuda", script).stdout.splitlines()
 
 
-@pytest.mark.parametrize(("how", "good"), [(1, 0), (1, 340), (2, 320), (3, 333)])
-def test_a_fault_in_the_last_block_names_its_launch(how, good):
-    candidates, message = blamed("fail", [0] * good + [how] + [0] * min(good, 50), grid=99)
-    assert candidates == [good]
-    assert ("how != 3" in message) == (how == 3)
+def test_a_late_fault_reaches_its_own_future_and_its_output_cannot_be_read():
+    candidates, download = outcome(MISALIGNED, held=[FAULTY], first=FAULTY)
+    assert (int(candidates.split()[-1]), download) == (FAULTY, "refused")
 
 
-def test_a_misaligned_last_store_of_one_block_names_its_launch():
-    candidates, _ = blamed("misalign", [0] * 340 + [1] + [0] * 50, grid=1)
-    assert candidates == [340]
+def test_the_output_of_a_late_fault_cannot_be_read_though_its_future_was_dropped():
+    assert outcome(MISALIGNED, held=[], first=None) == ["refused"]
 
 
-def test_a_misaligned_last_store_of_many_blocks_fails_its_batch():
-    candidates, message = blamed("misalign", [0] * 340 + [1] + [0] * 200, grid=5000)
-    assert len(candidates) == 1 and 340 <= candidates[0] < 340 + 32
-    assert "MISALIGNED" in message and "timing=True" in message
+@pytest.mark.parametrize("how", [MISALIGNED, TRAP])
+def test_a_fault_names_its_launch_when_every_future_is_held(how):
+    assert outcome(how, held=range(200), first=199) == [str(FAULTY), "refused"]
 
 
-@pytest.mark.parametrize(("how", "grid"), [(1, 1), (2, 5000)])
-def test_a_fault_in_a_repeated_batch_names_its_launch(how, grid):
-    candidates, _ = blamed("fail_later", [how] * 900, grid=grid)
-    assert candidates == [776]
+def test_a_fault_lists_its_batch_when_no_future_near_it_is_held():
+    line, download = outcome(MISALIGNED, held=[199], first=199)
+    candidates = [int(index) for index in line.split()]
+    assert FAULTY in candidates and 1 < len(candidates) <= 64 and download == "refused"
+    assert candidates == list(range(candidates[0], candidates[-1] + 1))

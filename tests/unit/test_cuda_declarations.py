@@ -61,7 +61,6 @@ CONSTANTS = {
 }
 # For each of their structs: ours, and their fields in the order of ours.
 STRUCTS = {
-    "CUgraphEdgeData": ("hs_cuda_edge", "from_port to_port type reserved"),
     "CUmemPoolProps": (
         "CUmemPoolProps",
         "allocType handleTypes location.type location.id win32SecurityAttributes",

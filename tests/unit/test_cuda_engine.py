@@ -1,29 +1,38 @@
 """The native thread, over a fake driver whose streams move only when a test says so."""
 
+import ctypes
 import os
 import select
 import threading
 import time
 from collections import Counter, defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from functools import partial
 from itertools import count, pairwise
 from unittest.mock import Mock
 
 import pytest
 
-from hsastream.abi.packet import dispatch_template
+from hsastream.abi.packet import MAY_WAIT, dispatch_template
 from hsastream.backends.base import Step
 from hsastream.backends.cuda.replay import CudaReplay, direct_edges
 from hsastream.native._cuda import ffi, lib
 from hsastream.rpc.mailbox import mailbox_bytes
-from tests.rings import ONE_ITEM, BareRing
+from tests.rings import ONE_ITEM, BareRing, probe
 
 INVALID_VALUE, NOT_READY, ILLEGAL_ADDRESS, MISALIGNED_ADDRESS = 1, 600, 700, 716
-MARK_FIRST, MARK_NEXT = 101, 102
-IDLE = 9  # a stream
+MARK, PLACEHOLDER = 101, 102  # functions
+TRIAL, IDLE = 3, 9  # streams
+WINDOW = 256
 REFUSED = 1 << 30  # as a kernel's argument
+
+# A fake kernel takes as long as Python lets it, so tests replace the time that was measured.
+DURATIONS = """
+#include "cuda/engine.h"
+uint64_t *duration(hs_cuda_engine *engine, uint64_t function) {
+    return &hs_duration_of(engine, function)->nanoseconds;
+}
+"""
 
 
 def number(pointer):
@@ -44,14 +53,15 @@ def store(ctype, address, value):
 class FakeDriver:
     """A stream is a queue of kernels (each its argument) and of actions that may refuse to run."""
 
-    refuses_early_edges = False
-
     def __init__(self):
         self.queued, self.ran = defaultdict(list), defaultdict(list)  # kernels, by stream
         self.graphs, self.executables, self.events = {}, {}, {}
-        self.edges = {}  # whether the second node may start before the first has ended
+        self.edges, self.functions = set(), {}  # of nodes
+        self.stores = defaultdict(list)  # the positions that end batches, by stream
+        self.in_flight, self.users = set(), defaultdict(set)  # executables, and their streams
+        self.misused = False  # whether one was changed or launched while in flight
         self.calls = Counter()
-        self.stores_halted = False  # those of the streams, and not of kernels
+        self.stores_halted = set()  # the streams whose own stores do not run
         self.status = self.graph_status = self.event_status = self.store_status = 0
         self._pending, self._allowed = defaultdict(deque), defaultdict(int)
         self._handles, self._lock = count(1), threading.RLock()
@@ -89,8 +99,6 @@ class FakeDriver:
         return 0
 
     def _item(self, node):
-        if ctype := {MARK_FIRST: "uint64_t", MARK_NEXT: "uint8_t"}.get(number(node.function)):
-            return partial(store, ctype, *ffi.cast("uint64_t *", node.extra[1])[0:2])
         return ffi.cast("int *", node.extra[1])[0]
 
     def cuCtxSetCurrent(self, context):
@@ -101,7 +109,7 @@ class FakeDriver:
 
     def cuLaunchKernel(self, *arguments):
         function, *_, stream, parameters, extra = arguments
-        if number(function) == MARK_FIRST:
+        if number(function) == MARK:
             self.calls["marking kernels"] += 1
             words = (ffi.cast("uint64_t *", parameters[index])[0] for index in range(2))
             return self._queue(stream, partial(store, "uint64_t", *words))
@@ -109,9 +117,12 @@ class FakeDriver:
         return INVALID_VALUE if argument == REFUSED else self._queue(stream, argument)
 
     def cuStreamWriteValue64_v2(self, stream, address, value, flags):
-        return self.store_status or self._queue(
-            stream, lambda: not self.stores_halted and store("uint64_t", address, value)
-        )
+        def run():
+            return number(stream) not in self.stores_halted and store("uint64_t", address, value)
+
+        status = self.store_status or self._queue(stream, run)
+        self.stores[number(stream)].append(value)
+        return status
 
     def cuStreamWaitValue64_v2(self, stream, address, value, flags):
         self.calls["waits"] += 1
@@ -149,14 +160,8 @@ class FakeDriver:
 
     def cuGraphAddKernelNode_v2(self, node, graph, after, dependencies, launch):
         self._handle(self.graphs[number(graph)], node, self._item(launch))
-        self.edges |= {(number(after[i]), number(node[0])): False for i in range(dependencies)}
-        return 0
-
-    def cuGraphAddDependencies_v2(self, graph, sources, targets, edges, count):
-        for i in range(count):
-            if edges[i].from_port and self.refuses_early_edges:
-                return INVALID_VALUE
-            self.edges[number(sources[i]), number(targets[i])] = bool(edges[i].from_port)
+        self.edges |= {(number(after[i]), number(node[0])) for i in range(dependencies)}
+        self.functions[number(node[0])] = number(launch.function)
         return 0
 
     def cuGraphInstantiateWithFlags(self, executable, graph, flags):
@@ -166,15 +171,20 @@ class FakeDriver:
         return self._handle(self.executables, executable, chain)
 
     def cuGraphExecKernelNodeSetParams_v2(self, executable, node, launch):
-        item = self.executables[number(executable)][number(node)] = self._item(launch)
-        self.calls["kernels updated"] += not callable(item)
+        self.misused |= number(executable) in self.in_flight
+        self.executables[number(executable)][number(node)] = self._item(launch)
+        self.calls["kernels updated"] += 1
+        self.calls["functions changed"] += self.functions[number(node)] != number(launch.function)
+        self.functions[number(node)] = number(launch.function)
         return self.graph_status
 
     def cuGraphLaunch(self, executable, stream):
-        chain = self.executables[number(executable)]
+        chain = self.executables[handle := number(executable)]
         self.calls["graphs launched"] += 1
-        self.calls["early marks"] += sum(self.edges[edge] for edge in pairwise(chain))
-        return self._queue(stream, *chain.values())
+        self.misused |= handle in self.in_flight
+        self.in_flight.add(handle)
+        self.users[handle].add(number(stream))
+        return self._queue(stream, *chain.values(), partial(self.in_flight.discard, handle))
 
     def cuGraphExecDestroy(self, executable):
         del self.executables[number(executable)]
@@ -185,37 +195,41 @@ class FakeDriver:
         return 0
 
 
-def image(argument):
-    """A launch of kernel 1. On cuda the packet's private size is that of the parameters."""
-    template = dispatch_template(1, argument.to_bytes(4, "little"), private_segment=4)
+def image(argument, function=1):
+    """A launch. On cuda the packet's private size is that of the parameters."""
+    template = dispatch_template(function, argument.to_bytes(4, "little"), private_segment=4)
     return bytes(template.with_geometry(ONE_ITEM))
 
 
-class Rig:
-    """An engine with two rings, on streams 1 and 2."""
+def may_wait(launch):
+    at = 48  # hs_packet.flags
+    return launch[:at] + bytes([launch[at] | MAY_WAIT]) + launch[at + 1 :]
 
-    def __init__(self, early_marks=False):
-        self.driver, self.wake_fd = FakeDriver(), os.eventfd(0)
-        setup = ffi.new("hs_cuda_setup *", {"early_marks": early_marks})
-        setup.mark_first, setup.mark_next = (ffi.cast("void *", f) for f in (MARK_FIRST, MARK_NEXT))
-        self._kept, self.channels, self._graphs, self.replays = [], {}, [], []
+
+class Rig:
+    """An engine with rings on streams 1 and 2, and one on which kernels are first tried."""
+
+    def __init__(self, duration):
+        self.driver, self.wake_fd, self._duration = FakeDriver(), os.eventfd(0), duration
+        setup = ffi.new("hs_cuda_setup *")
+        setup.mark, setup.placeholder = (ffi.cast("void *", f) for f in (MARK, PLACEHOLDER))
+        self._kept, self.channels, self.replays = [], {}, []
         for name, field in ffi.typeof("hs_cuda_driver").fields:
             if hasattr(self.driver, name):
                 self._kept.append(ffi.callback(field.type, getattr(self.driver, name)))
                 setattr(setup.driver, name, self._kept[-1])
         self.engine = lib.hs_cuda_start(setup)
-        self.rings = {stream: self._ring(stream) for stream in (1, 2)}
+        lib.hs_cuda_build_graphs(self.engine, ffi.cast("void *", IDLE))
+        self.driver.allow(IDLE, len(self.driver.queued[IDLE]))
+        self.driver.calls.clear()
+        self.rings = {stream: self._ring(stream) for stream in (1, 2, TRIAL)}
 
     def _ring(self, stream):
         slab, mark, box = (ffi.new("char[]", size) for size in (65536, 16, mailbox_bytes()))
         self._kept += (slab, mark, box)
         ring = BareRing(1024, number(slab), len(slab), self.wake_fd)
-        idle = ffi.cast("void *", IDLE)
-        self._graphs.append(graphs := lib.hs_cuda_build_graphs(self.engine, idle, number(mark)))
-        self.driver.allow(IDLE, len(self.driver.queued[IDLE]))
-        self.driver.calls.clear()
         self.channels[stream] = lib.hs_cuda_attach(
-            self.engine, ring.address, ffi.cast("void *", stream), number(mark), number(box), graphs
+            self.engine, ring.address, ffi.cast("void *", stream), number(mark), number(box)
         )
         return ring
 
@@ -225,20 +239,48 @@ class Rig:
     def large_copy(self, stream):
         return self.rings[stream].copy(1 << 30, 1 << 31, 1 << 20)
 
-    def backlog(self, stream, arguments):
-        """The thread finds them all at once."""
-        assert lib.hs_cuda_pause(self.engine)
-        for argument in arguments:
-            assert self.launch(stream, argument)
-        lib.hs_cuda_resume(self.engine)
+    def duration(self, function):
+        return self._duration(number(self.engine), function).contents
+
+    def learn(self, *functions, nanoseconds=1):
+        """Runs each kernel, and has it seem to have taken this long until it next completes."""
+        for function in functions:
+            self.finish(TRIAL, self.rings[TRIAL].submit(image(0, function)))
+            self.duration(function).value = nanoseconds
+
+    def publish(self, stream, launches, observed=()):
+        """The thread finds them all at once. Returns the last position."""
+        ring = self.rings[stream]
+        for launch in launches:
+            position = ring.write(launch)
+            assert position
+            ring.observe(position, position in observed)
+        return ring.publish(position)
+
+    def backlog(self, stream, arguments, observed=()):
+        """Launches of a short kernel."""
+        self.learn(1)
+        return self.publish(stream, map(image, arguments), observed)
+
+    def ends(self, stream, last):
+        """The positions at which the stream's batches end, once the driver has all up to `last`."""
+        eventually(lambda: last in self.driver.stores[stream])
+        return self.driver.stores[stream]
+
+    def finish(self, stream, position):
+        self.driver.allow(stream, position)
+        eventually(lambda: self.completed(stream) == position)
+
+    def let_it_look(self):
+        """Returns once the thread has made a whole pass over the channels."""
+        for _ in range(2):
+            self.finish(TRIAL, self.rings[TRIAL].submit(image(0, PLACEHOLDER)))
 
     def completed(self, stream):
         return self.rings[stream].completed()
 
     def close(self):
         lib.hs_cuda_stop(self.engine)
-        for graphs in self._graphs:
-            lib.hs_cuda_destroy_graphs(self.engine, graphs)
         for replay in self.replays:
             lib.hs_cuda_release_replay(self.engine, replay.native)
         lib.hs_cuda_destroy(self.engine)
@@ -247,9 +289,17 @@ class Rig:
         os.close(self.wake_fd)
 
 
+@pytest.fixture(scope="module")
+def duration(tmp_path_factory):
+    function = probe(DURATIONS, tmp_path_factory.mktemp("probe")).duration
+    function.argtypes = ctypes.c_void_p, ctypes.c_uint64
+    function.restype = ctypes.POINTER(ctypes.c_uint64)
+    return function
+
+
 @pytest.fixture
-def rig():
-    rig = Rig()
+def rig(duration):
+    rig = Rig(duration)
     yield rig
     rig.close()
     assert not rig.driver.graphs and not rig.driver.executables and not rig.driver.events
@@ -261,43 +311,115 @@ def test_a_lone_launch_needs_no_graph(rig):
     assert not rig.driver.calls["graphs launched"]
 
 
-def test_a_position_completes_without_the_ones_after_it_in_its_batch(rig):
-    rig.backlog(1, range(103))
-    for position in range(1, 104):
+@pytest.mark.parametrize("launches", [3, 7, 20, 33, 103])
+def test_a_backlog_goes_out_in_batches_and_the_last_needs_no_more_to_come(rig, launches):
+    rig.backlog(1, range(launches))
+    assert len(rig.ends(1, launches)) <= min(launches - 1, 6)
+    rig.finish(1, launches)
+    assert rig.driver.ran[1] == list(range(launches))
+
+
+def test_an_observed_packet_ends_its_batch_and_completes_without_later_ones(rig):
+    observed = [1, 2, 9, 40, 41, 77, 150]
+    rig.backlog(1, range(160), observed)
+    assert set(observed) < set(ends := rig.ends(1, 160)) and len(ends) < 30
+    for position in observed:
         rig.rings[1].wake_at(position)
         rig.driver.allow(1, position)
         assert select.select([rig.wake_fd], [], [], 20)[0]
         os.eventfd_read(rig.wake_fd)
         assert rig.completed(1) == position
-    assert rig.driver.calls["graphs launched"] == 4
 
 
-@pytest.mark.parametrize(("early_marks", "refused"), [(False, False), (True, False), (True, True)])
-def test_marks_start_early_only_in_a_batch_that_has_run_before(monkeypatch, early_marks, refused):
-    monkeypatch.setattr(FakeDriver, "refuses_early_edges", refused)
-    same, other = [*range(32)], [*range(31), 99]
-    arguments = same * 6 + other + same[:16]
-    with closing(Rig(early_marks)) as rig:
-        rig.backlog(1, arguments)
-        eventually(lambda: len(rig.driver.queued[1]) == 128)
-        assert not rig.driver.calls["early marks"]
-        rig.driver.allow(1, len(arguments))
-        eventually(lambda: rig.completed(1) == len(arguments))
-        assert rig.driver.ran[1] == arguments
-        assert rig.driver.calls["early marks"] == 2 * 31 * (early_marks and not refused)
-        assert rig.driver.calls["graphs launched"] == 8
+def test_a_packet_is_observed_unless_said_otherwise_even_in_a_reused_slot(rig):
+    rig.finish(1, rig.backlog(1, range(1024)))
+    rig.learn(1)
+    for argument in range(40):
+        last = rig.rings[1].write(image(argument))
+    rig.rings[1].publish(last)
+    assert rig.ends(1, last)[-40:] == list(range(1025, 1065))
 
 
-def test_graphs_are_reused_and_only_their_changes_are_updated(rig):
-    arguments = [7 if index in (300, 1000) else 0 for index in range(1024)]
-    rig.backlog(1, arguments)
-    built = set(rig.driver.executables)
-    for done in range(128, 1025, 128):
-        eventually(lambda done=done: len(rig.driver.queued[1]) == done)
-        rig.driver.allow(1, done)
-    assert rig.driver.ran[1] == arguments
-    assert set(rig.driver.executables) == built
-    assert rig.driver.calls["kernels updated"] == 128 + 3
+def test_nothing_in_a_batch_completes_before_the_streams_store(rig):
+    rig.backlog(1, range(32))
+    assert rig.ends(1, 32) == [32]
+    rig.driver.stores_halted.add(1)
+    rig.driver.allow(1, 32)
+    rig.let_it_look()
+    assert (len(rig.driver.ran[1]), rig.completed(1)) == (32, 0)
+    rig.driver.stores_halted.clear()
+    rig.finish(1, 32)
+
+
+@pytest.mark.parametrize("kind", ["may wait", "unknown", "long"])
+def test_a_kernel_that_could_take_long_never_joins_earlier_ones(rig, kind):
+    rig.learn(1, 2)
+    rig.learn(3, nanoseconds=10**6)
+    odd = {"may wait": may_wait(image(0, 2)), "unknown": image(0, 4), "long": image(0, 3)}
+    places = 2, 11, 12, 50, 100
+    rig.publish(1, [odd[kind] if position in places else image(0) for position in range(1, 101)])
+    assert {place - 1 for place in places} < set(ends := rig.ends(1, 100)) and len(ends) < 30
+
+
+def test_a_batch_is_short_even_if_it_has_room_for_more(rig):
+    rig.learn(1, nanoseconds=150_000)
+    rig.publish(1, map(image, range(64)))
+    assert max(end - start for start, end in pairwise([0, *rig.ends(1, 64)])) == 3
+
+
+def test_a_kernel_that_was_seen_to_be_long_stops_joining(rig):
+    rig.learn(1)
+    rig.ends(1, rig.launch(1))
+    time.sleep(0.002)  # the least that it has taken
+    rig.finish(1, 1)
+    rig.publish(1, map(image, range(40)))
+    assert rig.ends(1, 41) == list(range(1, 42))
+
+
+def test_a_wait_makes_its_position_observed(rig):
+    rig.learn(1)
+    for position in range(1, 65):
+        rig.rings[1].write(image(position))
+        rig.rings[1].observe(position, False)
+    rig.rings[2].follow(rig.rings[1], 21)
+    rig.rings[1].publish(64)
+    assert 21 in rig.ends(1, 64) and 20 not in rig.ends(1, 64)
+    rig.driver.allow(1, 21)
+    eventually(lambda: rig.completed(2) == 1)
+    assert rig.completed(1) == 21
+
+
+def test_a_loop_of_several_functions_comes_to_change_only_arguments(rig):
+    functions, expected = [11, 12, 13, 14, 15], []
+    for turn in range(6):
+        if turn == 3:
+            assert rig.driver.calls["functions changed"]
+            rig.driver.calls.clear()
+        rig.learn(*functions)
+        arguments = [turn if index == 70 else 0 for index in range(160)]
+        last = rig.publish(1, [image(a, functions[i % 5]) for i, a in enumerate(arguments)])
+        rig.ends(1, last)
+        rig.finish(1, last)
+        expected += arguments
+    assert rig.driver.ran[1] == expected
+    assert rig.driver.calls["graphs launched"] and not rig.driver.calls["functions changed"]
+    assert rig.driver.calls["kernels updated"] == 3
+
+
+def test_channels_share_graphs_but_never_one_in_flight(rig):
+    built, pairs = set(rig.driver.executables), range(2, 81, 2)  # more than there are graphs for
+    for turn, streams in enumerate([(1, 2), (2, 1)], 1):
+        for stream in streams:
+            observed = [80 * (turn - 1) + position for position in pairs]
+            rig.ends(stream, rig.backlog(stream, range(100 * stream, 100 * stream + 80), observed))
+        for stream in streams:
+            rig.finish(stream, 80 * turn)
+    assert (rig.driver.ran[1], rig.driver.ran[2]) == (
+        [*range(100, 180)] * 2,
+        [*range(200, 280)] * 2,
+    )
+    assert any(users >= {1, 2} for users in rig.driver.users.values())
+    assert not rig.driver.misused and set(rig.driver.executables) == built
 
 
 def test_what_the_driver_will_not_have_in_a_graph_goes_alone(rig):
@@ -311,20 +433,20 @@ def test_what_the_driver_will_not_have_in_a_graph_goes_alone(rig):
 
 def test_a_full_ring_neither_floods_its_stream_nor_holds_up_another(rig):
     rig.backlog(1, range(1024))
-    eventually(lambda: len(rig.driver.queued[1]) >= 128)
+    eventually(lambda: len(rig.driver.queued[1]) >= WINDOW)
     rig.driver.allow(2, rig.launch(2))
     eventually(lambda: rig.completed(2) == 1)
-    assert len(rig.driver.queued[1]) == 128
+    assert len(rig.driver.queued[1]) == WINDOW
     rig.driver.allow(1, 1024)
     eventually(lambda: rig.completed(1) == 1024)
     assert rig.driver.ran[1] == list(range(1024))
 
 
 def test_a_wait_follows_what_it_waits_for_into_the_driver_and_waits_for_no_more(rig):
-    rig.backlog(1, range(640))
+    rig.backlog(1, range(640), observed=range(641))
     rig.rings[2].follow(rig.rings[1], 600)
     rig.driver.allow(1, 96)
-    eventually(lambda: len(rig.driver.queued[1]) == 224)
+    eventually(lambda: len(rig.driver.queued[1]) == 96 + WINDOW)
     assert not rig.driver.calls["waits"]
     rig.driver.allow(1, 599)
     eventually(lambda: rig.driver.calls["waits"] and rig.completed(1) == 599)
@@ -335,9 +457,8 @@ def test_a_wait_follows_what_it_waits_for_into_the_driver_and_waits_for_no_more(
 
 
 @pytest.mark.parametrize("good", [0, 1, 31, 32, 33])
-def test_a_fault_halts_every_ring_just_before_its_launch(rig, good):
-    rig.backlog(1, range(35))
-    eventually(lambda: len(rig.driver.queued[1]) == 35)
+def test_a_fault_halts_every_ring_just_before_its_observed_launch(rig, good):
+    rig.ends(1, rig.backlog(1, range(35), observed=range(36)))
     rig.driver.allow(1, good)
     rig.driver.status = ILLEGAL_ADDRESS
     eventually(lambda: all(map(BareRing.halted, rig.rings.values())))
@@ -346,19 +467,22 @@ def test_a_fault_halts_every_ring_just_before_its_launch(rig, good):
     assert not lib.hs_cuda_pause(rig.engine)
 
 
-def test_a_fault_that_the_marks_of_a_batch_run_past_fails_its_last_launch(rig):
-    rig.driver.stores_halted = True
-    rig.backlog(1, range(32))
-    eventually(lambda: len(rig.driver.queued[1]) == 32)
+@pytest.mark.parametrize("ran", [32, 40, 48])
+def test_a_fault_lists_just_its_batch_even_if_the_kernels_run_past_it(rig, ran):
+    rig.backlog(1, range(100), observed=[32, 48])
+    assert rig.ends(1, 100)[:2] == [32, 48]
     rig.driver.allow(1, 32)
+    rig.driver.stores_halted.add(1)
+    rig.driver.allow(1, ran)
     rig.driver.status = MISALIGNED_ADDRESS
     eventually(rig.rings[1].halted)
-    assert (len(rig.driver.ran[1]), rig.completed(1)) == (32, 31)
+    assert (rig.completed(1), lib.hs_cuda_uncertain(rig.channels[1])) == (32, 15)
 
 
 def test_no_stream_is_made_to_wait_for_a_mark_that_the_driver_refused(rig):
+    rig.learn(1)
     rig.driver.store_status = INVALID_VALUE
-    rig.backlog(1, range(32))
+    rig.publish(1, map(image, range(32)))
     eventually(rig.rings[1].halted)
     assert not lib.hs_cuda_hold(rig.channels[1], ffi.cast("void *", 7), 32)
 
@@ -396,14 +520,14 @@ def test_a_fault_after_a_large_copy_is_not_put_down_to_the_copy(rig, stream, lau
 
 
 def test_a_refused_launch_is_among_the_candidates(rig):
-    rig.backlog(1, [0, 0, REFUSED])
+    rig.backlog(1, [0, 0, REFUSED], observed=range(4))
     eventually(rig.rings[1].halted)
     assert (rig.completed(1), lib.hs_cuda_uncertain(rig.channels[1])) == (0, 2)
 
 
 def test_a_pause_waits_for_a_long_kernel_and_lets_other_streams_run(rig):
-    rig.backlog(1, range(4))
-    eventually(lambda: rig.driver.queued[1])
+    rig.ends(1, rig.backlog(1, range(4)))
+    assert rig.driver.calls["graphs launched"]
     rig.driver.allow(2, 1000)
     asking = threading.Event()
     with ThreadPoolExecutor() as pool:
@@ -418,8 +542,7 @@ def test_a_pause_waits_for_a_long_kernel_and_lets_other_streams_run(rig):
             rig.driver.allow(1, 4)
         assert paused.result()
     assert rig.completed(1) == 4
-    nodes = [item for chain in rig.driver.executables.values() for item in chain.values()]
-    assert all(callable(item) or item == 0 for item in nodes)  # so a module can be unloaded
+    assert set(rig.driver.functions.values()) == {PLACEHOLDER}  # so a module can be unloaded
     rig.launch(2)
     lib.hs_cuda_resume(rig.engine)
     eventually(lambda: rig.completed(2) == 21)
@@ -475,8 +598,8 @@ def test_a_replay_in_flight_is_shared_only_with_a_stream_that_waits_for_it(rig, 
 
 def test_a_foreign_stream_is_held_only_for_what_the_driver_has(rig):
     foreign = ffi.cast("void *", 7)
-    rig.backlog(1, range(1000))
-    eventually(lambda: len(rig.driver.queued[1]) == 128)
+    rig.backlog(1, range(1000), observed=range(1001))
+    eventually(lambda: len(rig.driver.queued[1]) == WINDOW)
     assert not lib.hs_cuda_hold(rig.channels[1], foreign, 1000)
     assert lib.hs_cuda_hold(rig.channels[1], foreign, 40)
     rig.driver.allow(1, 39)

@@ -99,13 +99,10 @@ def test_old_handwritten_ptx_keeps_its_lines(compiler, ptxas):
     assert len({text[: text.index(b"quiet")].count(b"\n") for text in (code, HANDWRITTEN)}) == 1
 
 
-@pytest.mark.parametrize("capability", [70, 89, 90, 120])
-def test_our_own_kernels_assemble_and_a_mark_that_starts_early_waits(ptxas, capability):
-    code = own_ptx(capability)
-    assert "mark_next" in binary.kernel_names(ptxas(code.encode()))
-    assert code.count("griddepcontrol.wait") == 2 * marks.start_early(capability)
+def test_our_own_kernels_assemble(ptxas):
+    assert kernels(ptxas(own_ptx().encode())) >= set(marks.NAMES)
 
 
 @pytest.mark.parametrize(("driver", "version"), [(12040, (8, 4)), (12080, (8, 7)), (13000, (9, 0))])
 def test_ptx_is_labelled_for_the_driver(driver, version):
-    assert ptx.version(ptx.with_version(own_ptx(70), ptx.newest_version(driver))) == version
+    assert ptx.version(ptx.with_version(own_ptx(), ptx.newest_version(driver))) == version
