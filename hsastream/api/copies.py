@@ -64,7 +64,7 @@ async def _stage(runtime: Runtime, target: Span, source: Array, label: str | Non
 
 
 async def write_now(runtime: Runtime, order: Order, target: Span, source: Array) -> Task:
-    """Returns once the buffer holds the array. Nothing that it must wait for is pending."""
+    """Returns once a new buffer holds the array."""
     if source.nbytes <= staging.CHUNK_BYTES and not staging.host_reaches(target):
         task = await runtime.submit(order, await _stage(runtime, target, source, "upload"))
         await runtime.wait(task)
@@ -88,7 +88,8 @@ async def read(runtime: Runtime, order: Order, target: Array, source: Span) -> T
         return copy.task
     staged = await temporary(runtime, source.nbytes)
     task = await runtime.submit(order, copy_op(staged, source))
-    await staging.receive(runtime, task, target, staged, source.dtype)
+    await runtime.wait(task)
+    await staging.get(runtime, target, staged, source.dtype)
     return task
 
 

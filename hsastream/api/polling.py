@@ -6,6 +6,7 @@ Between any two looks it yields to the event loop.
 """
 
 import math
+from functools import partial
 from time import perf_counter
 
 from hsastream.engine.task import QUEUED, Task
@@ -17,6 +18,11 @@ _SLACK = 150e-6  # that any wait polls for, which outlasts a chain of a hundred 
 _TIMER_ERROR = 1.3e-3  # the loops round their timers up to a millisecond
 _MOST_EARLY, _MOST_LATE = 1e-3, 2e-3  # so that a long wait uses next to no CPU
 _MOST_REMEMBERED = 4096
+
+
+async def _park_unless_resolved(loop: Loop, task: Task) -> None:
+    if not task.resolved():
+        await loop.park(task)
 
 
 class Poller:
@@ -35,29 +41,35 @@ class Poller:
         await loop.checkpoint()  # the kernel runs meanwhile
         if task.state != QUEUED:
             return
-        queue, position = task.queue, task.position
-        if waits == self._waits and not self._active and queue.completed() < position:
-            self._active = True
-            try:
-                await self._stay_awake(loop, task, start)
-            finally:
-                self._active = False
+        queue = task.queue
+        if waits == self._waits and not self._active and queue.completed() < task.position:
+            await self._stay_awake(loop, task, start)
         queue.reap()
         task.order.device.settle()
 
     async def _stay_awake(self, loop: Loop, task: Task, start: float) -> None:
-        queue, position, op = task.queue, task.position, task.op
+        op, yielded = task.op, perf_counter() - start
         key = id(op.steps or op.signature) if type(op.subject) is not str else op.subject
         expected = self._durations.get(key, 0) if self._worth_polling else 0
         self._measuring = task, key, start
-        deadline = start + expected + min(expected / 4, _MOST_LATE) + _SLACK
-        yielded = perf_counter() - start
         if (sleep := expected - min(expected / 20, _MOST_EARLY) - _TIMER_ERROR) > 0:
-            await loop.wait_finished(task, sleep)
+            await loop.run_for(sleep, partial(_park_unless_resolved, loop, task))
+            if self._active:
+                return
+        task.queue.reap()  # what has ended so far is cleared away while there is time
+        task.order.device.settle()
+        try:
+            self._active = True
+            deadline = start + expected + min(expected / 4, _MOST_LATE) + _SLACK
+            await self._poll_until(loop, task, deadline, yielded)
+        finally:
+            self._active = False
+
+    async def _poll_until(self, loop: Loop, task: Task, deadline: float, yielded: float) -> None:
         while task.state == QUEUED and task.failure is None:
             self._idle_yield = min(self._idle_yield * 1.01, yielded)
-            others_ran = yielded > 3 * self._idle_yield
-            ended = lib.hs_spin(queue.ring, position, 0 if others_ran else _SPIN_NANOSECONDS)
+            spin = 0 if yielded > 3 * self._idle_yield else _SPIN_NANOSECONDS  # others have work
+            ended = lib.hs_spin(task.queue.ring, task.position, spin)
             if ended or (before := perf_counter()) > deadline or not self._worth_polling:
                 return
             await loop.checkpoint()

@@ -86,6 +86,7 @@ async def temporary(runtime: Runtime, size: int, memory: Memory = "host") -> Spa
     return Span(runtime.scheduler, allocation, None, address, size, (), BYTE)
 
 
+@protected
 async def assign(runtime: Runtime, target: Array, source: Array) -> None:
     """`target[...] = source`, of which no part is still running when this returns or raises."""
     runtime.scheduler.check_open()
@@ -97,8 +98,12 @@ async def assign(runtime: Runtime, target: Array, source: Array) -> None:
     while turn := list(itertools.islice(pairs, _COPY_THREADS)):
         await runtime.caller().checkpoint_if_cancelled()
         runtime.scheduler.check_open()
-        jobs = [runtime.engine.copy_threads.start(partial(np.copyto, *pair)) for pair in turn]
-        await runtime.outlast(jobs)
+        jobs = []
+        try:
+            for pair in turn:
+                jobs.append(runtime.engine.copy_threads.start(partial(np.copyto, *pair)))
+        finally:
+            await runtime.outlast(jobs)
 
 
 async def put(runtime: Runtime, target: Span, dtype: np.dtype[Any], source: Array) -> None:
@@ -189,11 +194,11 @@ class HostCopy:
             staging = await temporary(runtime, piece.nbytes)
             asked.append((await self._submit(staging, chunk), piece, staging))
             if len(asked) > 1:
-                await receive(runtime, *asked.popleft(), dtype)
-        await receive(runtime, *asked.popleft(), dtype)
+                await _receive(runtime, *asked.popleft(), dtype)
+        await _receive(runtime, *asked.popleft(), dtype)
 
 
-async def receive(
+async def _receive(
     runtime: Runtime, task: Task, target: Array, staged: Span, dtype: np.dtype[Any]
 ) -> None:
     await runtime.wait(task)

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from hsastream.backends.base import Backend, DeviceInfo
+from hsastream.backends.base import Backend, DeviceInfo, rings_wanted
 from hsastream.errors import DeviceUnavailable
 from hsastream.log import logger
 
@@ -76,6 +76,10 @@ def _best() -> DeviceInfo:
 
 def open_backend(name: str | None, wake_fd: int, rings: int) -> Backend:
     name = name or os.environ.get("HSASTREAM_DEVICE")
-    info = _named(name) if name else _best()
+    before = rings_wanted.set(rings)
+    try:
+        info = _named(name) if name else _best()
+    finally:
+        rings_wanted.reset(before)
     backend: Backend = _package(info.backend).open_backend(info, wake_fd, rings)
     return backend

@@ -10,6 +10,7 @@ called on the event loop and never wait for a running kernel.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import IntFlag
 from typing import Literal, NamedTuple, final
@@ -69,6 +70,11 @@ class Limits:
     compute_units: int
     memory_bytes: int
     cache_bytes: int
+
+
+# While a device is being opened, how many rings it will have. Discovering devices can start a driver
+# that has to know this then.
+rings_wanted = ContextVar("rings_wanted", default=DEFAULT_QUEUES + 1)
 
 
 @dataclass(frozen=True)

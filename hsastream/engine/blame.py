@@ -38,9 +38,9 @@ def kernel_fault(scheduler: Scheduler, suspects: list[Task], reason: str) -> Ker
     who = " or ".join(dict.fromkeys(map(describe_running, launches))) or "the device"
     fault = KernelFault(f"{who} failed: {reason}")
     fault.candidates = tuple(map(scheduler.future_of, launches))
-    if len(launches) == 1:
-        kernels = running_kernels(launches[0])
-        fault.kernel = kernels[0] if len(kernels) == 1 else None
-        fault.stream = launches[0].order.stream
+    kernels = {kernel for task in launches for kernel in running_kernels(task)}
+    streams = {task.order.stream for task in launches}
+    fault.kernel = kernels.pop() if len(kernels) == 1 else None
+    fault.stream = streams.pop() if len(streams) == 1 else None
     logger().info("kernel_fault", work=who, reason=reason)
     return fault

@@ -10,6 +10,7 @@ from typing import Any
 
 from cffi import FFI
 
+from hsastream.backends.base import rings_wanted
 from hsastream.errors import DeviceUnavailable, Error
 
 LIBRARY = "libcuda.so.1"
@@ -74,6 +75,7 @@ int cuFuncSetAttribute(void *function, int attribute, int value);
 int cuFuncGetParamInfo(void *function, size_t index, size_t *offset, size_t *size);
 """
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+_OTHER_STREAMS = 3  # for allocating, for imports, and the default stream of other libraries
 _opening = threading.Lock()
 
 
@@ -202,15 +204,17 @@ class Gpu:
 
 
 @contextmanager
-def _all_connections() -> Iterator[None]:
-    """By default streams share 8 hardware queues, and 4 for copies, and hold each other up there.
+def _enough_connections() -> Iterator[None]:
+    """By default streams share 8 hardware queues, and hold each other up there.
+
+    Each one more makes the driver slower to report a fault: 0.3 s with 8, 0.6 with 12, 3 with 32.
 
     The first `cuInit` of a process reads the variable. A user's own setting stands.
     """
     if _CONNECTIONS in os.environ:
         yield
         return
-    os.environ[_CONNECTIONS] = "32"
+    os.environ[_CONNECTIONS] = str(min(max(rings_wanted.get() + _OTHER_STREAMS, 12), 32))
     try:
         yield
     finally:
@@ -220,7 +224,7 @@ def _all_connections() -> Iterator[None]:
 @cache
 def _initialise() -> tuple[Gpu, ...]:
     driver = Driver()
-    with _all_connections():
+    with _enough_connections():
         driver.call("cuInit", 0)
     if (version := driver.get("int", "cuDriverGetVersion")) < LEAST_VERSION:
         raise DeviceUnavailable(

@@ -97,6 +97,9 @@ void hs_publish(hs_ring *ring) {
     ring->published = ring->written;
     ring->slab_published = ring->slab_head;
     ring->publish(ring, first, ring->written);
+    /* The consumer read these lines last, so they are in its cache and not in ours. */
+    hs_prefetch_to_write(hs_ring_slot(ring, ring->written + 2));
+    hs_prefetch_to_write(ring->slab + ((ring->slab_head + 255) & -128 & (ring->slab_size - 1)));
 }
 
 void hs_release(hs_ring *ring, uint64_t position) {

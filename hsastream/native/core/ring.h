@@ -111,6 +111,14 @@ static inline void hs_pause(void) {
 #endif
 }
 
+static inline void hs_prefetch_to_write(const void *line) {
+#if defined(__x86_64__)
+    __asm__("prefetchw %0" ::"m"(*(const char *)line)); /* the builtin needs -mprfchw for this */
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
+
 /* Sleeps while `*word == expected`, at most for `timeout` unless that is NULL. May return early. */
 static inline void hs_futex_wait(_Atomic uint32_t *word, uint32_t expected,
                                  const struct timespec *timeout) {

@@ -9,14 +9,15 @@
  * short.
  */
 #include "graphs.h"
+#include <math.h>
 
 enum {
-    LONGEST_BATCH_NS = 400000,
     /* A batch that could still grow goes out when the producer has been silent for this long... */
     SILENCE_NS = 5000,
     /* ...or for this long, if the device has so many packets that it will not run dry meanwhile. */
     LONG_SILENCE_NS = 20000,
     PLENTY = 32,
+    ONE_WAVE = 64, /* groups that take no longer than one, as they run side by side */
 };
 
 static bool plain(const hs_packet *packet) {
@@ -24,17 +25,25 @@ static bool plain(const hs_packet *packet) {
            !packet->reserved && hs_argument_bytes(packet) <= HS_MOST_ARGUMENT_BYTES;
 }
 
+/* Its kernel's last time, scaled up if the grid has grown. */
+static double expected(hs_cuda_engine *engine, const hs_packet *packet) {
+    const hs_duration *last = hs_duration_of(engine, packet->kernel_object);
+    if (last->function != packet->kernel_object) return INFINITY;
+    double growth = (double)hs_groups(packet) / (last->groups < ONE_WAVE ? ONE_WAVE : last->groups);
+    return last->nanoseconds * (growth > 1 ? growth : 1);
+}
+
 /* How many of the next packets may complete together. */
 static unsigned joinable(hs_cuda_channel *channel) {
     if (!plain(hs_upcoming(channel, 0))) return 0;
-    uint64_t backlog = channel->seen - channel->submitted, nanoseconds = 0;
+    uint64_t backlog = channel->seen - channel->submitted;
+    double nanoseconds = 0;
     unsigned count = 1;
     for (; count < HS_MOST_BATCH && count < backlog; count++) {
         const hs_packet *packet = hs_upcoming(channel, count);
-        const hs_duration *last = hs_duration_of(channel->engine, packet->kernel_object);
         if (hs_ring_observed(channel->ring, channel->submitted + count) || !plain(packet) ||
-            packet->flags & HS_MAY_WAIT || last->function != packet->kernel_object ||
-            (nanoseconds += last->nanoseconds) > LONGEST_BATCH_NS)
+            packet->flags & HS_MAY_WAIT ||
+            (nanoseconds += expected(channel->engine, packet)) > HS_LONGEST_BATCH_NS)
             break;
     }
     return count;
@@ -73,11 +82,14 @@ static bool may_grow(const hs_cuda_channel *channel, unsigned count) {
 }
 
 bool hs_cuda_submit_some(hs_cuda_channel *channel) {
-    if (!hs_cuda_catch_up(channel)) return false;
+    if (channel->gathered_at == channel->looked_at || !hs_cuda_catch_up(channel)) return false;
     if (!channel->engine->graphs || channel->submitted < channel->unbatched)
         return hs_cuda_submit(channel);
     unsigned count = joinable(channel), wanted = wanted_size(channel->run);
-    if (count && count < wanted && may_grow(channel, count)) return false;
+    if (count && count < wanted && may_grow(channel, count)) {
+        channel->gathered_at = channel->looked_at;
+        return false;
+    }
     if (count > wanted && count < 2 * HS_EXACT_BATCH) count = wanted;
     if (count > 1 && channel->cost + size_for(count) > HS_WINDOW) return false;
     for (count = size_for(count); count > 1; count = size_for(count - 1)) {

@@ -35,10 +35,13 @@ static void rouse(hs_cuda_engine *engine) {
     wake(engine);
 }
 
+/* No fence, which would stall the producer on every line that the thread has read. So this can miss
+ * a thread that is just falling asleep, and `nap` makes up for that. */
 static void publish(hs_ring *ring, uint64_t first, uint64_t last) {
     (void)first;
     hs_cuda_channel *channel = ring->consumer;
-    atomic_store(&channel->published, last);
+    atomic_store_explicit(&channel->published, last, memory_order_release);
+    atomic_signal_fence(memory_order_seq_cst);
     wake(channel->engine);
 }
 
@@ -98,6 +101,8 @@ static bool holding(hs_cuda_engine *engine) {
         engine->hold_until = 0;
         engine->patience = FIRST_PATIENCE_NS;
         hs_cuda_clear_graphs(engine);
+        memset(engine->durations, 0,
+               sizeof engine->durations); /* a kernel may take another's address */
         if (change_state(engine, HS_PAUSING, HS_PAUSED)) hs_futex_wake(&engine->state, 1);
         return true;
     }
@@ -151,7 +156,11 @@ static bool has_news(hs_cuda_engine *engine) {
 
 static void nap(hs_cuda_engine *engine, const struct timespec *timeout) {
     atomic_store(&engine->asleep, 1);
-    if (!has_news(engine)) hs_futex_wait(&engine->asleep, 1, timeout);
+    /* A packet that crossed with that store surely shows after the first sleep, so it is bounded.
+     */
+    const struct timespec first = {.tv_nsec = LONGEST_NAP_NS};
+    if (!has_news(engine)) hs_futex_wait(&engine->asleep, 1, timeout ? timeout : &first);
+    if (!timeout && !has_news(engine)) hs_futex_wait(&engine->asleep, 1, NULL);
     atomic_store(&engine->asleep, 0);
 }
 

@@ -60,13 +60,14 @@ struct hs_cuda_channel {
     HS_OWN_LINE uint64_t seen, submitted, completed;
     uint64_t seen_at, looked_at; /* when `seen` last grew, and when it was last read */
     uint64_t completed_at;
-    uint64_t run;       /* how many packets have come with no pause, since the stream was idle */
-    uint64_t unbatched; /* the last position of a batch that the driver refused */
-    uint64_t unmarked;  /* the latest position known by an event, until a mark follows it */
-    uint64_t straggler; /* `submitted` when a pause last ran out of patience */
-    uint32_t cost;      /* of all that is in flight */
-    uint32_t step;      /* how many steps of the next packet, a replay, the driver already has */
-    uint64_t stepped;   /* the cost of all steps ever launched singly */
+    uint64_t gathered_at; /* `looked_at` when its next batch was last found too small */
+    uint64_t run;         /* how many packets have come with no pause, since the stream was idle */
+    uint64_t unbatched;   /* the last position of a batch that the driver refused */
+    uint64_t unmarked;    /* the latest position known by an event, until a mark follows it */
+    uint64_t straggler;   /* `submitted` when a pause last ran out of patience */
+    uint32_t cost;        /* of all that is in flight */
+    uint32_t step;        /* how many steps of the next packet, a replay, the driver already has */
+    uint64_t stepped;     /* the cost of all steps ever launched singly */
     hs_cuda_channel *awaited; /* by the latest wait */
     uint64_t awaited_position;
     hs_flight flights[HS_WINDOW];
@@ -74,9 +75,12 @@ struct hs_cuda_channel {
 
 /* How long a kernel last took. Kernels that share a place in the table take it from each other. */
 typedef struct {
-    uint64_t function, nanoseconds;
+    uint64_t function, groups, nanoseconds;
 } hs_duration;
 #define HS_DURATION_BITS 12
+
+/* The most that the first packet of a batch is expected to wait for the others. */
+#define HS_LONGEST_BATCH_NS 400000
 
 enum hs_engine_state { HS_RUNNING, HS_PAUSING, HS_PAUSED, HS_ENDED };
 
@@ -129,6 +133,10 @@ static inline void hs_channel_advance(hs_cuda_channel *channel, uint64_t mark, u
  * private segment, and set `reserved` for a kernel that must stay out of batches. */
 static inline uint32_t hs_argument_bytes(const hs_packet *packet) {
     return packet->private_segment_size;
+}
+
+static inline uint64_t hs_groups(const hs_packet *packet) {
+    return (uint64_t)packet->grid_size[0] * packet->grid_size[1] * packet->grid_size[2];
 }
 
 /* Roughly how much of the driver's queue it takes. Arguments travel in that queue. */

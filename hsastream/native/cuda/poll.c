@@ -44,7 +44,9 @@ static uint64_t time_each(hs_cuda_channel *channel, uint64_t last) {
     uint64_t began = hs_channel_flight(channel, channel->completed + 1)->handed_at;
     if (began < channel->completed_at) began = channel->completed_at;
     channel->completed_at = hs_nanoseconds();
-    return (channel->completed_at - began) / (last - channel->completed);
+    /* A long kernel must not pass for short by sharing its time. They are all measured anew. */
+    uint64_t total = channel->completed_at - began;
+    return total > 2 * HS_LONGEST_BATCH_NS ? total : total / (last - channel->completed);
 }
 
 /* What a wait waited for is retired before it, so that the host sees the device's order. Waits form
@@ -61,7 +63,7 @@ static void retire(hs_cuda_channel *channel, uint64_t last) {
             measure(channel->engine, flight, channel->times[packet - channel->ring->packets]);
         if (HS_TYPE(packet->header) == HS_PACKET_DISPATCH)
             *hs_duration_of(channel->engine, packet->kernel_object) =
-                (hs_duration){packet->kernel_object, each};
+                (hs_duration){packet->kernel_object, hs_groups(packet), each};
         channel->cost -= flight->cost;
         channel->completed = position;
         atomic_store_explicit(&channel->counter, position, memory_order_release);
