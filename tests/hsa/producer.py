@@ -16,6 +16,7 @@ from hsastream.backends.hsa.runtime import LIBRARY_NAMES, shared_runtime
 
 SOURCE = r"""
 extern "C" __global__ void mark(int *out) { *out = 7; }
+extern "C" __global__ void bump(int *word) { *word += 7; }
 extern "C" __global__ void gate(volatile int *words) {
     while (!words[0]) { words[1] = words[1] + 1; __builtin_amdgcn_s_sleep(8); }
 }
@@ -87,13 +88,13 @@ class Producer:
             c_uint64(self.queue), c_uint64(self.index)
         )
 
-    def publish(self, body, *, kind=DISPATCH, barrier=BARRIER_BIT, release=SYSTEM):
+    def publish(self, body, *, kind=DISPATCH, barrier=BARRIER_BIT, acquire=SYSTEM, release=SYSTEM):
         self.reserve()
         slot = self.slot(self.index - 1)
         ctypes.memmove(slot + 4, body, len(body))
         self.signalled += any(body[-8:])
         setup = (kind == DISPATCH) << 16
-        c_uint32.from_address(slot).value = kind | barrier | SYSTEM << 9 | release << 11 | setup
+        c_uint32.from_address(slot).value = kind | barrier | acquire << 9 | release << 11 | setup
 
     def ring_doorbell(self, error=0):
         value = c_int64(self.index - 1 + error)
@@ -106,6 +107,15 @@ class Producer:
     def release_to_system(self):
         self.publish(struct.pack("<52xQ", self.done), kind=BARRIER_AND)
         self.ring_doorbell()
+
+    def copy(self, target, source):
+        """Four bytes to or from `out`, on a copy engine."""
+        cpu = agents(self.rocr, Hsa.DEVICE_TYPE_CPU)[0]
+        ends = [(end, (cpu if end == self.out else self.gpu).handle) for end in (target, source)]
+        copied = self.rocr.create_signal(1)
+        copy = *ends[0], *ends[1], 4, 0, 0, copied
+        self.rocr.check("copy", self.library.hsa_amd_memory_async_copy(*map(c_uint64, copy)))
+        until(lambda: not c_int64.from_address(copied + 8).value)
 
     def hold(self):
         kernarg = self.arguments(ctypes.addressof(self.words))
@@ -204,11 +214,49 @@ def device_memory_unreleased(p, wrong):
     if not wrong:
         p.release_to_system()
     p.wait()
-    cpu = agents(p.rocr, Hsa.DEVICE_TYPE_CPU)[0]
-    copied = p.rocr.create_signal(1)
-    copy = p.out, cpu.handle, buffer, p.gpu.handle, 4, 0, 0, copied
-    p.rocr.check("copy", p.library.hsa_amd_memory_async_copy(*map(c_uint64, copy)))
-    until(lambda: not c_int64.from_address(copied + 8).value)
+    p.copy(p.out, buffer)
+
+
+def copy_over_unreleased(p, wrong):
+    buffer = p.allocate("device")
+    p.launch("mark", p.arguments(buffer), release=AGENT)
+    p.wait()
+    p.copy(buffer if wrong else buffer + 4, p.out)  # its neighbour is no conflict
+    p.launch("mark", p.arguments(p.out))
+
+
+def copy_unacquired(p, wrong):
+    buffer = p.allocate("device")
+    p.copy(buffer, p.out)
+    p.launch("bump", p.arguments(buffer), acquire=AGENT if wrong else SYSTEM)
+    p.wait()
+    p.copy(p.out, buffer)
+
+
+def copy_acquired_too_early(p, wrong):
+    buffer = p.allocate("device")
+    p.release_to_system()
+    p.wait()
+    p.copy(buffer, p.out)
+    if not wrong:
+        p.release_to_system()  # which acquires as well
+    p.launch("bump", p.arguments(buffer), acquire=AGENT)
+    p.wait()
+    p.copy(p.out, buffer)
+
+
+def host_memory_unacquired(p, wrong):
+    p.launch("bump", p.arguments(p.out), acquire=AGENT if wrong else SYSTEM)
+
+
+def kernarg_rewritten_unacquired(p, wrong):
+    kernarg = p.arguments(p.out + 4, memory="device")
+    _flush(p)
+    p.launch("mark", kernarg)
+    p.wait()
+    c_uint64.from_address(kernarg).value = p.out
+    _flush(p)
+    p.launch("mark", kernarg, acquire=AGENT if wrong else SYSTEM)
 
 
 def _flush(p):

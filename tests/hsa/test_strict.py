@@ -23,6 +23,11 @@ FAULTS = {
     "barrier_bit_missing": ("barrier-bit", "packet 1"),
     "host_memory_unreleased": ("release-scope", "packet 0 signals the host"),
     "device_memory_unreleased": ("release-scope", "0x"),
+    "copy_over_unreleased": ("release-scope", "0x"),
+    "copy_unacquired": ("acquire-scope", "packet 0 reads what a copy wrote"),
+    "copy_acquired_too_early": ("acquire-scope", "packet 1 reads what a copy wrote"),
+    "host_memory_unacquired": ("acquire-scope", "packet 0 reads host memory"),
+    "kernarg_rewritten_unacquired": ("acquire-scope", "packet 1 has new arguments"),
     "kernarg_never_flushed": ("kernarg-flush", "packet 0"),
     "kernarg_rewritten_unflushed": ("kernarg-flush", "packet 1"),
 }

@@ -1,10 +1,24 @@
-"""Makes the virtual driver fail or run short, from inside a process that is on the rig."""
+"""Counts what the GPUs do, and makes the driver fail or run short, in a process on the rig."""
 
 import ctypes
 import errno
 from ctypes import c_char_p, c_int64, c_uint64
+from typing import NamedTuple
 
 _UNLIMITED = (1 << 64) - 1
+
+
+class Counts(NamedTuple):
+    system_acquires: int
+    system_releases: int
+    interrupts: int
+
+
+def take_counts() -> Counts:
+    """Since the last call, on every queue and copy engine of the process, ROCr's own included."""
+    counts = (c_uint64 * len(Counts._fields))()
+    ctypes.CDLL(None).vgpu_take_counts(counts)
+    return Counts(*counts)
 
 
 def fail_call(nth: int, error: int = errno.ENOMEM) -> None:

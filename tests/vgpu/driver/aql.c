@@ -125,6 +125,7 @@ static enum outcome run_dispatch(struct processor *p) {
                                 .stop = &p->queue->stop,
                                 .inspector = p->queue->inspector};
     dispatch.reports_writes = inspector_wants_writes(dispatch.inspector, p->packet.header);
+    dispatch.reports_reads = inspector_wants_reads(dispatch.inspector, p->packet.header);
     enum outcome outcome = validate(&dispatch.packet);
     if (outcome != OK) return outcome;
     if (!gpu_read(dispatch.gpu, dispatch.packet.kernel_object, &dispatch.kernel,
@@ -218,6 +219,7 @@ static enum outcome execute(struct processor *p) {
 
 static enum outcome retire(struct processor *p, u64 started) {
     inspect_end(p->queue->inspector);
+    count_fences(p->packet.header);
     STORE(&p->slot->header, HSA_PACKET_TYPE_INVALID);
     STORE(&p->amd->read_dispatch_id, ++p->index);
     hsa_signal_t completion = p->packet.dispatch.completion_signal; /* same place in every type */

@@ -50,9 +50,8 @@ int memory_map(u64 handle, const u32 *gpu_ids, u32 count, bool present);
 void *memory_host_view(u64 handle);
 u64 memory_available(u32 gpu);
 u64 memory_flushes(u32 gpu); /* rises if the HDP flush register was written since the last call */
-enum page_flag { PAGE_ON_DEVICE = 1 << MAX_GPUS, PAGE_UNRELEASED = 2 << MAX_GPUS };
+enum page_flag { PAGE_ON_DEVICE = 1 << MAX_GPUS };
 bool page_has(u64 address, enum page_flag flag);
-void page_mark(u64 address, enum page_flag flag, bool set);
 u64 *doorbell_pointer(u32 gpu, u32 queue_id);
 u64 doorbell_offset(u32 gpu, u32 queue_id);
 
@@ -90,11 +89,25 @@ void sdma_run(struct queue *queue);
 struct inspector *inspector_create(const struct queue *queue); /* before the producer has it */
 void inspector_destroy(struct inspector *in);
 bool inspector_wants_writes(const struct inspector *in, u16 header);
+bool inspector_wants_reads(const struct inspector *in, u16 header);
 void inspect_start(struct inspector *in); /* of the oldest packet */
 void inspect_end(struct inspector *in);
 u64 inspect_doorbell(struct inspector *in, u64 value, u64 limit, u64 write_index); /* new limit */
-bool inspect_silence(struct inspector *in); /* true once a ring is overdue */
-void inspect_copy_source(u64 address);
+bool inspect_silence(struct inspector *in);                     /* true once a ring is overdue */
+void inspect_copy(u32 gpu, u64 address, u64 size, bool writes); /* by a copy engine */
+
+/* cache.c */
+enum mark { UNRELEASED, UNACQUIRED, MARK_COUNT };
+void cache_mark(u32 gpu, enum mark mark, u64 address, u64 size);
+bool cache_holds(u32 gpu, enum mark mark, u64 address, u64 size); /* any of these bytes */
+void cache_release(u32 gpu);
+void cache_acquire(u32 gpu);
+u64 cache_acquires(u32 gpu);
+
+/* counts.c, in the order of control.py's `Counts` */
+enum counted { SYSTEM_ACQUIRES, SYSTEM_RELEASES, INTERRUPTS, COUNTED_COUNT };
+void count(enum counted what);
+void count_fences(u16 header);
 
 /* scarcity.c */
 extern struct limits {

@@ -161,6 +161,7 @@ static bool deliver(u32 id) {
 
 /* An interrupt may carry only part of an event's ID, so the mailboxes decide. */
 void raise_interrupt(u32 hint) {
+    count(INTERRUPTS);
     pthread_mutex_lock(&lock);
     if (mailboxes && !(hint < MAILBOXES && deliver(hint))) {
         for (u32 id = 1; id < MAILBOXES; id++)

@@ -88,13 +88,6 @@ bool page_has(u64 address, enum page_flag flag) {
     return entry && LOAD(entry) & flag;
 }
 
-void page_mark(u64 address, enum page_flag flag, bool set) {
-    pthread_mutex_lock(&lock);
-    uintptr_t *entry = find_entry(address);
-    if (entry) STORE(entry, set ? *entry | flag : *entry & ~(uintptr_t)flag);
-    pthread_mutex_unlock(&lock);
-}
-
 u64 memory_flushes(u32 gpu) {
     pthread_mutex_lock(&lock);
     if (flush_registers[gpu] && __atomic_exchange_n(flush_registers[gpu], 0, __ATOMIC_SEQ_CST))
@@ -147,7 +140,7 @@ static void set_pages(const struct buffer *buffer, u32 gpu_mask, bool present) {
         uintptr_t page = (uintptr_t)buffer->host + at;
         bool same_page = *entry - *entry % PAGE == page;
         if (present)
-            STORE(entry, (same_page ? *entry : page | flags) | gpu_mask);
+            STORE(entry, (same_page ? *entry : page) | flags | gpu_mask);
         else if (same_page)
             STORE(entry, *entry & ~(uintptr_t)gpu_mask);
     }

@@ -17,9 +17,10 @@ static u64 pair(const struct engine *e, u32 first) {
 
 static enum outcome move(struct engine *e, u64 to, u64 from, u64 size) {
     while (size) {
-        inspect_copy_source(from);
         void *source = gpu_access(e->gpu, from);
         u64 step = MIN(size, PAGE - from % PAGE);
+        inspect_copy(e->gpu, from, step, false);
+        inspect_copy(e->gpu, to, step, true);
         if (!source || !gpu_write(e->gpu, to, source, step)) return MEMORY_FAULT;
         to += step;
         from += step;
@@ -59,6 +60,7 @@ static enum outcome fill(struct engine *e) {
     for (u32 i = 0; i < PAGE; i++)
         pattern[i] = e->words[3] >> 8 * (i % unit % 4);
     for (u64 done = 0; done < size; done += PAGE) {
+        inspect_copy(e->gpu, pair(e, 1) + done, MIN(size - done, PAGE), true);
         if (!gpu_write(e->gpu, pair(e, 1) + done, pattern, MIN(size - done, PAGE)))
             return MEMORY_FAULT;
     }

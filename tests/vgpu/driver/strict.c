@@ -25,7 +25,7 @@ struct sighting {
 
 /* Kernel arguments in device memory, as they were when their dispatch ended. */
 struct block {
-    u64 address, hash, flushes;
+    u64 address, hash, flushes, acquires;
     u32 size;
 };
 
@@ -34,8 +34,8 @@ struct inspector {
     u64 slots, retired, seen; /* packets from `retired` up to `seen` have a sighting */
     bool hip, rocr;           /* whose queue it is, if not the program's own */
     u64 unrung_looks, last_look;
-    u64 *unreleased, unreleased_count, unreleased_room; /* pages of device memory */
     u64 unreleased_host_address;
+    bool read_stale; /* whether the packet in hand has been blamed for that */
     struct block blocks[REMEMBERED_BLOCKS];
     struct sighting sightings[];
 };
@@ -70,6 +70,10 @@ static bool is_dispatch(const union packet *packet) {
 
 static bool releases_to_system(u16 header) {
     return BITS(header, HSA_PACKET_HEADER_SCRELEASE_FENCE_SCOPE, 2) == HSA_FENCE_SCOPE_SYSTEM;
+}
+
+static bool acquires_from_system(u16 header) {
+    return BITS(header, HSA_PACKET_HEADER_SCACQUIRE_FENCE_SCOPE, 2) == HSA_FENCE_SCOPE_SYSTEM;
 }
 
 static void blank(union packet *slot) {
@@ -107,40 +111,58 @@ struct inspector *inspector_create(const struct queue *queue) {
     return in;
 }
 
-/* ---- Writes that a narrow release leaves in the GPU's cache ---- */
-
-static void release_writes(struct inspector *in) {
-    while (in->unreleased_count)
-        page_mark(in->unreleased[--in->unreleased_count], PAGE_UNRELEASED, false);
-    in->unreleased_host_address = 0;
-}
+/* ---- What narrow fences leave in the GPU's cache ---- */
 
 bool inspector_wants_writes(const struct inspector *in, u16 header) {
     return in && !releases_to_system(header);
 }
 
-void inspect_write(struct inspector *in, u64 address) {
-    if (!page_has(address, PAGE_ON_DEVICE)) {
-        in->unreleased_host_address = address;
-    } else if (!page_has(address, PAGE_UNRELEASED)) {
-        if (in->unreleased_count == in->unreleased_room) {
-            in->unreleased_room = 2 * in->unreleased_room + 64;
-            in->unreleased = realloc(in->unreleased, in->unreleased_room * sizeof(u64));
-            if (!in->unreleased) die("cannot list %lu pages", in->unreleased_room);
-        }
-        in->unreleased[in->unreleased_count++] = address;
-        page_mark(address, PAGE_UNRELEASED, true);
-    }
+bool inspector_wants_reads(const struct inspector *in, u16 header) {
+    return in && !acquires_from_system(header);
 }
 
-void inspect_copy_source(u64 address) {
-    if (!page_has(address, PAGE_UNRELEASED)) return;
-    page_mark(address, PAGE_UNRELEASED, false);
-    violation("release-scope", "%#lx is copied before a system-scope release of its page", address);
+void inspect_write(struct inspector *in, u64 address, u32 size) {
+    if (page_has(address, PAGE_ON_DEVICE))
+        cache_mark(in->queue->gpu, UNRELEASED, address, size);
+    else
+        in->unreleased_host_address = address;
+}
+
+/* The runtime gives a kernel these, in memory that the GPU does not cache. */
+static bool describes_dispatch(const struct dispatch *dispatch, u64 address) {
+    /* Compilers widen loads of arguments, to as much as 64 bytes. */
+    return address - (u64)dispatch->packet.kernarg_address < dispatch->kernel.kernarg_size + 64u ||
+           address - dispatch->packet_address < sizeof dispatch->packet ||
+           address - dispatch->queue_address < sizeof(amd_queue_t);
+}
+
+void inspect_read(const struct dispatch *dispatch, u64 address, u32 size) {
+    struct inspector *in = dispatch->inspector;
+    if (in->read_stale) return;
+    bool on_device = page_has(address, PAGE_ON_DEVICE);
+    in->read_stale = on_device ? cache_holds(dispatch->gpu, UNACQUIRED, address, size)
+                               : !in->hip && gpu_pointer(dispatch->gpu, address) &&
+                                     !describes_dispatch(dispatch, address);
+    if (in->read_stale)
+        violation("acquire-scope", "packet %lu reads %s at %#lx, with no system-scope acquire",
+                  in->retired, on_device ? "what a copy wrote" : "host memory", address);
+}
+
+void inspect_copy(u32 gpu, u64 address, u64 size, bool writes) {
+    if (settings.retire_only) return;
+    if (cache_holds(gpu, UNRELEASED, address, size)) {
+        cache_release(gpu);
+        violation("release-scope", "%#lx is %s before a system-scope release of a kernel's write",
+                  address, writes ? "overwritten" : "copied");
+    }
+    if (writes && page_has(address, PAGE_ON_DEVICE)) cache_mark(gpu, UNACQUIRED, address, size);
 }
 
 static void check_release(struct inspector *in, const union packet *packet) {
-    if (releases_to_system(packet->header)) release_writes(in);
+    if (releases_to_system(packet->header)) {
+        cache_release(in->queue->gpu);
+        in->unreleased_host_address = 0;
+    }
     if (!in->unreleased_host_address || !packet->dispatch.completion_signal.handle || in->hip)
         return;
     violation("release-scope",
@@ -160,15 +182,31 @@ static struct block describe_block(const struct inspector *in, const struct sigh
     for (u32 i = 0; i < sighting->kernarg_size; i++)
         hash = (hash ^ sighting->kernarg[i]) * 0x100000001b3;
     return (struct block){kernarg_address(sighting), hash, memory_flushes(in->queue->gpu),
-                          sighting->kernarg_size};
+                          cache_acquires(in->queue->gpu), sighting->kernarg_size};
+}
+
+/* The last use of the same block, if it held other arguments then. */
+static const struct block *rewritten(const struct inspector *in, const struct block *block) {
+    const struct block *before = &in->blocks[block->address % REMEMBERED_BLOCKS];
+    bool same_place = before->address == block->address && before->size == block->size;
+    return same_place && before->hash != block->hash ? before : NULL;
+}
+
+static void check_kernarg_acquired(struct inspector *in, const struct sighting *sighting) {
+    if (!sighting->kernarg_size || !page_has(kernarg_address(sighting), PAGE_ON_DEVICE)) return;
+    struct block block = describe_block(in, sighting);
+    const struct block *before = rewritten(in, &block);
+    if (before && before->acquires == block.acquires)
+        violation("acquire-scope",
+                  "packet %lu has new arguments in a block of device memory, with no system-scope "
+                  "acquire since its last use",
+                  in->retired);
 }
 
 static void check_flush(struct inspector *in, const struct sighting *sighting) {
     struct block block = describe_block(in, sighting);
-    const struct block *before = &in->blocks[block.address % REMEMBERED_BLOCKS];
-    bool rewritten = before->address == block.address && before->size == block.size &&
-                     before->hash != block.hash;
-    if (!block.flushes || (rewritten && before->flushes == block.flushes))
+    const struct block *before = rewritten(in, &block);
+    if (!block.flushes || (before && before->flushes == block.flushes))
         violation("kernarg-flush", "packet %lu has arguments in device memory, and no HDP flush",
                   in->seen);
 }
@@ -240,15 +278,25 @@ void inspect_ring(struct inspector *in) {
 
 void inspect_start(struct inspector *in) {
     inspect_ring(in);
-    if (in) check_unchanged(in);
+    if (!in) return;
+    check_unchanged(in);
+    const struct sighting *sighting = &in->sightings[in->retired % in->slots];
+    in->read_stale = false;
+    if (!is_dispatch(&sighting->packet)) return;
+    if (acquires_from_system(sighting->packet.header)) cache_acquire(in->queue->gpu);
+    check_kernarg_acquired(in, sighting);
 }
 
 void inspect_end(struct inspector *in) {
     if (!in) return;
-    inspect_start(in);
+    inspect_ring(in);
+    check_unchanged(in);
     struct sighting *sighting = &in->sightings[in->retired % in->slots];
+    /* A barrier acquires once its wait is over. */
+    if (!is_dispatch(&sighting->packet) && acquires_from_system(sighting->packet.header))
+        cache_acquire(in->queue->gpu);
     check_release(in, &sighting->packet);
-    if (settings.hdp_flush && sighting->kernarg_size)
+    if (sighting->kernarg_size)
         in->blocks[kernarg_address(sighting) % REMEMBERED_BLOCKS] = describe_block(in, sighting);
     free(sighting->kernarg);
     blank(slot_of(in, in->retired++));
@@ -256,10 +304,8 @@ void inspect_end(struct inspector *in) {
 
 void inspector_destroy(struct inspector *in) {
     if (!in) return;
-    release_writes(in);
     for (u64 index = in->retired; index < in->seen; index++)
         free(in->sightings[index % in->slots].kernarg);
-    free(in->unreleased);
     free(in);
 }
 

@@ -20,12 +20,13 @@ struct dispatch {
     u32 gpu;
     const bool *stop;
     struct inspector *inspector;
-    bool reports_writes; /* to the inspector */
+    bool reports_writes, reports_reads; /* to the inspector */
 };
 
 /* strict.c */
 void inspect_ring(struct inspector *in); /* looks for newly published packets */
-void inspect_write(struct inspector *in, u64 address);
+void inspect_write(struct inspector *in, u64 address, u32 size);
+void inspect_read(const struct dispatch *dispatch, u64 address, u32 size);
 
 /* Registers and on-chip memory, kept from one dispatch to the next. One thread uses it. */
 struct executor;

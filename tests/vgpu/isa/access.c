@@ -172,15 +172,20 @@ static enum outcome update(struct wave *w, const struct request *request) {
     return OK;
 }
 
-static void report_writes(const struct wave *w, const struct request *request) {
+static void report(const struct dispatch *dispatch, const struct request *request) {
+    bool reads = dispatch->reports_reads && request->access.kind != WRITE;
+    bool writes = dispatch->reports_writes && request->access.kind != READ;
+    if (!reads && !writes) return;
     EACH_LANE(lane, request->lanes) {
         u64 address = request->addresses[lane];
-        if (is_global(address)) inspect_write(w->dispatch->inspector, address);
+        if (!is_global(address)) continue;
+        if (reads) inspect_read(dispatch, address, request->access.size);
+        if (writes) inspect_write(dispatch->inspector, address, request->access.size);
     }
 }
 
 enum outcome perform(struct wave *w, const struct request *request) {
-    if (w->dispatch->reports_writes && request->access.kind != READ) report_writes(w, request);
+    report(w->dispatch, request);
     switch (request->access.kind) {
     case READ: return load(w, request);
     case WRITE: return store(w, request);

@@ -224,6 +224,7 @@ static enum outcome load_scalars(struct wave *w, u32 *to, u64 address, u32 size,
     u32 present = MIN(MAX(room, 0), size) & ~3u;
     memset(to, 0, size);
     w->observed = true;
+    if (w->dispatch->reports_reads && present) inspect_read(w->dispatch, address & ~3ull, present);
     return gpu_read(w->dispatch->gpu, address & ~3ull, to, present) ? OK : MEMORY_FAULT;
 }
 
