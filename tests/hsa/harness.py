@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hsastream.abi.packet import Geometry
+from hsastream.abi.packet import HOST_MEMORY, Geometry
 from hsastream.abi.target import Target
 from hsastream.backends import hsa
 from hsastream.backends.base import Image
@@ -23,6 +23,7 @@ from tests.rings import ONE_ITEM, BareRing, launch_image
 ROOT = Path(__file__).parents[2]
 BLOCK = 64 << 10
 PATIENCE = 15
+FLAGS_OFFSET = 48
 # What ROCr 1.21, and Debian's build of 6.4.3, print when a kernel traps.
 TRAP_NOTES = re.compile(r"(Warning: Queue error: HSA_STATUS_ERROR_EXCEPTION|[Cc]ore file size).*\n")
 
@@ -102,8 +103,8 @@ class Gpu:
         array[:] = 0
         return array
 
-    def ring(self, capacity: int = 32) -> "Ring":
-        self._rings.append(Ring(self, capacity))
+    def ring(self, capacity: int = 32, slab_bytes: int = 16 * BLOCK) -> "Ring":
+        self._rings.append(Ring(self, capacity, slab_bytes))
         return self._rings[-1]
 
     def sleep_until(self, condition: Callable[[], object]) -> None:
@@ -116,13 +117,16 @@ class Gpu:
 
 
 class Ring(BareRing):
-    def __init__(self, gpu: Gpu, capacity: int) -> None:
-        super().__init__(capacity, gpu.allocate(16 * BLOCK, "kernarg"), 16 * BLOCK, gpu.wake_fd)
+    def __init__(self, gpu: Gpu, capacity: int, slab_bytes: int) -> None:
+        super().__init__(capacity, gpu.allocate(slab_bytes, "kernarg"), slab_bytes, gpu.wake_fd)
         self.gpu = gpu
         self.consumer = gpu.backend.consume(self.address)
 
     def launch(self, name: str, *values, geometry: Geometry = ONE_ITEM, timed: bool = False) -> int:
-        return self.submit(launch_image(self.gpu.entries[name], values, geometry), timed)
+        image = bytearray(launch_image(self.gpu.entries[name], values, geometry))
+        if any(isinstance(value, np.ndarray) for value in values):
+            image[FLAGS_OFFSET] |= HOST_MEMORY
+        return self.submit(bytes(image), timed)
 
     def hold(self) -> np.ndarray:
         """Runs a kernel until item 0 of the result is set."""

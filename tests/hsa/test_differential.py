@@ -13,7 +13,8 @@ import pytest
 from hsastream.abi import code_object
 from hsastream.abi.info import KernelInfo
 from tests import toolchain, vgpu
-from tests.hsa import launches
+from tests.hsa import launches, workloads
+from tests.vgpu.control import Counts
 
 SEED = 20
 HIP_STACK_CAP = 16 << 10
@@ -153,3 +154,39 @@ def test_the_comparison_sees_bad_addresses(pairs):
     assert differences(pair)[name] == ("mapped", "unmapped")
     pair.ours["kernarg"] = "00" * pair.info.kernarg_segment_size
     assert differences(pair)[name] == ("mapped", "null")
+
+
+@pytest.fixture(scope="module", params=vgpu.ARCHS)
+def counts(request, rocm, tmp_path_factory):
+    """By launcher, then by workload."""
+    path = tmp_path_factory.mktemp("workloads") / "step.co"
+    path.write_bytes(toolchain.hiprtc(workloads.SOURCE, arch=request.param))
+
+    def count(launcher, **variables):
+        command = [sys.executable, "-m", "tests.hsa.workloads", launcher, path]
+        options = {"cwd": toolchain.ROOT, "capture_output": True, "text": True, "timeout": 60}
+        env = vgpu.environment(arch=request.param) | variables
+        result = subprocess.run(command, env=env, **options)
+        assert result.returncode == 0, result.stderr
+        return {name: Counts(*found) for name, found in json.loads(result.stdout).items()}
+
+    heavy = count("hsastream", AMD_OPT_FLUSH="0")
+    return {"hip": count("hip"), "ours": count("hsastream"), "heavy": heavy}
+
+
+def excess(ours, hip):
+    return {name for name, a, b in zip(Counts._fields, ours, hip, strict=True) if a > b}
+
+
+@pytest.mark.parametrize("workload", workloads.NAMES)
+def test_no_more_system_fences_or_interrupts_than_hip(counts, workload):
+    hip, ours = counts["hip"][workload], counts["ours"][workload]
+    print(f"{workload}: HIP {hip}, hsastream {ours}")
+    assert not excess(ours, hip)
+
+
+@pytest.mark.parametrize("workload", workloads.NAMES)
+def test_the_counts_show_a_fence_on_every_kernel(counts, workload):
+    heavy = counts["heavy"][workload]
+    assert min(heavy.system_acquires, heavy.system_releases) >= workloads.STEPS * workloads.KERNELS
+    assert excess(heavy, counts["hip"][workload]) == {"system_acquires", "system_releases"}

@@ -13,9 +13,11 @@ import trio
 
 import hsastream as hs
 from tests import toolchain, vgpu
+from tests.hsa import workloads
 from tests.hsa.harness import python
 from tests.hsa.hip_tensor import COUNT, SOURCE, Tensor
 from tests.kit import open_kit
+from tests.vgpu import control
 from tests.vgpu.selftest import hip
 
 FILLED = np.arange(COUNT) + 100
@@ -68,6 +70,32 @@ async def export_while_it_is_filled(kit, theirs):
         threading.Timer(0.05, gate.open).start()
         assert theirs.double_from(ours[1:]) == ours.address + 4
     assert theirs.tolist() == [42] * COUNT
+
+
+async def share_and_count(direction):
+    """HIP releases only for its own kernels, and its copy engines do not look in L2."""
+    theirs = tensor()
+    async with hs.open_device("hsa") as device, device.open_stream() as stream:
+        step = (await device.compile(workloads.SOURCE))["step"]
+        ours = await device.upload(np.zeros(COUNT, np.uint32))
+
+        async def fences_of_a_kernel():
+            control.take_counts()
+            await stream.run(step, ours, grid=1, block=COUNT)
+            return control.take_counts()[:2]
+
+        assert [await fences_of_a_kernel() for _ in range(2)] == [(1, 0), (0, 0)]
+        if direction == "export":
+            ours.__dlpack__()
+            assert control.take_counts().system_releases == 1
+        else:
+            ours = (await device.from_dlpack(theirs)).view(np.uint32)
+        assert [await fences_of_a_kernel() for _ in range(2)] == [(1, 1), (1, 1)]
+
+
+@pytest.mark.parametrize("direction", ["export", "import"])
+def test_shared_memory_is_fenced_at_system_scope(run, direction):
+    run(share_and_count, direction)
 
 
 async def both_ways(first, bundle=None):

@@ -55,13 +55,46 @@ def test_signals_without_events_are_polled():
 @isolated()
 def test_a_wait_that_the_driver_fails_is_made_again():
     with Gpu() as gpu:
-        ring, gate = gpu.ring(), gpu.host(2)
-        first, last = ring.hold(), ring.launch("hold", gate)
-        ring.wake_at(last)
+        ring, other = gpu.ring(), gpu.ring()
+        gate, other_gate = ring.hold(), other.hold()
+        ring.wake_at(1)
+        other.wake_at(1)
         eventually(asleep)
         control.fail_call(1, errno.ENOMEM)
-        first[0] = 1  # the watcher wakes too early, and waits again
+        other_gate[0] = 1  # the watcher wakes, and waits again for the first ring
         eventually(control.failed_call)
         assert control.failed_call() == "WAIT_EVENTS"
         gate[0] = 1
-        gpu.sleep_until(lambda: ring.completed() == last)
+        gpu.sleep_until(lambda: ring.completed() == 1)
+
+
+@isolated()
+def test_only_a_waiter_costs_an_interrupt():
+    with Gpu() as gpu:
+        ring, log = gpu.ring(), gpu.host(40)
+        for awaited in (False, True):
+            gate = ring.hold()
+            control.take_counts()
+            last = max(ring.launch("append", log, value) for value in range(10))
+            if awaited:
+                ring.wake_at(last)
+                ring.wake_at(last)
+                eventually(lambda: asleep("hs-hsa"))
+            gate[0] = 1
+            eventually(lambda last=last: ring.completed() == last)
+            ring.hold()[0] = 1  # all before it has now been counted
+            assert control.take_counts().interrupts == awaited
+        ring.wait(last + 1)
+
+
+@isolated()
+def test_a_position_is_reported_while_a_later_one_runs():
+    with Gpu() as gpu:
+        ring, later_gate = gpu.ring(), gpu.host(2)
+        gate, later = ring.hold(), ring.launch("hold", later_gate)
+        ring.wake_at(1)
+        eventually(lambda: asleep("hs-hsa"))
+        gate[0] = 1
+        gpu.sleep_until(lambda: ring.completed() == 1)
+        later_gate[0] = 1
+        ring.wait(later)

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from hsastream.abi import dlpack
 from hsastream.backends.base import Backend, Consumer, DeviceInfo, Image, Memory, Program
 from hsastream.backends.hsa.agent import Agent, Allocator, limits
+from hsastream.backends.hsa.caches import Caches, least_scope
 from hsastream.backends.hsa.compiler import HiprtcCompiler
 from hsastream.backends.hsa.consumer import AMPLE_MIB, HsaConsumer
 from hsastream.backends.hsa.declarations import Hsa
@@ -36,7 +37,9 @@ class HsaBackend(Backend):
         self._kernargs = KernargPlace(gpu, self._allocator)
         self._room = rings
         self._consumers: list[HsaConsumer] = []
+        least = least_scope(gpu.target().processor)
         self._watcher = Watcher(gpu, rings)  # last, as only this needs releasing
+        self._caches = Caches(gpu, self._allocator, self._watcher, least)
         self._closed = False
 
     def _refuse_if_lost(self) -> None:
@@ -50,16 +53,27 @@ class HsaBackend(Backend):
         return NULL_STREAM
 
     def wait_for_producer(self) -> None:
+        self._caches.share()
         wait_for_null_stream(self._gpu, self.info.index)
 
+    def prepare_export(self) -> None:
+        self._caches.share()
+        self._caches.write_back()
+
     def allocate(self, size: int, memory: Memory) -> int:
-        return self._allocator.allocate(size, memory)
+        address = self._allocator.allocate(size, memory)
+        if memory == "device":
+            self._caches.invalidate()  # L2 may still hold what these pages were before
+        return address
 
     def free(self, address: int, size: int, memory: Memory) -> None:
+        if memory == "device":
+            self._caches.write_back()  # or it could happen later, over the next owner's data
         self._allocator.free(address)
 
     def load(self, image: Image) -> Program:
-        return HsaProgram(self._gpu, self._allocator, self._heap, self._init_runner, image.code)
+        parts = self._gpu, self._allocator, self._heap, self._init_runner, self._caches
+        return HsaProgram(*parts, image.code)
 
     def consume(self, ring: int) -> Consumer:
         self._refuse_if_lost()
@@ -94,6 +108,7 @@ class HsaBackend(Backend):
             return
         self._closed = True
         self._init_runner.closed.set()
+        self._caches.close()
         self._watcher.stop()
         for consumer in self._consumers:
             consumer.stop_rpc()
@@ -108,3 +123,4 @@ class HsaBackend(Backend):
             release.callback(self._heap.release)
             for consumer in self._consumers:
                 release.callback(consumer.release)
+            release.callback(self._caches.release)

@@ -42,12 +42,13 @@ class HsaConsumer(Consumer):
         self._signals: list[int] = []
         with ExitStack() as undo, ExitStack() as until_attached:
             undo.callback(self._destroy_signals)
-            counter, fill_round = self._signal(_COUNTER_ORIGIN), self._signal(0)
+            counter = self._signal(_COUNTER_ORIGIN, awaited=False)
+            signals = counter, self._signal(_COUNTER_ORIGIN), self._signal(0)  # the bell, a round
             slots = [self._signal(0, awaited=False) for _ in range(self._capacity)]
             self._slots = ffi.new("uint64_t[]", slots)
             seed = allocator.allocate(SEED_SIZE, "host")
             undo.callback(allocator.free, seed)
-            parts = ffi.new("hs_hsa_parts *", [counter, fill_round, self._slots, seed, SEED_SIZE])
+            parts = ffi.new("hs_hsa_parts *", [*signals, self._slots, seed, SEED_SIZE])
             if kernargs and kernargs.on_device:
                 parts.mirror = allocator.allocate_mapped(lib.hs_hsa_ring_slab_size(ring))
                 parts.read_back = kernargs.read_back
@@ -86,7 +87,7 @@ class HsaConsumer(Consumer):
     def _create_hardware(self) -> int:
         if self._rocr.revision in _CRASH_IF_REFUSED:
             self._check_room()
-        size = max(2 * self._capacity, self._gpu.number(Hsa.AGENT_INFO_QUEUE_MIN_SIZE))
+        size = max(4 * self._capacity, self._gpu.number(Hsa.AGENT_INFO_QUEUE_MIN_SIZE))
         on_error = native_address("hs_hsa_on_queue_error"), ffi.cast("void *", self._native)
         shape = self._gpu.handle, size, Hsa.QUEUE_TYPE_SINGLE
         queue = self._rocr.get("hsa_queue_create", *shape, *on_error, _SIZE_UNKNOWN, _SIZE_UNKNOWN)

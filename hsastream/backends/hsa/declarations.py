@@ -25,6 +25,7 @@ int hsa_amd_agent_memory_pool_get_info(uint64_t agent, uint64_t pool, int attrib
 int hsa_amd_memory_pool_allocate(uint64_t pool, size_t size, uint32_t flags, uint64_t *address);
 int hsa_amd_memory_pool_free(uint64_t address);
 int hsa_memory_copy(uint64_t target, uint64_t source, size_t size);
+int hsa_amd_memory_fill(uint64_t address, uint32_t value, size_t count);
 int hsa_amd_agents_allow_access(uint32_t count, const uint64_t *agents, const uint32_t *flags,
                                 uint64_t address);
 

@@ -9,6 +9,7 @@ from hsastream.abi.code_object import CodeObject
 from hsastream.backends.base import Program
 from hsastream.backends.hsa import offload
 from hsastream.backends.hsa.agent import Agent, Allocator
+from hsastream.backends.hsa.caches import Caches
 from hsastream.backends.hsa.entry import HsaEntry, Services
 from hsastream.backends.hsa.executable import Executable
 from hsastream.backends.hsa.heap import DeviceHeap
@@ -51,6 +52,7 @@ class HsaProgram(Program):
         allocator: Allocator,
         heap: DeviceHeap,
         init_runner: InitKernelRunner,
+        caches: Caches,
         binary: bytes,
     ) -> None:
         self._gpu, self._allocator, self._heap, self._init_runner = (
@@ -59,6 +61,7 @@ class HsaProgram(Program):
             heap,
             init_runner,
         )
+        self._caches = caches
         self._executables: list[Executable] = []
         self._finalisers: list[HsaEntry] = []
         self._release = ExitStack()
@@ -70,12 +73,14 @@ class HsaProgram(Program):
             unsupported.check(part, code)
         try:
             found = [(code, entry) for part, code in parts for entry in self._start(part, code)]
+            caches.expect_kernels()
         except Stuck:
             _leaked.append(self._release)
             raise
         except BaseException:
             self.unload()
             raise
+        caches.invalidate()
         self.entries = _distinct(found)
 
     def _start(self, binary: bytes, code: CodeObject) -> list[HsaEntry]:
@@ -139,4 +144,5 @@ class HsaProgram(Program):
 
     def unload(self) -> None:
         self.finalise()
-        self._release.close()
+        with self._release:
+            self._caches.write_back()  # its globals are about to be freed

@@ -24,9 +24,10 @@ typedef struct {
 
 /* What a queue borrows until its device is destroyed. */
 typedef struct {
-    uint64_t counter;         /* a signal that each position lowers by one */
-    uint64_t round;           /* a signal for the copies of a fill, but for its last */
-    const uint64_t *slots;    /* a signal for each slot of the ring, which the host never awaits */
+    uint64_t counter;      /* a signal that each position lowers by one; it raises no interrupt */
+    uint64_t bell;         /* a signal that does, lowered after a position that is awaited */
+    uint64_t round;        /* a signal for the copies of a fill, but for its last */
+    const uint64_t *slots; /* a signal for each slot of the ring, which the host never awaits */
     uint64_t seed, seed_size; /* host memory that the GPU can read */
     uint64_t mirror;          /* device memory as large as the slab, for kernargs; or 0 */
     bool read_back;           /* whether writes to it cross PCIe, and so need flushing */
@@ -46,10 +47,17 @@ typedef struct {
     uint64_t address;
 } hs_hsa_fault;
 
+/* The weakest fences that a kernel may have. */
+typedef enum { HS_HSA_SYSTEM, HS_HSA_SYSTEM_ACQUIRE, HS_HSA_AGENT } hs_hsa_scope;
+
 /* Starts the watcher. NULL, with errno set, on failure. `kick` is a signal, and `driver` a
  * descriptor of /dev/kfd, which stays open until the device stops. */
 hs_hsa_device *hs_hsa_device_create(const hs_hsa_calls *calls, uint64_t agent, uint64_t kick,
                                     int driver, uint32_t most_queues);
+/* For packets published from now on; at first it is HS_HSA_SYSTEM. Any thread. */
+void hs_hsa_device_set_scope(hs_hsa_device *device, hs_hsa_scope least);
+/* Has the next kernel of each queue acquire at system scope. Any thread. */
+void hs_hsa_device_acquire(hs_hsa_device *device);
 /* Ends the watcher. From then on no copy starts and no wake descriptor is written. */
 void hs_hsa_device_stop(hs_hsa_device *device);
 /* Frees a stopped device and its queues, whose hardware queues are gone. */

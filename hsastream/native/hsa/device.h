@@ -15,6 +15,7 @@ typedef struct {
     uint64_t signal;
     hs_condition until;
     int64_t value;
+    uint64_t herald; /* the signal whose interrupt announces it, or 0 if none will */
 } hs_wait;
 
 /* The signals that the watcher is about to sleep on, and room for their events. */
@@ -33,6 +34,24 @@ typedef struct {
     bool seeding;    /* whether that round is the first */
 } hs_transfer;
 
+/* How much of another queue's work this queue's fences have covered. */
+typedef struct {
+    uint64_t transfers; /* a count of those that were acquired */
+    uint64_t released;  /* a position */
+} hs_peer;
+
+/* The producer's own, but for `suspect`. */
+typedef struct {
+    uint64_t unreleased;     /* the position of the last kernel with a release of agent scope */
+    uint64_t released;       /* if that is higher, of the first system release after it */
+    uint64_t restarted;      /* the first position after a fault */
+    uint64_t slab_published; /* the ring's `slab_head` before the packets being published */
+    uint64_t slab_acquired;  /* that, at the last system acquire */
+    uint64_t outside_writes; /* the device's count, as far as it has been acquired */
+    _Atomic bool suspect;    /* false only if there is no transfer or outside write to acquire */
+    hs_peer *peers;          /* in the order of the device's queues */
+} hs_fences;
+
 struct hs_hsa_queue {
     /* The producer's own. */
     hs_packet *packets;
@@ -41,13 +60,14 @@ struct hs_hsa_queue {
     rocr_queue *hardware;
     uint64_t doorbell;
     void (*ring_doorbell)(uint64_t signal, int64_t value);
+    hs_fences fences;
 
     /* Constant. */
     hs_hsa_parts parts;
     hs_ring *ring;
     hs_hsa_device *device;
 
-    /* Under `lock`. */
+    /* Under `lock`. Only the producer writes `waiting` and its head, so it may read them freely. */
     HS_OWN_LINE pthread_mutex_t lock;
     uint64_t *waiting; /* positions of transfers not yet started: a ring as large as the shadow */
     uint64_t waiting_head, waiting_tail;
@@ -56,18 +76,25 @@ struct hs_hsa_queue {
 
     /* The watcher will look at this queue again by the time this position has completed. */
     _Atomic uint64_t watched;
+    _Atomic uint64_t *bells;          /* by slot: its position, if the bell rings after that */
     _Atomic uint64_t hostcall_signal; /* 0 until a kernel needs one */
     int64_t hostcalls_seen;           /* the watcher's own */
     hs_hsa_fault fault;               /* under the fault lock */
 };
+
+typedef enum { HS_AWAKE, HS_ON_TIMER, HS_ON_EVENTS } hs_sleep;
 
 struct hs_hsa_device {
     hs_hsa_calls calls;
     uint64_t agent, kick;
     int driver;
     pthread_t watcher;
-    hs_waits waits; /* the watcher's own */
-    _Atomic bool asleep, stopping;
+    hs_waits waits;         /* the watcher's own */
+    _Atomic uint32_t sleep; /* an hs_sleep, and a futex */
+    _Atomic bool stopping;
+    uint32_t most_queues;
+    _Atomic hs_hsa_scope least_scope;
+    _Atomic uint64_t outside_writes;
 
     /* Under the fault lock. */
     hs_hsa_device *next;
@@ -86,6 +113,10 @@ static inline uint64_t hs_slot_signal(const hs_hsa_queue *queue, uint64_t positi
     return queue->parts.slots[hs_slot_index(queue, position)];
 }
 
+/* queue.c. Asks for an interrupt after the last published position. False if it had been already.
+ */
+bool hs_add_bell(hs_hsa_queue *queue);
+
 /* waits.c */
 void hs_wait_any(hs_hsa_device *device); /* of its `waits` */
 void hs_kick(hs_hsa_device *device);
@@ -99,6 +130,7 @@ int hs_start_thread(pthread_t *thread, void *(*run)(void *), void *argument);
 typedef struct {
     uint64_t position; /* to complete first, or HS_NEVER */
     bool round;        /* whether the `round` signal is to reach 0 first */
+    uint64_t release;  /* a signal that is to fall below 2 first, or 0 */
 } hs_transfer_needs;
 /* The agent whose memory this is, or our GPU if ROCr cannot tell. */
 uint64_t hs_owner(const hs_hsa_device *device, uint64_t address);

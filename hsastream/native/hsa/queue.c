@@ -1,9 +1,9 @@
 /* Copies a shadow ring's packets into a hardware queue.
  *
  * Only the ring's producer calls these. The 32-bit store of a packet's header publishes it. The
- * hardware queue is never full: it has twice the shadow's slots, and a position takes at most two.
- */
-#include "device.h"
+ * hardware queue is never full: it has four times the shadow's slots, and a position takes at most
+ * three. Every position lowers the counter, which raises no interrupt: only the bell does. */
+#include "fences.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -46,9 +46,11 @@ static inline hs_packet *write_body(const hs_hsa_queue *queue, const void *packe
     return slot;
 }
 
-static inline void write_header(hs_hsa_queue *queue, hs_packet *slot, const void *packet) {
+static inline void write_header(hs_hsa_queue *queue, hs_packet *slot, const void *packet,
+                                uint16_t fences) {
     uint32_t header;
     memcpy(&header, packet, HEADER_SIZE);
+    header = (header & ~HS_FENCE_BITS) | fences;
     if (queue->packets_on_device) drain_stores();
     atomic_store_explicit((_Atomic uint32_t *)slot, header, memory_order_release);
     queue->next_index++;
@@ -113,40 +115,59 @@ static inline void place_kernargs(const hs_hsa_queue *queue, uint64_t first, uin
     if (last_byte && queue->parts.read_back) read_back(mirrored(queue, last_byte), *last_byte);
 }
 
-static inline void submit_work(hs_hsa_queue *queue, const hs_packet *packet,
+static inline void submit_work(hs_hsa_queue *queue, const hs_packet *packet, uint64_t position,
                                uint64_t completion_signal) {
+    uint16_t fences = hs_work_fences(queue, packet, position);
     hs_packet *slot = write_body(queue, packet, completion_signal);
     if (queue->parts.mirror && HS_TYPE(packet->header) == HS_PACKET_DISPATCH)
         slot->kernarg = mirrored(queue, packet->kernarg);
-    write_header(queue, slot, packet);
+    write_header(queue, slot, packet, fences);
 }
 
-/* Steps the counter once all before it has ended, and `gate`, unless that is 0, has reached 0. */
-static void submit_step(hs_hsa_queue *queue, uint64_t gate) {
-    /* When every position in flight is timed, this slot is that of the last packet to complete,
-     * which the command processor may hold for an instant longer. */
-    while (queue->next_index - atomic_load(&queue->hardware->read_dispatch_id) > queue->mask &&
-           !atomic_load(&queue->ring->halted))
-        hs_pause();
+/* Lowers `signal` once all before it has ended, and `gate`, unless that is 0, has reached 0. */
+static void submit_barrier(hs_hsa_queue *queue, uint64_t gate, uint16_t fences, uint64_t signal) {
     rocr_barrier barrier = {.header = HS_HEADER(HS_PACKET_BARRIER_AND), .dep_signal = {gate}};
-    write_header(queue, write_body(queue, &barrier, queue->parts.counter), &barrier);
+    write_header(queue, write_body(queue, &barrier, signal), &barrier, fences);
 }
 
-static uint64_t arm_slot_signal(hs_hsa_queue *queue, uint64_t position) {
+/* `position` is the last that the hardware queue has. */
+static bool submit_bell(hs_hsa_queue *queue, uint64_t position) {
+    if (atomic_exchange(&queue->bells[hs_slot_index(queue, position)], position) == position)
+        return false;
+    submit_barrier(queue, 0, 0, queue->parts.bell);
+    return true;
+}
+
+bool hs_add_bell(hs_hsa_queue *queue) {
+    if (!submit_bell(queue, queue->ring->published)) return false;
+    ring_doorbell(queue);
+    return true;
+}
+
+static uint64_t arm_slot_signal(hs_hsa_queue *queue, uint64_t position, int64_t value) {
     uint64_t signal = hs_slot_signal(queue, position);
-    atomic_store_explicit(rocr_value(signal), 1, memory_order_relaxed);
+    atomic_store_explicit(rocr_value(signal), value, memory_order_relaxed);
     return signal;
+}
+
+static void submit_transfer(hs_hsa_queue *queue, uint64_t position) {
+    /* The watcher starts a transfer, so it waits for the position before. */
+    if (hs_ring_completed(queue->ring) < position - 1) submit_bell(queue, position - 1);
+    uint16_t fences = hs_transfer_fences(queue, position);
+    uint64_t signal = arm_slot_signal(queue, position, fences ? 2 : 1);
+    if (fences) submit_barrier(queue, 0, fences, signal);
+    submit_barrier(queue, signal, 0, queue->parts.counter);
+    hs_transfer_enqueue(queue, position);
 }
 
 __attribute__((noinline)) static void submit_special(hs_hsa_queue *queue, const hs_packet *packet,
                                                      uint64_t position) {
     if (HS_TYPE(packet->header) == HS_PACKET_VENDOR) {
-        submit_step(queue, arm_slot_signal(queue, position));
-        hs_transfer_enqueue(queue, position);
+        submit_transfer(queue, position);
     } else {
         /* Timestamps land in the completion signal, so it cannot be the shared one. */
-        submit_work(queue, packet, arm_slot_signal(queue, position));
-        submit_step(queue, 0);
+        submit_work(queue, packet, position, arm_slot_signal(queue, position, 1));
+        submit_barrier(queue, 0, 0, queue->parts.counter);
     }
 }
 
@@ -158,8 +179,9 @@ static void publish(hs_ring *ring, uint64_t first, uint64_t last) {
         if (HS_TYPE(packet->header) == HS_PACKET_VENDOR || packet->flags & HS_TIMED)
             submit_special(queue, packet, position);
         else
-            submit_work(queue, packet, queue->parts.counter);
+            submit_work(queue, packet, position, queue->parts.counter);
     }
+    queue->fences.slab_published = ring->slab_head;
     ring_doorbell(queue);
 }
 
@@ -176,15 +198,22 @@ static void adopt(hs_hsa_queue *queue, uint64_t address) {
 
 hs_hsa_queue *hs_hsa_queue_create(hs_hsa_device *device, uint64_t ring, const hs_hsa_parts *parts) {
     uint64_t capacity = hs_hsa_ring_capacity(ring);
-    size_t size = (sizeof(hs_hsa_queue) + 2 * capacity * sizeof(uint64_t) + 63) & -(size_t)64;
+    size_t lists = 3 * capacity * sizeof(uint64_t) + device->most_queues * sizeof(hs_peer);
+    size_t size = (sizeof(hs_hsa_queue) + lists + 63) & -(size_t)64;
     hs_hsa_queue *queue = aligned_alloc(64, size);
     if (!queue) return NULL;
+    uint64_t *words = memset(queue + 1, 0, lists);
+    /* No count of outside writes is HS_NEVER, so the first kernel acquires. */
     *queue = (hs_hsa_queue){.ring_doorbell = device->calls.hsa_signal_store_screlease,
+                            .fences = {.outside_writes = HS_NEVER,
+                                       .suspect = true,
+                                       .peers = (hs_peer *)(words + 3 * capacity)},
                             .parts = *parts,
                             .ring = (hs_ring *)ring,
                             .device = device,
-                            .waiting = (uint64_t *)(queue + 1),
-                            .fill_starts = (uint64_t *)(queue + 1) + capacity,
+                            .waiting = words,
+                            .fill_starts = words + capacity,
+                            .bells = (_Atomic uint64_t *)words + 2 * capacity,
                             .watched = HS_NEVER};
     pthread_mutex_init(&queue->lock, NULL);
     return queue;
@@ -214,7 +243,11 @@ void hs_hsa_queue_restart(hs_hsa_queue *queue, uint64_t hardware, uint64_t compl
     pthread_mutex_lock(&queue->lock);
     /* Tearing down the old queue may have signalled the packet that failed. */
     atomic_store(ring->counter, ring->origin - (int64_t)completed);
-    queue->waiting_head = queue->waiting_tail = queue->transfer.position = 0;
+    queue->waiting_head = queue->waiting_tail; /* other queues count the transfers that started */
+    queue->transfer.position = 0;
+    for (uint64_t slot = 0; slot < ring->capacity; slot++)
+        atomic_store(&queue->bells[slot], 0);
+    hs_fences_restart(queue, completed);
     hs_faults_clear(queue);
     pthread_mutex_unlock(&queue->lock);
     if (ring->written > completed) publish(ring, completed + 1, ring->written);

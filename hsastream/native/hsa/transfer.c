@@ -4,8 +4,9 @@
  * waiting transfers is as large as the ring, so it is never full.
  *
  * The engines serve every stream in order, so they get only copies that can run at once: a transfer
- * starts when its ring has completed all before it. Its last copy lowers the slot's signal, which
- * the hardware queue is waiting for. A fill copies a seed, then doubles it round by round. */
+ * starts when its ring has completed all before it, and the slot's signal is at 1: a release that
+ * must come first lowers it from 2. Its last copy lowers it to 0, which the hardware queue is
+ * waiting for. A fill copies a seed, then doubles it round by round. */
 #include "device.h"
 #include <string.h>
 
@@ -100,6 +101,9 @@ static hs_transfer_needs advance(hs_hsa_queue *queue) {
         uint64_t position = queue->waiting[queue->waiting_tail & (ring->capacity - 1)];
         if (hs_ring_completed(ring) < position - 1)
             return (hs_transfer_needs){.position = position - 1};
+        uint64_t signal = hs_slot_signal(queue, position);
+        if (atomic_load(rocr_value(signal)) > 1)
+            return (hs_transfer_needs){.position = HS_NEVER, .release = signal};
         queue->waiting_tail++;
         start(queue, position);
     }
@@ -121,7 +125,8 @@ void hs_transfer_enqueue(hs_hsa_queue *queue, uint64_t position) {
     queue->waiting[queue->waiting_head++ & (queue->ring->capacity - 1)] = position;
     hs_transfer_needs needs = first ? advance(queue) : (hs_transfer_needs){.position = HS_NEVER};
     pthread_mutex_unlock(&queue->lock);
-    if (needs.round || needs.position < atomic_load(&queue->watched)) hs_kick(queue->device);
+    if (needs.round || needs.release || needs.position < atomic_load(&queue->watched))
+        hs_kick(queue->device);
 }
 
 int hs_transfer_ticks(hs_hsa_queue *queue, uint64_t position, uint64_t *ticks) {

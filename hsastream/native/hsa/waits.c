@@ -6,14 +6,17 @@
  *
  * So we sleep as ROCr would: on the driver's event of each signal, which the GPU sets after it has
  * changed the value. An event stays set until a wait takes it, and nobody else waits on ours, so no
- * change is missed. Only the watcher waits, and any thread may kick it. */
+ * change is missed. What no interrupt will announce is looked at on a timer. Only the watcher
+ * waits, and any thread may kick it. */
 #include "device.h"
 #include <errno.h>
 #include <time.h>
 
 #define SPIN_NS 200000 /* as long as ROCr spins */
-#define FIRST_PAUSE_NS 10000
+#define PAUSE_SHARE 32 /* a pause is the time waited so far divided by this */
 #define LAST_PAUSE_NS 1000000
+#define LONG_WAIT_NS 250000000 /* from here on the driver's timer, which counts ticks, will do */
+#define LONG_PAUSE_MS 4
 
 static bool satisfied(const hs_waits *waits) {
     for (uint32_t index = 0; index < waits->count; index++) {
@@ -30,37 +33,55 @@ static bool spin(const hs_waits *waits) {
     return false;
 }
 
-/* False if it could not. A signal has no event once the driver's have run out, or with
- * HSA_ENABLE_INTERRUPT=0. */
-static bool sleep_on_events(int driver, const hs_waits *waits) {
+/* A signal has no event if the host was not meant to await it, once the driver's have run out, or
+ * with HSA_ENABLE_INTERRUPT=0. Returns how many there are. */
+static uint32_t list_events(const hs_waits *waits) {
+    uint32_t count = 0;
     for (uint32_t index = 0; index < waits->count; index++) {
-        const rocr_signal *signal = (rocr_signal *)waits->list[index].signal;
-        if (!signal->event_mailbox_ptr) return false;
-        waits->events[index] = (kfd_event){.event_id = signal->event_id};
+        const rocr_signal *signal = (rocr_signal *)waits->list[index].herald;
+        if (signal && signal->event_mailbox_ptr)
+            waits->events[count++] = (kfd_event){.event_id = signal->event_id};
     }
+    return count;
+}
+
+/* Each way to sleep announces itself first, so that a kick is either seen or ends the sleep. */
+static bool sleep_on_events(hs_hsa_device *device, uint32_t count, uint32_t milliseconds) {
+    atomic_store(&device->sleep, HS_ON_EVENTS);
     kfd_wait call = {
-        .events_ptr = waits->events, .num_events = waits->count, .timeout = KFD_FOR_EVER};
-    return !ioctl(driver, KFD_WAIT_EVENTS, &call) || errno == EINTR;
+        .events_ptr = device->waits.events, .num_events = count, .timeout = milliseconds};
+    return satisfied(&device->waits) || !ioctl(device->driver, KFD_WAIT_EVENTS, &call) ||
+           errno == EINTR;
+}
+
+static void sleep_on_timer(hs_hsa_device *device, uint64_t nanoseconds) {
+    atomic_store(&device->sleep, HS_ON_TIMER);
+    struct timespec pause = {.tv_nsec = nanoseconds < LAST_PAUSE_NS ? nanoseconds : LAST_PAUSE_NS};
+    if (!satisfied(&device->waits)) hs_futex_wait(&device->sleep, HS_ON_TIMER, &pause);
 }
 
 void hs_wait_any(hs_hsa_device *device) {
     const hs_waits *waits = &device->waits;
+    uint64_t start = hs_nanoseconds();
     if (spin(waits)) return;
-    struct timespec pause = {.tv_nsec = FIRST_PAUSE_NS};
-    atomic_store(&device->asleep,
-                 true); /* first, so that a kick is either seen or sets its event */
+    uint32_t events = list_events(waits);
+    bool announced = events == waits->count;
     while (!satisfied(waits)) {
-        if (sleep_on_events(device->driver, waits)) continue;
-        nanosleep(&pause, NULL);
-        if (pause.tv_nsec < LAST_PAUSE_NS) pause.tv_nsec += pause.tv_nsec / 2;
+        uint64_t waited = hs_nanoseconds() - start;
+        bool use_events = announced || (events && waited > LONG_WAIT_NS);
+        if (!use_events ||
+            !sleep_on_events(device, events, announced ? KFD_FOR_EVER : LONG_PAUSE_MS))
+            sleep_on_timer(device, waited / PAUSE_SHARE);
     }
-    atomic_store(&device->asleep, false);
+    atomic_store(&device->sleep, HS_AWAKE);
 }
 
 /* ROCr would set the event only for a waiter of its own. */
 void hs_kick(hs_hsa_device *device) {
     rocr_signal *kick = (rocr_signal *)device->kick;
     atomic_fetch_add(&kick->value, 1);
-    if (atomic_load(&device->asleep) && kick->event_mailbox_ptr)
+    uint32_t sleep = atomic_exchange(&device->sleep, HS_AWAKE);
+    if (sleep == HS_ON_TIMER) hs_futex_wake(&device->sleep, 1);
+    if (sleep == HS_ON_EVENTS && kick->event_mailbox_ptr)
         ioctl(device->driver, KFD_SET_EVENT, &(kfd_set){.event_id = kick->event_id});
 }

@@ -7,10 +7,18 @@
 #include <signal.h>
 #include <stdlib.h>
 
-#define WAITS_PER_QUEUE 3 /* the counter, a fill's round and the hostcall doorbell */
+#define WAITS_PER_QUEUE 3 /* the counter, a fill's round or a release, and the hostcall doorbell   \
+                           */
 
 static void wait_for(hs_waits *waits, uint64_t signal, hs_condition until, int64_t value) {
-    waits->list[waits->count++] = (hs_wait){signal, until, value};
+    waits->list[waits->count++] = (hs_wait){signal, until, value, .herald = signal};
+}
+
+static void wait_for_position(const hs_hsa_queue *queue, hs_waits *waits, uint64_t position) {
+    bool rung = atomic_load(&queue->bells[hs_slot_index(queue, position)]) == position;
+    int64_t before = queue->ring->origin - (int64_t)position + 1;
+    waits->list[waits->count++] =
+        (hs_wait){queue->parts.counter, HS_BELOW, before, .herald = rung ? queue->parts.bell : 0};
 }
 
 static void check_hostcalls(hs_hsa_queue *queue, hs_waits *waits) {
@@ -28,6 +36,7 @@ static void serve(hs_hsa_queue *queue, hs_waits *waits) {
     atomic_store(&queue->watched, HS_NEVER);
     hs_transfer_needs needs = hs_transfer_advance(queue);
     if (needs.round) wait_for(waits, queue->parts.round, HS_BELOW, 1);
+    if (needs.release) wait_for(waits, needs.release, HS_BELOW, 2);
 
     check_hostcalls(queue, waits);
 
@@ -36,8 +45,7 @@ static void serve(hs_hsa_queue *queue, hs_waits *waits) {
     if (needs.position < position) position = needs.position;
     if (position == HS_NEVER) return;
     atomic_store(&queue->watched, position);
-    int64_t before = ring->origin - (int64_t)position + 1;
-    wait_for(waits, queue->parts.counter, HS_BELOW, before);
+    wait_for_position(queue, waits, position);
 }
 
 static void *run_watcher(void *argument) {
@@ -57,7 +65,10 @@ static void *run_watcher(void *argument) {
 
 void hs_watch(hs_ring *ring) {
     hs_hsa_queue *queue = ring->consumer;
-    if (atomic_load(&ring->wake_at) < atomic_load(&queue->watched)) hs_kick(queue->device);
+    uint64_t position = atomic_load(&ring->wake_at);
+    /* A bell behind later work would make the waiter wait for that too, so there it is polled. */
+    bool added = position == ring->published && hs_add_bell(queue);
+    if (added || position < atomic_load(&queue->watched)) hs_kick(queue->device);
 }
 
 void hs_hsa_queue_listen(hs_hsa_queue *queue, uint64_t signal) {
@@ -88,6 +99,7 @@ hs_hsa_device *hs_hsa_device_create(const hs_hsa_calls *calls, uint64_t agent, u
     device->agent = agent;
     device->kick = kick;
     device->driver = driver;
+    device->most_queues = most_queues;
     size_t most_waits = 1 + WAITS_PER_QUEUE * (size_t)most_queues;
     hs_waits *waits = &device->waits;
     waits->list = calloc(most_waits, sizeof *waits->list);
