@@ -98,9 +98,11 @@ async def test_a_sweep_that_is_stopped_keeps_its_rows(kit, how, monkeypatch):
     timeout = trio.CancelScope()
     monkeypatch.setattr(sampling.Sampler, "take_round", stopping)
     with trio.CancelScope() as outer, monkeypatch.context() as patch:
-        patch.setattr(trio, "move_on_after", lambda seconds: timeout)
+        real = trio.move_on_after
+        patch.setattr(trio, "move_on_after", lambda s, **k: timeout if s == 999 else real(s, **k))
         bound = kit["nothing"].bind(**ONE)
-        await hs.bench.sweep(kit.device, lambda: bound, axes={"n": [1, 2]}, warmup=0, into=report)
+        options = {"warmup": 0, "timeout": 999, "into": report}
+        await hs.bench.sweep(kit.device, lambda: bound, axes={"n": [1, 2]}, **options)
     assert (report.stopped, [len(row.rounds) for row in report]) == (how, [1, 1])
 
 

@@ -64,7 +64,12 @@ async def gated(device, module):
             np.asarray(flag)[0] = 1
 
 
-async def test_sixteen_held_streams_do_not_hold_up_another():
+def test_sixteen_held_streams_do_not_hold_up_another():
+    """In a new process, as the first device that is opened decides the driver's connections."""
+    run_script("cuda", "from tests.cuda.test_gpu import pass_sixteen; trio.run(pass_sixteen)")
+
+
+async def pass_sixteen():
     async with opened(queues=17) as (device, module), contextlib.AsyncExitStack() as held:
         for _ in range(16):
             stream = await held.enter_async_context(gated(device, module))

@@ -186,7 +186,7 @@ static void rest(hs_cuda_engine *engine) {
     uint64_t quiet = hs_nanoseconds() - engine->active_at;
     bool polling = hs_cuda_in_flight(engine) || gathering(engine);
     if (quiet < SPIN_NS) {
-        for (int look = 0; look < (polling ? 1 : 256); look++) {
+        for (int look = 0; look < (polling ? 6 : 256); look++) {
             if (has_news(engine)) return;
             hs_pause();
         }
