@@ -2,6 +2,7 @@
 
 import copy
 import json
+import statistics
 import struct
 import subprocess
 import sys
@@ -68,7 +69,7 @@ def differences(pair):
 
 
 def record(launcher, arch, path):
-    """The program's output, and its dispatches less those with which a runtime sets itself up."""
+    """The program's output, and its dispatches less those that a runtime makes for itself."""
     log = path.with_suffix(f".{launcher}")
     command = [sys.executable, "-m", "tests.hsa.launches", launcher, str(SEED), path]
     options = {"cwd": toolchain.ROOT, "capture_output": True, "text": True, "timeout": 60}
@@ -76,7 +77,9 @@ def record(launcher, arch, path):
     assert result.returncode == 0, result.stderr
     records = [json.loads(line) for line in log.read_text().splitlines()]
     kernels = [packet_field(record, KERNEL_OBJECT, "<Q") for record in records]
-    last_round = set(kernels[-len(launches.PARAMETERS) :])
+    busiest = statistics.mode(record["queue"] for record in records)
+    there = [k for r, k in zip(records, kernels, strict=True) if r["queue"] == busiest]
+    last_round = set(there[-len(launches.PARAMETERS) :])
     return result.stdout, [r for r, k in zip(records, kernels, strict=True) if k in last_round]
 
 

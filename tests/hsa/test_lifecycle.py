@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from structlog.testing import capture_logs
 
 from hsastream.abi.code_object import Target
 from hsastream.backends import hsa
@@ -106,7 +107,7 @@ def test_closing_leaves_nothing_behind():
 
 @isolated()
 def test_a_failure_at_any_step_releases_the_earlier_ones():
-    with Gpu() as gpu:
+    with Gpu() as gpu, capture_logs() as events:
         ring = int(gpu.ring(4).consumer._ring)
         info, ledger = gpu.backend.info, Ledger()
         for step in itertools.count(1):
@@ -123,6 +124,7 @@ def test_a_failure_at_any_step_releases_the_earlier_ones():
             if ledger.calls < step:
                 break
         assert step > 30
+        assert [event["event"] for event in events] == ["write_back_failed"] * 2  # unload, close
         ledger.fail_at = None
 
 

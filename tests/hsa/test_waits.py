@@ -81,10 +81,8 @@ def test_only_a_waiter_costs_an_interrupt():
                 ring.wake_at(last)
                 eventually(lambda: asleep("hs-hsa"))
             gate[0] = 1
-            eventually(lambda last=last: ring.completed() == last)
-            ring.hold()[0] = 1  # all before it has now been counted
-            assert control.take_counts().interrupts == awaited
-        ring.wait(last + 1)
+            eventually(control.drained)
+            assert (ring.completed(), control.take_counts().interrupts) == (last, awaited)
 
 
 @isolated()

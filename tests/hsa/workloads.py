@@ -13,6 +13,7 @@ import numpy as np
 import trio
 
 import hsastream as hs
+from tests.hsa.harness import eventually
 from tests.vgpu import control
 from tests.vgpu.selftest import hip
 
@@ -20,6 +21,11 @@ SOURCE = 'extern "C" __global__ void step(unsigned *x) { x[blockIdx.x * 64 + thr
 ITEMS = 1 << 19  # so many that HIP's copies use the copy engines, as ours do
 TOUCHED, KERNELS, STEPS = 64, 20, 5
 NAMES = ("chain", "graph", "pipeline")
+
+
+def take_counts():
+    eventually(control.drained)
+    return control.take_counts()
 
 
 def check(result, rounds):
@@ -52,11 +58,11 @@ def through_hip(code):
     steps = kernels, lambda: hip.call("hipGraphLaunch", graph, stream), pipeline
     for name, step in zip(NAMES, steps, strict=True):
         for repeats in (1, STEPS):  # the first warms up
-            control.take_counts()
+            take_counts()
             for _ in range(repeats):
                 step()
                 hip.call("hipStreamSynchronize", stream)
-        counts[name] = control.take_counts()
+        counts[name] = take_counts()
         if step is not pipeline:
             hip.download(x, result)
         check(result, 1 if step is pipeline else len(counts) * (1 + STEPS))
@@ -85,10 +91,10 @@ async def through_hsastream(code):
         steps = kernels, lambda: stream.launch(graph), pipeline
         for name, step in zip(NAMES, steps, strict=True):
             for repeats in (1, STEPS):
-                control.take_counts()
+                take_counts()
                 for _ in range(repeats):
                     await (await step())
-            counts[name] = control.take_counts()
+            counts[name] = take_counts()
             if step is pipeline:
                 check(np.asarray(result), 1)
             else:

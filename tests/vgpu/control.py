@@ -21,6 +21,13 @@ def take_counts() -> Counts:
     return Counts(*counts)
 
 
+def drained() -> bool:
+    """Whether every queue has finished its packets, and raised their interrupts."""
+    function = ctypes.CDLL(None).vgpu_drained
+    function.restype = ctypes.c_bool
+    return function()
+
+
 def fail_call(nth: int, error: int = errno.ENOMEM) -> None:
     """Fail the `nth` ioctl or open of the device from now, on any thread. 0 calls that off."""
     ctypes.CDLL(None).vgpu_fail_call(c_int64(nth), error)

@@ -68,7 +68,7 @@ class HsaBackend(Backend):
 
     def free(self, address: int, size: int, memory: Memory) -> None:
         if memory == "device":
-            self._caches.write_back()  # or it could happen later, over the next owner's data
+            self._caches.before_freeing()
         self._allocator.free(address)
 
     def load(self, image: Image) -> Program:
@@ -108,6 +108,8 @@ class HsaBackend(Backend):
             return
         self._closed = True
         self._init_runner.closed.set()
+        if not stuck:
+            self._caches.before_freeing()
         self._caches.close()
         self._watcher.stop()
         for consumer in self._consumers:

@@ -8,7 +8,9 @@ import re
 import threading
 
 from hsastream.backends.hsa.agent import Agent, Allocator
+from hsastream.backends.hsa.runtime import HsaError
 from hsastream.backends.hsa.watcher import Watcher
+from hsastream.log import logger
 from hsastream.native._hsa import lib
 
 _PAGE = 4096
@@ -58,12 +60,15 @@ class Caches:
 
         Our queues may all be held up. ROCr fills on one of its own, with fences of system scope.
         """
-        if self._open:
-            self._fill()
-
-    def _fill(self) -> None:
-        if self._word and not self._watcher.loss():
+        if self._open and self._word and not self._watcher.loss():
             self._gpu.rocr.call("hsa_amd_memory_fill", self._word, 0, 1)
+
+    def before_freeing(self) -> None:
+        """Blocking. A later write-back could land on the data of the memory's next owner."""
+        try:
+            self.write_back()
+        except HsaError as error:  # no caller is left to raise it to
+            logger().warning("write_back_failed", reason=str(error))
 
     def close(self) -> None:
         """Frees nothing, so it also serves a device that is stuck or lost."""
@@ -72,8 +77,5 @@ class Caches:
 
     def release(self) -> None:
         """After `close`, once no kernel is running."""
-        try:
-            self._fill()
-        finally:
-            if self._word:
-                self._allocator.free(self._word)
+        if self._word:
+            self._allocator.free(self._word)

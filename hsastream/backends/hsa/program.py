@@ -144,5 +144,5 @@ class HsaProgram(Program):
 
     def unload(self) -> None:
         self.finalise()
-        with self._release:
-            self._caches.write_back()  # its globals are about to be freed
+        self._caches.before_freeing()
+        self._release.close()

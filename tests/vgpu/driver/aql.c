@@ -249,9 +249,9 @@ static enum outcome process_packet(struct processor *p) {
 void aql_run(struct queue *queue) {
     u64 amd = queue->args.read_pointer_address - offsetof(amd_queue_t, read_dispatch_id);
     struct processor p = {.queue = queue, .amd = (amd_queue_t *)amd, .executor = executor_create()};
-    enum outcome outcome = OK;
-    while (outcome == OK)
-        outcome = process_packet(&p);
+    enum outcome outcome;
+    while ((outcome = process_packet(&p)) == OK)
+        STORE(&queue->finished, p.index);
     executor_destroy(p.executor);
     report(&p, outcome);
 }

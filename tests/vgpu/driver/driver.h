@@ -76,6 +76,7 @@ struct queue {
     struct inspector *inspector;
     pthread_t thread;
     bool stop, paused;
+    u64 finished; /* how far it has got, interrupts included, in the units of its write pointer */
 };
 int queue_create(struct kfd_ioctl_create_queue_args *args);
 int queue_update(const struct kfd_ioctl_update_queue_args *args);

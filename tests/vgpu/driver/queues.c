@@ -90,3 +90,15 @@ int queue_destroy(u32 id) {
     pthread_mutex_unlock(&lock);
     return error;
 }
+
+EXPORT bool vgpu_drained(void) {
+    bool drained = true;
+    pthread_mutex_lock(&lock);
+    for (u32 id = 0; id < MAX_QUEUES; id++) {
+        const struct queue *queue = queues[id];
+        if (queue)
+            drained &= LOAD(&queue->finished) >= LOAD((u64 *)queue->args.write_pointer_address);
+    }
+    pthread_mutex_unlock(&lock);
+    return drained;
+}

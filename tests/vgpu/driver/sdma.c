@@ -157,5 +157,6 @@ void sdma_run(struct queue *queue) {
         TRACE("queue %u, SDMA %s", queue->args.queue_id, command->name);
         if (command->run(&e) != OK) return;
         STORE((u64 *)queue->args.read_pointer_address, e.position);
+        STORE(&queue->finished, e.position);
     }
 }
