@@ -7,8 +7,8 @@
 #include <signal.h>
 #include <stdlib.h>
 
-#define WAITS_PER_QUEUE 3 /* the counter, a fill's round or a release, and the hostcall doorbell   \
-                           */
+/* The counter, a fill's round or a release, and the hostcall doorbell. */
+#define WAITS_PER_QUEUE 3
 
 static void wait_for(hs_waits *waits, uint64_t signal, hs_condition until, int64_t value) {
     waits->list[waits->count++] = (hs_wait){signal, until, value, .herald = signal};
