@@ -21,7 +21,7 @@ from tests import vgpu
 
 ROOT = Path(__file__).resolve().parents[1]
 COPIED = ("hsastream", "tests", "examples", "benchmarks", "docs")
-PARTS = ("core", "cpu", "cuda", "hsa")
+PARTS = ("core", "cpu", "cuda", "hsa", "launch")
 SHARDS = min(len(os.sched_getaffinity(0)), 4)  # pytest processes, side by side
 
 # Each planted fault misuses the real core, so its report also shows which build was imported.

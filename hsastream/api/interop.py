@@ -81,6 +81,8 @@ class Interop:
             raise_if_spoiled(task, kind)
             if not ordered:
                 self.block_until_finished(task)
+        if on_device:
+            self._backend.prepare_export()
         self.lend(span)
         return capsule
 

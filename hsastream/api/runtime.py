@@ -51,10 +51,7 @@ class Runtime:
         self.hook_tasks = 0
         self._asyncio_loop = loops.running_asyncio_loop()
         self._budget = LAUNCHES_PER_YIELD
-        # Only where trio is asyncio's guest, or may become it, can callers be on either loop.
-        self._checkpoint_if_cancelled = (
-            loop.checkpoint_if_cancelled if self._asyncio_loop is None else loops.check_either
-        )
+        self._checkpoint_if_cancelled = loops.cancellation_check(loop)
         self._poller = Poller(engine.backend.worth_polling)
         self._ticking = False
 

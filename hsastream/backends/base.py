@@ -72,8 +72,8 @@ class Limits:
     cache_bytes: int
 
 
-# While a device is being opened, how many rings it will have. Discovering devices can start a driver
-# that has to know this then.
+# While a device is being opened, how many rings it will have. Discovering devices can start a
+# driver that has to know this then.
 rings_wanted = ContextVar("rings_wanted", default=DEFAULT_QUEUES + 1)
 
 
@@ -260,6 +260,9 @@ class Backend(ABC):
     def wait_for_producer(self) -> None:
         """*Blocking.* Waits for the work that a producer had pending in `__dlpack__`."""
         raise NotImplementedError(f"{self.info.backend} has no producers with streams")
+
+    def prepare_export(self) -> None:  # noqa: B027
+        """Another library is about to reach device memory. It may block briefly."""
 
     @abstractmethod
     def allocate(self, size: int, memory: Memory) -> int:

@@ -1,7 +1,7 @@
 """The event loops that hsastream runs on: trio and asyncio."""
 
-from asyncio import get_running_loop
-from collections.abc import Awaitable
+from asyncio import AbstractEventLoop, current_task, get_running_loop, sleep
+from collections.abc import Awaitable, Callable
 
 from trio.lowlevel import enable_ki_protection, in_trio_task, start_thread_soon
 
@@ -12,7 +12,7 @@ from hsastream.loops.trio import TrioLoop
 __all__ = [
     "ASYNCIO",
     "TRIO",
-    "check_either",
+    "cancellation_check",
     "current",
     "protected",
     "running_asyncio_loop",
@@ -25,7 +25,7 @@ TRIO, ASYNCIO = TrioLoop(), AsyncioLoop()
 protected = enable_ki_protection
 
 
-def running_asyncio_loop() -> object:
+def running_asyncio_loop() -> AbstractEventLoop | None:
     try:
         return get_running_loop()
     except RuntimeError:
@@ -41,9 +41,22 @@ def current() -> Loop:
     return ASYNCIO
 
 
-def check_either() -> Awaitable[None]:
-    """Checks for cancellation, where an asyncio loop is known to run."""
-    return (TRIO if in_trio_task() else ASYNCIO).checkpoint_if_cancelled()
+def cancellation_check(home: Loop) -> Callable[[], Awaitable[None]]:
+    """The cheapest `checkpoint_if_cancelled` that suits every caller of a device opened here.
+
+    Only where trio is asyncio's guest, or may become it, can callers be on either loop.
+    """
+    if (host := running_asyncio_loop()) is None:
+        return home.checkpoint_if_cancelled
+
+    async def asyncio_first() -> None:
+        if (task := current_task(host)) is None:  # a guest runs in callbacks, not in a task
+            if in_trio_task():
+                await TRIO.checkpoint_if_cancelled()
+        elif task.cancelling():
+            await sleep(0)
+
+    return asyncio_first if home is ASYNCIO else lambda: current().checkpoint_if_cancelled()
 
 
 def start_thread(function: object, deliver: object) -> None:

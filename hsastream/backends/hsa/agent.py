@@ -18,6 +18,7 @@ from hsastream.errors import DeviceUnavailable, OutOfMemory
 _KERNARG = Hsa.AMD_MEMORY_POOL_GLOBAL_FLAG_KERNARG_INIT
 _FINE = Hsa.AMD_MEMORY_POOL_GLOBAL_FLAG_FINE_GRAINED
 _COARSE = Hsa.AMD_MEMORY_POOL_GLOBAL_FLAG_COARSE_GRAINED
+_BLOCK_BYTES = 2 << 20  # ROCr and the driver hand out device memory in these
 _MOST_ITEMS = (1 << 32) - 1  # what a packet can hold
 # ROCr 6 reports no limit, but gfx12 has 16 bits for a group's y and z. These are ROCr 7's figures.
 _MOST_GROUPS = (1 << 31) - 1, (1 << 16) - 1, (1 << 16) - 1
@@ -143,13 +144,21 @@ class Allocator:
         refusal = (
             f'no room for {size:,} bytes of "{memory}" memory; drop buffers or use smaller ones'
         )
-        if size >= 1 << 63:
+        if size >= 1 << 63 or (memory == "device" and not self._may_fit(size)):
             raise OutOfMemory(refusal)
         with reported_as(OutOfMemory, refusal):
             address = rocr.get("hsa_amd_memory_pool_allocate", self.pools[memory], size, 0)
             if memory != "device":
                 self._share(address, self._gpu)
         return address
+
+    def _may_fit(self, size: int) -> bool:
+        """When ROCr 6 runs out, it visits queues that were destroyed, and crashes. So ask first."""
+        try:
+            available = self._gpu.number(Hsa.AMD_AGENT_INFO_MEMORY_AVAIL, "uint64_t")
+        except HsaError:
+            return True
+        return size + -size % _BLOCK_BYTES <= available
 
     def has_room(self, size: int, memory: Memory) -> bool:
         try:
