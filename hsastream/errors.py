@@ -59,9 +59,10 @@ class KernelFault(Error):
     """A launch failed on the device.
 
     Attributes:
-      kernel: The `Kernel` that failed, or None if the device does not say which did.
-      stream: The `Stream` that launched it, or None if the device does not say.
-      candidates: The futures of the launches that may be at fault.
+      kernel: The `Kernel` that failed. It is set when all the candidates agree, and else is None.
+      stream: The `Stream` that launched it, likewise set when all the candidates agree.
+      candidates: The futures of the launches that may be at fault. There are several where the
+        device cannot say which failed, as among launches that ``cuda`` ran as one batch.
     """
 
     kernel: Any = None
