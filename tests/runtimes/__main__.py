@@ -1,7 +1,7 @@
 """Runs the demo and the hsa tests on newer releases of ROCr, with glibc's heap checks on.
 
 `python -m tests.runtimes RELEASE [PYTEST ARGUMENT...]`. The release is unpacked under `build/` on
-first use. The GPU is the virtual one, and hiprtc and HIP are those of `make rocm`.
+first use. The GPU is the virtual one, and hiprtc is that of `make rocm`.
 """
 
 import argparse
@@ -25,6 +25,8 @@ DEMO = ["-m", "hsastream", "demo", "--device", "hsa", "--tiles", "16", "--size",
 SUITES = [
     "tests/conformance",
     *(f"tests/hsa/test_{name}.py" for name in ("dumps", "faults", "rings", "slots", "waits")),
+    # It races HIP, and the HIP of `make rocm` finds no device through a newer ROCr.
+    "--deselect=tests/conformance/test_bench.py::test_the_command_reports_on_the_machine",
 ]
 
 OVERFLOW = """
