@@ -15,7 +15,8 @@ from hsastream.backends import hsa
 from hsastream.backends.base import Image
 from hsastream.backends.hsa import compiler, libraries, runtime
 from hsastream.errors import CompileError, DeviceUnavailable, LoadError, OutOfMemory
-from tests.hsa.harness import Gpu, code, eventually, isolated
+from tests import vgpu
+from tests.hsa.harness import Gpu, code, eventually, isolated, python
 
 TAKES = {
     "hsa_amd_signal_create": "hsa_signal_destroy",
@@ -174,3 +175,25 @@ def test_variables():
         ring.wait(ring.copy(out, *gpu.program.variable("table")))
         assert out.tolist() == [4, 5, 6]
         assert gpu.program.variable("absent") is gpu.program.variable("append.kd") is None
+
+
+def test_running_out_of_memory_after_a_close_is_an_error(rocm):
+    """Freed memory is scrambled, so that ROCr would crash on visiting a destroyed queue."""
+    program = """if True:
+    import trio, hsastream as hs
+    async def main():
+        for share in (0.5, 0.7, 0.6):
+            async with hs.open_device("hsa") as device:
+                async with hs.open_device("hsa"):
+                    pass
+                size = int(device.limits.memory_bytes * share)
+                held = device.empty(size, "u1")
+                try:
+                    device.empty(size, "u1")
+                except hs.OutOfMemory:
+                    del held
+                else:
+                    raise AssertionError("both fitted")
+    trio.run(main)
+    """
+    python(program, env=vgpu.environment() | {"MALLOC_PERTURB_": "165"})

@@ -6,8 +6,7 @@ ROCr does that before it tells us, since it expects the process to end. Here a t
 import os
 import resource
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 VARIABLE = "HSA_DISABLE_COREDUMP_ON_EXCEPTION"
 FIRST_WITH_VARIABLE = 16  # a `Runtime.revision`: the first after that of ROCm 7.2
@@ -15,19 +14,6 @@ FIRST_WITH_VARIABLE = 16  # a `Runtime.revision`: the first after that of ROCm 7
 
 def wanted() -> bool:
     return os.environ.get(VARIABLE) == "0"
-
-
-@contextmanager
-def disabled_by_variable() -> Iterator[None]:
-    """For the start of ROCr, which reads it only then."""
-    if VARIABLE in os.environ:
-        yield
-        return
-    os.environ[VARIABLE] = "1"
-    try:
-        yield
-    finally:
-        del os.environ[VARIABLE]
 
 
 class _CoreLimit:
