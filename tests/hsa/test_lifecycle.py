@@ -16,7 +16,8 @@ from hsastream.backends.base import Image
 from hsastream.backends.hsa import compiler, libraries, runtime
 from hsastream.errors import CompileError, DeviceUnavailable, LoadError, OutOfMemory
 from tests import vgpu
-from tests.hsa.harness import Gpu, code, eventually, isolated, python
+from tests.hsa.harness import Gpu, code, eventually, isolated
+from tests.kit import run_script
 
 TAKES = {
     "hsa_amd_signal_create": "hsa_signal_destroy",
@@ -177,23 +178,22 @@ def test_variables():
         assert gpu.program.variable("absent") is gpu.program.variable("append.kd") is None
 
 
-def test_running_out_of_memory_after_a_close_is_an_error(rocm):
-    """Freed memory is scrambled, so that ROCr would crash on visiting a destroyed queue."""
+def test_rocr_is_never_left_to_run_out_of_device_memory(rocm):
+    """Whether it then crashes depends on what the heap holds, so this looks at the driver."""
     program = """if True:
     import trio, hsastream as hs
     async def main():
-        for share in (0.5, 0.7, 0.6):
-            async with hs.open_device("hsa") as device:
-                async with hs.open_device("hsa"):
-                    pass
-                size = int(device.limits.memory_bytes * share)
-                held = device.empty(size, "u1")
-                try:
-                    device.empty(size, "u1")
-                except hs.OutOfMemory:
-                    del held
-                else:
-                    raise AssertionError("both fitted")
+        async with hs.open_device("hsa") as device:
+            memory = device.limits.memory_bytes
+            tiles = [device.empty(256 << 10, "u1") for _ in range(memory * 8 // 10 >> 18)]
+            del tiles[len(tiles) // 3 :]  # ROCr would cache these
+            held = device.empty(memory * 6 // 10, "u1")
+            try:
+                device.empty(memory // 2, "u1")
+            except hs.OutOfMemory:
+                print("refused")
     trio.run(main)
     """
-    python(program, env=vgpu.environment() | {"MALLOC_PERTURB_": "165"})
+    result = run_script("hsa", program, env=vgpu.environment() | {"VGPU_TRACE": "1"})
+    assert result.stdout == "refused\n"
+    assert "ioctl AVAILABLE_MEMORY" in result.stderr and "is out of memory" not in result.stderr

@@ -155,5 +155,7 @@ int kfd_ioctl(unsigned long request, void *args) {
     }
     TRACE("ioctl %s", call->name);
     int error = planned_failure(call->name);
-    return error ? error : call->serve(args);
+    if (!error) error = call->serve(args);
+    if (error == ENOMEM) TRACE("ioctl %s is out of memory", call->name);
+    return error;
 }
