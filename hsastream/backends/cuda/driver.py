@@ -42,6 +42,7 @@ int cuCtxSetLimit(int limit, size_t value);
 
 int cuStreamCreate(void **stream, unsigned flags);
 int cuStreamSynchronize(void *stream);
+int cuStreamIsCapturing(void *stream, int *status);
 int cuStreamDestroy_v2(void *stream);
 int cuEventCreate(void **event, unsigned flags);
 int cuEventRecord(void *event, void *stream);

@@ -41,6 +41,7 @@ typedef struct {
     int (*cuStreamWaitValue64_v2)(void *stream, uint64_t address, uint64_t value, unsigned flags);
     int (*cuStreamWaitEvent)(void *stream, void *event, unsigned flags);
     int (*cuStreamQuery)(void *stream);
+    int (*cuStreamIsCapturing)(void *stream, int *status);
     int (*cuEventCreate)(void **event, unsigned flags);
     int (*cuEventRecord)(void *event, void *stream);
     int (*cuEventQuery)(void *event);
@@ -104,6 +105,11 @@ uint64_t hs_cuda_uncertain(hs_cuda_channel *channel);
 /* Makes any stream of the current context wait for a published position. False if the driver
  * refuses, or has not been given that position within a few milliseconds. */
 bool hs_cuda_hold(hs_cuda_channel *channel, void *stream, uint64_t position);
+/* Waits until the driver has a published position. False if that takes longer than the patience,
+ * or the engine has ended. */
+bool hs_cuda_hand_over(hs_cuda_channel *channel, uint64_t position);
+/* Whether a stream is being captured into a graph. */
+bool hs_cuda_capturing(hs_cuda_engine *engine, uint64_t stream);
 /* The start and the end of a timed packet that has completed. */
 const double *hs_cuda_times(hs_cuda_channel *channel, uint64_t position);
 /* `call` is NULL while nothing has failed. */
