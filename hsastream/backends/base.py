@@ -9,7 +9,7 @@ called on the event loop and never wait for a running kernel.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import IntFlag
@@ -158,17 +158,29 @@ class Loaded(ABC):
 
 
 class Step(NamedTuple):
-    """One launch of a graph."""
+    """One launch, copy, fill or external call of a graph."""
 
-    entry: Entry
+    entry: Entry | None  # of a launch
     image: bytes  # the packet, which may be empty, then the kernarg block with all its arguments
     after: tuple[int, ...]  # the earlier steps that it must follow
+    # What each replay supplies: an offset in the image, one in the replay's values, and a size.
+    patches: tuple[tuple[int, int, int], ...] = ()
+    pattern: tuple[int, int] = (0, 0)  # of a fill: its address in "host" memory, and its size
+    call: Callable[[int], object] | None = None  # queues a library's work on this native stream
 
 
 class Replay(Loaded):
     """A graph in the backend's own form. Its programs stay loaded while it is in flight."""
 
-    packet: bytes  # runs all of it at one position; it may be timed
+    refused: Sequence[int] = ()  # the calls that could not be captured, which make it useless
+
+    @abstractmethod
+    def image(self, values: bytes) -> bytes:
+        """One packet and its block, which run all of it at one position. It may be timed."""
+
+    @abstractmethod
+    def build(self) -> bool:
+        """*Blocking.* One that holds calls may run only after this has returned True."""
 
 
 class Program(Loaded):
@@ -186,6 +198,8 @@ class Program(Loaded):
 
 class Consumer(ABC):
     """What runs one ring's packets."""
+
+    stream: int = 0  # the vendor's handle of its own, if the backend `shares_streams`
 
     @abstractmethod
     def times(self, position: int) -> tuple[float, float]:
@@ -213,6 +227,14 @@ class Consumer(ABC):
         until the result is empty or has a later position. Once the result is empty, the backend
         writes to the wake descriptor as soon as there is more.
         """
+
+    def has_room(self) -> bool:
+        """Whether the driver would be given another packet without waiting for the device."""
+        return True
+
+    def hand_over(self, position: int) -> bool:
+        """Waits briefly until the driver has a published position. False if it has not yet."""
+        return False
 
     def hold_foreign_stream(self, stream: int | None, position: int) -> bool:
         """Makes another library's stream, in DLPack's terms, wait for a published position.
@@ -247,19 +269,27 @@ class Backend(ABC):
     worth_polling: bool = True  # whether a waiter that polls takes no core from the kernels
     releases_when_idle: bool = False  # whether unloading and unpinning wait for running kernels
     replays: bool = False  # whether it has `replay`; if not, a graph is its packets in a row
+    shares_streams: bool = False  # whether packets can run on another library's stream
     dlpack_device: tuple[int, int] = (dlpack.CPU, 0)  # of "device" memory
 
     def replay(self, steps: Sequence[Step]) -> Replay:
-        """Two or more launches, none of which uses RPC."""
+        """None of the steps uses RPC. Each call is made here, to capture what it queues."""
         raise NotImplementedError(f"{self.info.backend} has no graphs of its own")
 
     def import_stream(self) -> int | None:
         """The stream to name to a producer's `__dlpack__`."""
         return None
 
-    def wait_for_producer(self) -> None:
-        """*Blocking.* Waits for the work that a producer had pending in `__dlpack__`."""
-        raise NotImplementedError(f"{self.info.backend} has no producers with streams")
+    def check_stream(self, stream: int) -> None:
+        """Raises `ArgumentError` if our work cannot be ordered with this stream of a library's."""
+
+    def new_stream(self) -> int:
+        """*Blocking.* A stream of the vendor's for external calls, which lasts until `close`."""
+        raise NotImplementedError(f"{self.info.backend} has no streams of a vendor's")
+
+    def wait_for_stream(self, stream: int) -> None:
+        """*Blocking.* Waits for what a vendor's stream has now. Our work can then see its writes."""
+        raise NotImplementedError(f"{self.info.backend} has no streams of a vendor's")
 
     def prepare_export(self) -> None:  # noqa: B027
         """Another library is about to reach device memory. It may block briefly."""
