@@ -1,104 +1,111 @@
-"""A fixed sequence of launches, replayed for one call and one future."""
+"""A sequence of launches, copies, fills and external calls, replayed for one call and future."""
 
-from bisect import bisect_left, bisect_right
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
-from typing import final
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, final
 
-from hsastream.api.kernel import Bound, Prepared
+from hsastream.api.external import External
+from hsastream.api.joining import dependencies
+from hsastream.api.kernel import Bound, Prepared, Unbound, refuse_unbound, with_accesses
+from hsastream.api.placeholders import Values
+from hsastream.api.plans import Plan, member_of
 from hsastream.api.public import Public
 from hsastream.args.refusals import describe
-from hsastream.backends.base import Step
-from hsastream.engine import queues
 from hsastream.engine.engine import Engine
-from hsastream.engine.history import LAUNCH, WRITES, History
-from hsastream.engine.resources import BYTE, Code
-from hsastream.engine.task import Task
+from hsastream.engine.task import FINISHED, QUEUED, Task
 from hsastream.errors import ArgumentError
-from hsastream.native import _launch
-from hsastream.native._launch import Op, Segment, Span, unwrap, wrap
-
-_ANYTHING = 2**63  # an address that no buffer has, which a launch that might touch any writes
+from hsastream.native._launch import Op, unwrap, wrap
 
 
-def dependencies(steps: Sequence[Op]) -> list[tuple[int, ...]]:
-    """For each launch, the earlier ones that it must follow: its hazards, on its own stream."""
-    memory = History([Segment(0, 2**64 - 1)])
-    indices: dict[Task, int] = {}
-    for index, op in enumerate(steps):
-        ranges = [(span.address, span.nbytes, kind & WRITES) for span, kind in op.accesses]
-        if op.signature.entry.hidden_state:
-            ranges.append((_ANYTHING + id(op.subject.module), 1, WRITES))
-        ranges.append((_ANYTHING, 1, op.signature.hides_addresses(op) * WRITES))
-        accesses = [
-            (Span(None, None, memory, address, size, (), BYTE), LAUNCH | writes)
-            for address, size, writes in ranges
-        ]
-        order = _launch.Order()
-        order.task_type, order.backlog = Task, deque()
-        order.hold(task := order.plan(Op(None, None, b"", accesses), None))
-        indices[task] = index
-    earlier = ({*(task.needs or ()), *(task.follows or ())} for task in indices)
-    return [tuple(sorted(indices[task] for task in tasks)) for tasks in earlier]
+class _WatchedCall:
+    """An external call that knows whether this graph has made it yet."""
+
+    def __init__(self, call: Any) -> None:
+        self._call, self.run = call, call.run
+        self._task: Task | None = None
+        self._warm = False
+
+    def warm(self) -> bool:
+        if (task := self._task) is not None and task.state in (QUEUED, FINISHED):
+            self._warm, self._task = task.failure is None, None
+        return self._warm
+
+    def __call__(self, *arguments: Any) -> Task:
+        task: Task = self._call(*arguments)
+        if not self.warm() and self._task is None:
+            self._task = task
+        return task
 
 
-def _accesses(steps: Sequence[Op]) -> list[tuple[Span, int]]:
-    """Without repeats, or reads of what earlier steps have written: a replay renews those bytes."""
-    found: dict[tuple[int, int, int], tuple[Span, int]] = {}
-    written: list[int] = []  # the bounds of those ranges: a start, then its end, and so on
-    for op in steps:
-        for span, kind in sorted(op.accesses, key=lambda access: access[1] & WRITES):
-            start, end = span.address, span.address + span.nbytes
-            after = bisect_right(written, start)
-            if kind != LAUNCH or not (after % 2 and end <= written[after]):
-                found.setdefault((start, end, kind), (span, kind))
-            if kind == LAUNCH | WRITES and span.nbytes:
-                first, last = bisect_left(written, start), bisect_right(written, end)
-                written[first:last] = [start] * (1 - first % 2) + [end] * (1 - last % 2)
-    return list(found.values())
+class Recording:
+    """What a graph shares with all that `Graph.bind` makes of it."""
+
+    def __init__(self, engine: Engine, launches: tuple[Bound | External, ...]) -> None:
+        self.engine, self.launches = engine, launches
+        self.description = f"<Graph of {len(launches)} launches>"
+        self._steps = steps = list(_flatten([unwrap(launch) for launch in launches]))
+        unbound = (step for step in steps if isinstance(step, Unbound))
+        self.names = dict.fromkeys(name for step in unbound for name in step.names).keys()
+        self.plan = Plan(engine, steps)
+        calls = {step.op.call for step in steps if step.op.call is not None}
+        self.uncaptured = calls if engine.backend.replays else set()
+
+    def capture_when_warm(self) -> None:
+        """A library sets itself up in its first call, in ways that cannot be captured."""
+        scheduler = self.engine.scheduler
+        scheduler.check_caller()
+        if scheduler.closed or not all(call.warm() for call in self.uncaptured):
+            return
+        calls, self.uncaptured = self.uncaptured, set()
+        while calls:
+            plan = Plan(self.engine, self._steps, calls)
+            if not plan.refused:
+                self.engine.driver_threads.start(partial(self._build, plan))
+                return
+            calls -= plan.refused
+
+    def _build(self, plan: Plan) -> None:
+        """Blocking. Meanwhile, and for good if the driver refuses, each replay makes the calls."""
+        if all(replay.build() for replay in plan.capturing):
+            self.plan = plan
 
 
-def _join(steps: Sequence[Op], image: bytes) -> Op:
-    op = Op(steps[0].device, steps[-1].subject, image, _accesses(steps))
-    op.steps = tuple(steps)
-    op.alignment = max(step.alignment for step in steps)
-    return op
-
-
-def _fitting(steps: Sequence[Op]) -> Iterator[list[Op]]:
-    """Runs that take at most a quarter of a ring and of its slab, so that each finds room."""
-    run: list[Op] = []
-    size, alignment = 0, max(step.alignment for step in steps)
+def _flatten(steps: Sequence[Prepared]) -> Iterable[Prepared]:
+    """A copy between overlapping ranges is two steps. Each use of a call is a step of its own."""
     for step in steps:
-        size += step.size + alignment
-        if run and (len(run) == queues.RING_CAPACITY // 4 or size > queues.SLAB_BYTES // 4):
-            yield run
-            run, size = [], step.size + alignment
-        run.append(step)
-    yield run
-
-
-def _parts(engine: Engine, steps: Sequence[Op]) -> Iterator[Op]:
-    """A kernel that uses RPC is launched by itself, as its output is tied to its launch."""
-    for uses_rpc, group in groupby(steps, lambda step: bool(step.rpc)):
-        run = list(group)
-        if uses_rpc or len(run) == 1:
-            yield from run
-        elif engine.backend.replays:
-            entries, images = (op.signature.entry for op in run), (op.image for op in run)
-            replay = engine.backend.replay(list(map(Step, entries, images, dependencies(run))))
-            op = _join(run, replay.packet)
-            op.keeps = engine.resources.keep(Code(replay))
-            yield op
+        if step.op.parts:
+            yield from (Prepared(part, step.description, ()) for part in step.op.parts)
+        elif step.op.call is not None:
+            op = with_accesses(step.op, [], [])
+            op.call = _WatchedCall(op.call)
+            yield Prepared(op, step.description, ())
         else:
-            for piece in _fitting(run):
-                yield _join(piece, b"".join(step.image for step in piece))
+            yield step
+
+
+class Replayable(Prepared):
+    """A recording, with a value for each of its placeholders or else with none."""
+
+    def __init__(self, recording: Recording, values: Values) -> None:
+        self.recording, self.values, self._plan = recording, values, recording.plan
+        self.description, self.contents = recording.description, recording.launches
+        if values or not recording.names:
+            self.op = self._plan.make(values)
+
+    def prepare(self, args: tuple[Any, ...], grid: Any, block: Any, shared: Any, uses: Any) -> Op:
+        recording = self.recording
+        if recording.names and not self.values:
+            refuse_unbound(self.description, recording.names, "launch")
+        if recording.uncaptured:
+            recording.capture_when_warm()
+        if (plan := recording.plan) is not self._plan:
+            self.op, self._plan = plan.make(self.values), plan
+        return super().prepare(args, grid, block, shared, uses)
 
 
 @final
-class Graph(Public[Prepared]):
-    """Bound launches that `Stream.launch` takes in one call, made by `Device.graph`.
+class Graph(Public[Replayable]):
+    """Bound launches and external calls that `Stream.launch` takes at once: see `Device.graph`.
 
     A replay means the same as those launches made one by one. A graph keeps their buffers alive,
     and ``len(graph)`` counts them.
@@ -107,14 +114,39 @@ class Graph(Public[Prepared]):
     __slots__ = ()
 
     @property
-    def launches(self) -> tuple[Bound, ...]:
-        """Its launches, in order."""
+    def launches(self) -> tuple[Bound | External, ...]:
+        """Its launches, in order, as they were given."""
         return self._inner.contents
+
+    @property
+    def placeholders(self) -> tuple[str, ...]:
+        """The names that `bind` has yet to be given."""
+        return () if self._inner.values else tuple(self._inner.recording.names)
 
     @property
     def dependencies(self) -> list[tuple[int, ...]]:
         """For each launch, the indices of the earlier ones that it must follow."""
-        return dependencies([unwrap(bound).op for bound in self.launches])
+        return dependencies([member_of(unwrap(launch)) for launch in self.launches])
+
+    def bind(self, /, **values: Any) -> "Graph":
+        """The same graph with a value for each placeholder, for `Stream.launch` to take.
+
+        Each value is checked as an argument of every launch that uses it. This graph stays as it
+        is, so replays with different values may be in flight together.
+
+        Raises:
+          ArgumentError: if a name is missing or unknown, or a value does not fit.
+
+        Example::
+
+            await stream.launch(graph.bind(position=7, out=logits))
+        """
+        recording = self._inner.recording
+        if values.keys() != recording.names or self._inner.values:
+            wanted = ", ".join(self.placeholders) or "no values"
+            raise ArgumentError(f"{self!r} takes {wanted}, but got {', '.join(values) or 'none'}")
+        recording.engine.scheduler.check_open(allow_lost=True)
+        return wrap(Graph, Replayable(recording, values), self._owner)
 
     def __len__(self) -> int:
         return len(self.launches)
@@ -123,20 +155,16 @@ class Graph(Public[Prepared]):
         return self._inner.description
 
 
-def make_graph(device: object, engine: Engine, launches: Iterable[Bound]) -> Graph:
+def make_graph(device: object, engine: Engine, launches: Iterable[Bound | External]) -> Graph:
     if not isinstance(launches, Iterable):
         raise ArgumentError(f"graph takes a list of bound launches, not {describe(launches)}")
     launches = tuple(launches)
-    for bound in launches:
-        if not isinstance(bound, Bound):
-            raise ArgumentError(f"graph takes what kernel.bind returns, not {describe(bound)}")
-        if unwrap(bound).op.device is not engine.scheduler:
-            raise ArgumentError(f"{bound!r} was loaded on another device than {device!r}")
-    steps = [unwrap(bound).op for bound in launches]
-    parts = tuple(_parts(engine, steps))
-    if len(parts) == 1:
-        op = parts[0]
-    else:
-        op = Op(engine.scheduler, steps[-1].subject if steps else "an empty graph", b"", [])
-        op.parts, op.steps = parts or None, tuple(steps) or None
-    return wrap(Graph, Prepared(op, f"<Graph of {len(steps)} launches>", launches), device)
+    for launch in launches:
+        if not isinstance(launch, Bound | External):
+            raise ArgumentError(
+                "graph takes what kernel.bind, bind_copy, bind_fill and external return, "
+                f"not {describe(launch)}"
+            )
+        if unwrap(launch).op.device is not engine.scheduler:
+            raise ArgumentError(f"{launch!r} was loaded on another device than {device!r}")
+    return wrap(Graph, Replayable(Recording(engine, launches), {}), device)

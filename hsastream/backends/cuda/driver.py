@@ -16,7 +16,7 @@ from hsastream.errors import DeviceUnavailable, Error
 LIBRARY = "libcuda.so.1"
 LEAST_VERSION = 12040  # the first to list a module's kernels and their parameters
 HOST_MAPPED = 1 | 2  # for cuMemHostAlloc: portable, and in the device's address space
-_CAPTURE_MODE_RELAXED = 2
+CAPTURE_MODE_RELAXED = 2
 
 _DECLARATIONS = """
 typedef struct {
@@ -43,6 +43,10 @@ int cuCtxSetLimit(int limit, size_t value);
 int cuStreamCreate(void **stream, unsigned flags);
 int cuStreamSynchronize(void *stream);
 int cuStreamIsCapturing(void *stream, int *status);
+int cuStreamBeginCapture_v2(void *stream, int mode);
+int cuStreamEndCapture(void *stream, void **graph);
+int cuGraphGetNodes(void *graph, void **nodes, size_t *count);
+int cuGraphDestroy(void *graph);
 int cuStreamDestroy_v2(void *stream);
 int cuEventCreate(void **event, unsigned flags);
 int cuEventRecord(void *event, void *stream);
@@ -158,7 +162,8 @@ class Gpu:
     """A device. It uses the primary context, which PyTorch and CuPy share."""
 
     def __init__(self, driver: Driver, index: int) -> None:
-        self.driver = driver
+        self.driver, self.index = driver, index
+        self.capture_streams: list[Any] = []  # that no graph has at present
         self.handle: int = driver.get("int", "cuDeviceGet", index)
         self._context: Any = None
 
@@ -192,7 +197,7 @@ class Gpu:
         library captures a graph on any thread, and would spoil that graph.
         """
         driver = self.driver
-        mode = driver.ffi.new("int *", _CAPTURE_MODE_RELAXED)
+        mode = driver.ffi.new("int *", CAPTURE_MODE_RELAXED)
         driver.call("cuCtxPushCurrent_v2", self.context)
         try:
             driver.call("cuThreadExchangeStreamCaptureMode", mode)

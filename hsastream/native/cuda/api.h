@@ -8,13 +8,23 @@ typedef struct hs_cuda_engine hs_cuda_engine;
 typedef struct hs_cuda_channel hs_cuda_channel;
 typedef struct hs_cuda_replay hs_cuda_replay;
 
-/* The `setup` of a vendor packet whose `kernel_object` is an `hs_cuda_replay`. */
+/* The `setup` of a vendor packet whose `kernel_object` is an `hs_cuda_replay`, and whose `kernarg`
+ * holds the values of its patches. */
 enum { HS_CUDA_REPLAY = 0xc0 };
 
+/* Bytes of a step's image that each replay takes from its values. */
 typedef struct {
-    const char *image;     /* the packet, then its arguments */
+    uint32_t target, source, size;
+} hs_cuda_patch;
+
+typedef struct {
+    char *image;           /* the packet, then its arguments */
     const uint32_t *after; /* distinct earlier steps */
     uint32_t edges;
+    const hs_cuda_patch *patches;
+    uint32_t patch_count;
+    uint64_t pattern, period; /* of a fill, in pinned memory */
+    void *child;              /* a captured graph, which runs in place of the image */
 } hs_cuda_step;
 
 /* CUDA_KERNEL_NODE_PARAMS_v2 */
@@ -50,6 +60,8 @@ typedef struct {
     int (*cuGraphCreate)(void **graph, unsigned flags);
     int (*cuGraphAddKernelNode_v2)(void **node, void *graph, void **after, size_t count,
                                    const hs_cuda_node *launch);
+    int (*cuGraphAddChildGraphNode)(void **node, void *graph, void **after, size_t count,
+                                    void *child);
     int (*cuGraphInstantiateWithFlags)(void **executable, void *graph, unsigned long long flags);
     int (*cuGraphExecKernelNodeSetParams_v2)(void *executable, void *node,
                                              const hs_cuda_node *launch);
@@ -91,7 +103,9 @@ void hs_cuda_build_graphs(hs_cuda_engine *engine, void *stream);
 
 /* Borrows the steps, of which there is at least one. NULL if there is no memory. */
 hs_cuda_replay *hs_cuda_create_replay(const hs_cuda_step *steps, uint32_t count);
-/* These three are for a replay that is not in flight. Releasing needs the context current. */
+/* These four are for a replay that is not in flight. Building and releasing need a pause, and the
+ * context current. A replay with a child must be built before it runs. */
+bool hs_cuda_build_replay(hs_cuda_engine *engine, hs_cuda_replay *replay);
 bool hs_cuda_instantiated(hs_cuda_replay *replay);
 void hs_cuda_release_replay(hs_cuda_engine *engine, hs_cuda_replay *replay);
 void hs_cuda_destroy_replay(hs_cuda_replay *replay);
@@ -108,6 +122,8 @@ bool hs_cuda_hold(hs_cuda_channel *channel, void *stream, uint64_t position);
 /* Waits until the driver has a published position. False if that takes longer than the patience,
  * or the engine has ended. */
 bool hs_cuda_hand_over(hs_cuda_channel *channel, uint64_t position);
+/* Whether the driver would be given another packet without waiting for the device. */
+bool hs_cuda_has_room(hs_cuda_channel *channel);
 /* Whether a stream is being captured into a graph. */
 bool hs_cuda_capturing(hs_cuda_engine *engine, uint64_t stream);
 /* The start and the end of a timed packet that has completed. */

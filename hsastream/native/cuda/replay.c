@@ -9,11 +9,16 @@
 enum {
     RUN = 32,           /* the cost of the single steps between two reports of progress */
     DRAIN_NS = 2000000, /* that all channels are held at most, in the hope of an idle moment */
+    REPEAT_BLOCK = 256,
+    WIDEST_WORD = 16,
 };
 
 struct hs_cuda_replay {
-    void *executable;
-    bool branches;
+    void *graph, *executable;
+    void **nodes;
+    char *values; /* that the executable has */
+    uint32_t value_bytes;
+    bool branches, has_children;
     bool refused;                /* by the driver */
     uint64_t launches, next_try; /* at draining the channels, in launches */
     hs_cuda_channel *channel;    /* where the executable was last launched */
@@ -23,54 +28,145 @@ struct hs_cuda_replay {
 };
 
 hs_cuda_replay *hs_cuda_create_replay(const hs_cuda_step *steps, uint32_t count) {
-    hs_cuda_replay *replay = malloc(sizeof *replay);
+    hs_cuda_replay shape = {.steps = steps, .count = count};
+    for (uint32_t index = 0; index < count; index++) {
+        const hs_cuda_step *step = &steps[index];
+        shape.branches |= index && (step->edges != 1 || step->after[0] != index - 1);
+        shape.has_children |= step->child != NULL;
+        for (uint32_t each = 0; each < step->patch_count; each++) {
+            uint32_t end = step->patches[each].source + step->patches[each].size;
+            if (end > shape.value_bytes) shape.value_bytes = end;
+        }
+    }
+    hs_cuda_replay *replay = calloc(1, sizeof shape + count * sizeof(void *) + shape.value_bytes);
     if (!replay) return NULL;
-    *replay = (hs_cuda_replay){.steps = steps, .count = count};
-    for (uint32_t index = 1; index < count; index++)
-        replay->branches |= steps[index].edges != 1 || steps[index].after[0] != index - 1;
+    *replay = shape;
+    replay->nodes = (void **)(replay + 1);
+    replay->values = (char *)(replay->nodes + count);
     return replay;
 }
 
 void hs_cuda_release_replay(hs_cuda_engine *engine, hs_cuda_replay *replay) {
     if (replay->executable) engine->setup.driver.cuGraphExecDestroy(replay->executable);
-    replay->executable = NULL;
+    if (replay->graph) engine->setup.driver.cuGraphDestroy(replay->graph);
+    replay->executable = replay->graph = NULL;
 }
 
 void hs_cuda_destroy_replay(hs_cuda_replay *replay) { free(replay); }
 
 bool hs_cuda_instantiated(hs_cuda_replay *replay) { return replay->executable; }
 
-static hs_packet step_packet(hs_cuda_engine *engine, const hs_cuda_step *step) {
+/* What the kernels of repeat.py take. */
+typedef struct {
+    uint64_t target, words, source, period_words;
+} repetition;
+
+static hs_packet repeat_packet(const hs_cuda_setup *setup, repetition *arguments, uint64_t target,
+                               uint64_t size, uint64_t source, uint64_t period) {
+    int shift = __builtin_ctzll(target | size | source | period | WIDEST_WORD);
+    *arguments = (repetition){target, size >> shift, source, period >> shift};
+    uint64_t groups = (arguments->words + REPEAT_BLOCK - 1) / REPEAT_BLOCK;
+    if (groups > setup->repeat_groups) groups = setup->repeat_groups;
+    return (hs_packet){.group_size = {REPEAT_BLOCK, 1, 1},
+                       .grid_size = {groups, 1, 1},
+                       .private_segment_size = sizeof *arguments,
+                       .kernel_object = (uint64_t)setup->repeat[shift],
+                       .kernarg = arguments};
+}
+
+/* A step as a dispatch, until the next call. Copies and fills are kernels too, so that the graph
+ * stays on one engine of the device. */
+static hs_packet step_packet(hs_cuda_engine *engine, hs_cuda_replay *replay, uint32_t index,
+                             const char *values, repetition *arguments) {
+    const hs_cuda_step *step = &replay->steps[index];
     hs_packet packet;
     memcpy(&packet, step->image, sizeof packet);
-    if (HS_TYPE(packet.header) != HS_PACKET_DISPATCH) return hs_cuda_placeholder(&engine->setup);
-    packet.kernarg = (void *)(step->image + sizeof packet);
+    if (HS_TYPE(packet.header) == HS_PACKET_BARRIER_AND) return hs_cuda_placeholder(&engine->setup);
+    if (HS_TYPE(packet.header) == HS_PACKET_VENDOR)
+        return packet.setup == HS_COPY
+                   ? repeat_packet(&engine->setup, arguments, packet.copy.target, packet.copy.size,
+                                   packet.copy.source, packet.copy.size)
+                   : repeat_packet(&engine->setup, arguments, packet.fill.target, packet.fill.size,
+                                   step->pattern, step->period);
+    for (uint32_t each = 0; each < step->patch_count; each++) {
+        hs_cuda_patch patch = step->patches[each];
+        memcpy(step->image + patch.target, values + patch.source, patch.size);
+    }
+    packet.kernarg = step->image + sizeof packet;
     return packet;
 }
 
-static bool add_nodes(hs_cuda_engine *engine, const hs_cuda_replay *replay, void *graph) {
-    void **nodes = calloc(replay->count, 2 * sizeof *nodes);
-    bool added = nodes;
+static bool add_node(hs_cuda_engine *engine, hs_cuda_replay *replay, uint32_t index, void **after) {
+    const hs_cuda_step *step = &replay->steps[index];
+    void **node = &replay->nodes[index];
+    if (step->child)
+        return !engine->setup.driver.cuGraphAddChildGraphNode(node, replay->graph, after,
+                                                              step->edges, step->child);
+    repetition arguments;
+    hs_packet packet = step_packet(engine, replay, index, replay->values, &arguments);
+    return hs_cuda_add_node(&engine->setup, node, replay->graph, after, step->edges, &packet);
+}
+
+static bool add_nodes(hs_cuda_engine *engine, hs_cuda_replay *replay) {
+    void **after = calloc(replay->count, sizeof *after);
+    bool added = after;
     for (uint32_t index = 0; added && index < replay->count; index++) {
         const hs_cuda_step *step = &replay->steps[index];
-        void **after = nodes + replay->count;
         for (uint32_t edge = 0; edge < step->edges; edge++)
-            after[edge] = nodes[step->after[edge]];
-        hs_packet packet = step_packet(engine, step);
-        added = hs_cuda_add_node(&engine->setup, &nodes[index], graph, step->edges ? after : NULL,
-                                 step->edges, &packet);
+            after[edge] = replay->nodes[step->after[edge]];
+        added = add_node(engine, replay, index, step->edges ? after : NULL);
     }
-    free(nodes);
+    free(after);
     return added;
 }
 
-static void instantiate(hs_cuda_engine *engine, hs_cuda_replay *replay) {
+bool hs_cuda_build_replay(hs_cuda_engine *engine, hs_cuda_replay *replay) {
     const hs_cuda_driver *driver = &engine->setup.driver;
-    void *graph = NULL, *executable = NULL;
-    replay->refused = driver->cuGraphCreate(&graph, 0) || !add_nodes(engine, replay, graph) ||
-                      driver->cuGraphInstantiateWithFlags(&executable, graph, 0);
-    if (!replay->refused) replay->executable = executable;
-    if (graph) driver->cuGraphDestroy(graph);
+    void *executable = NULL;
+    replay->refused = driver->cuGraphCreate(&replay->graph, 0) || !add_nodes(engine, replay) ||
+                      driver->cuGraphInstantiateWithFlags(&executable, replay->graph, 0);
+    if (replay->refused)
+        hs_cuda_release_replay(engine, replay);
+    else
+        replay->executable = executable;
+    return !replay->refused;
+}
+
+static bool differs(const hs_cuda_step *step, const char *old, const char *new) {
+    for (uint32_t each = 0; each < step->patch_count; each++) {
+        hs_cuda_patch patch = step->patches[each];
+        if (memcmp(old + patch.source, new + patch.source, patch.size)) return true;
+    }
+    return false;
+}
+
+static bool set_node(hs_cuda_engine *engine, hs_cuda_replay *replay, uint32_t index,
+                     const char *values) {
+    repetition arguments;
+    hs_packet packet = step_packet(engine, replay, index, values, &arguments);
+    size_t size = hs_argument_bytes(&packet);
+    void *extra[] = {HS_LAUNCH_PARAM_BUFFER_POINTER, packet.kernarg, HS_LAUNCH_PARAM_BUFFER_SIZE,
+                     &size, NULL};
+    const uint32_t *groups = packet.grid_size;
+    const uint16_t *block = packet.group_size;
+    hs_cuda_node node = {.function = (void *)packet.kernel_object,
+                         .groups = {groups[0], groups[1], groups[2]},
+                         .block = {block[0], block[1], block[2]},
+                         .shared = packet.group_segment_size,
+                         .extra = extra};
+    return HS_CALL(engine, cuGraphExecKernelNodeSetParams_v2, replay->executable,
+                   replay->nodes[index], &node);
+}
+
+/* The driver leaves the launches that it already has as they are. */
+static bool update(hs_cuda_engine *engine, hs_cuda_replay *replay, const char *values) {
+    if (!replay->value_bytes) return true;
+    for (uint32_t index = 0; index < replay->count; index++)
+        if (differs(&replay->steps[index], replay->values, values) &&
+            !set_node(engine, replay, index, values))
+            return false;
+    memcpy(replay->values, values, replay->value_bytes);
+    return true;
 }
 
 bool hs_cuda_draining(hs_cuda_engine *engine) {
@@ -94,24 +190,28 @@ static bool worth_draining(hs_cuda_channel *channel, hs_cuda_replay *replay) {
     return true;
 }
 
-/* The driver orders the launches of one executable, which must not tie two free streams. */
+/* The driver orders the launches of one executable, which must not tie two free streams. Children
+ * have no other way to run, and their scratch memory needs that order. */
 static bool available(const hs_cuda_channel *channel, const hs_cuda_replay *replay) {
+    if (replay->has_children) return true;
     const hs_cuda_channel *last = replay->channel;
     if (!last || last == channel || last->completed >= replay->position) return replay->executable;
     return channel->awaited == last && channel->awaited_position >= replay->position;
 }
 
-static bool launch_whole(hs_cuda_channel *channel, hs_cuda_replay *replay) {
+static bool launch_whole(hs_cuda_channel *channel, hs_cuda_replay *replay, const char *values) {
+    if (!update(channel->engine, replay, values)) return false;
     replay->channel = channel;
     replay->position = channel->submitted + 1;
     return HS_CALL(channel->engine, cuGraphLaunch, replay->executable, channel->stream);
 }
 
 /* The word after the mark tells how much of `stepped` has left the driver's queue. */
-static bool launch_run(hs_cuda_channel *channel, hs_cuda_replay *replay) {
+static bool launch_run(hs_cuda_channel *channel, hs_cuda_replay *replay, const char *values) {
     for (uint64_t end = channel->stepped + RUN;
          channel->step < replay->count && channel->stepped < end;) {
-        hs_packet packet = step_packet(channel->engine, &replay->steps[channel->step++]);
+        repetition arguments;
+        hs_packet packet = step_packet(channel->engine, replay, channel->step++, values, &arguments);
         if (!hs_cuda_dispatch(channel, &packet)) return false;
         channel->stepped += hs_dispatch_cost(&packet);
     }
@@ -129,7 +229,7 @@ bool hs_cuda_submit_replay(hs_cuda_channel *channel, const hs_packet *packet) {
         if (channel->cost + cost > HS_WINDOW) return false;
         if (!replay->executable && !replay->refused) {
             if (!hs_cuda_in_flight(channel->engine))
-                instantiate(channel->engine, replay);
+                hs_cuda_build_replay(channel->engine, replay);
             else if (worth_draining(channel, replay))
                 return false;
         }
@@ -138,9 +238,9 @@ bool hs_cuda_submit_replay(hs_cuda_channel *channel, const hs_packet *packet) {
         if (whole && replay->branches && hs_channel_working(channel)) return false;
         if (!(whole || has_room(channel)) || !hs_cuda_begin(channel, packet)) return false;
         replay->launches++;
-        if (whole) return launch_whole(channel, replay) && hs_cuda_finish(channel, packet, cost);
+        if (whole) return launch_whole(channel, replay, packet->kernarg) && hs_cuda_finish(channel, packet, cost);
     }
-    if (!has_room(channel) || !launch_run(channel, replay)) return false;
+    if (!has_room(channel) || !launch_run(channel, replay, packet->kernarg)) return false;
     channel->engine->active_at = hs_nanoseconds();
     if (channel->step < replay->count) return false;
     channel->step = 0;

@@ -1,0 +1,104 @@
+"""Arguments that each replay of a graph supplies."""
+
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from typing import Any, NamedTuple, final
+
+import numpy as np
+
+from hsastream.abi.packet import PACKET_BYTES
+from hsastream.api.public import Public
+from hsastream.args.parameters import Local, Number, Parameter, Pointer
+from hsastream.args.refusals import describe
+from hsastream.args.signature import Signature
+from hsastream.errors import ArgumentError
+from hsastream.native._launch import unwrap, wrap
+
+Values = Mapping[str, Any]
+
+
+@final
+class Placeholder(Public[str]):
+    """An argument that `Graph.bind` supplies, made by `placeholder`."""
+
+    __slots__ = ()
+
+    @property
+    def name(self) -> str:
+        """The keyword that gives it a value."""
+        return self._inner
+
+    def __repr__(self) -> str:
+        return f"<Placeholder {self._inner}>"
+
+
+def placeholder(name: str) -> Placeholder:
+    """Stands for an argument of `Kernel.bind`, `Device.bind_copy` or `Device.bind_fill`.
+
+    `Graph.bind` gives it a value: a number, a buffer or a tensor. Placeholders of one name are the
+    same placeholder.
+
+    Raises:
+      ArgumentError: if the name could not be a keyword argument.
+
+    Example::
+
+        graph = device.graph([scale.bind(x, hs.placeholder("factor"), grid=1, block=64)])
+        await stream.launch(graph.bind(factor=2.0))
+    """
+    if not isinstance(name, str) or not name.isidentifier():
+        given = repr(name) if isinstance(name, str) else describe(name)
+        raise ArgumentError(f"a placeholder's name must be an identifier, not {given}")
+    return wrap(Placeholder, name, None)
+
+
+class Hole(NamedTuple):
+    """The place of a placeholder in a launch's image."""
+
+    name: str
+    offset: int
+    size: int
+    writes: bool | None  # None unless it is a pointer
+    rule: Hashable  # equal for parameters that accept the same values, as the same bytes
+    convert: Callable[[Any], bytes]
+
+
+def names_in(args: tuple[Any, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(unwrap(arg) for arg in args if type(arg) is Placeholder))
+
+
+def substitute(args: tuple[Any, ...], values: Values) -> tuple[Any, ...]:
+    return tuple(values[unwrap(arg)] if type(arg) is Placeholder else arg for arg in args)
+
+
+def _zero(parameter: Parameter) -> Any:
+    ctype = parameter.ctype
+    if isinstance(parameter, Pointer):
+        return None
+    return 0 if ctype and ctype.dtype and ctype.lanes == 1 else np.void(parameter.size)
+
+
+def find_holes(signature: Signature, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[Hole]]:
+    """The arguments with zeros in place of their placeholders, and where those are."""
+    zeroed, holes = list(args), []
+    for index, (arg, parameter) in enumerate(zip(args, signature._parameters, strict=False)):
+        if type(arg) is not Placeholder:
+            continue
+        if isinstance(parameter, Local):
+            raise ArgumentError(
+                f"{signature.name}: the size of a local pointer is part of the geometry, "
+                f"so it cannot be {arg!r}"
+            )
+        zeroed[index] = _zero(parameter)
+        rule = (parameter.dtype, parameter.divisor) if isinstance(parameter, Number) else parameter
+        holes.append(
+            Hole(
+                unwrap(arg),
+                PACKET_BYTES + parameter.offset,
+                parameter.size,
+                parameter.writes if isinstance(parameter, Pointer) else None,
+                rule,
+                partial(signature.convert, index),
+            )
+        )
+    return tuple(zeroed), holes
