@@ -9,6 +9,7 @@ from typing import Any
 from hsastream.abi.ctype import CType, parse_signature, parse_type
 from hsastream.abi.info import KernelInfo
 from hsastream.args.geometry import Size
+from hsastream.args.triton_ir import Effects, find_effects
 from hsastream.backends.base import Image
 from hsastream.errors import LoadError
 
@@ -69,8 +70,20 @@ def from_triton(compiled: Any) -> tuple[Image, Mapping[str, Declaration]]:
         code = assembly.get("hsaco") or assembly.get("cubin") or b""
     scratch = tuple(getattr(metadata, f"{kind}_scratch_size", 0) for kind in ("global", "profile"))
     block = metadata.num_warps * metadata.target.warp_size
-    declaration = Declaration(_triton_types(compiled.src), block, metadata.shared, scratch)
-    return Image(code), {metadata.name: declaration}
+    types, effects = _triton_types(compiled.src), triton_effects(compiled)
+    if effects is not None and len(effects.written) == len(types):
+        types = tuple(
+            replace(ctype, const=True) if ctype.pointer and not written else ctype
+            for ctype, written in zip(types, effects.written, strict=True)
+        )
+    return Image(code), {metadata.name: Declaration(types, block, metadata.shared, scratch)}
+
+
+def triton_effects(compiled: Any) -> Effects | None:
+    """None if its IR is missing, is not understood, or is not what the binary was made from."""
+    if getattr(compiled.metadata, "ir_override", None):
+        return None
+    return find_effects(compiled.asm.get("ttir", ""))
 
 
 def _triton_types(source: Any) -> tuple[CType, ...]:

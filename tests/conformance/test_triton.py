@@ -105,6 +105,21 @@ async def test_a_compiled_kernel_needs_only_its_declared_arguments(device):
     await check_sums(device, (await device.load(compiled))["row_sums"])
 
 
+async def test_readers_of_one_input_are_independent_and_a_sweep_leaves_it_alone(device):
+    kernel = (await device.load(build(device)))["row_sums"]
+    x = await device.upload(np.ones(400, np.float32))
+
+    def case(scale):
+        return kernel.bind(x, device.empty(1, np.float32), scale, 400, grid=1)
+
+    assert not any(device.graph([case(1), case(2)]).dependencies)
+    report = await hs.bench.sweep(
+        device, case, axes={"scale": [1]}, check=lambda *outputs: True, max_time=0.01
+    )
+    assert report.rows[0].error is None
+    assert (await x.download() == 1).all()
+
+
 async def test_a_file_needs_its_metadata_and_says_so(device, tmp_path):
     compiled, path = build(device), tmp_path / "row sums"
     path.write_bytes(compiled.asm.get("hsaco") or compiled.asm["cubin"])
@@ -160,6 +175,7 @@ async def test_a_matmul(device, factor, result, tile):
     a, b = map(partial(np.random.default_rng(0).integers, -9, 10), [(m, k), (k, n)])
     factors = [await device.upload(each.astype(dtypes[factor])) for each in (a, b)]
     out = device.zeros((m, n), dtypes[result])
+    assert kernel.bind(*factors, out, m, n, k, grid=1).writes == (out,)
     async with device.open_stream() as stream:
         await stream.run(kernel, *factors, out, m, n, k, grid=(-(-m // tile), -(-n // tile)))
     np.testing.assert_array_equal(await out.download(), a @ b)
@@ -173,6 +189,7 @@ async def test_fused_attention(device):
     inputs = np.random.default_rng(0).normal(size=(3, heads, length, width)).astype(np.float16)
     buffers = [await device.upload(each) for each in inputs]
     out = device.zeros(inputs[0].shape, np.float32)
+    assert kernel.bind(*buffers, out, 0.125, length, grid=1).writes == (out,)
     async with device.open_stream() as stream:
         await stream.run(kernel, *buffers, out, 0.125, length, grid=(-(-length // tile), heads))
     q, k, v = inputs.astype(np.float64)

@@ -1,0 +1,97 @@
+"""Triton functions as kernels."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, final
+
+from hsastream.api.buffer import Buffer
+from hsastream.api.kernel import NOTHING, Bound
+from hsastream.api.public import Public
+from hsastream.api.triton_launch import Function, Launcher
+from hsastream.args.geometry import Grid
+from hsastream.args.refusals import as_tuple, describe
+from hsastream.args.triton_source import hashable
+from hsastream.errors import ArgumentError
+from hsastream.native._launch import unwrap, wrap
+
+TritonGrid = Grid | Callable[[dict[str, Any]], Grid]
+
+
+@final
+class TritonKernel(Public[Launcher]):
+    """A Triton function, made by `triton`. Launch it on a stream of any GPU, or `bind` it.
+
+    The first launch with each kind of arguments waits while it is compiled on another thread, and
+    perhaps tuned. Until then, `Stream.launch_nowait` raises `WouldBlock`.
+    """
+
+    __slots__ = ()
+
+    @property
+    def name(self) -> str:
+        """The function's name."""
+        return self._inner.source.name
+
+    async def bind(
+        self,
+        device: Any,
+        /,
+        *args: Any,
+        grid: TritonGrid | None = None,
+        uses: Iterable[Buffer] = NOTHING,
+        examples: Mapping[str, Any] | None = None,
+    ) -> Bound:
+        """Compiles and tunes it for these arguments if need be, and then does as `Kernel.bind`.
+
+        Args:
+          device: The `Device` to run on.
+          args: As for `Stream.launch`. Any that is no ``tl.constexpr`` may be a `placeholder`.
+          grid: A count of programs, a tuple of counts, or a function from the arguments and
+            constants, by name, to either.
+          uses: As for `Stream.launch`.
+          examples: A value for each placeholder, by its name. It gives the type, and an autotuner
+            tries its configs on it.
+
+        Raises:
+          ArgumentError: if an argument does not fit its parameter.
+          CompileError: with Triton's message.
+          LoadError: if the device cannot run it.
+        """
+        runtime, used = getattr(unwrap(device), "runtime", None), as_tuple(uses)
+        if runtime is None or not hasattr(device, "open_stream"):
+            raise ArgumentError(f"bind takes the device first, but got {describe(device)}")
+        if not isinstance(examples, Mapping | None):
+            raise ArgumentError(f"examples= takes a dict, but got {describe(examples)}")
+        await runtime.caller().checkpoint()
+        variant, meta = await self._inner.resolve(device, args, grid, used, examples)
+        self._inner.source.check_globals()
+        groups = grid(meta) if callable(grid) else grid
+        return variant.kernel.bind(*variant.arguments(meta), grid=groups, uses=used)
+
+    def __repr__(self) -> str:
+        constants = "".join(f" {name}={value}" for name, value in self._inner.constants.items())
+        return f"<TritonKernel {self.name}{constants}>"
+
+
+def triton(fn: Any, /, **constants: Any) -> TritonKernel:
+    """A Triton function as a kernel. Compiled code and tuning are kept with the function.
+
+    Args:
+      fn: A ``@triton.jit`` function, perhaps under ``@triton.heuristics`` and ``@triton.autotune``.
+      constants: What ``fn[grid](...)`` would take by name: values of parameters, and options such
+        as ``num_warps``. A launch's arguments fill the other parameters, in order.
+
+    Raises:
+      ArgumentError: if it is no such function, has hooks, or its autotuner sets a constant too.
+
+    Example::
+
+        await stream.launch(hs.triton(add, BLOCK=256), x, y, out, n, grid=triton.cdiv(n, 256))
+    """
+    function = Function.of(fn)
+    for name, value in constants.items():
+        if type(value) is not int and (not hashable(value) or hasattr(value, "__dlpack__")):
+            raise ArgumentError(
+                f"{function.source.name}: {name}= must be a hashable constant, but is "
+                f"{describe(value)}. Buffers and tensors go to the launch"
+            )
+    return wrap(TritonKernel, function.launcher(**constants), fn)
