@@ -19,7 +19,7 @@ async def case(device: hs.Device, n: int, block: int) -> hs.bench.Case:
     saxpy = (await device.compile(SOURCE))["saxpy"]
     x = await device.upload(np.arange(n, dtype=np.float32))
     bound = saxpy.bind(2.0, x, x, device.empty_like(x), n, grid=hs.cover(n), block=block)
-    return hs.bench.Case(bound, bytes=12 * n, flops=2 * n)
+    return hs.bench.Case(bound, poison=True, bytes=12 * n, flops=2 * n)
 
 
 def check(out: NDArray[np.float32], n: int) -> None:

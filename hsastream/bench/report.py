@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import final
+from typing import Any, final
 
 from rich.table import Table
 
@@ -24,6 +24,10 @@ def _versions() -> dict[str, str]:
         for distribution in metadata.distributions(name=package):  # none in a bare checkout
             found.setdefault(package, distribution.version)
     return found
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
 
 
 @final
@@ -66,6 +70,25 @@ class Report:
     def best(self) -> Result | None:
         """The fastest row that has samples."""
         return min((row for row in self if row.samples), key=lambda row: row.median, default=None)
+
+    def best_by(self, axis: str) -> dict[Any, Result]:
+        """For each value of an axis, the fastest of its rows that have samples.
+
+        A value whose cases all failed is left out. One that is a list becomes a tuple.
+
+        Raises:
+          ArgumentError: if no row has that axis.
+        """
+        axes = list(dict.fromkeys(name for row in self for name in row.params))
+        if axis not in axes:
+            raise ArgumentError(f"the report has no axis {axis!r}: its axes are {axes}")
+        best: dict[Any, Result] = {}
+        for row in self:
+            if row.samples and axis in row.params:
+                value = _hashable(row.params[axis])
+                if value not in best or row.median < best[value].median:
+                    best[value] = row
+        return best
 
     @property
     def heading(self) -> str:

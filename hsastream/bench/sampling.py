@@ -11,15 +11,18 @@ from typing import Literal
 
 import numpy as np
 
-from hsastream import ArgumentError, Bound, Buffer, Device, Graph, Kernel, Stream, loops
+from hsastream import ArgumentError, Bound, Buffer, Device, External, Graph, Kernel, Stream, loops
 from hsastream.bench.result import Result
 
-Target = Bound | Graph
+Target = Bound | External | Graph
 
 LEAST_ROUNDS = 10
 _ROUND_SECONDS, _MOST_IN_A_ROUND = 0.005, 32
 _MOST_TO_FLUSH = 256 << 20
-_GATE = 'extern "C" __global__ void gate(volatile int* open) { while (!*open) __nanosleep(2000); }'
+# It gives up after about half a second, as a library call may block until the stream is idle.
+_GATE = """extern "C" __global__ void gate(volatile int* open) {
+    for (int turn = 0; turn < 200000 && !*open; turn++) __nanosleep(2000);
+}"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,14 +43,29 @@ class Settings:
                 raise ArgumentError(f"{name} must be a number of at least 0, not {value!r}")
 
 
-def launches_of(target: Target) -> tuple[Bound, ...]:
+def launches_of(target: Target) -> tuple[Bound | External, ...]:
     if not isinstance(target, Target) or (isinstance(target, Graph) and not target.launches):
-        raise ArgumentError(f"expected kernel.bind(...) or device.graph([...]), not {target!r}")
+        raise ArgumentError(
+            "expected kernel.bind(...), device.external(...) or device.graph([...]), "
+            f"not {target!r}"
+        )
     return target.launches if isinstance(target, Graph) else (target,)
 
 
+def _kernel_of(launch: Bound | External) -> Kernel | None:
+    return launch.kernel if isinstance(launch, Bound) else None
+
+
+def _name_of(launch: Bound | External) -> str:
+    """That of its kernel or function, or else "copy" or "fill"."""
+    if kernel := _kernel_of(launch):
+        return kernel.name
+    return repr(launch)[1:-1].split()[1]
+
+
 def blank_result(target: Target) -> Result:
-    kernels = list(dict.fromkeys(bound.kernel for bound in launches_of(target)))
+    launches = launches_of(target)
+    kernels = filter(None, map(_kernel_of, launches))
     infos = [kernel.info for kernel in kernels]
     registers = [info.vgpr_count for info in infos if info.vgpr_count is not None]
     spills = [
@@ -55,7 +73,7 @@ def blank_result(target: Target) -> Result:
         for info in infos
         if info.vgpr_spill_count is not None
     ]
-    name = "+".join(kernel.name for kernel in kernels)
+    name = "+".join(dict.fromkeys(map(_name_of, launches)))
     return Result(
         name=name, registers=max(registers, default=None), spills=max(spills, default=None)
     )
@@ -113,6 +131,10 @@ class Sampler:
         return 1 if self.done else self._spent / (self._settings.max_time or 1)
 
     async def warm_up(self) -> None:
+        if any(isinstance(launch, External) for launch in launches_of(self._target)):
+            # A library's first call loads its code, which would wait for the gate.
+            async with self._rig.device.open_stream("bench") as stream:
+                await stream.launch(self._target)
         deadline = time.monotonic() + self._settings.warmup
         while True:
             seconds = max(min(await self._burst(), default=0), 1e-9)
@@ -156,7 +178,7 @@ async def measure(
 
     Args:
       device: The device that it runs on.
-      target: A `Bound` or a `Graph`.
+      target: A `Bound`, an `External` or a `Graph`.
       bytes: What one run moves, for `Result.gb_per_second`.
       flops: The operations of one run, for `Result.flop_per_second`.
       cache: With ``"cold"``, the last-level cache is overwritten before each sample.

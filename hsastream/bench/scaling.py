@@ -58,8 +58,8 @@ async def concurrency(
 
     Args:
       device: The device that it runs on.
-      make: A plain or async function that returns a `Bound` or a `Graph` for one stream. Give each
-        its own outputs, or they will run in turn.
+      make: A plain or async function that returns a `Bound`, an `External` or a `Graph` for one
+        stream. Give each its own outputs, or they will run in turn.
       streams: The numbers of streams to try.
       in_flight: The numbers of launches for each stream to keep in flight.
       duration: Seconds for each row.

@@ -1,11 +1,8 @@
 """`hsastream bench` and `hsastream compare`."""
 
-import runpy
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import trio
 
@@ -16,28 +13,16 @@ from hsastream.bench.hip import Hip
 from hsastream.bench.overhead import launch_overhead
 from hsastream.bench.report import check_suffix
 from hsastream.bench.workload import Workload
-from hsastream.cli import devices
+from hsastream.cli import devices, sweep_file
 from hsastream.cli.terminal import console
 
 ROUNDS = 7
 
 
-def _definitions(path: Path) -> dict[str, Any]:
-    sys.path.insert(0, str(path.resolve().parent))  # as when Python runs a script
-    names = runpy.run_path(str(path), run_name=path.stem)
-    if "case" not in names or "axes" not in names:
-        raise hs.ArgumentError(
-            f"{path} must define `case` and `axes`, and may define `check` and `settings`"
-        )
-    return names
-
-
 async def _sweep(name: str | None, path: Path, timeout: float, report: Report) -> None:
-    names = _definitions(path)
+    options = {"name": path.stem, "timeout": timeout, **sweep_file.read(path)}
     async with hs.open_device(name) as device:
-        options = {"name": path.stem, "timeout": timeout, **names.get("settings", {})}
-        options |= {"axes": names["axes"], "check": names.get("check"), "into": report}
-        await sweep(device, names["case"], **options)
+        await sweep(device, into=report, **options)
 
 
 def _hip(device: hs.Device) -> Peer | None:

@@ -16,6 +16,7 @@ from hsastream.bench import sampling, workload
 from hsastream.bench.chain import Chain
 from hsastream.bench.heats import Attempt, Heat, repeating
 from tests.kit import ONE, ROOT
+from tests.optional import needs
 
 QUICK = {"warmup": 0, "max_time": 0}
 
@@ -51,7 +52,7 @@ async def test_a_sweep_checks_poisoned_outputs_and_keeps_failures_as_rows(kit):
     async def case(device, written, value):
         if value == "broken":
             await device.compile("not C++")
-        return kit["store"].bind(out, value, written, grid=1, block=8)
+        return hs.bench.Case(kit["store"].bind(out, value, written, grid=1, block=8), poison=True)
 
     axes = {"written": [8, 7], "value": [5, "broken"]}
     report = await hs.bench.sweep(kit.device, case, axes=axes, check=lambda got: got == 5, **QUICK)
@@ -60,6 +61,81 @@ async def test_a_sweep_checks_poisoned_outputs_and_keeps_failures_as_rows(kit):
     ]
     assert (report.best.params, report.stopped) == ({"written": 8, "value": 5}, None)
     assert [bool(row.samples) for row in report] == [True, False, False, False]
+
+
+GATHER = """extern "C" __global__ void gather(int* index, int* from, int* total, int count) {
+    for (int i = 0; i < count; i++) total[i] += from[index[i]];
+}"""
+
+
+async def test_a_sweep_gives_each_case_the_users_data_and_leaves_it_as_it_was(device):
+    """No pointer is const, one holds indices, and one is updated in place."""
+    gather = (await device.compile(GATHER))["gather"]
+    given = [[2, 0, 1], [10, 20, 30], [1, 2, 3]]
+    buffers = [await device.upload(np.array(each, np.int32)) for each in given]
+
+    def check(*arrays):
+        return [array.tolist() for array in arrays] == [*given[:2], [31, 12, 23]]
+
+    def case(count):
+        return gather.bind(*buffers, count, **ONE)
+
+    report = await hs.bench.sweep(device, case, axes={"count": [3, 2, 3]}, check=check, **QUICK)
+    assert [row.error for row in report] == [None, "AssertionError: the check failed", None]
+    assert [(await buffer.download()).tolist() for buffer in buffers] == given
+
+
+@pytest.mark.parametrize("poison", [False, True])
+async def test_a_cancelled_sweep_puts_back_what_it_wrote(kit, poison):
+    out = await kit.device.upload(np.arange(8, dtype=np.int32))
+    case = hs.bench.Case(kit["store"].bind(out, 5, 8, grid=1, block=8), poison=poison)
+    with trio.CancelScope() as scope:
+        await hs.bench.sweep(kit.device, lambda: case, axes={}, check=lambda _: scope.cancel())
+    assert scope.cancelled_caught
+    assert (await out.download()).tolist() == list(range(8))
+
+
+async def test_copies_fills_and_external_calls_are_timed_as_kernels_are(kit):
+    device, calls = kit.device, []
+    source, out = await kit.device.upload(np.full(8, 5, np.int32)), await kit.ints(8)
+
+    def library(native):
+        calls.append(native)
+
+    store = kit["store"].bind(out, 5, 8, grid=1, block=8)
+    external = device.external(library, writes=[out])
+    copy, fill = device.bind_copy(out, source), device.bind_fill(out, 5)
+    targets = {"store": store, "copy": copy, "fill": fill, "library": external}
+    targets["fill+library+copy+store"] = device.graph([fill, external, copy, store])
+    for name, target in targets.items():
+        result = await hs.bench.measure(device, target, **QUICK)
+        assert (result.name, result.median >= 0) == (name, True)
+    assert calls
+    await device.open_stream().fill(out, 0)
+    options = {"axes": {"by": targets}, "check": lambda got: got == 5, **QUICK}
+    report = await hs.bench.sweep(device, lambda by: targets[by], **options)
+    assert list(report.best_by("by")) == [name for name in targets if name != "library"]
+    assert report[3].error == "AssertionError: the check failed"  # it writes nothing
+
+
+async def test_a_torch_baseline_stands_beside_a_kernel(backend):
+    torch = needs("torch")
+    name, place = (backend, "cuda") if torch.cuda.is_available() else ("cpu", "cpu")
+    given = [[2, 0, 1], [10, 20, 30], [1, 2, 3]]
+    index, source, total = (torch.tensor(each, dtype=torch.int32, device=place) for each in given)
+
+    async def case(device, by):
+        if by == "torch":
+            reads = [index, source]
+            return device.external(lambda _: total.add_(source[index]), reads=reads, writes=[total])
+        gather = (await device.compile(GATHER))["gather"]
+        return hs.bench.Case(gather.bind(index, source, total, 3, **ONE), outputs=[total])
+
+    async with hs.open_device(name) as device:
+        options = {"axes": {"by": ["torch", "kernel"]}, "check": lambda got: got == [31, 12, 23]}
+        report = await hs.bench.sweep(device, case, **options, **QUICK)
+    assert [(row.error, row.median > 0) for row in report] == [(None, True)] * 2
+    assert [each.tolist() for each in (index, source, total)] == given
 
 
 async def test_cases_are_built_together_and_timed_in_changing_order(kit, monkeypatch):
@@ -137,6 +213,43 @@ def test_the_command_reports_on_the_machine(backend, tmp_path):
         assert (f"{title}: {peer}" in names) == (backend == "hsa")
     assert ("hipModuleLaunchKernel" if backend == "hsa" else "HIP is left out") in output
     assert "for streams" in output  # from `devices --verbose`
+
+
+GOOD = "axes = {'n': [1]}\ndef case(n): ...\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, ": No such file"),
+        ("\n\ndef case(:\n", ":3: SyntaxError"),
+        ("\nreturn\n", ":2: SyntaxError"),
+        ("\0", "null bytes"),
+        ("axes = {}\n", "it lacks `case`"),
+        (GOOD + "import no_such_module\n", ":3: ModuleNotFoundError"),
+        (GOOD + "def f():\n    1 / 0\nf()\n", ":4: ZeroDivisionError"),
+        (GOOD + "import hsastream\nhsastream.cover(-1)\n", ":4: GeometryError"),
+        (GOOD + "raise SystemExit(0)\n", ":3: SystemExit"),
+        (GOOD + "case = 3\n", ":3: `case` must be a function, not int"),
+        (GOOD + "check = 'yes'\n", ":3: `check` must be a function, not str"),
+        (GOOD + "axes = [1]\n", ":3: `axes` must be a dict"),
+        (GOOD + "axes = {'n': 1}\n", ":3: axis 'n' must be a list"),
+        (GOOD + "axes = {1: [1]}\n", ":3: an axis is named by a string"),
+        (GOOD + "axes = {'n': (1 / n for n in [0])}\n", ":3: ZeroDivisionError"),
+        (GOOD + "settings = 3\n", ":3: `settings` must be a dict"),
+        (GOOD + "settings = {'maxtime': 1}\n", ":3: there is no setting 'maxtime'"),
+        (GOOD + "settings = {'noise': 'low'}\n", ":3: noise must be a number"),
+        (GOOD + "settings = {'timeout': None}\n", ":3: timeout must be a number"),
+    ],
+)
+def test_a_bad_file_gets_a_message_with_its_line(tmp_path, capsys, monkeypatch, text, message):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    path = tmp_path / "sweep.py"
+    if text is not None:
+        path.write_text(text)
+    assert cli.main(["bench", "--device=cpu", str(path)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert str(path) in line and message in line
 
 
 def test_a_sweep_refuses_the_options_of_the_races(capsys):

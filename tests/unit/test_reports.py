@@ -104,3 +104,16 @@ def test_compare(tmp_path, capsys, new, verdict, status):
     output = capsys.readouterr().out
     assert (verdict or "2 the same") in output
     assert "steady" not in output
+
+
+def test_best_by_gives_the_fastest_row_for_each_value():
+    def row(shape, block, *seconds):
+        params = {"shape": shape, "block": block}
+        return hs.bench.Result(name="k", params=params, rounds=tuple((s,) for s in seconds))
+
+    rows = [row([1, 2], 64, 3.0), row([1, 2], 128, 2.0), row(4, 64, 5.0), row(4, 128), row(8, 64)]
+    report = hs.bench.Report(rows=rows)
+    assert report.best_by("shape") == {(1, 2): rows[1], 4: rows[2]}
+    assert report.best_by("block") == {64: rows[0], 128: rows[1]}
+    with pytest.raises(hs.ArgumentError, match=r"no axis 'n': its axes are \['shape', 'block'\]"):
+        report.best_by("n")

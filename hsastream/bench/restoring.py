@@ -1,0 +1,80 @@
+"""Finds what a case writes and puts it back, as it may be the user's input or another case's."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Any
+
+from hsastream import ArgumentError, Bound, Buffer, Device, DeviceLost, External, OutOfMemory, loops
+from hsastream.engine.history import WRITES
+from hsastream.engine.memory import Allocation
+from hsastream.native._launch import Span, unwrap, wrap
+
+_PATIENCE_SECONDS = 2.0  # for a case that was cancelled to end, so that its outputs are put back
+
+
+def _range(buffer: Buffer) -> tuple[int, int]:
+    return unwrap(buffer).address, buffer.nbytes
+
+
+def distinct(buffers: Iterable[Buffer]) -> list[Buffer]:
+    return list({_range(buffer): buffer for buffer in buffers}.values())
+
+
+def tensors_of(launches: Iterable[Bound | External]) -> list[Any]:
+    return [tensor for launch in launches for tensor in unwrap(launch).op.tensors or ()]
+
+
+def as_buffer(launch: Bound | External, value: Any) -> Buffer:
+    """A tensor's buffer keeps it alive, but is not ordered with its library's work."""
+    if isinstance(value, Buffer):
+        return value
+    if (adopted := unwrap(launch).op.device.adopt(value)) is None:
+        raise ArgumentError(f"outputs are buffers or tensors, not {type(value).__name__}")
+    span, owner = unwrap(adopted), Allocation("device", value)
+    owning = Span(span.device, owner, span.history, *_range(adopted), span.shape, span.dtype)
+    owning.read_only = span.read_only
+    return wrap(Buffer, owning, adopted.device)
+
+
+def writes_of(launch: Bound | External) -> list[Buffer]:
+    """Its buffers and tensors that it may write, in the order that it was given them."""
+    if not (tensors := tensors_of([launch])):
+        return list(launch.writes)
+    buffers = (as_buffer(launch, each) for each in (*launch.writes, *tensors))
+    given, op = {_range(buffer): buffer for buffer in buffers}, unwrap(launch).op
+    accesses = (access for part in op.parts or (op,) for access in part.accesses)
+    written = ((span.address, span.nbytes) for span, kind in accesses if kind & WRITES)
+    return [given[each] for each in written if each in given]
+
+
+def _room_for(device: Device, buffer: Buffer) -> Buffer:
+    try:
+        return device.empty_like(buffer)
+    except OutOfMemory:
+        return device.empty_like(buffer, "host")
+
+
+@contextlib.asynccontextmanager
+async def restoring(
+    device: Device, buffers: Iterable[Buffer], tensors: Sequence[Any]
+) -> AsyncIterator[None]:
+    """However the block ends, the buffers are then as they were before it.
+
+    Some of them may stand for `tensors`, so it first waits for the work of those libraries.
+    """
+    saved = [(buffer, _room_for(device, buffer)) for buffer in buffers]
+    async with device.open_stream("save") as stream:
+        if tensors:
+            await stream.launch(device.external(lambda _: None, reads=tensors))
+        for buffer, copy in saved:
+            await stream.copy(copy, buffer)
+    restore = device.graph([device.bind_copy(buffer, copy) for buffer, copy in saved])
+    # This one is never closed, as closing under cancellation would discard its backlog.
+    stream = device.open_stream("restore")
+    try:
+        yield
+    finally:
+        with contextlib.suppress(DeviceLost):  # the block's own error says more
+            task = unwrap(stream.launch_nowait(restore))
+            await loops.current().wait_finished(task, _PATIENCE_SECONDS, shield=True)
+    await stream.wait_idle()
