@@ -54,7 +54,7 @@ async def main(backend: str | None = None) -> None:
     async with hs.open_device(backend) as device, device.open_stream() as stream:
         racing = contenders(device, (await device.compile(SOURCE))["add"])
         for wait in (False, True):
-            print(f"{device.info.name}, {'waiting for each' if wait else 'back to back'}")
+            print(f"{device.name}, {'waiting for each' if wait else 'back to back'}")
             times: dict[str, list[float]] = {name: [] for name in racing}
             for _ in range(ROUNDS):
                 for name, contender in racing.items():

@@ -67,7 +67,8 @@ class _Run:
     def __init__(self, engine: Engine, steps: Sequence[Prepared]) -> None:
         self._engine, self._steps = engine, steps
         self._members = members = [member_of(step) for step in steps]
-        self._subject = members[-1].op.subject
+        kernels = [member for member in members if member.op.signature is not None]
+        self._subject = (kernels or members)[-1].op.subject
         self._alignment = max(member.op.alignment for member in members)
         self._tensors = tensors_of(member.op for member in members)
         self._keeps: list[object] = [members]
@@ -89,6 +90,7 @@ class _Run:
         self._open = [(names[span], kind) for span, kind in accesses if span in names]
         self._ranges = Ranges(span for span, _ in self._fixed)
         self.replay: Replay | None = None
+        self._image: Callable[[bytes], bytes]
         if engine.backend.replays:
             self.replay = engine.backend.replay(list(self._backend_steps()))
             self._keeps.append(engine.resources.keep(Code(self.replay)))

@@ -66,9 +66,10 @@ class Captures:
             self._torch_pool = self._torch_pool or torch.cuda.graph_pool_handle()
             pool = self._gpu.index, self._torch_pool
             # The public `MemPool` frees memory in its destructor, which waits for every kernel.
-            torch._C._cuda_beginAllocateCurrentThreadToPool(*pool)
-            self._held.callback(torch._C._cuda_releasePool, *pool)
-            allocating.callback(torch._C._cuda_endAllocateToPool, *pool)
+            allocator = torch._C  # noqa: SLF001
+            allocator._cuda_beginAllocateCurrentThreadToPool(*pool)  # noqa: SLF001
+            self._held.callback(allocator._cuda_releasePool, *pool)  # noqa: SLF001
+            allocating.callback(allocator._cuda_endAllocateToPool, *pool)  # noqa: SLF001
         if cupy := sys.modules.get("cupy"):
             self._cupy_pool = self._cupy_pool or cupy.cuda.MemoryPool()
             allocating.enter_context(cupy.cuda.using_allocator(self._cupy_pool.malloc))

@@ -65,12 +65,10 @@ class CudaReplay(Replay):
         return _PACKET.pack(VENDOR_HEADER, lib.HS_CUDA_REPLAY, self._address, len(values)) + values
 
     def build(self) -> bool:
-        engine = self._engine
+        engine, native = self._engine, self._engine._native  # noqa: SLF001
         # The rings report a lost context.
         with suppress(DeviceLost, DriverError), engine.pause(), engine.gpu.current():
-            return not engine.stopped and bool(
-                lib.hs_cuda_build_replay(engine._native, self.native)
-            )
+            return not engine.stopped and bool(lib.hs_cuda_build_replay(native, self.native))
         return False
 
     def unload(self) -> None:

@@ -211,7 +211,8 @@ static bool launch_run(hs_cuda_channel *channel, hs_cuda_replay *replay, const c
     for (uint64_t end = channel->stepped + RUN;
          channel->step < replay->count && channel->stepped < end;) {
         repetition arguments;
-        hs_packet packet = step_packet(channel->engine, replay, channel->step++, values, &arguments);
+        hs_packet packet =
+            step_packet(channel->engine, replay, channel->step++, values, &arguments);
         if (!hs_cuda_dispatch(channel, &packet)) return false;
         channel->stepped += hs_dispatch_cost(&packet);
     }
@@ -238,7 +239,9 @@ bool hs_cuda_submit_replay(hs_cuda_channel *channel, const hs_packet *packet) {
         if (whole && replay->branches && hs_channel_working(channel)) return false;
         if (!(whole || has_room(channel)) || !hs_cuda_begin(channel, packet)) return false;
         replay->launches++;
-        if (whole) return launch_whole(channel, replay, packet->kernarg) && hs_cuda_finish(channel, packet, cost);
+        if (whole)
+            return launch_whole(channel, replay, packet->kernarg) &&
+                   hs_cuda_finish(channel, packet, cost);
     }
     if (!has_room(channel) || !launch_run(channel, replay, packet->kernarg)) return false;
     channel->engine->active_at = hs_nanoseconds();
