@@ -50,7 +50,7 @@ def contenders(device: hs.Device, add: hs.Kernel) -> dict[str, Contender]:
     }
 
 
-async def main(backend: str | None = None) -> None:
+async def main(backend: str | None) -> None:
     async with hs.open_device(backend) as device, device.open_stream() as stream:
         racing = contenders(device, (await device.compile(SOURCE))["add"])
         for wait in (False, True):
@@ -65,4 +65,4 @@ async def main(backend: str | None = None) -> None:
 
 
 if __name__ == "__main__":
-    trio.run(main, *sys.argv[1:])
+    trio.run(main, sys.argv[1] if len(sys.argv) > 1 else None)

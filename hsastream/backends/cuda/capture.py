@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from hsastream.backends.cuda.driver import CAPTURE_MODE_RELAXED, DriverError, Gpu
+from hsastream.backends.cuda.driver import DriverError, Gpu
 from hsastream.log import logger
 
 _STREAM_NON_BLOCKING = 1
@@ -41,7 +41,7 @@ class Captures:
     def _record(self, call: Callable[[int], object]) -> Any:
         driver, stream = self._gpu.driver, self._own_stream()
         graph = driver.ffi.new("void **")
-        driver.call("cuStreamBeginCapture_v2", stream, CAPTURE_MODE_RELAXED)
+        driver.begin_capture(stream)
         try:
             call(int(driver.ffi.cast("uintptr_t", stream)))
         finally:

@@ -16,7 +16,7 @@ from hsastream.errors import DeviceUnavailable, Error
 LIBRARY = "libcuda.so.1"
 LEAST_VERSION = 12040  # the first to list a module's kernels and their parameters
 HOST_MAPPED = 1 | 2  # for cuMemHostAlloc: portable, and in the device's address space
-CAPTURE_MODE_RELAXED = 2
+_CAPTURE_MODE_RELAXED = 2
 
 _DECLARATIONS = """
 typedef struct {
@@ -141,6 +141,10 @@ class Driver:
         self.call(name, result, *arguments)
         return result[0]
 
+    def begin_capture(self, stream: Any) -> None:
+        """In a mode that leaves every thread free to allocate and to wait."""
+        self.call("cuStreamBeginCapture_v2", stream, _CAPTURE_MODE_RELAXED)
+
     def address(self, name: str) -> Any:
         """A function, for C to call."""
         handle = self._loader.dlopen(LIBRARY.encode(), os.RTLD_NOW | os.RTLD_NOLOAD)
@@ -197,7 +201,7 @@ class Gpu:
         library captures a graph on any thread, and would spoil that graph.
         """
         driver = self.driver
-        mode = driver.ffi.new("int *", CAPTURE_MODE_RELAXED)
+        mode = driver.ffi.new("int *", _CAPTURE_MODE_RELAXED)
         driver.call("cuCtxPushCurrent_v2", self.context)
         try:
             driver.call("cuThreadExchangeStreamCaptureMode", mode)
