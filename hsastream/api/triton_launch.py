@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from hsastream.api import triton_tuning
 from hsastream.api.placeholders import Placeholder
@@ -53,13 +53,16 @@ class Function:
         return known or attributes.setdefault("hsastream", cls(function))
 
 
-class _Plan(NamedTuple):
+class _Plan:
     """All that a launch needs, once one with the same key has been worked out."""
 
-    prepare: Callable[..., Op]
-    pick: Callable[[tuple[Any, ...]], tuple[Any, ...]]  # from the arguments, and then `fixed`
-    fixed: tuple[Any, ...]
-    meta: Meta  # all but the arguments
+    def __init__(self, variant: Variant, meta: Meta, given: tuple[str, ...]) -> None:
+        self.prepare: Callable[..., Op] = unwrap(variant.kernel).prepare
+        self.meta = {name: value for name, value in meta.items() if name not in given}
+        fixed = [name for name in variant.passed if name not in given]
+        self.fixed = tuple(meta[name] for name in fixed)
+        # It picks what the kernel takes from among the arguments, followed by `fixed`.
+        self.pick = _picker([[*given, *fixed].index(name) for name in variant.passed])
 
 
 @dataclass
@@ -95,10 +98,11 @@ class Launcher:
             mode_of(source.parameters[name]) | Mode.BY_VALUE * (name in keys)
             for name in self._names
         )
+        self._has_globals = False  # known once it has been compiled
         self._plannable = source.layers == source.tuners  # a heuristic may depend on anything
-        self._plans: _PerDevice[tuple[Any, dict[Hashable, _Plan]]] = _PerDevice(
-            lambda device: (function.variants[device].simplify, {})
-        )
+        self._plans: _PerDevice[dict[Hashable, _Plan]] = _PerDevice(lambda device: {})
+        # The latest device's, in one tuple because another thread may have a device of its own.
+        self._latest: tuple[Any, ...] = None, None, None, None
 
     def prepare_on(
         self,
@@ -110,25 +114,48 @@ class Launcher:
         uses: Any,
     ) -> Op | None:
         """None if the launch has to wait for the compiler or an autotuner."""
-        simplify, plans = self._plans[device]
-        key = specialisation(args, self._modes, simplify)
+        latest, adopt, simplify, plans = self._latest
+        if latest is not device:
+            variants, plans = self._variants[device], self._plans[device]
+            adopt, simplify = variants.adopt, variants.simplify
+            self._latest = device, adopt, simplify, plans
         try:
-            prepare, pick, fixed, meta = plans[key]
-        except (KeyError, TypeError):
-            pass
-        else:
-            if self.source.jit.used_global_vals:
-                self.source.check_globals()
-            if callable(grid):
-                meta = meta.copy()
-                meta.update(zip(self._names, args))  # noqa: B905, as `strict=` is slow
-                grid = grid(meta)
-            return prepare(pick(args + fixed), grid, block, shared, uses)
+            key, values, tensors = specialisation(args, self._modes, adopt, simplify)
+            plan: _Plan = plans[key]
+        except (KeyError, TypeError, ArgumentError):
+            return self._prepare_unplanned(device, args, grid, block, shared, uses)
+        if self._has_globals:
+            self.source.check_globals()
+        if callable(grid):
+            meta = plan.meta.copy()
+            meta.update(zip(self._names, args))  # noqa: B905, as `strict=` is slow
+            grid = grid(meta)
+        op = plan.prepare(plan.pick(values + plan.fixed), grid, block, shared, uses)
+        if tensors:
+            op.tensors = tensors + op.tensors if op.tensors else tensors
+        return op
+
+    def _prepare_unplanned(
+        self,
+        device: Scheduler,
+        args: tuple[Any, ...],
+        grid: Any,
+        block: Any,
+        shared: Any,
+        uses: Any,
+    ) -> Op | None:
         meta = self._name(args)
-        if (variant := self._find(self._variants[device], meta)) is None:
+        variants = self._variants[device]
+        try:
+            variant = self._find(variants, meta)
+        except ArgumentError:
+            return None  # `resolve` names the parameter
+        if variant is None:
             return None
         if self._plannable:
-            plans[key] = self._plan(variant, meta, self._names[: len(args)])
+            key, _, _ = specialisation(args, self._modes, variants.adopt, variants.simplify)
+            self._plans[device][key] = _Plan(variant, meta, self._names[: len(args)])
+            self._has_globals = bool(self.source.jit.used_global_vals)
         return self._prepare(variant, meta, grid, block, shared, uses)
 
     async def compile_and_prepare(
@@ -151,7 +178,11 @@ class Launcher:
         request = _Request(device, variants, self._names[: len(args)], grid, uses)
         for name, value in meta.items():
             if isinstance(value, Placeholder):
-                request.examples[name] = self._example(name, value, examples or {})
+                value = request.examples[name] = self._example(name, value, examples or {})
+            try:
+                variants.adopt(value)
+            except ArgumentError as error:
+                raise ArgumentError(f"{self.source.name}, parameter {name}: {error}") from None
         return await self._descend(request, meta, 0)
 
     def _example(self, name: str, placeholder: Placeholder, examples: Mapping[str, Any]) -> Any:
@@ -237,12 +268,6 @@ class Launcher:
         trials = triton_tuning.Trials(request.device, tuner, request.grid, request.uses)
         tuner.best_config = await trials.fastest(candidates)
         return tuner.best_config
-
-    def _plan(self, variant: Variant, meta: Meta, given: tuple[str, ...]) -> _Plan:
-        rest = {name: value for name, value in meta.items() if name not in given}
-        fixed = [name for name in variant.passed if name in rest]
-        pick = _picker([[*given, *fixed].index(name) for name in variant.passed])
-        return _Plan(unwrap(variant.kernel).prepare, pick, tuple(map(rest.get, fixed)), rest)
 
     def _prepare(
         self, variant: Variant, meta: Meta, grid: Any, block: Any, shared: Any, uses: Any

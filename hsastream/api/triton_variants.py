@@ -65,11 +65,11 @@ class Variants:
     def __init__(self, source: Source, scheduler: Scheduler) -> None:
         backend = scheduler.backend
         self.source = source
-        self.simplify = simplifier(scheduler.adopt)
+        self.adopt, self.simplify = scheduler.adopt, simplifier(scheduler.adopt)
         self.configs: Once[Any] = Once()  # the autotuners' choices
         self._target = target_of(backend.info.backend, backend.info.arch, backend.limits.warp_size)
         self._variants: Once[Variant] = Once()
-        self._seen: dict[Hashable, Variant] = {}  # buffers and tensors have keys of their own
+        self._seen: dict[Hashable, Variant] = {}  # the same, by the arguments' own keys
         self._compilers: dict[Hashable, Callable[[], Compiled]] = {}
 
     def _split(self, meta: Meta) -> tuple[tuple[Any, ...], Meta]:
@@ -81,7 +81,8 @@ class Variants:
             raise self.source.missing(missing.args[0]) from None
 
     def _key(self, values: tuple[Any, ...], options: Meta) -> Hashable:
-        return specialisation(values, self.source.modes, self.simplify), *options.items()
+        key, _, _ = specialisation(values, self.source.modes, self.adopt, self.simplify)
+        return key, *options.items()
 
     def find(self, meta: Meta) -> Variant | None:
         key = self._key(*self._split(meta))

@@ -55,23 +55,17 @@ _interned = functools.cache(Pointer)
 
 @functools.cache
 def _pointer(dtype: object, aligned: bool, small: bool) -> Pointer:
-    return _interned(str(dtype).removeprefix("torch."), aligned, small)
+    return _interned(str(dtype), aligned, small)
 
 
 def simplifier(adopt: Callable[[Any], object]) -> Callable[[Any], Any]:
     """Gives a function that makes a `Pointer` of any memory, and a Python number of NumPy's."""
 
     def simplify(value: Any) -> Any:
-        if hasattr(value, "data_ptr"):  # PyTorch answers faster than DLPack
-            try:
-                small = value.nbytes <= _MOST_SMALL_BYTES
-                return _pointer(value.dtype, not value.data_ptr() & 15, small)
-            except (AttributeError, RuntimeError):
-                pass  # it is sparse, say, which `adopt` explains
         if value is None or isinstance(value, int | float | str | Pointer | np.generic):
             return value.item() if isinstance(value, np.number | np.bool_) else value
         span = unwrap(value)
-        if type(span) is not Span and not isinstance(value, np.ndarray):
+        if type(span) is not Span:
             span = unwrap(adopt(value))
         if type(span) is not Span:
             return value

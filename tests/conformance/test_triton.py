@@ -3,6 +3,7 @@
 import os
 import re
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -106,15 +107,15 @@ async def test_a_compiled_kernel_needs_only_its_declared_arguments(device):
 
 
 async def test_readers_of_one_input_are_independent_and_a_sweep_leaves_it_alone(device):
-    kernel = (await device.load(build(device)))["row_sums"]
+    kernels = [(await device.load(build(device)))["row_sums"] for _ in range(2)]
     x = await device.upload(np.ones(400, np.float32))
 
-    def case(scale):
-        return kernel.bind(x, device.empty(1, np.float32), scale, 400, grid=1)
+    def case(index):
+        return kernels[index].bind(x, device.empty(1, np.float32), 1, 400, grid=1)
 
-    assert not any(device.graph([case(1), case(2)]).dependencies)
+    assert device.graph([case(0), case(1)]).dependencies == [(), ()]
     report = await hs.bench.sweep(
-        device, case, axes={"scale": [1]}, check=lambda *outputs: True, max_time=0.01
+        device, case, axes={"index": [0]}, check=lambda *outputs: True, max_time=0.01
     )
     assert report.rows[0].error is None
     assert (await x.download() == 1).all()
@@ -146,7 +147,8 @@ async def test_what_the_kernel_was_specialised_for_is_checked(device):
 
 async def test_scratch_memory_is_supplied_for_each_program(device):
     compiled = build(device)
-    compiled.metadata = compiled.metadata._replace(global_scratch_size=128)
+    fields = compiled.metadata._asdict() | {"global_scratch_size": 128}
+    compiled.metadata = SimpleNamespace(**fields)
     kernel = (await device.load(compiled))["row_sums"]
     bound = kernel.bind(None, None, 1.0, 0, grid=(3, 2))
     op = unwrap(bound).op

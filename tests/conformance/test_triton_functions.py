@@ -310,6 +310,13 @@ async def test_tensors_are_arguments(device, compiler):
             assert torch.equal(y, 1 + 2 * x[start : start + 100])
         buffers = [device.zeros(100, np.float32) for _ in range(2)]
         await stream.launch(kernel, *buffers, 100, grid=blocks)
+        with pytest.raises(hs.ArgumentError, match=r"axpy, parameter x: .*contiguous"):
+            await stream.launch(kernel, x[::2], y, 50, grid=blocks)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for n in (100, 99):  # the second has to be tuned
+                y = torch.ones(100, device="cuda")
+                await stream.launch(kernel, hs.strided(x), y, n, grid=blocks)
+                assert torch.equal(y[:n], 1 + 2 * x[:n])
     assert len(compiler.calls) == 3
 
 

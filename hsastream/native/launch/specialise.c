@@ -30,8 +30,12 @@ static PyObject *real_bits(PyObject *value) {
     return PyLong_FromUnsignedLongLong(bits);
 }
 
-/* `simplify` is asked once, for what is no buffer and no Python number. */
-static PyObject *classify(PyObject *value, int mode, PyObject *simplify, char *traits) {
+static bool is_plain(PyObject *value) {
+    return inside(value, SpanType) || PyLong_CheckExact(value) || PyFloat_CheckExact(value) ||
+           PyBool_Check(value) || value == Py_None;
+}
+
+static PyObject *classify(PyObject *value, int mode, char *traits) {
     Span *span = inside(value, SpanType);
     if (span) {
         *traits = POINTER | (mode & IF_ALIGNED && span->address % 16 == 0 ? ALIGNED : 0) |
@@ -45,11 +49,6 @@ static PyObject *classify(PyObject *value, int mode, PyObject *simplify, char *t
         if (mode & BY_VALUE) return real_bits(value);
     } else if (PyBool_Check(value)) {
         *traits = BOOLEAN;
-    } else if (simplify && value != Py_None) {
-        PyObject *simple = PyObject_CallFunctionObjArgs(simplify, value, NULL);
-        PyObject *part = simple ? classify(simple, mode, NULL, traits) : NULL;
-        Py_XDECREF(simple);
-        return part;
     } else {
         *traits = OTHER;
         return Py_NewRef(value);
@@ -57,26 +56,62 @@ static PyObject *classify(PyObject *value, int mode, PyObject *simplify, char *t
     return Py_NewRef(mode & BY_VALUE ? value : Py_None);
 }
 
-/* Takes the arguments as a tuple, their modes as bytes, and `simplify`. */
-PyObject *specialisation(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (!expect_count(count, 3) || !expect_type(args[0], &PyTuple_Type) ||
-        !expect_type(args[1], &PyBytes_Type))
-        return NULL;
-    Py_ssize_t given = Py_SIZE(args[0]);
-    if (given > Py_SIZE(args[1])) Py_RETURN_NONE;
-    PyObject *key = PyTuple_New(given + 1);
-    PyObject *bytes = key ? PyBytes_FromStringAndSize(NULL, given) : NULL;
-    if (!bytes) {
-        Py_XDECREF(key);
+static PyObject *make_key(PyObject *values, const char *modes) {
+    Py_ssize_t count = Py_SIZE(values);
+    PyObject *bytes = PyBytes_FromStringAndSize(NULL, count);
+    PyObject *key = bytes ? PyTuple_New(count + 1) : NULL;
+    if (!key) {
+        Py_XDECREF(bytes);
         return NULL;
     }
-    const char *modes = PyBytes_AsString(args[1]);
     char *traits = PyBytes_AsString(bytes);
-    PyTuple_SetItem(key, given, bytes);
-    for (Py_ssize_t index = 0; key && index < given; index++) {
-        PyObject *value = PyTuple_GetItem(args[0], index);
-        PyObject *part = classify(value, modes[index], args[2], &traits[index]);
+    PyTuple_SetItem(key, count, bytes);
+    for (Py_ssize_t index = 0; key && index < count; index++) {
+        PyObject *part = classify(PyTuple_GetItem(values, index), modes[index], &traits[index]);
         if (!part || PyTuple_SetItem(key, index, part)) Py_CLEAR(key);
     }
     return key;
+}
+
+/* A tensor becomes a buffer, and joins `tensors`. Anything else that is unusual is simplified. */
+static PyObject *make_plain(PyObject *value, PyObject *const *converters, PyObject *tensors) {
+    if (is_plain(value)) return Py_NewRef(value);
+    PyObject *buffer = PyObject_CallFunctionObjArgs(converters[0], value, NULL);
+    if (buffer == Py_None) {
+        Py_DECREF(buffer);
+        return PyObject_CallFunctionObjArgs(converters[1], value, NULL);
+    }
+    if (buffer && PyList_Append(tensors, value)) Py_CLEAR(buffer);
+    return buffer;
+}
+
+static PyObject *make_all_plain(PyObject *given, PyObject *const *converters, PyObject *tensors) {
+    PyObject *values = PyTuple_New(Py_SIZE(given));
+    for (Py_ssize_t index = 0; values && index < Py_SIZE(given); index++) {
+        PyObject *value = make_plain(PyTuple_GetItem(given, index), converters, tensors);
+        if (!value || PyTuple_SetItem(values, index, value)) Py_CLEAR(values);
+    }
+    return values;
+}
+
+/* Takes the arguments as a tuple, their modes as bytes, and the functions `adopt` and `simplify`.
+ * Returns the key, the plain arguments, and any tensors, so that `prepare` need not adopt them
+ * again. The key is None if there are too many arguments. */
+PyObject *specialisation(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (!expect_count(count, 4) || !expect_type(args[0], &PyTuple_Type) ||
+        !expect_type(args[1], &PyBytes_Type))
+        return NULL;
+    if (Py_SIZE(args[0]) > Py_SIZE(args[1])) return PyTuple_Pack(3, Py_None, args[0], Py_None);
+    bool plain = true;
+    for (Py_ssize_t index = 0; plain && index < Py_SIZE(args[0]); index++)
+        plain = is_plain(PyTuple_GetItem(args[0], index));
+    PyObject *tensors = plain ? Py_NewRef(Py_None) : PyList_New(0);
+    if (!tensors) return NULL;
+    PyObject *values = plain ? Py_NewRef(args[0]) : make_all_plain(args[0], args + 2, tensors);
+    PyObject *key = values ? make_key(values, PyBytes_AsString(args[1])) : NULL;
+    PyObject *result = key ? PyTuple_Pack(3, key, values, tensors) : NULL;
+    Py_XDECREF(key);
+    Py_XDECREF(values);
+    Py_DECREF(tensors);
+    return result;
 }
