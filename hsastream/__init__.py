@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from hsastream.abi.info import ArgInfo, KernelInfo
 from hsastream.api.buffer import Buffer, unordered
 from hsastream.api.device import Device, DeviceStatistics
+from hsastream.api.external import External
 from hsastream.api.future import Future
 from hsastream.api.graph import Graph
 from hsastream.api.hooks import Message
@@ -13,8 +14,11 @@ from hsastream.api.inspection import CodeObjectInfo, inspect
 from hsastream.api.kernel import Bound, Kernel
 from hsastream.api.lifetime import open_device
 from hsastream.api.module import Module
+from hsastream.api.placeholders import Placeholder, placeholder
 from hsastream.api.signal import Signal
 from hsastream.api.stream import Stream, StreamStatistics
+from hsastream.api.tensors import Strided, strided
+from hsastream.api.triton import TritonKernel, triton
 from hsastream.args.geometry import cover, exactly, teams
 from hsastream.backends import devices
 from hsastream.backends.base import DeviceInfo, Limits
@@ -59,6 +63,7 @@ __all__ = [
     "DeviceUnavailable",
     "Discarded",
     "Error",
+    "External",
     "Future",
     "GeometryError",
     "Graph",
@@ -70,9 +75,12 @@ __all__ = [
     "Message",
     "Module",
     "OutOfMemory",
+    "Placeholder",
     "Signal",
     "Stream",
     "StreamStatistics",
+    "Strided",
+    "TritonKernel",
     "WouldBlock",
     "bench",
     "cover",
@@ -82,6 +90,9 @@ __all__ = [
     "from_asyncio",
     "inspect",
     "open_device",
+    "placeholder",
+    "strided",
     "teams",
+    "triton",
     "unordered",
 ]

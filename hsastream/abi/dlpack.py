@@ -3,8 +3,9 @@
 import ctypes
 import importlib
 import math
+import struct
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,21 @@ from hsastream.errors import ArgumentError
 CPU, CUDA, ROCM = 1, 2, 10
 VERSION = (1, 0)
 
-_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
-_BFLOAT = 4
+HOST_KINDS = (CPU, 3, 11)  # the last two are memory that CUDA or ROCm has pinned
+NO_ORDERING = -1  # the stream of a consumer that will see to it
+
+_KINDS = {0: "int", 1: "uint", 2: "float", 5: "complex", 6: "bool"}
+_FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+# By code: the types that NumPy knows only through ml_dtypes.
+_ML_DTYPES = {4: "bfloat16"} | {code: f"float8_{name}" for code, name in enumerate(_FLOAT8, 7)}
+_ML_CODES = {name: code for code, name in _ML_DTYPES.items()}
 _READ_ONLY = 1
+_PACKED = struct.Struct("<QiiiBBHQ")  # a tensor up to its shape, and then its flags
+
+
+def default_stream(device: tuple[int, int]) -> int:
+    """DLPack's number for it, which the driver also takes as its handle."""
+    return int(device[0] == CUDA)
 
 
 class _Tensor(ctypes.Structure):
@@ -57,8 +70,39 @@ class Tensor:
     address: int
     device: tuple[int, int]
     shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in items
     dtype: np.dtype[Any]
     read_only: bool
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_contiguous(self) -> bool:
+        axes = zip(self.shape, self.strides, _dense(self.shape), strict=True)
+        return not all(self.shape) or all(n == 1 or stride == dense for n, stride, dense in axes)
+
+    def contiguous(self) -> "Tensor":
+        """Itself, or `ArgumentError`."""
+        if not self.is_contiguous:
+            raise ArgumentError(
+                f"expected a C-contiguous tensor, but the shape {self.shape} is strided by "
+                f"{self.strides}: pass tensor.contiguous() or ascontiguousarray(array); or "
+                "hs.strided(tensor), to a kernel that takes strides"
+            )
+        return self
+
+    def extent(self) -> "Tensor":
+        """All from its first item to its last, as one axis."""
+        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        if all(self.shape) and min(reaches, default=0) < 0:
+            raise ArgumentError(f"a tensor's strides cannot be negative, but are {self.strides}")
+        return replace(self, shape=(1 + sum(reaches) if all(self.shape) else 0,), strides=(1,))
+
+
+def _dense(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _open(capsule: object) -> tuple[_Tensor, int]:
@@ -73,45 +117,51 @@ def _open(capsule: object) -> tuple[_Tensor, int]:
 
 def needs_import(capsule: object) -> bool:
     """Whether reading it would import the package that teaches NumPy its dtype."""
-    return _open(capsule)[0].code == _BFLOAT and "ml_dtypes" not in sys.modules
+    return _open(capsule)[0].code in _ML_DTYPES and "ml_dtypes" not in sys.modules
 
 
-def _dtype(tensor: _Tensor) -> np.dtype[Any]:
-    name = f"{_KINDS.get(tensor.code, f'code {tensor.code}, bits ')}{tensor.bits}"
+def _dtype(code: int, bits: int, lanes: int) -> np.dtype[Any]:
+    name = _ML_DTYPES.get(code) or f"{_KINDS.get(code, f'code {code}, bits ')}{bits}"
     try:
-        if tensor.code == _BFLOAT:
+        if code in _ML_DTYPES:
             importlib.import_module("ml_dtypes")  # it teaches NumPy the name
-        if tensor.lanes == 1:
-            return np.dtype(name.replace("bool8", "bool"))
+        if lanes == 1 and (dtype := np.dtype(name.replace("bool8", "bool"))).itemsize * 8 == bits:
+            return dtype
     except ImportError:
-        raise ArgumentError("a bfloat16 tensor needs `pip install ml_dtypes`") from None
+        raise ArgumentError(f"a {name} tensor needs `pip install ml_dtypes`") from None
     except (TypeError, ValueError, SyntaxError):
         pass
-    raise ArgumentError(f"NumPy has no dtype for {tensor.lanes} x {name}: view it as integers")
+    raise ArgumentError(f"NumPy has no dtype for {lanes} x {name}: view it as integers")
 
 
 def read(capsule: object) -> Tensor:
     """Leaves the capsule unused, so that dropping it lets the producer free the memory."""
     tensor, flags = _open(capsule)
     shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
-    if tensor.ndim and tensor.strides and all(shape):
-        strides = tensor.strides[: tensor.ndim]
-        if any(n > 1 and strides[i] != math.prod(shape[i + 1 :]) for i, n in enumerate(shape)):
-            raise ArgumentError(
-                f"expected a C-contiguous tensor, but the shape {shape} is strided by "
-                f"{tuple(strides)}: pass tensor.contiguous(), or ascontiguousarray(array)"
-            )
-    device = (tensor.device_type, tensor.device_id)
+    strides = tuple(tensor.strides[: tensor.ndim]) if shape and tensor.strides else _dense(shape)
+    device, dtype = (
+        (tensor.device_type, tensor.device_id),
+        _dtype(tensor.code, tensor.bits, tensor.lanes),
+    )
     address = tensor.data + tensor.byte_offset
-    return Tensor(address, device, shape, _dtype(tensor), bool(flags & _READ_ONLY))
+    return Tensor(address, device, shape, strides, dtype, bool(flags & _READ_ONLY))
+
+
+def unpack(packed: bytes) -> Tensor:
+    """From what `native/launch/exchange.c` got through a type's exchange table."""
+    address, kind, number, axes, code, bits, lanes, flags = _PACKED.unpack_from(packed)
+    sizes = tuple(memoryview(packed)[_PACKED.size :].cast("q"))
+    shape, dtype = sizes[:axes], _dtype(code, bits, lanes)
+    strides = sizes[axes:] or _dense(shape)
+    return Tensor(address, (kind, number), shape, strides, dtype, bool(flags & _READ_ONLY))
 
 
 def write(view: NDArray[Any], device: tuple[int, int], max_version: tuple[int, int] | None) -> Any:
     """A capsule for the memory that `view` points at, which NumPy does not read."""
-    bfloat = view.dtype.name == "bfloat16"
-    capsule = (view.view(np.uint16) if bfloat else view).__dlpack__(max_version=max_version)
+    code = _ML_CODES.get(view.dtype.name)
+    capsule = (view.view(f"u{view.itemsize}") if code else view).__dlpack__(max_version=max_version)
     tensor, _ = _open(capsule)
     tensor.device_type, tensor.device_id = device
-    if bfloat:
-        tensor.code = _BFLOAT
+    if code:
+        tensor.code = code
     return capsule

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -17,9 +17,11 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from hsastream.abi.containers import as_bytes
 from hsastream.abi.names import Names
-from hsastream.api import copies, launch_log, staging, trace
+from hsastream.api import copies, launch_log, staging, trace, transfers
 from hsastream.api.buffer import Buffer, Shape, check_dtype, check_shape
+from hsastream.api.external import Calls, External
 from hsastream.api.fills import fill_op
+from hsastream.api.foreign import ForeignStreams
 from hsastream.api.graph import Graph, make_graph
 from hsastream.api.hooks import Handler, PrintHook
 from hsastream.api.interop import Interop
@@ -30,6 +32,7 @@ from hsastream.api.runtime import Runtime
 from hsastream.api.signal import Signal, signal_value
 from hsastream.api.staging import Array
 from hsastream.api.stream import Stream, open_stream
+from hsastream.api.tensors import Tensors
 from hsastream.args.declaration import Declaration, from_triton, is_triton
 from hsastream.backends.base import Image, Limits
 from hsastream.backends.cache import compile_cached
@@ -77,6 +80,10 @@ class DeviceState:
         self.engine = runtime.engine
         self.scheduler = runtime.scheduler
         self.interop = Interop(runtime)
+        self.tensors = Tensors(self.scheduler, self.interop)
+        self.scheduler.adopt = self.tensors.adopt
+        self.foreign = ForeignStreams(runtime, self.tensors, self.interop)
+        self.calls = Calls(runtime, self.interop)
         self.stream_numbers = itertools.count(1)
         self.zeroing = self.engine.new_order()
         self.zeroing.limit = sys.maxsize  # `zeros` cannot wait for room
@@ -269,7 +276,10 @@ class Device(Public[DeviceState]):
 
     @protected
     async def from_dlpack(self, tensor: Any) -> Buffer:
-        """A buffer on another library's memory, once that library's pending work has finished.
+        """A buffer on another library's memory.
+
+        Work on it follows what that library had queued on its current stream at this call, but not
+        what it queues later. To be ordered both ways, pass the tensor itself to `Stream.launch`.
 
         Args:
           tensor: A contiguous tensor on this device, with a ``__dlpack__`` method.
@@ -284,14 +294,62 @@ class Device(Public[DeviceState]):
                 await self._inner.runtime.caller().checkpoint()
                 return tensor
             await tensor.wait_idle()
-        return wrap(Buffer, await self._inner.interop.adopt(tensor, self), self)
+        return wrap(Buffer, await self._inner.foreign.import_tensor(tensor), self)
 
     @protected
-    def graph(self, launches: Iterable[Bound]) -> Graph:
-        """Joins bound launches, for `Stream.launch` to take in one call.
+    def external(
+        self, function: Callable[[Any], object], /, reads: Any = (), writes: Any = ()
+    ) -> External:
+        """A call of another library, such as cuBLAS or PyTorch, as something to launch.
+
+        In its turn, ``function(native)`` gets the vendor's handle of a stream, which is meanwhile
+        also PyTorch's and CuPy's current stream. What it queues there is the launch. On ``cpu`` it
+        gets None and runs on another thread. An exception in it fails that launch.
+
+        Args:
+          function: A plain function. On a GPU it runs on the event loop, so it should only queue.
+          reads: The buffers and tensors that it reads.
+          writes: Those that it writes, and perhaps also reads.
 
         Raises:
-          ArgumentError: if any is no `Bound`, or is on another device.
+          ArgumentError: if one of them is on another device, or is written but read-only.
+
+        Example::
+
+            def product(native):
+                torch.matmul(torch.from_dlpack(a), weights, out=torch.from_dlpack(c))
+
+            await stream.launch(device.external(product, reads=[a, weights], writes=[c]))
+        """
+        self._inner.scheduler.check_open()
+        return self._inner.calls.make(self, function, reads, writes)
+
+    @protected
+    def bind_copy(self, target: Any, source: Any, /) -> Bound:
+        """A copy between buffers or tensors of this device, for a graph or a launch.
+
+        Raises:
+          ArgumentError: as `Stream.copy` does.
+        """
+        self._inner.scheduler.check_open()
+        return transfers.bind_copy(self, target, source)
+
+    @protected
+    def bind_fill(self, buffer: Any, value: Any, /) -> Bound:
+        """A fill, for a graph or a launch.
+
+        Raises:
+          ArgumentError: as `Stream.fill` does.
+        """
+        self._inner.scheduler.check_open()
+        return transfers.bind_fill(self, buffer, value)
+
+    @protected
+    def graph(self, launches: Iterable[Bound | External]) -> Graph:
+        """Joins bound launches, copies, fills and external calls, for one `Stream.launch`.
+
+        Raises:
+          ArgumentError: if any is no `Bound` or `External`, or is on another device.
         """
         self._inner.scheduler.check_open()
         return make_graph(self, self._inner.engine, launches)

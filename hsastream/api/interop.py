@@ -1,9 +1,9 @@
 """Memory shared with other libraries through DLPack, and its order with our own work."""
 
-import math
 import weakref
 from bisect import bisect_left, bisect_right, insort
-from functools import partial
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any
 
 from hsastream.abi import dlpack
@@ -13,10 +13,10 @@ from hsastream.engine.history import WRITES, History
 from hsastream.engine.memory import Allocation
 from hsastream.engine.resources import Code
 from hsastream.engine.task import QUEUED, Task
-from hsastream.errors import ArgumentError
 from hsastream.native._launch import Inbox, Segment, Span
 
-_NO_ORDERING = -1  # DLPack's stream for a consumer that will see to it
+# While an external call's function runs: what it said that it reads and writes.
+declared: ContextVar[list[Span] | None] = ContextVar("declared", default=None)
 
 
 def raise_if_spoiled(task: Task, kind: int) -> None:
@@ -35,6 +35,7 @@ class Interop:
         self._lent: dict[int, History] = {}
         self._borrowers: dict[weakref.ref[Allocation], int] = {}
         self._returned: Inbox[weakref.ref[Allocation]] = Inbox(-1)
+        self.on_lend: Callable[[], object] = lambda: None
 
     def lend(self, span: Span) -> None:
         """Keeps the memory valid for another library, even after the device has closed."""
@@ -43,6 +44,7 @@ class Interop:
             return
         self._runtime.scheduler.check_open()
         allocation.exported = True
+        self.on_lend()
         if isinstance(allocation.owner, Code):
             allocation.owner.exported = True
         if history is not self._foreign and history[0].start not in self._forget_returned():
@@ -56,7 +58,7 @@ class Interop:
             del self._lent[start], self._lent_starts[bisect_left(self._lent_starts, start)]
         return self._lent
 
-    def _history_of(self, address: int, size: int) -> History:
+    def history_of(self, address: int, size: int) -> History:
         lent = self._forget_returned()
         if index := bisect_right(self._lent_starts, address):
             history = lent[self._lent_starts[index - 1]]
@@ -64,18 +66,27 @@ class Interop:
                 return history
         return self._foreign
 
+    def forget_failures(self, spans: Iterable[Span]) -> None:
+        """Another library writes its memory without telling us, and hands it to new tensors."""
+        for span in spans:
+            if span.history is self._foreign:
+                self._foreign.forget_failures(span)
+
     def place(self, span: Span) -> tuple[int, int]:
         return (dlpack.CPU, 0) if span.allocation.memory == "host" else self._backend.dlpack_device
 
     def export(self, span: Span, stream: int | None, version: tuple[int, int] | None) -> Any:
-        self._runtime.scheduler.check_open()
         view = host_view(span, span.dtype, span.shape)
         view.flags.writeable = not span.read_only
         capsule = dlpack.write(view, self.place(span), version)
+        if (spans := declared.get()) is not None:
+            _check_declared(span, spans)
+            return capsule  # it is the call's turn, and the memory was lent beforehand
+        self._runtime.scheduler.check_open()
         self._runtime.engine.queues.reap()
         on_device = self.place(span)[0] != dlpack.CPU
         for task, kind in span.history.accesses(span):
-            ordered = stream == _NO_ORDERING or (on_device and _order_on_device(task, stream))
+            ordered = stream == dlpack.NO_ORDERING or (on_device and _order_on_device(task, stream))
             if not ordered and task.failure is None:
                 self.block_until_finished(task)
             raise_if_spoiled(task, kind)
@@ -100,33 +111,13 @@ class Interop:
                 "and an export cannot: `await buffer.wait_idle()` first"
             )
 
-    async def adopt(self, tensor: Any, device: object) -> Span:
-        """Asks for the tensor before it yields, while the caller's stream is still current."""
-        runtime, backend = self._runtime, self._backend
-        if not hasattr(tensor, "__dlpack__"):
-            raise ArgumentError(f"expected a tensor with __dlpack__, not {type(tensor).__name__}")
-        place = tuple(map(int, tensor.__dlpack_device__()))
-        if place != backend.dlpack_device:
-            raise ArgumentError(
-                f"{device!r} is DLPack device {backend.dlpack_device}, but the tensor "
-                f"is on {place}: move it there, or use device.upload for one on the host"
-            )
-        capsule = _capsule(tensor, backend.import_stream())
-        if dlpack.needs_import(capsule):
-            await runtime.caller().run_in_thread(partial(dlpack.read, capsule))
-        found = dlpack.read(capsule)
-        size = math.prod(found.shape) * found.dtype.itemsize
-        history, allocation = self._history_of(found.address, size), Allocation("device", capsule)
-        span = Span(
-            runtime.scheduler, allocation, history, found.address, size, found.shape, found.dtype
-        )
-        span.read_only = found.read_only
-        if history is self._foreign:
-            history.forget_failures(span)  # these may be another tensor's bytes by now
-        if place[0] != dlpack.CPU:
-            await runtime.run_blocking(backend.wait_for_producer, lambda _: None)
-        await runtime.caller().checkpoint()
-        return span
+
+def _check_declared(span: Span, spans: list[Span]) -> None:
+    end = span.address + span.nbytes
+    if not any(
+        each.address <= span.address and end <= each.address + each.nbytes for each in spans
+    ):
+        raise BufferError("an external call can use only the buffers in its reads= and writes=")
 
 
 def _order_on_device(task: Task, stream: int | None) -> bool:
@@ -134,13 +125,3 @@ def _order_on_device(task: Task, stream: int | None) -> bool:
         return False
     task.want()
     return bool(task.queue.consumer.hold_foreign_stream(stream, task.position))
-
-
-def _capsule(tensor: Any, stream: int | None) -> object:
-    try:
-        try:
-            return tensor.__dlpack__(stream=stream, max_version=dlpack.VERSION)
-        except TypeError:  # the standard's way to learn that a producer predates versions
-            return tensor.__dlpack__(stream=stream)
-    except BufferError as error:
-        raise ArgumentError(f"the tensor cannot be shared: {error}") from error

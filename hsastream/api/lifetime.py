@@ -55,7 +55,8 @@ async def open_device(
     start = partial(Engine, name, queues, get_ident(), loops.start_thread, future_of)
     engine = await loop.run_in_thread(start, shield=True)
     runtime = Runtime(engine, loop)
-    device = wrap(Device, DeviceState(runtime), None)
+    device = wrap(Device, state := DeviceState(runtime), None)
+    state.tensors.device = device
     errors: list[BaseException] = []  # raised at the end, where no nursery can wrap them
     stuck = True
     with _Collecting(errors):

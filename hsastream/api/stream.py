@@ -8,7 +8,9 @@ from typing import Any, final
 
 from hsastream.api import copies
 from hsastream.api.buffer import Buffer
+from hsastream.api.external import External
 from hsastream.api.fills import fill_op, pattern_for
+from hsastream.api.foreign import ForeignStreams, empty_op
 from hsastream.api.future import Future
 from hsastream.api.graph import Graph
 from hsastream.api.hooks import Handler, PrintHook, StreamHooks
@@ -16,7 +18,8 @@ from hsastream.api.kernel import NOTHING, Bound, Kernel
 from hsastream.api.public import Public
 from hsastream.api.runtime import Runtime
 from hsastream.api.signal import Signal
-from hsastream.api.staging import Array
+from hsastream.api.tensors import Tensors, is_tensor
+from hsastream.api.triton import TritonKernel
 from hsastream.args.geometry import Grid, Size
 from hsastream.args.refusals import as_tuple, describe
 from hsastream.engine.counter import Counter
@@ -27,7 +30,7 @@ from hsastream.log import logger
 from hsastream.loops import protected
 from hsastream.native._launch import Span, unwrap, wrap
 
-Launchable = Kernel | Bound | Graph
+Launchable = Kernel | TritonKernel | Bound | Graph | External
 After = Iterable[Future | Signal] | Future | Signal
 
 
@@ -47,6 +50,8 @@ class StreamStatistics:
 
 class StreamOrder(Order):
     runtime: Runtime
+    tensors: Tensors
+    foreign: ForeignStreams
     name: str
 
     @cached_property
@@ -103,7 +108,7 @@ class Stream(Public[StreamOrder]):
         shared: int = 0,
         after: After | None = NOTHING,
         signal: Signal | None = None,
-        uses: Iterable[Buffer] | None = NOTHING,
+        uses: Iterable[Any] | None = NOTHING,
     ) -> Future:
         """Queues a launch, and returns its future.
 
@@ -111,9 +116,15 @@ class Stream(Public[StreamOrder]):
         on. If it is cancelled or raises, nothing was queued. It always checks for cancellation, but
         lets other tasks run only every 64th call, as that costs several launches.
 
+        Work on another library's tensors follows that library's current stream, whose later work
+        follows it. So this waits until the device can be given it; on ``cpu`` and ``hsa``, until it
+        has finished. It then raises a failure that is already known.
+
         Args:
-          kernel: A `Kernel`; or a `Bound` or a `Graph`, which takes no arguments or geometry.
-          args: A `Buffer` or None for each pointer, and a value that fits for each other parameter.
+          kernel: A `Kernel` or a `TritonKernel`; or a `Bound`, a `Graph` or an `External`, which
+            takes no arguments or geometry.
+          args: A `Buffer`, a tensor or None for each pointer, and a value that fits for each other
+            parameter.
           grid: A count of groups or a tuple of counts; or `cover`, `exactly` or `teams`. A count
             needs `block`, unless the kernel fixes that. An empty grid runs nothing.
           block: The work-items in a group. With `cover` or `exactly` it defaults to the kernel's
@@ -140,14 +151,21 @@ class Stream(Public[StreamOrder]):
         except RuntimeError:
             order.runtime.caller()  # explains a call from the wrong thread or loop
             raise
-        try:
-            op = unwrap(kernel).prepare(args, grid, block, shared, uses)
-        except AttributeError:
-            _check_launchable(kernel)
-            raise
+        if type(kernel) is TritonKernel:
+            inner = unwrap(kernel)
+            op = inner.prepare_on(order.device, args, grid, block, shared, uses)
+            op = op or await inner.compile_and_prepare(self, args, grid, block, shared, uses)
+        else:
+            try:
+                op = unwrap(kernel).prepare(args, grid, block, shared, uses)
+            except AttributeError:
+                _check_launchable(kernel)
+                raise
         needs = counter = None
         if after is not NOTHING or signal is not None:
             needs, counter = _conditions(after, signal)
+        if op.tensors is not None:
+            return wrap(Future, await order.foreign.submit(order, op, needs, counter), op.subject)
         try:
             return wrap(Future, order.submit(op, needs, counter), op.subject)
         except WouldBlock:
@@ -165,19 +183,27 @@ class Stream(Public[StreamOrder]):
         shared: int = 0,
         after: After | None = NOTHING,
         signal: Signal | None = None,
-        uses: Iterable[Buffer] | None = NOTHING,
+        uses: Iterable[Any] | None = NOTHING,
     ) -> Future:
         """The same as `launch`, for code that cannot await.
 
         Raises:
-          WouldBlock: if the stream is 1,024 launches ahead. Nothing was queued.
+          WouldBlock: if the stream is 1,024 launches ahead, a Triton kernel has yet to be compiled,
+            or work on tensors cannot be given to the device yet. Nothing was queued.
+          ArgumentError: also for work on tensors that `launch` would have to see to its end.
         """
-        try:
-            op = unwrap(kernel).prepare(args, grid, block, shared, uses)
-        except AttributeError:
+        order = self._inner
+        if type(kernel) is TritonKernel:
+            op = unwrap(kernel).prepare_on(order.device, args, grid, block, shared, uses)
+            if op is None:
+                raise WouldBlock
+        else:
             _check_launchable(kernel)
-            raise
-        return wrap(Future, self._inner.submit(op, *_conditions(after, signal)), op.subject)
+            op = unwrap(kernel).prepare(args, grid, block, shared, uses)
+        needs, counter = _conditions(after, signal)
+        if op.tensors:
+            return wrap(Future, order.foreign.submit_nowait(order, op, needs, counter), op.subject)
+        return wrap(Future, order.submit(op, needs, counter), op.subject)
 
     async def run(self, kernel: Launchable, /, *args: Any, **options: Any) -> Future:
         """`launch`, and then wait. It takes the same arguments, and returns the finished future."""
@@ -186,12 +212,15 @@ class Stream(Public[StreamOrder]):
         return future
 
     @protected
-    async def copy(self, target: Buffer | Array, source: Buffer | Array, /) -> Future:
+    async def copy(self, target: Any, source: Any, /) -> Future:
         """Queues a copy, and returns its future.
 
         One side must be a buffer of this device. The other may be on another device, or be a NumPy
         array with any strides. An array is never touched once this has returned or been cancelled:
         a copy out of one sets its bytes aside, and a copy into one returns when it has finished.
+
+        A tensor on this device counts as a buffer, and is ordered as in `launch`. Any other on the
+        host counts as an array.
 
         Between two buffers of this device, it lets other tasks run as rarely as `launch` does.
 
@@ -205,10 +234,25 @@ class Stream(Public[StreamOrder]):
         order, runtime = self._inner, self._inner.runtime
         await runtime.pace()
         order.check_open()
+        tensors = []
+        if is_tensor(target) or is_tensor(source):
+            given = target, source
+            target, source = sides = [order.tensors.for_copy(side) for side in given]
+            pairs = zip(given, sides, strict=True)
+            tensors = [each for each, side in pairs if side is not each and type(side) is Buffer]
         into, out_of = copies.check_pair(target, source)
         ours = [isinstance(side, Span) and side.device is order.device for side in (into, out_of)]
         if not any(ours):
             raise ArgumentError("one side of a copy must be a Buffer on the stream's own device")
+        if tensors and all(ours):
+            assert isinstance(into, Span) and isinstance(out_of, Span)
+            op = await copies.within_device(runtime, into, out_of)
+            op.tensors = tensors
+            return wrap(Future, await order.foreign.submit(order, op), "copy")
+        if tensors:  # the host has a part in this copy, so empty work on each side orders it
+            edge = empty_op(order.device, "wait for a tensor", [])
+            edge.tensors = tensors
+            await order.foreign.submit(order, edge)
         if not isinstance(into, Span):
             assert isinstance(out_of, Span)
             task = await copies.read(runtime, order, into, out_of)
@@ -220,14 +264,16 @@ class Stream(Public[StreamOrder]):
         else:
             await runtime.caller().checkpoint()
             task = await copies.between_devices(runtime, order, into, out_of)
+        if tensors and not task.finished():
+            await order.foreign.submit(order, edge, shield=True)
         return wrap(Future, task, "copy")
 
     @protected
-    async def fill(self, buffer: Buffer, value: Any, /) -> Future:
+    async def fill(self, buffer: Any, value: Any, /) -> Future:
         """Queues the setting of every item, and returns its future. It yields as `launch` does.
 
         Args:
-          buffer: A buffer of this device, whose items may have up to 4 KiB.
+          buffer: A buffer or a tensor of this device, whose items may have up to 4 KiB.
           value: A value that fits the dtype, with no change but rounding.
 
         Raises:
@@ -235,9 +281,16 @@ class Stream(Public[StreamOrder]):
         """
         order, span = self._inner, unwrap(buffer)
         await order.runtime.pace()
+        adopted = (
+            None if type(span) is Span or not is_tensor(buffer) else order.device.adopt(buffer)
+        )
+        span = span if adopted is None else unwrap(adopted)
         if type(span) is not Span or span.device is not order.device or span.read_only:
             raise ArgumentError(f"fill takes a writable Buffer of its own device, not {buffer!r}")
         op = fill_op(span, pattern_for(value, span.dtype))
+        if adopted is not None:
+            op.tensors = [buffer]
+            return wrap(Future, await order.foreign.submit(order, op), "fill")
         return wrap(Future, await order.runtime.submit(order, op), "fill")
 
     @protected
@@ -315,6 +368,7 @@ def open_stream(
 ) -> Stream:
     order = StreamOrder(runtime.scheduler, runtime.engine.queues, name)
     order.runtime, order.name = runtime, name
+    order.tensors, order.foreign = unwrap(device).tensors, unwrap(device).foreign
     order.hooks = StreamHooks(runtime, on_print, handlers)
     order.hooked, order.timed = on_print is not None, bool(timing)
     order.stream = stream = wrap(Stream, order, device)

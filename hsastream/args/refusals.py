@@ -31,7 +31,7 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
         return tuple(value)
     if value is None:
         return ()
-    several = isinstance(value, Iterable) and not isinstance(value, np.ndarray)
+    several = isinstance(value, Iterable) and not hasattr(value, "__dlpack__")
     return tuple(value) if several else (value,)
 
 
@@ -40,13 +40,15 @@ def check_device(device: object, buffer: Any) -> None:
         raise Mismatch(f"the buffer is on another device ({buffer.device!r}): copy it over")
 
 
-def used_buffers(device: object, uses: Any) -> tuple[Any, ...]:
+def used_buffers(device: Any, uses: Any, option: str = "uses=") -> tuple[Any, ...]:
+    """Buffers and tensors of this device, as they were given."""
     buffers = as_tuple(uses)
     try:
         for buffer in buffers:
-            if not isinstance(unwrap(buffer), Span):
+            if isinstance(unwrap(buffer), Span):
+                check_device(device, buffer)
+            elif device.adopt(buffer) is None:
                 raise Mismatch(f"expected buffers, but got {describe(buffer)}")
-            check_device(device, buffer)
-    except Mismatch as mismatch:
-        raise ArgumentError(f"uses=: {mismatch}") from None
+    except (Mismatch, ArgumentError) as mismatch:
+        raise ArgumentError(f"{option}: {mismatch}") from None
     return buffers

@@ -12,7 +12,7 @@ from hsastream.abi.packet import PACKET_BYTES, Geometry, Template
 from hsastream.args import geometry
 from hsastream.args.declaration import TRITON_ADVICE, Declaration, scratch_pointers
 from hsastream.args.geometry import Cover, Exactly, Grid, Size
-from hsastream.args.parameters import Local, Scratch, make_parameters, may_hide_addresses
+from hsastream.args.parameters import Local, Pointer, Scratch, make_parameters, may_hide_addresses
 from hsastream.args.refusals import Mismatch, check_device, used_buffers
 from hsastream.backends.base import Entry, Limits
 from hsastream.errors import ArgumentError, GeometryError
@@ -105,10 +105,12 @@ class Signature(Table):
 
     def convert(self, index: int, value: Any) -> bytes:
         try:
+            if isinstance(self._parameters[index], Pointer):
+                self.device.adopt(value)  # raises for a tensor that cannot be taken
             packed = self._parameters[index].convert(value)
             if type(unwrap(value)) is Span:
                 check_device(self.device, value)
-        except Mismatch as mismatch:
+        except (Mismatch, ArgumentError) as mismatch:
             raise ArgumentError(f"{self.name}, {self._label(index)}: {mismatch}") from None
         return packed
 

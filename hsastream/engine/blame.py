@@ -20,12 +20,12 @@ def running_kernels(task: Task) -> list[Any]:
         steps
     ):
         steps = steps[done : done + 1]
-    return list(dict.fromkeys(step.subject for step in steps))
+    return list(dict.fromkeys(step.subject for step in steps if not isinstance(step.subject, str)))
 
 
 def describe(kernels: list[Any], stream: object) -> str:
     names = " or ".join(kernel.name for kernel in kernels)
-    what = f"kernel {names}" if names else "a copy or fill"
+    what = f"kernel {names}" if names else "a copy, fill or external call"
     return what if stream is None else f"{what} on {stream!r}"
 
 

@@ -41,12 +41,17 @@ class Order(_launch.Order):
         self.queues = queues
         self.stream = stream
         self.queue = queues.transfers if stream is None else queues.for_streams[0]
+        self._transfers = stream is None  # whether it uses the queue that those share
         self.backlog = deque()
         self.due = scheduler.due
         self.task_type = Task
         self.limit = PENDING_LIMIT
         self.thread = scheduler.thread
         self.open = True
+
+    def leave_transfers(self) -> None:
+        """For the device's own work that may take long, and so must not hold up copies."""
+        self._transfers, self.queue = False, self.queues.for_streams[0]
 
     def screen(self, op: Op, needs: list[Task] | None, signal: Counter | None) -> Task | None:
         """Raises if `submit` must refuse. Work in several parts is submitted here, one by one."""
@@ -59,6 +64,8 @@ class Order(_launch.Order):
             self.failure = self._take_on(self.failure) if self.broken else None
         self.traced = self.device.traced and self.traceable
         self.open = self.failure is None and not self.traced
+        if op.call is not None:
+            return op.call(self, op, needs, signal)  # type: ignore[no-any-return]
         parts = (self.device.observers and op.steps) or op.parts
         return self._submit_parts(parts, needs, signal) if parts else None
 
@@ -83,16 +90,17 @@ class Order(_launch.Order):
         self, parts: tuple[Op, ...], needs: list[Task] | None, signal: Counter | None
     ) -> Task:
         """A graph is accepted whole, even if that takes the stream past its limit."""
+        limit = self.limit
         try:
-            self.limit += len(parts)
+            self.limit += 2 * len(parts)  # an external call takes two places
             first: Task = self.submit(parts[0], needs, signal if len(parts) == 1 else None)
             last = first
             for index in range(1, len(parts)):
                 last = self.submit(parts[index], None, signal if index == len(parts) - 1 else None)
         finally:
-            self.limit = PENDING_LIMIT
+            self.limit = limit
         if self.timed and last is not first:
-            last.when_finished(lambda: _span_times(first, last))
+            last.when_finished(lambda: span_times(first, last))
         return last
 
     def held(self, task: Task) -> None:
@@ -181,7 +189,7 @@ class Order(_launch.Order):
 
     def _start(self, task: Task) -> bool:
         """Takes the Task out of the backlog's hands, or arranges to be woken when that may work."""
-        may_publish = self._has_turn or not self.queues.waiting or self.stream is None
+        may_publish = self._has_turn or not self.queues.waiting or self._transfers
         runs = task.failure is None and task.op.size
         if runs and may_publish and not task.op.rpc and self.queue.publish(task, False):
             return True
@@ -194,7 +202,7 @@ class Order(_launch.Order):
             if task.failure is not None or (earlier is not None and earlier.finished()):
                 self.wake()  # trying has changed things, so this starts afresh
                 return False
-            if earlier is None and self.stream is not None:
+            if earlier is None and not self._transfers:
                 self.queues.wait_for_idle(self._take_turn)
                 return False
             earlier = self._wake_point(earlier)
@@ -237,7 +245,7 @@ class Order(_launch.Order):
             return  # its link is made for a position, so no wait may come before it
         if earlier is not None and earlier.order.queues is queues and not earlier.queue.shared:
             yield earlier.queue, False
-        if self.stream is None:
+        if self._transfers:
             yield queues.transfers, False
             return
         may_wait = earlier is not None and queues.may_wait(spare=1)
@@ -289,6 +297,6 @@ def _unfinished_before(task: Task | None) -> Task:
     return task.previous if task.previous is not None and not task.previous.finished() else task
 
 
-def _span_times(first: Task, last: Task) -> None:
+def span_times(first: Task, last: Task) -> None:
     if first.times is not None and last.times is not None:
         last.times = (first.times[0], last.times[1])

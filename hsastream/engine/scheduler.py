@@ -30,6 +30,8 @@ class Scheduler:
         self.thread = thread  # the event loop's
         self.future_of = future_of
         self.owner: Any = None  # what joins it to an event loop, for the layer above to find
+        # Gives a buffer on another library's tensor, and None for anything else.
+        self.adopt: Callable[[object], Any] = lambda _: None
         self.calls: Inbox[Listener] = Inbox(wake_fd)  # from other threads
         self.lost: str | None = None
         self.closed = False

@@ -23,6 +23,14 @@ def unwrap(public: Handle[_Inner], /) -> _Inner: ...
 def unwrap(public: object, /) -> Any:
     """What a public object stands for, or None for anything else."""
 
+def specialisation(*args: Any) -> Any:
+    """What Triton would specialise a kernel on: see `launch/specialise.c`."""
+
+def describe_tensor(table: object, with_flags: bool, tensor: object, /) -> bytes:
+    """For `abi.dlpack.unpack`. The table is its type's `__dlpack_c_exchange_api__`."""
+
+def current_stream(table: object, device_type: int, device_id: int, /) -> int: ...
+
 class Inbox(Generic[_Item]):
     """Any thread or finalizer may `put`. That wakes the event loop if `armed`, and disarms it."""
 
@@ -95,6 +103,8 @@ class Op:
     steps: tuple[Op, ...] | None  # of a graph: its launches
     parts: tuple[Op, ...] | None  # of a graph that one submission cannot hold: what is submitted
     keeps: object
+    tensors: list[Any] | None  # other libraries', whose streams it is ordered with
+    call: Any  # of an external call: submits it in place of `Order.submit`
     def __init__(
         self, device: object, subject: object, image: bytes, accesses: list[tuple[Span, int]], /
     ) -> None: ...
@@ -148,6 +158,7 @@ class Order:
     pending: int
     limit: int
     thread: int
+    foreign_stream: int  # another library's, on which the work that is submitted now will run
     open: bool
     timed: bool
     traced: bool

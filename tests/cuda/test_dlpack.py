@@ -7,7 +7,6 @@ import os
 import ml_dtypes
 import numpy as np
 import pytest
-import trio
 
 import hsastream as hs
 from tests.cuda.test_gpu import needs_a_gpu  # noqa: F401
@@ -87,24 +86,101 @@ async def test_an_export_returns_while_a_gate_holds_the_write(kit, peer, on_stre
         assert tensor.tolist() == [41] * 4
 
 
-async def test_an_import_waits_for_the_producer_and_the_loop_goes_on(kit, peer, on_stream):
-    gate, tensor, imported = kit.gate(), peer.arange(4), []
-    spin = pytest.importorskip("cupy").RawKernel(SOURCE, "gate")
-    stream = pytest.importorskip("cupy").cuda.Stream.from_external(Handle(peer.current_stream()))
-    spin((1,), (1,), (np.uint64(gate.flags.address),), stream=stream)
+def hold_current_stream(kit, peer):
+    gate, cupy = kit.gate(), pytest.importorskip("cupy")
+    stream = cupy.cuda.Stream.from_external(Handle(peer.current_stream()))
+    cupy.RawKernel(SOURCE, "gate")((1,), (1,), (np.uint64(gate.flags.address),), stream=stream)
+    return gate
+
+
+async def test_an_import_follows_its_producer_and_no_other_stream(kit, peer, on_stream):
+    with peer.side_stream():
+        other = peer.arange(4)
+        other.tolist()
+    tensor = peer.arange(4)
+    gate = hold_current_stream(kit, peer)
     tensor += 1
-
-    async def adopt():
-        imported.append(await kit.device.from_dlpack(tensor))
-
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(adopt)
-        await gate.reached()
-        await trio.sleep(0.02)
-        early = bool(imported)
+    imported = await kit.device.from_dlpack(tensor)
+    async with kit.device.open_stream() as stream:
+        add = await kit.add(stream, imported, 1)
+        with peer.side_stream():
+            unrelated = await kit.device.from_dlpack(other)
+        assert list(await unrelated.download()) == [0, 1, 2, 3]
+        assert not add.done()
         gate.open()
-    assert not early
-    assert list(await imported[0].download()) == [1, 2, 3, 4]
+    assert list(await imported.download()) == [2, 3, 4, 5]
+
+
+async def test_a_launch_on_a_tensor_waits_for_nothing_on_the_host(kit, peer, on_stream):
+    tensor, buffer = peer.arange(4), await kit.ints(4)
+    async with kit.device.open_stream() as stream, kit.device.open_stream() as other:
+        theirs, ours = hold_current_stream(kit, peer), await kit.hold(other)
+        await kit.store(other, buffer, 100)
+        tensor += 1
+        await stream.launch(kit["mix"], tensor, buffer, 0, 4, grid=1, block=4)
+        last = stream.launch_nowait(kit["add"], tensor, 1, 4, grid=1, block=4)
+        tensor += 1
+        theirs.open()
+        assert not last.done()
+        ours.open()
+        assert tensor.tolist() == [31 * (i + 1) + 102 for i in range(4)]
+
+
+async def test_an_external_call_runs_at_once_on_the_current_stream(kit, peer, on_stream):
+    buffer, seen, before = await kit.ints(4), [], peer.current_stream()
+
+    def double(native):
+        seen.append(native == peer.current_stream())
+        tensor = peer.module.from_dlpack(buffer)
+        tensor += 1
+
+    async with kit.device.open_stream() as stream:
+        gate = await kit.hold(stream)
+        await kit.store(stream, buffer, 20)
+        future = await stream.launch(kit.device.external(double, writes=[buffer]))
+        await kit.add(stream, buffer, 300)
+        assert (seen, peer.current_stream(), future.done()) == ([True], before, False)
+        gate.open()
+    assert list(await buffer.download()) == [321] * 4
+
+
+async def test_tensors_of_two_libraries_on_two_streams(kit):
+    torch, cupy = Torch(), CuPy()
+    with torch.side_stream(), cupy.side_stream():
+        out, source = torch.arange(4), cupy.arange(4)
+        source += 0
+        source.tolist()
+        gate = hold_current_stream(kit, cupy)
+        source += 1
+        async with kit.device.open_stream() as stream:
+            await stream.launch(kit["mix"], out, source, 0, 4, grid=1, block=4)
+            source += 1
+            gate.open()
+            assert out.tolist() == [32 * i + 1 for i in range(4)]
+
+
+async def test_a_jax_array_is_read_only(kit, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jnp, buffer = pytest.importorskip("jax.numpy"), await kit.ints(4)
+    async with kit.device.open_stream() as stream:
+        for step in range(3):
+            big = jnp.ones((4096, 4096))
+            array = (big @ big)[0, :4].astype(jnp.int32) + step
+            await stream.fill(buffer, 0)
+            await stream.launch(kit["mix"], buffer, array, 0, 4, grid=1, block=4)
+            assert list(await buffer.download()) == [4096 + step] * 4
+        with pytest.raises(hs.ArgumentError, match="read-only"):
+            await stream.launch(kit["add"], array, 1, 4, grid=1, block=4)
+
+
+async def test_a_launch_cannot_join_a_capture(kit):
+    torch = Torch()
+    tensor = torch.arange(4)
+    async with kit.device.open_stream() as stream:
+        with torch.module.cuda.graph(torch.module.cuda.CUDAGraph()):
+            tensor += 1
+            with pytest.raises(hs.ArgumentError, match="capturing a graph"):
+                await stream.launch(kit["add"], tensor, 1, 4, grid=1, block=4)
 
 
 class Handle:

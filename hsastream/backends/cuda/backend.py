@@ -26,10 +26,11 @@ from hsastream.backends.cuda.engine import Engine
 from hsastream.backends.cuda.memory import Allocator
 from hsastream.backends.cuda.program import CudaProgram, assemble
 from hsastream.backends.cuda.replay import CudaReplay
-from hsastream.errors import CompileError, DeviceLost, DeviceUnavailable, LoadError
+from hsastream.errors import ArgumentError, CompileError, DeviceLost, DeviceUnavailable, LoadError
 
 _STREAM_NON_BLOCKING = 1
 _EVENT_BLOCKING_UNTIMED = 1 | 2
+_PER_THREAD_STREAM = 2
 _LEAST_CAPABILITY = 70  # threads of a warp that wait for each other make progress from here on
 
 
@@ -38,6 +39,7 @@ class CudaBackend(Backend):
     times_submission = True
     releases_when_idle = True
     replays = True
+    shares_streams = True
     compiler: NvrtcCompiler
 
     def __init__(self, info: DeviceInfo, gpu: Gpu, rings: int) -> None:
@@ -95,16 +97,32 @@ class CudaBackend(Backend):
     def import_stream(self) -> int:
         return int(self._gpu.driver.ffi.cast("uintptr_t", self._import_stream))
 
-    def wait_for_producer(self) -> None:
-        """An event lets the thread sleep, and leaves out the imports that come later."""
+    def check_stream(self, stream: int) -> None:
+        if stream == _PER_THREAD_STREAM:
+            raise ArgumentError(
+                "the tensor's library is on its per-thread default stream, which our thread "
+                "cannot reach: make another stream current"
+            )
+        if stream > _PER_THREAD_STREAM and self._engine.capturing(stream):
+            raise ArgumentError(
+                "the tensor's library is capturing a graph, which a launch cannot join: "
+                "use device.graph, with the library's part as device.external"
+            )
+
+    def new_stream(self) -> int:
+        with self._gpu.current() as driver:
+            return int(driver.ffi.cast("uintptr_t", self._stream(self._opened or ExitStack())))
+
+    def wait_for_stream(self, stream: int) -> None:
+        """An event lets the thread sleep, and leaves out the work that comes later."""
         try:
             with self._gpu.current() as driver, ExitStack() as made:
                 event = driver.get("void *", "cuEventCreate", _EVENT_BLOCKING_UNTIMED)
                 made.callback(driver.undo, "cuEventDestroy_v2", event)
-                driver.call("cuEventRecord", event, self._import_stream)
+                driver.call("cuEventRecord", event, driver.ffi.cast("void *", stream))
                 driver.call("cuEventSynchronize", event)
         except DriverError as error:
-            raise DeviceLost(f"the work that makes the tensor failed: {error}") from None
+            raise DeviceLost(f"another library's work failed: {error}") from None
 
     def consume(self, ring: int) -> Consumer:
         if not self._spare_streams:

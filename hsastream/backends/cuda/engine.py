@@ -61,8 +61,11 @@ class Engine:
     def attach(self, ring: int, stream: Any, memory: ChannelMemory) -> Consumer:
         parts = memory.mark, memory.mailbox.address
         if channel := lib.hs_cuda_attach(self._native, ring, stream, *parts):
-            return _Channel(self, channel, memory.mailbox)
+            return _Channel(self, channel, memory.mailbox, int(ffi.cast("uintptr_t", stream)))
         raise DeviceUnavailable("the host has no memory for another CUDA queue")
+
+    def capturing(self, stream: int) -> bool:
+        return bool(lib.hs_cuda_capturing(self._native, stream))
 
     def failed(self) -> bool:
         return bool(lib.hs_cuda_failed(self._native).call)
@@ -109,8 +112,9 @@ class Engine:
 
 
 class _Channel(Consumer):
-    def __init__(self, engine: Engine, native: Any, mailbox: Mailbox) -> None:
+    def __init__(self, engine: Engine, native: Any, mailbox: Mailbox, stream: int) -> None:
         self._engine, self._native, self._mailbox = engine, native, mailbox
+        self.stream = stream
 
     def times(self, position: int) -> tuple[float, float]:
         times = lib.hs_cuda_times(self._native, position)
@@ -122,6 +126,12 @@ class _Channel(Consumer):
 
     def take(self) -> list[Request]:
         return [] if self._engine.stopped else self._mailbox.take(salvage=self._engine.failed())
+
+    def has_room(self) -> bool:
+        return bool(lib.hs_cuda_has_room(self._native))
+
+    def hand_over(self, position: int) -> bool:
+        return bool(lib.hs_cuda_hand_over(self._native, position))
 
     def hold_foreign_stream(self, stream: int | None, position: int) -> bool:
         handle = ffi.cast("void *", stream or _LEGACY_STREAM)

@@ -12,7 +12,7 @@ from hsastream.backends.hsa.declarations import Hsa
 from hsastream.backends.hsa.heap import DeviceHeap
 from hsastream.backends.hsa.init_kernels import InitKernelRunner
 from hsastream.backends.hsa.kernargs import KernargPlace
-from hsastream.backends.hsa.producer import NULL_STREAM, wait_for_null_stream
+from hsastream.backends.hsa.producer import NULL_STREAM, HipStreams
 from hsastream.backends.hsa.program import HsaProgram
 from hsastream.backends.hsa.runtime import HsaError
 from hsastream.backends.hsa.slots import default_queues
@@ -35,6 +35,7 @@ class HsaBackend(Backend):
         self._heap = DeviceHeap(gpu, self._allocator)
         self._init_runner = InitKernelRunner(gpu, self._allocator, self._heap.blocks)
         self._kernargs = KernargPlace(gpu, self._allocator)
+        self._hip_streams = HipStreams(gpu, info.index)
         self._room = rings
         self._consumers: list[HsaConsumer] = []
         least = least_scope(gpu.target().processor)
@@ -52,9 +53,12 @@ class HsaBackend(Backend):
     def import_stream(self) -> int:
         return NULL_STREAM
 
-    def wait_for_producer(self) -> None:
+    def new_stream(self) -> int:
+        return self._hip_streams.create()
+
+    def wait_for_stream(self, stream: int) -> None:
         self._caches.share()
-        wait_for_null_stream(self._gpu, self.info.index)
+        self._hip_streams.wait(stream)
 
     def prepare_export(self) -> None:
         self._caches.share()
@@ -123,6 +127,7 @@ class HsaBackend(Backend):
         with ExitStack() as release:
             release.callback(self._watcher.release)
             release.callback(self._heap.release)
+            release.callback(self._hip_streams.release)
             for consumer in self._consumers:
                 release.callback(consumer.release)
             release.callback(self._caches.release)

@@ -52,6 +52,7 @@ typedef struct hs_packet {
         } wait;
     };
     uint32_t flags, kernarg_size; /* reserved in AQL */
+    /* For a backend that `shares_streams`: another library's stream to run on, or 0. */
     uint64_t completion_signal;
 } hs_packet;
 

@@ -22,7 +22,8 @@ enum {
 
 static bool plain(const hs_packet *packet) {
     return HS_TYPE(packet->header) == HS_PACKET_DISPATCH && !(packet->flags & HS_TIMED) &&
-           !packet->reserved && hs_argument_bytes(packet) <= HS_MOST_ARGUMENT_BYTES;
+           !packet->reserved && !packet->completion_signal &&
+           hs_argument_bytes(packet) <= HS_MOST_ARGUMENT_BYTES;
 }
 
 /* Its kernel's last time, scaled up if the grid has grown. */
@@ -82,7 +83,9 @@ static bool may_grow(const hs_cuda_channel *channel, unsigned count) {
 }
 
 bool hs_cuda_submit_some(hs_cuda_channel *channel) {
-    if (channel->gathered_at == channel->looked_at || !hs_cuda_catch_up(channel)) return false;
+    if (channel->gathered_at == channel->looked_at || !hs_cuda_choose_stream(channel) ||
+        !hs_cuda_catch_up(channel))
+        return false;
     if (!channel->engine->graphs || channel->submitted < channel->unbatched)
         return hs_cuda_submit(channel);
     unsigned count = joinable(channel), wanted = wanted_size(channel->run);

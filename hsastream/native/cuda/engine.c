@@ -16,7 +16,9 @@ enum {
     LONGEST_NAP_NS = 2000000,
     TIMER_SLACK_NS = 1000,
     FIRST_PATIENCE_NS = 5000000,
-    HANDOVER_NS = 20000000, /* that hs_cuda_hold waits for the thread */
+    BRIEF_HANDOVER_NS = 1000000, /* that hs_cuda_hand_over does, whose caller can try again */
+    COSTLIEST = HS_WINDOW / 4,   /* a packet: a replay */
+    HANDOVER_NS = 20000000,      /* that hs_cuda_hold waits for the thread */
 };
 
 static hs_cuda_channel *first_channel(hs_cuda_engine *engine) {
@@ -168,7 +170,7 @@ static void nap(hs_cuda_engine *engine, const struct timespec *timeout) {
 static void look_for_fault(hs_cuda_engine *engine) {
     for (hs_cuda_channel *channel = first_channel(engine); channel; channel = channel->next) {
         if (!hs_channel_working(channel)) continue;
-        int status = engine->setup.driver.cuStreamQuery(channel->stream);
+        int status = engine->setup.driver.cuStreamQuery(channel->home);
         if (status != HS_ERROR_NOT_READY) hs_cuda_check(engine, "cuStreamQuery", status);
     }
 }
@@ -201,13 +203,13 @@ static void rest(hs_cuda_engine *engine) {
 
 /* Leaves the counter just before the packet that failed. */
 static void settle(hs_cuda_channel *channel) {
-    int status = channel->engine->setup.driver.cuStreamQuery(channel->stream);
+    int status = channel->engine->setup.driver.cuStreamQuery(channel->home);
     hs_cuda_poll(channel);
     if (channel->completed == channel->submitted) return;
     /* If the stream is sound, it was a call that failed, perhaps for the channel's next packet.
      * Otherwise the fault was in the first batch that has not stored its mark. */
     uint64_t mark = hs_channel_flight(channel, channel->completed + 1)->mark;
-    if (status == HS_ERROR_NOT_READY)
+    if (!status || status == HS_ERROR_NOT_READY)
         atomic_store(&channel->uncertain, channel->submitted - channel->completed);
     else if (mark != HS_BY_EVENT)
         atomic_store(&channel->uncertain, mark - (channel->completed + 1));
@@ -310,6 +312,7 @@ hs_cuda_channel *hs_cuda_attach(hs_cuda_engine *engine, uint64_t address, void *
     if (!channel) return NULL;
     *channel = (hs_cuda_channel){.engine = engine,
                                  .ring = ring,
+                                 .home = stream,
                                  .stream = stream,
                                  .mark = (void *)mark,
                                  .mailbox = (void *)mailbox,
@@ -330,6 +333,32 @@ hs_cuda_channel *hs_cuda_attach(hs_cuda_engine *engine, uint64_t address, void *
     if (engine->halted) hs_ring_halt(ring);
     pthread_mutex_unlock(&engine->lock);
     return channel;
+}
+
+static uint32_t shown_cost(hs_cuda_channel *channel) {
+    return atomic_load_explicit(&channel->shown_cost, memory_order_relaxed);
+}
+
+bool hs_cuda_has_room(hs_cuda_channel *channel) {
+    uint64_t waiting = channel->ring->published - atomic_load(&channel->handed);
+    return shown_cost(channel) + 2 * waiting + COSTLIEST + TURN <= HS_WINDOW;
+}
+
+bool hs_cuda_hand_over(hs_cuda_channel *channel, uint64_t position) {
+    for (uint64_t start = hs_nanoseconds(); atomic_load(&channel->handed) < position; hs_pause()) {
+        uint64_t waited = hs_nanoseconds() - start;
+        if (waited < UNYIELDING_NS) continue;
+        bool full = shown_cost(channel) + COSTLIEST > HS_WINDOW;
+        if (full || waited > BRIEF_HANDOVER_NS || ended(channel->engine)) return false;
+        rouse(channel->engine);
+        sched_yield(); /* the thread may need this core */
+    }
+    return true;
+}
+
+bool hs_cuda_capturing(hs_cuda_engine *engine, uint64_t stream) {
+    int status = 0;
+    return !engine->setup.driver.cuStreamIsCapturing((void *)stream, &status) && status;
 }
 
 /* As with our own waits, the work goes first, lest the two streams share a hardware queue. */

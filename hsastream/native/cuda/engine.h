@@ -1,11 +1,11 @@
 /* One thread serves all the rings of a device, each through a channel: a CUDA stream and its mark.
  *
- * The event loop stores `published` and rouses the thread. It never calls the driver, whose lock
- * any thread may hold for as long as a kernel runs. The thread submits the packets, and after each
- * one, or each batch of them, the stream flushes its writes and stores its position to the mark, a
- * word of host memory. No fault passes that store. The thread reads the mark, and alone stores
- * `counter`. After a fault, when the driver answers nothing, the mark tells where it was.
- * A wait stores no mark: it is over when what it waits for is, and nothing waits for a wait.
+ * The event loop stores `published` and rouses the thread. It never submits to the driver, whose
+ * lock any thread may hold for as long as a kernel runs. The thread submits the packets, and after
+ * each one, or each batch of them, the stream flushes its writes and stores its position to the
+ * mark, a word of host memory. No fault passes that store. The thread reads the mark, and alone
+ * stores `counter`. After a fault, when the driver answers nothing, the mark tells where it was. A
+ * wait stores no mark: it is over when what it waits for is, and nothing waits for a wait.
  *
  * A large copy ends in an event instead: a stream's store after it would take until the other
  * streams' copies had finished too, and put them all in lockstep. A fault hides events, so the mark
@@ -46,7 +46,7 @@ struct hs_cuda_channel {
     hs_cuda_engine *engine;
     hs_cuda_channel *next;
     hs_ring *ring;
-    void *stream;
+    void *home; /* its own stream */
     _Atomic uint64_t *mark;
     hs_mailbox *mailbox;
     double (*times)[2]; /* by slot; published by `counter` */
@@ -55,9 +55,11 @@ struct hs_cuda_channel {
     HS_OWN_LINE _Atomic int64_t counter;
     _Atomic uint64_t uncertain;
     HS_OWN_LINE _Atomic uint64_t handed; /* `submitted`, for hs_cuda_hold; publishes its flight */
+    _Atomic uint32_t shown_cost;         /* `cost`, for the event loop */
 
     /* The thread's own. */
     HS_OWN_LINE uint64_t seen, submitted, completed;
+    void *stream; /* of the latest packet: `home`, or another library's, which may be gone by now */
     uint64_t seen_at, looked_at; /* when `seen` last grew, and when it was last read */
     uint64_t completed_at;
     uint64_t gathered_at; /* `looked_at` when its next batch was last found too small */
@@ -126,6 +128,7 @@ static inline void hs_channel_advance(hs_cuda_channel *channel, uint64_t mark, u
     flight->handed_at = channel->looked_at;
     channel->run++;
     channel->cost += cost;
+    atomic_store_explicit(&channel->shown_cost, channel->cost, memory_order_relaxed);
     atomic_store_explicit(&channel->handed, channel->submitted, memory_order_release);
 }
 
@@ -163,6 +166,8 @@ bool hs_cuda_begin(hs_cuda_channel *channel, const hs_packet *packet);
 bool hs_cuda_finish(hs_cuda_channel *channel, const hs_packet *packet, uint32_t cost);
 bool hs_cuda_dispatch(hs_cuda_channel *channel, const hs_packet *packet);
 bool hs_cuda_store(hs_cuda_channel *channel, _Atomic uint64_t *word, uint64_t value);
+/* Moves to the stream that the next packet names, which then follows all that is in flight. */
+bool hs_cuda_choose_stream(hs_cuda_channel *channel);
 /* Comes before the channel's next packet, in case that can fault. */
 bool hs_cuda_catch_up(hs_cuda_channel *channel);
 /* Makes a stream wait for a flight of the channel, whose mark this is. Returns the driver's status.

@@ -68,6 +68,7 @@ static void retire(hs_cuda_channel *channel, uint64_t last) {
         channel->completed = position;
         atomic_store_explicit(&channel->counter, position, memory_order_release);
     }
+    atomic_store_explicit(&channel->shown_cost, channel->cost, memory_order_relaxed);
     atomic_thread_fence(memory_order_seq_cst); /* see hs_ring_completed */
     hs_cuda_notify(channel);
 }

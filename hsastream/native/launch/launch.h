@@ -58,7 +58,8 @@ typedef struct {
 
 typedef struct {
     PyObject base;
-    REFERENCES(device, *subject, *signature, *grid, *block, *steps, *parts, *keeps);
+    REFERENCES(device, *subject, *signature, *grid, *block, *steps, *parts, *keeps, *tensors,
+               *call);
     Access *accesses; /* one allocation, with the image after them */
     char *image;
     Py_ssize_t access_count, size;
@@ -79,7 +80,7 @@ typedef struct {
     REFERENCES(order, *op, *queue, *previous, *needs, *follows, *failure, *session, *listeners,
                *dependents, *link, *times, *due);
     PyObject *future; /* borrowed: a Handle clears this as it goes */
-    uint64_t serial, first, position;
+    uint64_t serial, first, position, foreign_stream;
     uint64_t marks[2]; /* by which a list under construction knows that it has this Task */
     int state;
     char accepted, timed, settles_on_host, wanted, awaited, returned;
@@ -89,7 +90,7 @@ typedef struct {
     PyObject base;
     REFERENCES(device, *queue, *last, *backlog, *due, *task_type, *failure);
     Py_ssize_t pending, limit;
-    uint64_t thread;
+    uint64_t thread, foreign_stream;
     char open, timed, traced, hooked;
 } Order;
 
@@ -114,7 +115,7 @@ extern PyType_Spec handle_spec, inbox_spec, segment_spec, span_spec, op_spec, ta
 
 /* Of the Python methods that are called often. */
 extern struct names {
-    PyObject *append, *convert, *count, *cut, *held, *locate, *screen;
+    PyObject *adopt, *append, *convert, *count, *cut, *held, *locate, *screen;
 } names;
 
 /* Rises whenever any Task is given a failure. */
@@ -180,6 +181,13 @@ static inline void add_access(Op *op, Span *span, int kind) {
 static inline int packet_flags(const Span *span) {
     return span->on_host ? HS_HOST_MEMORY | HS_MAY_WAIT : span->unordered ? HS_MAY_WAIT : 0;
 }
+
+/* exchange.c */
+PyObject *describe_tensor(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *current_stream(PyObject *module, PyObject *const *args, Py_ssize_t count);
+
+/* specialise.c */
+PyObject *specialisation(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 /* prepare.c */
 PyObject *table_links(PyObject *table);

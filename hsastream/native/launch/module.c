@@ -39,8 +39,12 @@ bool expect_type(PyObject *object, PyTypeObject *type) {
     return false;
 }
 
-static PyMethodDef functions[] = {
-    METHOD("wrap", wrap, METH_FASTCALL), METHOD("unwrap", unwrap, METH_O), {0}};
+static PyMethodDef functions[] = {METHOD("wrap", wrap, METH_FASTCALL),
+                                  METHOD("unwrap", unwrap, METH_O),
+                                  METHOD("describe_tensor", describe_tensor, METH_FASTCALL),
+                                  METHOD("current_stream", current_stream, METH_FASTCALL),
+                                  METHOD("specialisation", specialisation, METH_FASTCALL),
+                                  {0}};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "hsastream.native._launch",
                                  .m_size = -1, .m_methods = functions};
@@ -56,8 +60,8 @@ PyMODINIT_FUNC PyInit__launch(void) {
         {&TaskType, &task_spec},     {&OrderType, &order_spec},  {&QueueType, &queue_spec},
     };
 #define INTERN(name) .name = PyUnicode_InternFromString(#name)
-    names = (struct names){INTERN(append), INTERN(convert), INTERN(count), INTERN(cut),
-                           INTERN(held),   INTERN(locate),  INTERN(screen)};
+    names = (struct names){INTERN(adopt), INTERN(append), INTERN(convert), INTERN(count),
+                           INTERN(cut),   INTERN(held),   INTERN(locate),  INTERN(screen)};
     PyObject *module = PyErr_Occurred() ? NULL : PyModule_Create(&definition);
     for (size_t index = 0; module && index < sizeof types / sizeof *types; index++) {
         *types[index].type = (PyTypeObject *)PyType_FromSpec(types[index].spec);

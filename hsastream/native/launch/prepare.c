@@ -203,6 +203,26 @@ static int launch_access(const Span *span, bool writes) {
     return (span->unordered ? UNORDERED : LAUNCH) | (writes ? WRITES : 0);
 }
 
+/* A buffer on a tensor's memory, or None for any other value. The Op keeps the tensor. */
+static PyObject *adopt(Table *table, Op *op, PyObject *value) {
+    PyObject *buffer = PyObject_CallMethodObjArgs(table->device, names.adopt, value, NULL);
+    if (!buffer || buffer == Py_None) return buffer;
+    if (!op->tensors) op->tensors = PyList_New(0);
+    if (!op->tensors || PyList_Append(op->tensors, value)) Py_CLEAR(buffer);
+    return buffer;
+}
+
+static bool pack(Table *table, Op *op, Py_ssize_t index, PyObject *value);
+
+static bool pack_tensor(Table *table, Op *op, Py_ssize_t index, PyObject *value, char *place) {
+    PyObject *buffer = adopt(table, op, value);
+    if (!buffer && !PyErr_ExceptionMatches(PyExc_Exception)) return false;
+    bool packed =
+        present(buffer) ? pack(table, op, index, buffer) : convert(table, index, value, place);
+    Py_XDECREF(buffer);
+    return packed;
+}
+
 static bool pack(Table *table, Op *op, Py_ssize_t index, PyObject *value) {
     const Row *row = &table->rows[index];
     char *place = op->image + sizeof(hs_packet) + row->offset;
@@ -210,8 +230,9 @@ static bool pack(Table *table, Op *op, Py_ssize_t index, PyObject *value) {
     if (row->kind == POINTER) {
         if (value == Py_None) return true;
         Span *span = inside(value, SpanType);
-        if (span) add_access(op, span, launch_access(span, row->writes));
-        packed = span && pack_pointer(table, row, span, place);
+        if (!span) return pack_tensor(table, op, index, value, place);
+        add_access(op, span, launch_access(span, row->writes));
+        packed = pack_pointer(table, row, span, place);
     } else if (row->kind == INTEGER) {
         packed = pack_integer(row, value, place);
     } else if (row->kind != OTHER) {
@@ -220,7 +241,7 @@ static bool pack(Table *table, Op *op, Py_ssize_t index, PyObject *value) {
     return packed || convert(table, index, value, place);
 }
 
-/* `uses=` as a tuple of this device's buffers. */
+/* `uses=` as a tuple of this device's buffers and tensors. */
 static PyObject *used_buffers(Table *table, PyObject *uses) {
     bool plain = PyTuple_CheckExact(uses) || PyList_CheckExact(uses);
     PyObject *buffers = plain ? PySequence_Tuple(uses) : NULL;
@@ -266,8 +287,12 @@ static bool fill_op(Table *table, Op *op, PyObject *const *args, PyObject *uses)
         store(op->image + field->offset, field->base + values[field->quantity], field->size);
     }
     for (Py_ssize_t index = 0; index < Py_SIZE(uses); index++) {
-        Span *span = inside(PyTuple_GetItem(uses, index), SpanType);
+        PyObject *used = PyTuple_GetItem(uses, index);
+        PyObject *buffer = inside(used, SpanType) ? Py_NewRef(used) : adopt(table, op, used);
+        if (!buffer) return false;
+        Span *span = inside(buffer, SpanType);
         if (span) add_access(op, span, launch_access(span, !span->read_only));
+        Py_DECREF(buffer);
     }
     add_implicit(table, op);
     int flags = table->rpc ? HS_HOST_MEMORY : 0;

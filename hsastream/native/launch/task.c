@@ -95,7 +95,7 @@ DEFINE_DEALLOC(order)
 /* Whether there is nothing to check, and nothing special to do. */
 static bool admits(const Order *self, const Op *op) {
     return self->open && self->pending < self->limit && op->device == self->device &&
-           !present(op->parts) && self->thread == (uint64_t)pthread_self() &&
+           !present(op->parts) && !present(op->call) && self->thread == (uint64_t)pthread_self() &&
            present(self->queue) && ((Queue *)self->queue)->direct;
 }
 
@@ -121,6 +121,7 @@ static PyObject *order_plan(Order *self, PyObject *const *args, Py_ssize_t count
     task->op = Py_NewRef(args[0]);
     task->due = Py_XNewRef(self->due);
     task->previous = Py_XNewRef(self->last);
+    task->foreign_stream = self->foreign_stream;
     task->timed = self->timed || self->traced;
     /* What the host can fail, or must hear out first, holds back all that comes after it. */
     task->settles_on_host = !op->size || (op->rpc && (op->rpc != RPC_PRINTS || self->hooked));
@@ -204,6 +205,7 @@ static PyMemberDef order_members[] = {MEMBER(Order, device, T_OBJECT_EX),
                                       READ_ONLY(Order, pending, T_PYSSIZET),
                                       MEMBER(Order, limit, T_PYSSIZET),
                                       MEMBER(Order, thread, T_ULONGLONG),
+                                      MEMBER(Order, foreign_stream, T_ULONGLONG),
                                       MEMBER(Order, open, T_BOOL),
                                       MEMBER(Order, timed, T_BOOL),
                                       MEMBER(Order, traced, T_BOOL),

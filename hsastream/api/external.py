@@ -1,0 +1,186 @@
+"""Calls of other libraries, as work in a stream's order."""
+
+import contextvars
+import inspect
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, final
+
+from hsastream.api.buffer import Buffer
+from hsastream.api.foreign import empty_op, handed_over, submit_on
+from hsastream.api.interop import Interop, declared
+from hsastream.api.kernel import Prepared
+from hsastream.api.libraries import CurrentStreams
+from hsastream.api.public import Public
+from hsastream.api.runtime import Runtime, hook_call
+from hsastream.args.refusals import describe, used_buffers
+from hsastream.engine.counter import Counter
+from hsastream.engine.history import LAUNCH, UNORDERED, WRITES
+from hsastream.engine.order import Order, span_times
+from hsastream.engine.task import ON_HOST, QUEUED, Failure, Task
+from hsastream.errors import ArgumentError, Discarded
+from hsastream.native._launch import Op, Span, unwrap, wrap
+
+Function = Callable[[Any], object]
+
+
+@final
+class External(Public[Prepared]):
+    """A library call for `Stream.launch` or `Device.graph` to take, made by `Device.external`."""
+
+    __slots__ = ()
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        """The buffers among its ``writes``."""
+        return self._inner.contents
+
+    def __repr__(self) -> str:
+        return self._inner.description
+
+
+class Calls:
+    """What a device's external calls share."""
+
+    def __init__(self, runtime: Runtime, interop: Interop) -> None:
+        self.runtime, self._interop = runtime, interop
+        self.current = CurrentStreams(runtime.engine.backend.dlpack_device)
+        self.idle_streams: list[int] = []  # the vendor's, for calls that the host waits for
+
+    def make(self, device: object, function: Function, reads: Any, writes: Any) -> External:
+        if not callable(function) or inspect.iscoroutinefunction(function):
+            raise ArgumentError(
+                f"external takes a plain function of the stream's handle, not {describe(function)}"
+            )
+        scheduler = self.runtime.scheduler
+        read = used_buffers(scheduler, reads, "reads=")
+        written = used_buffers(scheduler, writes, "writes=")
+        accesses = []
+        for value, writing in [*((each, 0) for each in read), *((w, WRITES) for w in written)]:
+            span: Span = unwrap(value if type(value) is Buffer else scheduler.adopt(value))
+            if writing and span.read_only:
+                raise ArgumentError(f"writes=: {describe(value)} is read-only")
+            accesses.append((span, (UNORDERED if span.unordered else LAUNCH) | writing))
+        for value in (*read, *written):
+            if type(value) is Buffer:  # the function may export it, from any thread
+                self._interop.lend(unwrap(value))
+        name = getattr(function, "__name__", type(function).__name__)
+        op = Op(scheduler, f"external {name}", b"", accesses)
+        op.call = Call(self, function, [span for span, _ in accesses])
+        op.tensors = [each for each in (*read, *written) if type(each) is not Buffer]
+        buffers = tuple(each for each in written if type(each) is Buffer)
+        return wrap(External, Prepared(op, f"<External {name}>", buffers), device)
+
+
+class Call:
+    """Submits an external call.
+
+    If the driver already has all that comes before it, the function runs at once, between two empty
+    packets on one stream. Otherwise it is a fence, and runs when all that has finished.
+    """
+
+    def __init__(self, calls: Calls, function: Function, spans: list[Span]) -> None:
+        self._calls, self._runtime, self._spans = calls, calls.runtime, spans
+        self.function = function
+
+    def run(self, native: int | None) -> None:
+        token = declared.set(self._spans)
+        try:
+            if native is None:
+                self.function(None)
+            else:
+                self._calls.current.run(self.function, native)
+        finally:
+            declared.reset(token)
+
+    def __call__(
+        self, order: Order, op: Op, needs: list[Task] | None, counter: Counter | None
+    ) -> Task:
+        if not self._runtime.engine.backend.shares_streams:
+            return self._defer(order, op, needs, counter)
+        edge = empty_op(op.device, op.subject, op.accesses)
+        edge.keeps = op
+        first: Task = order.submit(edge, needs, None)
+        order.limit += 1
+        try:
+            if first.state == QUEUED and first.failure is None and handed_over(first):
+                return self._run_now(order, edge, first, counter)
+            return self._defer(order, op, None, counter)
+        finally:
+            order.limit -= 1
+
+    def _run_now(self, order: Order, edge: Op, first: Task, counter: Counter | None) -> Task:
+        scheduler, failure = self._runtime.scheduler, None
+        native = order.foreign_stream or first.queue.consumer.stream
+        try:
+            self.run(native)
+        except Exception as error:
+            failure = scheduler.new_failure(error)
+        except BaseException:
+            failure = Failure.known(Discarded(f"{edge.subject} was interrupted"))
+            raise
+        finally:
+            last = submit_on(native, order, edge, None, counter)
+            if failure is not None:
+                order.fail(last, failure)
+                scheduler.settle()
+        if last.timed:
+            last.when_finished(partial(span_times, first, last))
+        return last
+
+    def _defer(
+        self, order: Order, op: Op, needs: list[Task] | None, counter: Counter | None
+    ) -> Task:
+        runtime, context = self._runtime, contextvars.copy_context()
+        fence = Op(op.device, op.subject, b"", op.accesses)
+        fence.fence, fence.keeps = True, op
+        task: Task = order.submit(fence, needs, counter)
+
+        started = ran = False
+
+        def end() -> None:
+            if task.failure is None and not ran:
+                order.withdraw(task, f"the device closed during {op.subject}")
+            runtime.scheduler.complete(task)
+
+        async def take_turn() -> None:
+            nonlocal ran
+            hook_call.set(None)  # a hook may have queued this call, but does not wait for it
+            try:
+                times = await self._run_and_wait(context)
+                task.times, ran = times if task.timed else None, True
+            except Exception as error:
+                order.fail(task, runtime.scheduler.new_failure(error))
+
+        def look() -> None:
+            nonlocal started
+            if task.state == ON_HOST and not started:
+                started = True
+                runtime.spawn(take_turn, end)
+
+        task.listen(look)
+        look()
+        return task
+
+    async def _run_and_wait(self, context: contextvars.Context) -> tuple[float, float]:
+        runtime, idle = self._runtime, self._calls.idle_streams
+        backend = runtime.engine.backend
+
+        def timed(native: int | None) -> tuple[float, float]:
+            start = time.monotonic()
+            context.run(self.run, native)
+            return start, time.monotonic()
+
+        if backend.import_stream() is None:
+            return await runtime.run_blocking(partial(timed, None), lambda _: None)
+        await runtime.run_blocking(backend.prepare_export, lambda _: None)
+        while not idle:
+            await runtime.run_blocking(backend.new_stream, idle.append)
+        stream = idle.pop()
+        try:
+            start, _ = timed(stream)
+        finally:  # even a call that fails may have queued work, which its buffers must outlast
+            wait = partial(backend.wait_for_stream, stream)
+            await runtime.run_blocking(wait, lambda _: idle.append(stream))
+        return start, time.monotonic()

@@ -1,0 +1,152 @@
+"""Other libraries' tensors, seen as buffers."""
+
+from collections.abc import Hashable
+from typing import Any, final
+
+import numpy as np
+
+from hsastream.abi import dlpack
+from hsastream.api.buffer import Buffer
+from hsastream.api.interop import Interop
+from hsastream.api.libraries import Library, library_of
+from hsastream.api.public import Public
+from hsastream.api.staging import Array, host_view
+from hsastream.engine.memory import Allocation
+from hsastream.engine.scheduler import Scheduler
+from hsastream.errors import ArgumentError
+from hsastream.native._launch import Span, unwrap, wrap
+
+_MOST_KNOWN = 4096  # tensors whose checks are remembered
+_NOT_PLAIN = "its values are conjugated or negated lazily: use resolve_conj() or resolve_neg()"
+
+
+def is_tensor(value: object) -> bool:
+    return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray | Buffer)
+
+
+@final
+class Strided(Public[Any]):
+    """A tensor that a kernel may take though it is not contiguous, made by `strided`."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return f"<Strided {type(self._inner).__name__}>"
+
+
+def strided(tensor: Any) -> Strided:
+    """Passes a tensor that is not contiguous, to a kernel that is also given its strides.
+
+    The kernel gets the address of its first item. All the bytes from there to its last item count
+    as used. No stride may be negative.
+
+    Raises:
+      ArgumentError: if it is given no tensor of another library.
+    """
+    if not is_tensor(tensor):
+        raise ArgumentError(f"strided takes another library's tensor, not {type(tensor).__name__}")
+    return wrap(Strided, tensor, None)
+
+
+class Tensors:
+    """A device's view of tensors. Nothing here orders anything: see `ForeignStreams`."""
+
+    device: object  # the public one
+
+    def __init__(self, scheduler: Scheduler, interop: Interop) -> None:
+        self._scheduler, self._interop = scheduler, interop
+        self._place = scheduler.backend.dlpack_device
+        self._libraries: dict[type, Library] = {}
+        # These hold no tensor, so each serves whichever tensor next has its address and layout.
+        self._known: dict[Hashable, Buffer] = {}
+        interop.on_lend = self._known.clear  # an address may have become ours
+
+    def library(self, tensor: object) -> Library:
+        if (library := self._libraries.get(type(tensor))) is None:
+            library = self._libraries[type(tensor)] = library_of(tensor, self._place)
+        return library
+
+    def adopt(self, value: Any) -> Buffer | None:
+        """None if it is no tensor. Whoever uses the buffer has to keep the tensor alive."""
+        library = self._libraries.get(type(value))
+        if library is None:
+            if type(value) is Strided:
+                return self._inspect(unwrap(value), None, any_strides=True)
+            return self._inspect(value, None) if is_tensor(value) else None
+        if library.key is None:
+            return self._inspect(value, None)
+        try:
+            key = library.key(value)
+        except Exception:
+            return self._inspect(value, None)  # which says what is wrong
+        return known if (known := self._known.get(key)) is not None else self._inspect(value, key)
+
+    def _inspect(self, tensor: Any, key: Hashable, *, any_strides: bool = False) -> Buffer:
+        library, capsule = self.library(tensor), None
+        try:
+            shown = key if key is not None or library.key is None else library.key(tensor)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            reason = str(error).partition("\n")[0]  # a trace of the library's C++ may follow
+            raise ArgumentError(f"the tensor cannot be shared: {reason}") from None
+        if type(shown) is bytes:
+            found = dlpack.unpack(shown)
+            self._check_place(found.device)
+        else:
+            found = dlpack.read(capsule := self.export(tensor))
+        if not library.plain(tensor):
+            raise ArgumentError(f"the tensor cannot be shared: {_NOT_PLAIN}")
+        found = found.extent() if any_strides else found.contiguous()
+        buffer = wrap(Buffer, self.span(found, library, None if shown else capsule), self.device)
+        # DLPack does not show whether a complex tensor is conjugated.
+        if key is not None and found.dtype.kind != "c":
+            if len(self._known) >= _MOST_KNOWN:
+                self._known.clear()
+            self._known[key] = buffer
+        return buffer
+
+    def _check_place(self, place: tuple[int, int]) -> None:
+        if place != self._place:
+            raise ArgumentError(
+                f"{self.device!r} is DLPack device {self._place}, but the tensor "
+                f"is on {place}: move it there, or use device.upload for one on the host"
+            )
+
+    def export(self, tensor: Any) -> object:
+        """A capsule. If its library hides its stream, the import stream now follows its work."""
+        kind, number = map(int, tensor.__dlpack_device__())
+        self._check_place((kind, number))
+        library, stream = self.library(tensor), self._scheduler.backend.import_stream()
+        if not library.plain(tensor):
+            raise ArgumentError(f"the tensor cannot be shared: {_NOT_PLAIN}")
+        unordered = stream is not None and library.shows_stream
+        return library.export(tensor, dlpack.NO_ORDERING if unordered else stream)
+
+    def span(self, found: dlpack.Tensor, library: Library, owner: object) -> Span:
+        if found.nbytes and not found.address:
+            raise ArgumentError("the tensor has no memory of its own: pass a plain, dense tensor")
+        place = found.address, found.nbytes
+        history, allocation = self._interop.history_of(*place), Allocation("device", owner)
+        span = Span(self._scheduler, allocation, history, *place, found.shape, found.dtype)
+        span.read_only = found.read_only or library.immutable
+        return span
+
+    def for_copy(self, value: Any) -> Buffer | Array:
+        """A buffer if it can be one, or an array if it is on the host. Either keeps the tensor."""
+        if not is_tensor(value):
+            return value  # type: ignore[no-any-return]
+        library = self.library(value)
+        if int(value.__dlpack_device__()[0]) not in dlpack.HOST_KINDS:
+            capsule = self.export(value)
+            span = self.span(dlpack.read(capsule).contiguous(), library, capsule)
+            return wrap(Buffer, span, self.device)
+        if not library.plain(value):
+            raise ArgumentError(f"the tensor cannot be shared: {_NOT_PLAIN}")
+        found = dlpack.read(capsule := library.export(value, None))
+        whole = found.extent()
+        if found.device == self._place and found.is_contiguous:
+            return wrap(Buffer, self.span(found, library, capsule), self.device)
+        memory = host_view(self.span(whole, library, capsule), found.dtype, whole.shape)
+        strides = [stride * found.dtype.itemsize for stride in found.strides]
+        array = np.ndarray(found.shape, found.dtype, memory, 0, strides if memory.size else None)
+        array.flags.writeable = not (found.read_only or library.immutable)
+        return array
