@@ -61,8 +61,9 @@ class TritonKernel(Public[Launcher]):
             raise ArgumentError(f"bind takes the device first, but got {describe(device)}")
         if not isinstance(examples, Mapping | None):
             raise ArgumentError(f"examples= takes a dict, but got {describe(examples)}")
-        await runtime.caller().checkpoint()
+        await runtime.caller().checkpoint_if_cancelled()
         variant, meta = await self._inner.resolve(device, args, grid, used, examples)
+        await runtime.caller().checkpoint()
         self._inner.source.check_globals()
         groups = grid(meta) if callable(grid) else grid
         return variant.kernel.bind(*variant.arguments(meta), grid=groups, uses=used)

@@ -2,16 +2,16 @@
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
 from hsastream.api import triton_tuning
 from hsastream.api.placeholders import Placeholder
-from hsastream.api.tensors import Strided
+from hsastream.api.tensors import Strided, is_tensor
 from hsastream.api.triton_variants import Meta, Variant, Variants
-from hsastream.args.refusals import describe
+from hsastream.args.refusals import as_tuple, describe
 from hsastream.args.triton_arguments import Mode, Pointer, generalise, mode_of
 from hsastream.args.triton_source import Source, hashable, is_tuner
 from hsastream.engine.scheduler import Scheduler
@@ -73,6 +73,7 @@ class _Request:
     grid: Any
     uses: Any
     examples: Meta = field(default_factory=dict)  # by the name of a placeholder's parameter
+    streams: set[int] = field(default_factory=set)  # the tensors' libraries', at the call
 
 
 def _picker(places: list[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
@@ -162,8 +163,13 @@ class Launcher:
         self, stream: Any, args: tuple[Any, ...], grid: Any, block: Any, shared: Any, uses: Any
     ) -> Op:
         unwrap(stream).check_open()
-        variant, meta = await self.resolve(stream.device, args, grid, uses, None)
-        return self._prepare(variant, meta, grid, block, shared, uses)
+        device, used = stream.device, as_tuple(uses)
+        at_the_call = _current_streams(device, (*args, *used))
+        variant, meta = await self.resolve(device, args, grid, used, None)
+        # The launch follows the streams that are current now, and another task may have set those.
+        if _current_streams(device, (*args, *used)) != at_the_call:
+            await _wait_for_streams(device, at_the_call)
+        return self._prepare(variant, meta, grid, block, shared, used)
 
     async def resolve(
         self,
@@ -183,6 +189,7 @@ class Launcher:
                 variants.adopt(value)
             except ArgumentError as error:
                 raise ArgumentError(f"{self.source.name}, parameter {name}: {error}") from None
+        request.streams = _current_streams(device, (*args, *uses, *request.examples.values()))
         return await self._descend(request, meta, 0)
 
     def _example(self, name: str, placeholder: Placeholder, examples: Mapping[str, Any]) -> Any:
@@ -265,6 +272,8 @@ class Launcher:
             return variant, whole | request.examples
 
         candidates = await triton_tuning.compile_all(request.device, configs, make)
+        if len(candidates) > 1:
+            await _wait_for_streams(request.device, request.streams)
         trials = triton_tuning.Trials(request.device, tuner, request.grid, request.uses)
         tuner.best_config = await trials.fastest(candidates)
         return tuner.best_config
@@ -275,6 +284,19 @@ class Launcher:
         self.source.check_globals()
         grid = grid(meta) if callable(grid) else grid
         return unwrap(variant.kernel).prepare(variant.arguments(meta), grid, block, shared, uses)
+
+
+def _current_streams(device: Any, values: Iterable[Any]) -> set[int]:
+    tensors = (unwrap(each) if type(each) is Strided else each for each in values)
+    libraries = {unwrap(device).tensors.library(each) for each in tensors if is_tensor(each)}
+    return {library.stream() for library in libraries if library.shows_stream}
+
+
+async def _wait_for_streams(device: Any, streams: set[int]) -> None:
+    state = unwrap(device)
+    for stream in streams:
+        wait = partial(state.engine.backend.wait_for_stream, stream)
+        await state.runtime.run_blocking(wait, lambda _: None)
 
 
 def _as_tensors(meta: Meta) -> Meta:

@@ -11,6 +11,7 @@ import trio.testing
 
 import hsastream as hs
 from hsastream.args.triton_ir import find_effects
+from hsastream.native._launch import unwrap
 from tests.conftest import require
 
 if os.environ.get("CI") != "true":
@@ -318,6 +319,25 @@ async def test_tensors_are_arguments(device, compiler):
                 await stream.launch(kernel, hs.strided(x), y, n, grid=blocks)
                 assert torch.equal(y[:n], 1 + 2 * x[:n])
     assert len(compiler.calls) == 3
+
+
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+async def test_a_first_launch_follows_the_stream_that_was_current_at_the_call(
+    device, compiler, monkeypatch
+):
+    torch, backend, waited = pytest.importorskip("torch"), unwrap(device).engine.backend, []
+    wait = backend.wait_for_stream
+    monkeypatch.setattr(backend, "wait_for_stream", lambda each: (waited.append(each), wait(each)))
+    side, kernel = torch.cuda.Stream(), hs.triton(triton.jit(axpy))
+    compiler.gate.clear()
+    async with device.open_stream() as stream, trio.open_nursery() as nursery:
+        with torch.cuda.stream(side):
+            y = torch.ones(64, device="cuda")
+            nursery.start_soon(partial(stream.launch, kernel, None, y, 64, grid=1))
+            await trio.to_thread.run_sync(compiler.entered.wait)
+        compiler.gate.set()
+    assert waited == [side.cuda_stream]
+    assert y.tolist() == [2] * 64
 
 
 async def test_bad_arguments_are_refused(device):
