@@ -78,7 +78,7 @@ def triton(fn: Any, /, **constants: Any) -> TritonKernel:
 
     Args:
       fn: A ``@triton.jit`` function, perhaps under ``@triton.heuristics`` and ``@triton.autotune``.
-      constants: What ``fn[grid](...)`` would take by name: values of parameters, and options such
+      constants: What you would pass to Triton by name: values of parameters, and options such
         as ``num_warps``. A launch's arguments fill the other parameters, in order.
 
     Raises:
