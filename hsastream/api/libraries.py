@@ -35,7 +35,7 @@ class Library:
     def __init__(self, kind: type, place: Place) -> None:
         self._place = place
         self._default = dlpack.default_stream(place)
-        self._table = table = getattr(kind, "__dlpack_c_exchange_api__", None)
+        self.table = table = getattr(kind, "__dlpack_c_exchange_api__", None)
         self.shows_stream = table is not None
         # Gives what is equal for tensors that are alike in all that a launch checks.
         self.key: Callable[[Any], Hashable] | None = None
@@ -44,7 +44,7 @@ class Library:
 
     def stream(self) -> int:
         """Its current one, if it `shows_stream`."""
-        return current_stream(self._table, *self._place) or self._default
+        return current_stream(self.table, *self._place) or self._default
 
     def export(self, tensor: Any, stream: int | None) -> object:
         return capsule_of(tensor, stream)
@@ -68,8 +68,8 @@ class Torch(Library):
         self._streams: dict[int, Any] = {}  # asking torch for these takes microseconds
 
     def stream(self) -> int:
-        if self._table is not None:
-            return current_stream(self._table, *self._place) or self._default
+        if self.table is not None:
+            return current_stream(self.table, *self._place) or self._default
         return self._cuda.current_stream(self._place[1]).cuda_stream or self._default
 
     def export(self, tensor: Any, stream: int | None) -> object:
@@ -123,6 +123,8 @@ class CuPy(Library):
         """Makes a stream current, and with it our device."""
         cuda, index = self._cuda, self._place[1]
         device, before = cuda.runtime.getDevice(), cuda.get_current_stream(index)
+        if (before.ptr or self._default) == stream and device == index:
+            return None
         if device != index:
             cuda.runtime.setDevice(index)
         if stream not in self._streams:

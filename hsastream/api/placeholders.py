@@ -81,7 +81,7 @@ def _zero(parameter: Parameter) -> Any:
 def find_holes(signature: Signature, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[Hole]]:
     """The arguments with zeros in place of their placeholders, and where those are."""
     zeroed, holes = list(args), []
-    parameters = signature._parameters  # noqa: SLF001
+    parameters = signature.parameters
     for index, (arg, parameter) in enumerate(zip(args, parameters, strict=False)):
         if type(arg) is not Placeholder:
             continue

@@ -1,6 +1,7 @@
 """Other libraries' tensors, seen as buffers."""
 
 from collections.abc import Hashable
+from functools import partial
 from typing import Any, final
 
 import numpy as np
@@ -14,7 +15,7 @@ from hsastream.api.staging import Array, host_view
 from hsastream.engine.memory import Allocation
 from hsastream.engine.scheduler import Scheduler
 from hsastream.errors import ArgumentError
-from hsastream.native._launch import Span, unwrap, wrap
+from hsastream.native._launch import Span, recall_tensor, unwrap, wrap
 
 _MOST_KNOWN = 4096  # tensors whose checks are remembered
 _NOT_PLAIN = "its values are conjugated or negated lazily: use resolve_conj() or resolve_neg()"
@@ -59,15 +60,19 @@ class Tensors:
         self._libraries: dict[type, Library] = {}
         # These hold no tensor, so each serves whichever tensor next has its address and layout.
         self._known: dict[Hashable, Buffer] = {}
+        self._tables: dict[type, object] = {}  # of the types that C can look up by itself
+        # None if it is no tensor. Whoever uses the buffer has to keep the tensor alive.
+        self.adopt = partial(recall_tensor, self._tables, self._known, self._adopt)
         interop.on_lend = self._known.clear  # an address may have become ours
 
     def library(self, tensor: object) -> Library:
         if (library := self._libraries.get(type(tensor))) is None:
             library = self._libraries[type(tensor)] = library_of(tensor, self._place)
+            if library.table is not None and not library.sets_flags:
+                self._tables[type(tensor)] = library.table
         return library
 
-    def adopt(self, value: Any) -> Buffer | None:
-        """None if it is no tensor. Whoever uses the buffer has to keep the tensor alive."""
+    def _adopt(self, value: Any) -> Buffer | None:
         library = self._libraries.get(type(value))
         if library is None:
             if type(value) is Strided:

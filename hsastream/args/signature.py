@@ -49,13 +49,13 @@ class Signature(Table):
         self.entry = entry
         self.name = split_function(entry.info.name)[0]
         self._limits, self._declaration, self._source = limits, declaration, source
-        self._parameters = make_parameters(entry, declaration)
-        self._given = sum(not isinstance(each, Scratch) for each in self._parameters)
+        self.parameters = make_parameters(entry, declaration)
+        self._given = sum(not isinstance(each, Scratch) for each in self.parameters)
         image, fields = _template(entry)
         super().__init__(
             device=device,
             image=image,
-            rows=tuple(parameter.row() for parameter in self._parameters),
+            rows=tuple(parameter.row() for parameter in self.parameters),
             fields=fields,
             implicit=tuple(implicit),
             alignment=max(entry.info.kernarg_segment_align, _KERNARG_ALIGNMENT),
@@ -105,9 +105,9 @@ class Signature(Table):
 
     def convert(self, index: int, value: Any) -> bytes:
         try:
-            if isinstance(self._parameters[index], Pointer):
+            if isinstance(self.parameters[index], Pointer):
                 self.device.adopt(value)  # raises for a tensor that cannot be taken
-            packed = self._parameters[index].convert(value)
+            packed = self.parameters[index].convert(value)
             if type(unwrap(value)) is Span:
                 check_device(self.device, value)
         except (Mismatch, ArgumentError) as mismatch:
@@ -129,11 +129,11 @@ class Signature(Table):
         block = op.image[PACKET_BYTES:]
         return bool(block) and any(
             may_hide_addresses(each, block[each.offset : each.offset + each.size])
-            for each in self._parameters
+            for each in self.parameters
         )
 
     def _label(self, index: int) -> str:
-        parameter = self._parameters[index]
+        parameter = self.parameters[index]
         words = (parameter.ctype and parameter.ctype.text, parameter.name or self._names[index])
         declaration = " ".join(word for word in words if word)
         return f"parameter {index + 1}" + (f" ({declaration})" if declaration else "")
@@ -165,14 +165,14 @@ class SizedSignature(Signature):
             self.refuse_count(len(args))
         values = list(args)
         end = fixed = self.entry.info.group_segment_fixed_size
-        for index, parameter in enumerate(self._parameters):
+        for index, parameter in enumerate(self.parameters):
             if isinstance(parameter, Local):
                 self.convert(index, values[index])
                 start = -(-end // parameter.alignment) * parameter.alignment
                 values[index], end = start, start + int(values[index])
         if isinstance(shared, int) and shared >= 0:
             shared += end - fixed
-        for parameter in self._parameters[self._given :]:
+        for parameter in self.parameters[self._given :]:
             assert isinstance(parameter, Scratch)
             groups = math.prod(self.resolve(grid, block, shared).groups)
             values.append(self.allocate(parameter.group_bytes * groups))

@@ -29,6 +29,15 @@ def specialisation(*args: Any) -> Any:
 def describe_tensor(table: object, with_flags: bool, tensor: object, /) -> bytes:
     """For `abi.dlpack.unpack`. The table is its type's `__dlpack_c_exchange_api__`."""
 
+def recall_tensor(
+    tables: dict[type, object],
+    known: dict[Any, _Item],
+    otherwise: Callable[[object], _Item | None],
+    value: object,
+    /,
+) -> _Item | None:
+    """What is `known` for the value's description, if its type has one of these tables."""
+
 def current_stream(table: object, device_type: int, device_id: int, /) -> int: ...
 
 class Inbox(Generic[_Item]):

@@ -40,8 +40,8 @@ class Engine:
             driver.call("cuEventRecord", setup.anchor, idle_stream)
             driver.call("cuEventSynchronize", setup.anchor)
             setup.anchor_time = time.monotonic()
-            self._native = lib.hs_cuda_start(setup)
-            if not self._native:
+            self.native = lib.hs_cuda_start(setup)
+            if not self.native:
                 raise DeviceUnavailable("no thread could be started to launch CUDA kernels")
         except BaseException:
             driver.undo("cuEventDestroy_v2", setup.anchor)
@@ -49,30 +49,30 @@ class Engine:
 
     def wait_started(self) -> None:
         """*Blocking.* The thread grants a pause only once it has taken the context."""
-        if not lib.hs_cuda_pause(self._native):
+        if not lib.hs_cuda_pause(self.native):
             raise DeviceUnavailable(f"CUDA cannot be used: {self.failure()}")
-        lib.hs_cuda_resume(self._native)
+        lib.hs_cuda_resume(self.native)
 
     def build_graphs(self, idle_stream: Any) -> None:
         """*Blocking.* The context is current."""
-        lib.hs_cuda_build_graphs(self._native, idle_stream)
+        lib.hs_cuda_build_graphs(self.native, idle_stream)
         self._driver.call("cuStreamSynchronize", idle_stream)
 
     def attach(self, ring: int, stream: Any, memory: ChannelMemory) -> Consumer:
         parts = memory.mark, memory.mailbox.address
-        if channel := lib.hs_cuda_attach(self._native, ring, stream, *parts):
+        if channel := lib.hs_cuda_attach(self.native, ring, stream, *parts):
             return _Channel(self, channel, memory.mailbox, int(ffi.cast("uintptr_t", stream)))
         raise DeviceUnavailable("the host has no memory for another CUDA queue")
 
     def capturing(self, stream: int) -> bool:
-        return bool(lib.hs_cuda_capturing(self._native, stream))
+        return bool(lib.hs_cuda_capturing(self.native, stream))
 
     def failed(self) -> bool:
-        return bool(lib.hs_cuda_failed(self._native).call)
+        return bool(lib.hs_cuda_failed(self.native).call)
 
     def failure(self) -> str:
         """Why the thread has ended."""
-        failure = lib.hs_cuda_failed(self._native)
+        failure = lib.hs_cuda_failed(self.native)
         if not failure.call:
             return "the device was closed while a kernel still ran"
         return self._driver.describe(ffi.string(failure.call).decode(), failure.status)
@@ -85,30 +85,30 @@ class Engine:
         of the driver. Waiting here instead lets streams go on beside a long kernel.
         """
         with self._turn:
-            if not lib.hs_cuda_pause(self._native) and not self.stopped:
+            if not lib.hs_cuda_pause(self.native) and not self.stopped:
                 raise DeviceLost(self.failure())
             try:
                 yield
             finally:
-                lib.hs_cuda_resume(self._native)
+                lib.hs_cuda_resume(self.native)
 
     def release(self, replay: Any) -> None:
         """*Blocking.* Destroys the CUDA graph of a replay that is not in flight."""
         if lib.hs_cuda_instantiated(replay):
             # A lost context keeps its graphs. The rings report the loss.
             with suppress(DeviceLost, DriverError), self.pause(), self.gpu.current():
-                lib.hs_cuda_release_replay(self._native, replay)
+                lib.hs_cuda_release_replay(self.native, replay)
 
     def stop(self) -> None:
         """*Blocking.* Nothing is in flight, and the context is current."""
         with self._turn:
-            lib.hs_cuda_stop(self._native)
+            lib.hs_cuda_stop(self.native)
             self.stopped = True
             # The rings' counters live in the channels, and the consumers keep this object alive.
-            self._native = ffi.gc(self._native, lib.hs_cuda_destroy)
+            self.native = ffi.gc(self.native, lib.hs_cuda_destroy)
 
     def abandon(self) -> None:
-        lib.hs_cuda_abandon(self._native)
+        lib.hs_cuda_abandon(self.native)
 
 
 class _Channel(Consumer):

@@ -65,7 +65,7 @@ class CudaReplay(Replay):
         return _PACKET.pack(VENDOR_HEADER, lib.HS_CUDA_REPLAY, self._address, len(values)) + values
 
     def build(self) -> bool:
-        engine, native = self._engine, self._engine._native  # noqa: SLF001
+        engine, native = self._engine, self._engine.native
         # The rings report a lost context.
         with suppress(DeviceLost, DriverError), engine.pause(), engine.gpu.current():
             return not engine.stopped and bool(lib.hs_cuda_build_replay(native, self.native))

@@ -66,6 +66,20 @@ PyObject *describe_tensor(PyObject *Py_UNUSED(module), PyObject *const *args, Py
     return packed;
 }
 
+/* Takes a dict of the tables of types that set no flags, a dict of what is known by description,
+ * a function to call for anything else, and the value. */
+PyObject *recall_tensor(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (!expect_count(count, 4)) return NULL;
+    PyObject *table = PyDict_GetItem(args[0], (PyObject *)Py_TYPE(args[3]));
+    PyObject *key =
+        table ? describe_tensor(module, (PyObject *[]){table, Py_False, args[3]}, 3) : NULL;
+    PyObject *known = key ? Py_XNewRef(PyDict_GetItem(args[1], key)) : NULL;
+    Py_XDECREF(key);
+    if (known) return known;
+    PyErr_Clear(); /* the function says what is wrong */
+    return PyObject_CallFunctionObjArgs(args[2], args[3], NULL);
+}
+
 /* Takes the table, and the device's type and number. */
 PyObject *current_stream(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     const Exchange *table = expect_count(count, 3) ? open_table(args[0]) : NULL;

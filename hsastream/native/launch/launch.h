@@ -184,6 +184,7 @@ static inline int packet_flags(const Span *span) {
 
 /* exchange.c */
 PyObject *describe_tensor(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *recall_tensor(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *current_stream(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 /* specialise.c */

@@ -42,6 +42,7 @@ bool expect_type(PyObject *object, PyTypeObject *type) {
 static PyMethodDef functions[] = {METHOD("wrap", wrap, METH_FASTCALL),
                                   METHOD("unwrap", unwrap, METH_O),
                                   METHOD("describe_tensor", describe_tensor, METH_FASTCALL),
+                                  METHOD("recall_tensor", recall_tensor, METH_FASTCALL),
                                   METHOD("current_stream", current_stream, METH_FASTCALL),
                                   METHOD("specialisation", specialisation, METH_FASTCALL),
                                   {0}};
