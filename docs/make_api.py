@@ -23,9 +23,10 @@ and graphs have no constructors, and their classes cannot be subclassed."""
 ERRORS = [name for name in hs.__all__ if hasattr(getattr(hs, name), "with_traceback")]
 SECTIONS = {
     "Devices": "open_device devices Device DeviceInfo Limits DeviceStatistics",
-    "Modules and kernels": "Module Kernel Bound Graph cover exactly teams",
+    "Modules and kernels": "Module Kernel Bound Graph Placeholder placeholder cover exactly teams",
     "Streams": "Stream Future Signal Message StreamStatistics",
     "Buffers": "Buffer unordered",
+    "Beside PyTorch and Triton": "External Strided strided TritonKernel triton",
     "Errors": " ".join(sorted(ERRORS, key=lambda name: name != "Error")),
     "Binaries": "inspect CodeObjectInfo KernelInfo ArgInfo",
     "trio code under asyncio": "from_asyncio enter_from_asyncio",
