@@ -6,6 +6,7 @@ PyTorch cannot await the GPU, so it runs with each of three ways to wait for a s
 
 import asyncio
 import itertools
+import random
 import statistics
 import sys
 import time
@@ -21,7 +22,8 @@ import hsastream as hs
 from benchmarks.common import command_line
 from examples import decode_server as example
 
-REQUESTS = 1024
+REQUESTS = 512
+LAYERS = (4, 16)  # with few, Python's HTTP sets the pace, and with many, the GPU does
 
 
 async def blocking(event: torch.cuda.Event) -> None:
@@ -44,7 +46,7 @@ def queue_step(module: cupy.RawModule, m: example.Model, inputs, outputs) -> Non
 
     def kernel(name: str, *tensors: torch.Tensor, heads: int = 1) -> None:
         pointers = tuple(np.uint64(tensor.data_ptr()) for tensor in tensors)
-        with cupy.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream):
+        with cupy.cuda.Stream.from_external(torch.cuda.current_stream()):
             module.get_function(name)((sizes.slots, heads), (sizes.head,), pointers)
 
     heads = sizes.width // sizes.head
@@ -103,7 +105,7 @@ async def serve(decoder, sizes: example.Sizes, questions: list[dict]) -> tuple[l
     return answers, sum(map(len, answers)) / seconds, used / seconds
 
 
-async def step_time(decoder, sizes: example.Sizes, steps: int = 300) -> float:
+async def step_time(decoder, sizes: example.Sizes, steps: int = 200) -> float:
     """With no server, and every slot at a typical position."""
     inputs = [sizes.context // 4, 1] * sizes.slots
     running, start = await decoder.start(inputs), time.perf_counter()
@@ -115,37 +117,42 @@ async def step_time(decoder, sizes: example.Sizes, steps: int = 300) -> float:
     return (time.perf_counter() - start) / (steps + 1)
 
 
-async def main() -> None:
-    options, sizes = command_line(__doc__, rounds=7), example.Sizes()
-    if not options.device.startswith("cuda"):
-        sys.exit("the rival is a CUDA graph: pass --device cuda")
-    questions = example.make_questions(sizes, REQUESTS)
-    async with hs.open_device(options.device) as device:
-        torch.cuda.set_device(device.index)
-        cupy.cuda.Device(device.index).use()
-        async with example.open_decoder(device, sizes) as ours:
-            decoders = {"hsastream": ours}
-            for wait in (blocking, polling, on_a_thread):
-                name = f"torch.cuda.graph, {wait.__name__.replace('_', ' ')}"
-                decoders[name] = TorchDecoder(sizes, wait)
-            runs = {name: [] for name in decoders}
-            for _, name in itertools.product(range(options.rounds), decoders):
+async def race(device: hs.Device, sizes: example.Sizes, rounds: int) -> None:
+    questions, chance = example.make_questions(sizes, REQUESTS), random.Random(0)
+    async with example.open_decoder(device, sizes) as ours:
+        decoders = {"hsastream": ours}
+        for wait in (blocking, polling, on_a_thread):
+            name = f"torch.cuda.graph, {wait.__name__.replace('_', ' ')}"
+            decoders[name] = TorchDecoder(sizes, wait)
+        runs = {name: [] for name in decoders}
+        for _ in range(rounds):
+            for name in chance.sample(list(decoders), len(decoders)):
                 runs[name].append(await serve(decoders[name], sizes, questions))
-            steps = {name: await step_time(decoders[name], sizes) for name in decoders}
-        print(f"{device.name}, {sizes}, {REQUESTS} requests from 64 clients")
-    expected, first = runs["hsastream"][0][0], None
+        steps = {name: await step_time(decoders[name], sizes) for name in decoders}
+    print(f"{device.name}, {sizes}, {REQUESTS} requests from 64 clients")
+    (expected, *_), our_rates, _ = zip(*runs["hsastream"], strict=True)
     for name, results in runs.items():
         answers, rates, cores = zip(*results, strict=True)
         if any(each != expected for each in answers):
             sys.exit(f"{name}: the tokens differ from those of hsastream's first round")
-        first = first or statistics.median(rates)
         print(
             f"{name:30} {statistics.median(rates):8,.0f} tokens/s "
             f"({min(rates):,.0f} to {max(rates):,.0f}), "
-            f"ours is {first / statistics.median(rates):.2f}x, "
+            f"ours is {statistics.median(our_rates) / statistics.median(rates):.2f}x, "
             f"{statistics.median(cores):.2f} cores, a step alone {steps[name] * 1e6:.0f} µs"
         )
-    print(f"All gave the same {sum(map(len, expected)):,} tokens in every round.")
+    print(f"All gave the same {sum(map(len, expected)):,} tokens in every round.\n")
+
+
+async def main() -> None:
+    options = command_line(__doc__, rounds=9)
+    if not options.device.startswith("cuda"):
+        sys.exit("the rival is a CUDA graph: pass --device cuda")
+    async with hs.open_device(options.device) as device:
+        torch.cuda.set_device(device.index)
+        cupy.cuda.Device(device.index).use()
+        for layers in LAYERS:
+            await race(device, example.Sizes(layers=layers), options.rounds)
 
 
 if __name__ == "__main__":

@@ -79,44 +79,50 @@ with contextlib.suppress(ImportError):  # the CPU does without
         tl.store(out + row * columns + column, gate * tl.sigmoid(gate) * value)
 
 
-async def bind_swiglu(device: hs.Device, wide: torch.Tensor, out: torch.Tensor):
-    if device.backend == "cpu":  # Triton compiles only for GPUs
-        gate, value = wide.chunk(2, dim=1)
-        return device.external(
-            lambda _: torch.mul(gate * gate.sigmoid(), value, out=out), reads=[wide], writes=[out]
-        )
-    return await hs.triton(swiglu, columns=out.shape[1]).bind(device, wide, out, grid=len(out))
-
-
 async def make_step(device: hs.Device, m: Model) -> hs.Graph:
     """A graph that takes every slot one position further."""
     sizes = m.sizes
     module = await device.compile(KERNELS, sizes.macros())
     inputs, outputs = hs.placeholder("inputs"), hs.placeholder("outputs")
 
-    def kernel(name: str, *args: object, heads: int = 1) -> hs.Bound:
-        return module[name].bind(*args, grid=(sizes.slots, heads), block=sizes.head)
+    async def own(*args: object) -> list:
+        """Tensors would work as they are, but then each replay is ordered with PyTorch's stream.
+        Only the graph uses these from now on, so they become buffers on the same memory."""
+        return [await device.from_dlpack(a) if torch.is_tensor(a) else a for a in args]
 
-    def matmul(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, keep: int = 0) -> hs.External:
+    async def kernel(name: str, *args: object, heads: int = 1) -> hs.Bound:
+        return module[name].bind(*await own(*args), grid=(sizes.slots, heads), block=sizes.head)
+
+    async def matmul(a, b, out, keep: int = 0) -> hs.External:
         """`out = keep * out + a @ b`, by cuBLAS."""
-        return device.external(lambda _: out.addmm_(a, b, beta=keep), reads=[a, b], writes=[out])
+        reads, writes = await own(a, b), await own(out)
+        return device.external(lambda _: out.addmm_(a, b, beta=keep), reads=reads, writes=writes)
 
-    norm, heads = kernel("rms_norm", m.x, m.normed), sizes.width // sizes.head
-    gate = await bind_swiglu(device, m.wide, m.gated)
-    step = [kernel("embed", inputs, m.picks, m.words, m.places, m.positions, m.x)]
-    for i in range(sizes.layers):
+    wide, gated = await own(m.wide, m.gated)
+    if device.backend == "cpu":  # Triton compiles only for GPUs
+        a, b = m.wide.chunk(2, dim=1)
+        gate = device.external(
+            lambda _: torch.mul(a * a.sigmoid(), b, out=m.gated), reads=[wide], writes=[gated]
+        )
+    else:
+        triton_kernel = hs.triton(swiglu, columns=2 * sizes.width)
+        gate = await triton_kernel.bind(device, wide, gated, grid=sizes.slots)
+
+    norm, heads = await kernel("rms_norm", m.x, m.normed), sizes.width // sizes.head
+    step = [await kernel("embed", inputs, m.picks, m.words, m.places, m.positions, m.x)]
+    for i, cache in enumerate(zip(m.keys, m.values, strict=True)):
         step += [
             norm,
-            matmul(m.normed, m.to_qkv[i], m.qkv),
-            kernel("attend", m.qkv, m.positions, m.keys[i], m.values[i], m.attended, heads=heads),
-            matmul(m.attended, m.to_out[i], m.x, keep=1),
+            await matmul(m.normed, m.to_qkv[i], m.qkv),
+            await kernel("attend", m.qkv, m.positions, *cache, m.attended, heads=heads),
+            await matmul(m.attended, m.to_out[i], m.x, keep=1),
             norm,
-            matmul(m.normed, m.up[i], m.wide),
+            await matmul(m.normed, m.up[i], m.wide),
             gate,
-            matmul(m.gated, m.down[i], m.x, keep=1),
+            await matmul(m.gated, m.down[i], m.x, keep=1),
         ]
-    step += [norm, matmul(m.normed, m.to_logits, m.logits)]
-    return device.graph([*step, kernel("pick", m.logits, m.picks, outputs)])
+    step += [norm, await matmul(m.normed, m.to_logits, m.logits)]
+    return device.graph([*step, await kernel("pick", m.logits, m.picks, outputs)])
 
 
 class Decoder:
