@@ -34,7 +34,7 @@ def _check_same_gpu(hip: ctypes.CDLL, gpu: Agent, index: int) -> None:
     ours = [gpu.number(Hsa.AMD_AGENT_INFO_DOMAIN), gpu.number(Hsa.AMD_AGENT_INFO_BDFID) >> 8 & 0xFF]
     if [int(part, 16) for part in place.value.split(b":")[:2]] != ours:
         raise ArgumentError(
-            f"the tensor is on HIP's device {index}, which is another GPU than hsa:{index}: set "
+            f"HIP's device {index} is another GPU than hsa:{index}: set "
             "HIP_VISIBLE_DEVICES or CUDA_VISIBLE_DEVICES before either library starts"
         )
 
@@ -62,7 +62,7 @@ class HipStreams:
             hip = find_loaded(LIBRARY_NAMES) or open_library(LIBRARY_NAMES)
             with self._current(hip):
                 _call(hip, "hipStreamCreateWithFlags", byref(stream), _STREAM_NON_BLOCKING)
-        except (OSError, DeviceLost) as error:
+        except (OSError, ArgumentError, DeviceLost) as error:
             raise DeviceUnavailable(f"an external call needs a HIP stream: {error}") from None
         self._made.append((hip, stream))
         return stream.value or NULL_STREAM
