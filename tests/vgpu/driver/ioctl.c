@@ -53,6 +53,14 @@ static int set_xnack_mode(void *raw) {
     return 0;
 }
 
+/* HIP's start makes ROCr set up images, on a GPU that has them. Their layout is not modelled. */
+static int get_tile_config(void *raw) {
+    struct kfd_ioctl_get_tile_config_args *args = raw;
+    args->num_tile_configs = args->num_macro_tile_configs = 0;
+    args->gb_addr_config = args->num_banks = args->num_ranks = 0;
+    return 0;
+}
+
 static int available_memory(void *raw) {
     struct available_memory_args *args = raw;
     u32 gpu = args->gpu_id - FIRST_GPU_ID;
@@ -121,6 +129,7 @@ static const struct call {
     CALL(GET_PROCESS_APERTURES_NEW, get_apertures),
     CALL(GET_CLOCK_COUNTERS, get_clock_counters),
     CALL(SET_XNACK_MODE, set_xnack_mode),
+    CALL(GET_TILE_CONFIG, get_tile_config),
     CALL(ALLOC_MEMORY_OF_GPU, allocate),
     CALL(FREE_MEMORY_OF_GPU, release),
     CALL(MAP_MEMORY_TO_GPU, map),
