@@ -11,7 +11,7 @@ from hsastream.api.buffer import Buffer
 from hsastream.api.foreign import empty_op, handed_over, submit_on
 from hsastream.api.interop import Interop, declared
 from hsastream.api.kernel import Prepared
-from hsastream.api.libraries import CurrentStreams
+from hsastream.api.libraries import CurrentStreams, Modes, thread_modes
 from hsastream.api.public import Public
 from hsastream.api.runtime import Runtime, hook_call
 from hsastream.args.refusals import describe, used_buffers
@@ -85,13 +85,15 @@ class Call:
         self.function = function
 
     def run(self, native: int | None) -> None:
-        token = declared.set(self._spans)
+        token = declared.set(running := [self._spans])
         try:
-            if native is None:
-                self.function(None)
-            else:
-                self._calls.current.run(self.function, native)
+            current = self._calls.current
+            result = self.function(None) if native is None else current.run(self.function, native)
+            if result is not None and inspect.iscoroutine(result):
+                result.close()
+                raise TypeError("an external call's function returned a coroutine, which never ran")
         finally:
+            running.clear()
             declared.reset(token)
 
     def __call__(
@@ -132,7 +134,7 @@ class Call:
     def _defer(
         self, order: Order, op: Op, needs: list[Task] | None, counter: Counter | None
     ) -> Task:
-        runtime, context = self._runtime, contextvars.copy_context()
+        runtime, context, modes = self._runtime, contextvars.copy_context(), thread_modes()
         fence = Op(op.device, op.subject, b"", op.accesses)
         fence.fence, fence.keeps = True, op
         task: Task = order.submit(fence, needs, counter)
@@ -148,10 +150,11 @@ class Call:
             nonlocal ran
             hook_call.set(None)  # a hook may have queued this call, but does not wait for it
             try:
-                times = await self._run_and_wait(context)
+                times = await self._run_and_wait(context, modes)
                 task.times, ran = times if task.timed else None, True
             except Exception as error:
-                order.fail(task, runtime.scheduler.new_failure(error))
+                if task.failure is None:  # else the device has closed, or was lost
+                    order.fail(task, runtime.scheduler.new_failure(error))
 
         def look() -> None:
             nonlocal started
@@ -163,13 +166,16 @@ class Call:
         look()
         return task
 
-    async def _run_and_wait(self, context: contextvars.Context) -> tuple[float, float]:
+    async def _run_and_wait(
+        self, context: contextvars.Context, modes: Modes
+    ) -> tuple[float, float]:
         runtime, idle = self._runtime, self._calls.idle_streams
         backend = runtime.engine.backend
 
         def timed(native: int | None) -> tuple[float, float]:
             start = time.monotonic()
-            context.run(self.run, native)
+            with modes():
+                context.run(self.run, native)
             return start, time.monotonic()
 
         if backend.import_stream() is None:

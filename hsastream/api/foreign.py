@@ -15,9 +15,10 @@ from hsastream.abi import dlpack
 from hsastream.abi.packet import EMPTY_PACKET
 from hsastream.api.interop import Interop
 from hsastream.api.runtime import Runtime
-from hsastream.api.tensors import Strided, Tensors, is_tensor
+from hsastream.api.tensors import Argument, Strided, Tensors, is_tensor
 from hsastream.engine.counter import Counter
 from hsastream.engine.history import TRANSFER, WRITES
+from hsastream.engine.memory import Allocation
 from hsastream.engine.order import Order
 from hsastream.engine.task import FINISHED, QUEUED, Task
 from hsastream.errors import ArgumentError, WouldBlock
@@ -70,7 +71,7 @@ class ForeignStreams:
         self._on_host = backend.dlpack_device[0] == dlpack.CPU
         self._markers: dict[int, Order] = {}  # by the stream that they run on
 
-    def _current(self, tensors: Iterable[Any], *, exported: bool = False) -> Streams:
+    def current(self, tensors: Iterable[Any], *, exported: bool = False) -> Streams:
         streams, last = Streams(), None
         for tensor in () if self._on_host else tensors:
             if type(tensor) is last:
@@ -113,6 +114,15 @@ class ForeignStreams:
             wait = partial(self._backend.wait_for_stream, stream)
             await self._runtime.run_blocking(wait, lambda _: None)
 
+    def forget_raised(self, spans: Iterable[Span]) -> None:
+        """A library writes its tensors without telling us, so a failure on one is raised once."""
+        for span in spans:
+            if type(span.allocation) is Argument and all(
+                task.failure is None or task.failure.raised
+                for task, _ in span.history.accesses(span)
+            ):
+                self._interop.forget_failures([span])
+
     def _obstacle(self, order: Order, op: Op, needs: list[Task] | None) -> Task | None:
         """What has to finish before the work is sure to go straight to the device."""
         shares = self._backend.shares_streams
@@ -122,9 +132,12 @@ class ForeignStreams:
                 if earlier is None:
                     continue
                 if earlier.failure is not None and earlier.failure.raised:
-                    self._interop.forget_failures(span for span, _ in part.accesses)
+                    self.forget_raised(span for span, _ in part.accesses)
                 if earlier.state != FINISHED and not (
-                    shares and earlier.state == QUEUED and not earlier.settles_on_host
+                    shares
+                    and earlier.state == QUEUED
+                    and not earlier.settles_on_host
+                    and (earlier.queue is order.queue or earlier.queue.consumer.has_room())
                 ):
                     return earlier  # type: ignore[no-any-return]
         return self._crowding(order)
@@ -163,6 +176,7 @@ class ForeignStreams:
         self,
         order: Order,
         op: Op,
+        streams: Streams,
         needs: list[Task] | None = None,
         counter: Counter | None = None,
         *,
@@ -173,7 +187,7 @@ class ForeignStreams:
         if not op.tensors:
             return await self._submit_call(order, op, needs, counter)
         order.check_open()
-        streams = on = self._current(op.tensors)
+        on = streams
         if not self._backend.shares_streams:
             on = Streams()
             if not shield:
@@ -215,7 +229,7 @@ class ForeignStreams:
         self, order: Order, op: Op, needs: list[Task] | None, counter: Counter | None
     ) -> Task:
         order.check_open()
-        streams = self._current(op.tensors or ())
+        streams = self.current(op.tensors or ())
         on_host = any(part.rpc or part.call for part in op.parts or (op,))
         if not self._backend.shares_streams or streams.hidden or on_host:
             raise ArgumentError("this work on tensors may have to be waited for: `await` a launch")
@@ -236,10 +250,12 @@ class ForeignStreams:
         if not hasattr(tensor, "__dlpack__"):
             raise ArgumentError(f"expected a tensor with __dlpack__, not {type(tensor).__name__}")
         capsule = tensors.export(tensor)
-        streams = self._current([tensor] if is_tensor(tensor) else [], exported=True)
+        streams = self.current([tensor] if is_tensor(tensor) else [], exported=True)
         if dlpack.needs_import(capsule):
             await runtime.caller().run_in_thread(partial(dlpack.read, capsule))
-        span = tensors.span(dlpack.read(capsule).contiguous(), tensors.library(tensor), capsule)
+        span = tensors.span(
+            dlpack.read(capsule).contiguous(), tensors.library(tensor), capsule, Allocation
+        )
         self._interop.forget_failures([span])
         earlier = span.history.accesses(span)
         if not self._backend.shares_streams or any(task.failure for task, _ in earlier):

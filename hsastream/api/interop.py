@@ -15,8 +15,9 @@ from hsastream.engine.resources import Code
 from hsastream.engine.task import QUEUED, Task
 from hsastream.native._launch import Inbox, Segment, Span
 
-# While an external call's function runs: what it said that it reads and writes.
-declared: ContextVar[list[Span] | None] = ContextVar("declared", default=None)
+# What an external call said that it reads and writes. The list is emptied when its function
+# returns, as tasks that the function has started inherit this.
+declared: ContextVar[list[list[Span]] | None] = ContextVar("declared", default=None)
 
 
 def raise_if_spoiled(task: Task, kind: int) -> None:
@@ -79,8 +80,8 @@ class Interop:
         view = host_view(span, span.dtype, span.shape)
         view.flags.writeable = not span.read_only
         capsule = dlpack.write(view, self.place(span), version)
-        if (spans := declared.get()) is not None:
-            _check_declared(span, spans)
+        if running := declared.get():
+            _check_declared(span, running[0])
             return capsule  # it is the call's turn, and the memory was lent beforehand
         self._runtime.scheduler.check_open()
         self._runtime.engine.queues.reap()

@@ -8,6 +8,7 @@ from hsastream.abi.packet import EMPTY_PACKET, HOST_MEMORY, MAY_WAIT, PACKET_BYT
 from hsastream.api.buffer import Buffer
 from hsastream.api.placeholders import Hole, Values, find_holes, names_in, substitute
 from hsastream.api.public import Public
+from hsastream.api.tensors import alias
 from hsastream.args.geometry import Grid, Size
 from hsastream.args.refusals import as_tuple, used_buffers
 from hsastream.args.signature import Signature
@@ -22,6 +23,8 @@ class Prepared:
     """An Op that is made once and submitted many times: a bound launch's, or a graph's."""
 
     def __init__(self, op: Op, description: str, contents: tuple[Any, ...]) -> None:
+        if op.tensors:  # `tensor.data = other` would otherwise free the memory under it
+            op.tensors = list(map(alias, op.tensors))
         self.op = op
         self.description = description
         self.contents = contents  # the arguments that were bound, or the graph's launches

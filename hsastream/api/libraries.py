@@ -4,7 +4,8 @@ None is imported here. A library that the program has not imported has no tensor
 """
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from hsastream.errors import ArgumentError
 from hsastream.native._launch import current_stream, describe_tensor
 
 Place = tuple[int, int]  # DLPack's device type and number
+Modes = Callable[[], AbstractContextManager[object]]
 Undo = Callable[[], object]
 
 
@@ -168,6 +170,32 @@ def library_of(tensor: object, place: Place) -> Library:
     return Library(type(tensor), place)
 
 
+def thread_modes() -> Modes:
+    """PyTorch's gradient and autocast modes as they are now, for a call that is made later."""
+    if (torch := sys.modules.get("torch")) is None:
+        return nullcontext
+    gradients, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+    def autocast(kind: str) -> tuple[object, bool]:
+        return torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+    casts = {kind: autocast(kind) for kind in ("cpu", "cuda")}
+
+    @contextmanager
+    def restored() -> Iterator[None]:
+        with (
+            torch.inference_mode(inference),
+            torch.set_grad_enabled(gradients),
+            ExitStack() as more,
+        ):
+            for kind, cast in casts.items():
+                if cast != autocast(kind):
+                    more.enter_context(torch.autocast(kind, *cast))
+            yield
+
+    return restored
+
+
 class CurrentStreams:
     """Sets the current stream of each library that the program has imported."""
 
@@ -186,7 +214,7 @@ class CurrentStreams:
             found.append(CuPy(cupy.ndarray, self._place))
         return found
 
-    def run(self, function: Callable[[int], object], stream: int) -> None:
+    def run(self, function: Callable[[int], object], stream: int) -> object:
         if (imported := ("torch" in sys.modules, "cupy" in sys.modules)) != self._imported:
             self._libraries, self._imported = self._look(), imported
         undos = []
@@ -194,7 +222,7 @@ class CurrentStreams:
             for library in self._libraries:
                 if undo := library.switch(stream):
                     undos.append(undo)
-            function(stream)
+            return function(stream)
         finally:
             while undos:
                 undos.pop()()

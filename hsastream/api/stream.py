@@ -118,7 +118,8 @@ class Stream(Public[StreamOrder]):
 
         Work on another library's tensors follows that library's current stream, whose later work
         follows it. So this waits until the device can be given it; on ``cpu`` and ``hsa``, until it
-        has finished. It then raises a failure that is already known.
+        has finished. It then raises a failure that is already known. A cancellation that comes
+        after such work was queued takes effect only then, and the work has run or will.
 
         Args:
           kernel: A `Kernel` or a `TritonKernel`; or a `Bound`, a `Graph` or an `External`, which
@@ -146,11 +147,6 @@ class Stream(Public[StreamOrder]):
             await future
         """
         order = self._inner
-        try:
-            await order.runtime.pace()
-        except RuntimeError:
-            order.runtime.caller()  # explains a call from the wrong thread or loop
-            raise
         if type(kernel) is TritonKernel:
             inner = unwrap(kernel)
             op = inner.prepare_on(order.device, args, grid, block, shared, uses)
@@ -161,11 +157,19 @@ class Stream(Public[StreamOrder]):
             except AttributeError:
                 _check_launchable(kernel)
                 raise
+        # Before anything yields, and another task can make its own streams current.
+        streams = None if op.tensors is None else order.foreign.current(op.tensors)
+        try:
+            await order.runtime.pace()
+        except RuntimeError:
+            order.runtime.caller()  # explains a call from the wrong thread or loop
+            raise
         needs = counter = None
         if after is not NOTHING or signal is not None:
             needs, counter = _conditions(after, signal)
-        if op.tensors is not None:
-            return wrap(Future, await order.foreign.submit(order, op, needs, counter), op.subject)
+        if streams is not None:
+            task = await order.foreign.submit(order, op, streams, needs, counter)
+            return wrap(Future, task, op.subject)
         try:
             return wrap(Future, order.submit(op, needs, counter), op.subject)
         except WouldBlock:
@@ -232,14 +236,15 @@ class Stream(Public[StreamOrder]):
           ArgumentError: if the two sides do not match, or the target is read-only.
         """
         order, runtime = self._inner, self._inner.runtime
-        await runtime.pace()
-        order.check_open()
         tensors = []
         if is_tensor(target) or is_tensor(source):
             given = target, source
             target, source = sides = [order.tensors.for_copy(side) for side in given]
             pairs = zip(given, sides, strict=True)
             tensors = [each for each, side in pairs if side is not each and type(side) is Buffer]
+            streams = order.foreign.current(tensors)
+        await runtime.pace()
+        order.check_open()
         into, out_of = copies.check_pair(target, source)
         ours = [isinstance(side, Span) and side.device is order.device for side in (into, out_of)]
         if not any(ours):
@@ -248,11 +253,12 @@ class Stream(Public[StreamOrder]):
             assert isinstance(into, Span) and isinstance(out_of, Span)
             op = await copies.within_device(runtime, into, out_of)
             op.tensors = tensors
-            return wrap(Future, await order.foreign.submit(order, op), "copy")
+            return wrap(Future, await order.foreign.submit(order, op, streams), "copy")
         if tensors:  # the host has a part in this copy, so empty work on each side orders it
             edge = empty_op(order.device, "wait for a tensor", [])
             edge.tensors = tensors
-            await order.foreign.submit(order, edge)
+            await order.foreign.submit(order, edge, streams)
+            order.foreign.forget_raised(side for side in (into, out_of) if isinstance(side, Span))
         if not isinstance(into, Span):
             assert isinstance(out_of, Span)
             task = await copies.read(runtime, order, into, out_of)
@@ -265,7 +271,7 @@ class Stream(Public[StreamOrder]):
             await runtime.caller().checkpoint()
             task = await copies.between_devices(runtime, order, into, out_of)
         if tensors and not task.finished():
-            await order.foreign.submit(order, edge, shield=True)
+            await order.foreign.submit(order, edge, streams, shield=True)
         return wrap(Future, task, "copy")
 
     @protected
@@ -280,17 +286,16 @@ class Stream(Public[StreamOrder]):
           ArgumentError: if the value does not fit, or the buffer is read-only.
         """
         order, span = self._inner, unwrap(buffer)
+        streams = None
+        if type(span) is not Span and is_tensor(buffer):
+            span, streams = unwrap(order.device.adopt(buffer)), order.foreign.current([buffer])
         await order.runtime.pace()
-        adopted = (
-            None if type(span) is Span or not is_tensor(buffer) else order.device.adopt(buffer)
-        )
-        span = span if adopted is None else unwrap(adopted)
         if type(span) is not Span or span.device is not order.device or span.read_only:
             raise ArgumentError(f"fill takes a writable Buffer of its own device, not {buffer!r}")
         op = fill_op(span, pattern_for(value, span.dtype))
-        if adopted is not None:
+        if streams is not None:
             op.tensors = [buffer]
-            return wrap(Future, await order.foreign.submit(order, op), "fill")
+            return wrap(Future, await order.foreign.submit(order, op, streams), "fill")
         return wrap(Future, await order.runtime.submit(order, op), "fill")
 
     @protected

@@ -21,6 +21,12 @@ _MOST_KNOWN = 4096  # tensors whose checks are remembered
 _NOT_PLAIN = "its values are conjugated or negated lazily: use resolve_conj() or resolve_neg()"
 
 
+class Argument(Allocation):
+    """The memory of a tensor that is passed as it is, and that its library goes on using."""
+
+    __slots__ = ()
+
+
 def is_tensor(value: object) -> bool:
     return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray | Buffer)
 
@@ -47,6 +53,13 @@ def strided(tensor: Any) -> Strided:
     if not is_tensor(tensor):
         raise ArgumentError(f"strided takes another library's tensor, not {type(tensor).__name__}")
     return wrap(Strided, tensor, None)
+
+
+def alias(tensor: Any) -> Any:
+    """A tensor on the same memory, which nobody else can point at other memory."""
+    if type(tensor) is Strided:
+        return strided(alias(unwrap(tensor)))
+    return tensor.detach() if hasattr(tensor, "detach") else tensor
 
 
 class Tensors:
@@ -126,11 +139,17 @@ class Tensors:
         unordered = stream is not None and library.shows_stream
         return library.export(tensor, dlpack.NO_ORDERING if unordered else stream)
 
-    def span(self, found: dlpack.Tensor, library: Library, owner: object) -> Span:
+    def span(
+        self,
+        found: dlpack.Tensor,
+        library: Library,
+        owner: object,
+        kind: type[Allocation] = Argument,
+    ) -> Span:
         if found.nbytes and not found.address:
             raise ArgumentError("the tensor has no memory of its own: pass a plain, dense tensor")
         place = found.address, found.nbytes
-        history, allocation = self._interop.history_of(*place), Allocation("device", owner)
+        history, allocation = self._interop.history_of(*place), kind("device", owner)
         span = Span(self._scheduler, allocation, history, *place, found.shape, found.dtype)
         span.read_only = found.read_only or library.immutable
         return span

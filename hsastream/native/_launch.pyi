@@ -23,7 +23,9 @@ def unwrap(public: Handle[_Inner], /) -> _Inner: ...
 def unwrap(public: object, /) -> Any:
     """What a public object stands for, or None for anything else."""
 
-def specialisation(*args: Any) -> Any:
+def specialisation(
+    args: tuple[Any, ...], modes: bytes, adopt: Any, simplify: Any, /
+) -> tuple[Any, Any, list[Any] | None]:
     """What Triton would specialise a kernel on: see `launch/specialise.c`."""
 
 def describe_tensor(table: object, with_flags: bool, tensor: object, /) -> bytes:

@@ -133,6 +133,25 @@ async def test_it_is_timed(device):
     assert 0 <= future.duration < 60
 
 
+async def test_a_function_that_returns_a_coroutine_fails(device):
+    async with device.open_stream() as stream:
+        with pytest.raises(TypeError, match="never ran"):
+            await stream.run(device.external(lambda native: anyio.sleep(0)))
+
+
+async def test_closing_during_a_call_keeps_the_users_exception():
+    running, release = threading.Event(), threading.Event()
+    try:
+        with pytest.raises(KeyError):
+            async with hs.open_device("cpu", grace=0) as device:
+                call = device.external(lambda native: running.set() or release.wait())
+                await device.open_stream().launch(call)
+                await until(running.is_set)
+                raise KeyError
+    finally:
+        release.set()
+
+
 async def test_refusals(device):
     async def waits(native):
         pass

@@ -12,6 +12,7 @@ import trio
 import trio.testing
 
 import hsastream as hs
+from hsastream.native._launch import unwrap
 from tests.conftest import require
 from tests.integration.optional import need
 from tests.kit import ONE
@@ -156,8 +157,67 @@ async def test_a_failed_call_on_a_tensor_is_raised_at_once_and_then_forgotten(ki
         await stream.wait_idle()
         tensor.fill_(2)
         buffer = await kit.ints(4)
+        await stream.copy(array := np.zeros(4, np.int32), tensor)
         await stream.copy(buffer, tensor)
+    assert list(array) == [2] * 4
     assert list(await buffer.download()) == [2] * 4
+
+
+async def test_the_stream_is_noted_before_another_task_runs(kit, ints, monkeypatch):
+    foreign, tensor, turns, seen = unwrap(kit.device).foreign, ints(4), [], []
+    current = foreign.current
+    monkeypatch.setattr(foreign, "current", lambda each: seen.append(len(turns)) or current(each))
+
+    async def other():
+        while True:
+            turns.append(None)
+            await trio.lowlevel.checkpoint()
+
+    async with kit.device.open_stream() as stream, trio.open_nursery() as nursery:
+        nursery.start_soon(other)
+        for work in (
+            lambda: add(kit, stream, tensor, 1),
+            lambda: stream.fill(tensor, 1),
+            lambda: stream.copy(tensor, np.ones(4, np.int32)),
+        ):
+            for ahead in range(60, 66):  # one of these makes it the call that yields
+                await stream.wait_idle()
+                for _ in range(ahead):
+                    await stream.launch(kit["nothing"], **ONE)
+                seen.clear()
+                before = len(turns)
+                await work()
+                assert seen == [before]
+        nursery.cancel_scope.cancel()
+
+
+async def test_a_spoiled_import_stays_spoiled_for_work_on_tensors(kit, ints):
+    imported = await kit.device.from_dlpack(ints(4))
+    async with kit.device.open_stream() as stream:
+        with pytest.raises(ZeroDivisionError):
+            await stream.run(kit.device.external(lambda native: 1 / 0, writes=[imported]))
+        with pytest.raises(ZeroDivisionError):
+            await stream.run(kit.device.bind_copy(ints(4), imported))
+
+
+async def test_a_bound_launch_keeps_the_memory_that_it_was_given(kit, torch, ints):
+    tensor = ints(4)
+    storage = weakref.ref(tensor.untyped_storage())
+    bound = kit["add"].bind(tensor, 1, 4, grid=1, block=4)
+    tensor.data = ints(4)
+    assert storage() is not None
+    del bound
+    assert storage() is None
+
+
+async def test_a_call_that_runs_later_has_the_modes_of_its_launch(device, torch):
+    modes, go = [], device.signal(1)
+    async with device.open_stream() as stream:
+        with torch.no_grad():
+            call = device.external(lambda native: modes.append(torch.is_grad_enabled()))
+            await stream.launch(call, after=go)
+        go.set(0)
+    assert modes == [False]
 
 
 async def test_a_matrix_product_between_two_kernels(kit, torch, backend):

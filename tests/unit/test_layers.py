@@ -132,4 +132,5 @@ def test_nothing_above_the_backends_names_one():
     packages += tuple(f"hsastream.native._{name}." for name in NAMES)
     assert [(a, b) for a, b in EDGES if part(a) in above and f"{b}.".startswith(packages)] == []
     constants = [(name, node) for name, node in nodes(*above) if isinstance(node, ast.Constant)]
-    assert [(name, node.lineno) for name, node in constants if node.value in NAMES] == []
+    found = {name for name, node in constants if node.value in NAMES}
+    assert found == {"hsastream.api.libraries"}  # where they are PyTorch's names for its devices
