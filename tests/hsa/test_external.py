@@ -2,6 +2,7 @@
 
 import os
 import sys
+import types
 from ctypes import c_size_t, c_void_p
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from tests.hsa.exchange import ExchangeTensor
 from tests.hsa.harness import python
 from tests.hsa.hip_tensor import COUNT, SOURCE, Tensor
 from tests.kit import open_kit, until
+from tests.vgpu import control
 from tests.vgpu.selftest import hip
 
 FILLED = np.arange(COUNT) + 100
@@ -61,7 +63,7 @@ async def let_the_device_run(kit):
 
 
 async def between_kernels():
-    """HIP takes our memory for the host's here, and blocks to copy it. So it copies that first."""
+    """HIP can block to copy memory that it did not allocate, so that copy precedes its gate."""
     module, flags = hip.Module(code()), hip.shared_words(2)
     before, after = hip.shared_words(COUNT), hip.shared_words(COUNT)
     doubled, copied = (hip.upload(np.zeros(COUNT, np.int32)) for _ in range(2))
@@ -160,6 +162,36 @@ async def both_ways(shows_stream):
 @pytest.mark.parametrize("shows_stream", [True, False])
 def test_a_launch_on_a_tensor_is_ordered_both_ways_with_its_stream(run, shows_stream):
     run(both_ways, shows_stream)
+
+
+class ReadyArray(Tensor):
+    """As JAX's, once nothing is pending on it. No stream is waited for then."""
+
+    def is_ready(self):
+        return True
+
+    def __dlpack__(self, stream=None):
+        return super().__dlpack__(None)
+
+
+async def fences_for_a_ready_array():
+    sys.modules["jax"] = types.SimpleNamespace(Array=ReadyArray)
+    theirs = ReadyArray(code())
+    async with open_kit("hsa") as kit, kit.device.open_stream() as stream:
+        ours = await kit.ints(COUNT)
+
+        async def fences_of_reading(source):
+            control.take_counts()
+            await stream.run(kit["mix"], ours, source, 0, COUNT, grid=1, block=COUNT)
+            return control.take_counts()[:2]
+
+        await fences_of_reading(ours)
+        assert await fences_of_reading(ours) == (0, 0)
+        assert [await fences_of_reading(theirs) for _ in range(2)] == [(1, 1), (1, 1)]
+
+
+def test_a_tensor_with_no_pending_work_is_still_fenced_at_system_scope(run):
+    run(fences_for_a_ready_array)
 
 
 async def refused(reason, visible):

@@ -51,13 +51,13 @@ class HsaBackend(Backend):
             )
 
     def import_stream(self) -> int:
+        self._caches.share()  # a tensor that is ready needs the fences, though no stream is awaited
         return NULL_STREAM
 
     def new_stream(self) -> int:
         return self._hip_streams.create()
 
     def wait_for_stream(self, stream: int) -> None:
-        self._caches.share()
         self._hip_streams.wait(stream)
 
     def prepare_export(self) -> None:
