@@ -15,12 +15,15 @@ extern "C" __global__ void rms_norm(const float *x, float *out) {
     __shared__ float parts[HEAD];
     int row = blockIdx.x * WIDTH;
     float part = 0, sum = 0;
-    for (int i = threadIdx.x; i < WIDTH; i += HEAD) part += x[row + i] * x[row + i];
+    for (int i = threadIdx.x; i < WIDTH; i += HEAD)
+        part += x[row + i] * x[row + i];
     parts[threadIdx.x] = part;
     __syncthreads();
-    for (int i = 0; i < HEAD; i++) sum += parts[i];
+    for (int i = 0; i < HEAD; i++)
+        sum += parts[i];
     float scale = rsqrtf(sum / WIDTH + 1e-6f);
-    for (int i = threadIdx.x; i < WIDTH; i += HEAD) out[row + i] = x[row + i] * scale;
+    for (int i = threadIdx.x; i < WIDTH; i += HEAD)
+        out[row + i] = x[row + i] * scale;
 }
 
 // Adds this position's key and value to the cache, and attends over it. blockIdx.y is the head.
@@ -36,12 +39,14 @@ extern "C" __global__ void attend(const float *qkv, const int *positions, float 
     __syncthreads();
     for (int at = lane; at <= last; at += HEAD) {
         float score = 0;
-        for (int i = 0; i < HEAD; i++) score += query[i] * keys[cache + i * CONTEXT + at];
+        for (int i = 0; i < HEAD; i++)
+            score += query[i] * keys[cache + i * CONTEXT + at];
         scores[at] = score;
     }
     __syncthreads();
     float most = scores[0], total = 0, sum = 0;
-    for (int at = 1; at <= last; at++) most = fmaxf(most, scores[at]);
+    for (int at = 1; at <= last; at++)
+        most = fmaxf(most, scores[at]);
     for (int at = 0; at <= last; at++) {
         float weight = expf(scores[at] - most);
         total += weight;
