@@ -22,9 +22,16 @@ from tests.runtimes.packages import unpack_debian, unpack_wheel
 ROOT = Path(__file__).resolve().parents[2]
 LOADER = "ld-linux-x86-64.so.2"
 DEMO = ["-m", "hsastream", "demo", "--device", "hsa", "--tiles", "16", "--size", "128"]
+# HIP 6.3.3 takes no GPU with several ISAs, and a newer ROCr gives gfx942 a generic one too.
+WITH_HIP = [
+    "tests/conformance/test_external.py",
+    "tests/conformance/test_bench.py::test_copies_fills_and_external_calls_are_timed_as_kernels_are",
+    "tests/conformance/test_graph_values.py::test_an_external_call_takes_its_turn_in_each_replay",
+]
 SUITES = [
     "tests/conformance",
     *(f"tests/hsa/test_{name}.py" for name in ("dumps", "faults", "rings", "slots", "waits")),
+    *(f"--deselect={test}" for test in WITH_HIP),
     # It races HIP, and the HIP of `make rocm` finds no device through a newer ROCr.
     "--deselect=tests/conformance/test_bench.py::test_the_command_reports_on_the_machine",
 ]
@@ -123,9 +130,10 @@ def main() -> None:
         shutil.rmtree(home / name, ignore_errors=True)
     make_prefix(release, libraries, home / "rocm")
     python = make_python(release, libraries, home / "venv")
-    variables = vgpu.environment(rocm=home / "rocm", queue_slots=release.queue_slots)
-    variables["HSASTREAM_CACHE_DIR"] = os.fspath(ROOT / "build" / "test-cache")
-    variables["MALLOC_CHECK_"] = "3"
+    os.environ["HSASTREAM_CACHE_DIR"] = os.fspath(ROOT / "build" / "test-cache")
+    os.environ["MALLOC_CHECK_"] = "3"
+    environment = partial(vgpu.environment, rocm=home / "rocm", queue_slots=release.queue_slots)
+    variables = environment()
     run = partial(subprocess.run, env=variables, cwd=ROOT, text=True)
 
     if run([python, "-c", OVERFLOW], capture_output=True).returncode != -signal.SIGABRT:
@@ -134,9 +142,12 @@ def main() -> None:
     if Path(started).parent != libraries.resolve():
         sys.exit(f"the ROCr in {libraries} was expected, but {started or 'none'} started")
     print(f"ROCr {options.release} on the virtual GPU", flush=True)
-    tests = ["-m", "pytest", "-p", "no:cacheprovider", *(options.pytest or ["-k", "hsa", *SUITES])]
-    for arguments in (DEMO, tests):
-        if status := run([python, *arguments]).returncode:
+    pytest = ["-m", "pytest", "-p", "no:cacheprovider"]
+    runs = [(DEMO, variables), ([*pytest, *(options.pytest or ["-k", "hsa", *SUITES])], variables)]
+    if not options.pytest:
+        runs.append(([*pytest, "-k", "hsa", *WITH_HIP], environment(arch="gfx90a")))
+    for arguments, env in runs:
+        if status := run([python, *arguments], env=env).returncode:
             sys.exit(f"ROCr {options.release}: python {shlex.join(arguments)} ended with {status}")
 
 

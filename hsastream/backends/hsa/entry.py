@@ -61,6 +61,7 @@ class HsaEntry(Entry):
         self.links_each_launch = bool(self.ports or self.formats or self.reduction)
         if self.reduction:
             self.rpc |= Rpc.EXCLUSIVE
+        self.hidden_state = bool(self._references.variables or self.rpc or region or self._heap)
 
     def _find_rpc(self, *, may_call: bool) -> Rpc:
         if self.ports:
