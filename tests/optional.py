@@ -1,11 +1,19 @@
-"""Packages that a developer may lack, and that CI must have."""
+"""Packages that only some tests need."""
 
-import importlib
-import os
+import importlib.util
+from types import ModuleType
 
-import pytest
+from tests.toolchain import missing
 
 
-def needs(name):
-    load = importlib.import_module if os.environ.get("CI") == "true" else pytest.importorskip
-    return load(name)
+def need(*packages: str) -> None:
+    """Skips the test without them, or fails it in CI."""
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            missing(f"`pip install {package}`")
+
+
+def needs(package: str) -> ModuleType:
+    """The same, and imports it."""
+    need(package)
+    return importlib.import_module(package)

@@ -66,6 +66,7 @@ LEFT_OUT = {
     "test_random_programs.py::test_the_random_programs_notice": "races on purpose",
     "test_docs.py": "takes minutes, and reaches the native code only as other tests do",
     "test_examples.py": "is slow in the same way",
+    "test_bench.py::test_the_command_reports_on_the_machine": "is mostly a run of HIP",
     "test_triton.py": "spends its time in Triton's compiler",
 }
 

@@ -280,7 +280,7 @@ class Backend(ABC):
         """The stream to name to a producer's `__dlpack__`."""
         return None
 
-    def check_stream(self, stream: int) -> None:
+    def check_stream(self, stream: int) -> None:  # noqa: B027
         """Raises `ArgumentError` if our work cannot be ordered with this stream of a library's."""
 
     def new_stream(self) -> int:
@@ -288,7 +288,7 @@ class Backend(ABC):
         raise NotImplementedError(f"{self.info.backend} has no streams of a vendor's")
 
     def wait_for_stream(self, stream: int) -> None:
-        """*Blocking.* Waits for what a vendor's stream has now. Our work can then see its writes."""
+        """*Blocking.* Waits for what a vendor's stream has now. Our work then sees its writes."""
         raise NotImplementedError(f"{self.info.backend} has no streams of a vendor's")
 
     def prepare_export(self) -> None:  # noqa: B027

@@ -6,8 +6,8 @@ import textwrap
 
 import pytest
 
-from tests.integration.optional import need
 from tests.kit import PRELUDE, ROOT
+from tests.optional import need
 
 PATIENCE = 60
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tests import vgpu
 from tests.hsa.conftest import rocm  # noqa: F401
-from tests.integration.optional import need
 from tests.kit import script_options
+from tests.optional import need
 from tests.toolchain import missing
 
 # MPICH's ranks talk through shared memory, and to their launcher through inherited sockets.

@@ -14,8 +14,8 @@ import trio.testing
 import hsastream as hs
 from hsastream.native._launch import unwrap
 from tests.conftest import require
-from tests.integration.optional import need
 from tests.kit import ONE
+from tests.optional import need
 
 COLUMN = """extern "C" __global__ void column(int* out, int stride, int n) {
     for (int i = 0; i < n; i++) out[i * stride] = i + 1;

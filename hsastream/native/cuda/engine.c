@@ -16,9 +16,9 @@ enum {
     LONGEST_NAP_NS = 2000000,
     TIMER_SLACK_NS = 1000,
     FIRST_PATIENCE_NS = 5000000,
-    BRIEF_HANDOVER_NS = 1000000, /* that hs_cuda_hand_over does, whose caller can try again */
-    COSTLIEST = HS_WINDOW / 4,   /* a packet: a replay */
-    HANDOVER_NS = 20000000,      /* that hs_cuda_hold waits for the thread */
+    BRIEF_HANDOVER_NS = 10000000, /* that hs_cuda_hand_over does, whose caller can try again */
+    COSTLIEST = HS_WINDOW / 4,    /* a packet: a replay */
+    HANDOVER_NS = 20000000,       /* that hs_cuda_hold waits for the thread */
 };
 
 static hs_cuda_channel *first_channel(hs_cuda_engine *engine) {
