@@ -169,7 +169,7 @@ async def test_a_stream_whose_work_was_skipped_says_so_though_the_fault_was_hand
 
 async def test_a_fault_and_an_exception_are_both_raised(surviving):
     with pytest.raises(ExceptionGroup) as caught:
-        async with open_kit(surviving) as kit, kit.device.open_stream() as stream:
+        async with open_kit(surviving, grace=50) as kit, kit.device.open_stream() as stream:
             await stream.launch(kit["trap"], **ONE)
             raise KeyError
     assert [type(error) for error in caught.value.exceptions] == [KeyError, hs.KernelFault]
