@@ -11,6 +11,7 @@ from cffi import FFI
 
 from hsastream.abi import probe
 from hsastream.backends.base import Compiler, Image
+from hsastream.backends.headers import read_headers
 from hsastream.errors import CompileError
 
 _DECLARATIONS = """
@@ -40,11 +41,10 @@ def read_source(path: str) -> str:
     return files("hsastream").joinpath(path).read_text(encoding="utf-8")
 
 
-def common_headers() -> dict[str, str]:
-    return dict.fromkeys(_BUILT_IN.split(), "\n") | {
-        "algorithm": read_source("backends/include/hs_algorithm.hpp"),
-        "hsastream/rpc.h": read_source("backends/include/hsastream/rpc.h"),
-    }
+def all_headers(own: Mapping[str, str]) -> dict[str, str]:
+    """What `#include` finds, given the backend's own headers. The common ones come first."""
+    empty = dict.fromkeys(_BUILT_IN.split(), "\n")
+    return {**empty, "algorithm": "#include <hs_algorithm.hpp>\n", **own, **read_headers()}
 
 
 def prelude_of(backend: str) -> str:

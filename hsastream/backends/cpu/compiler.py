@@ -19,11 +19,11 @@ from hsastream.backends.base import Compiler, Image
 from hsastream.backends.cpu import host
 from hsastream.backends.cpu.program import MAX_GROUP, REFERENCES, SHARED_BYTES, TABLE, HostProgram
 from hsastream.backends.cpu.symbols import KernelSymbol, Symbols, annotated_bounds
+from hsastream.backends.headers import COMMON, read_headers
 from hsastream.errors import CompileError
 
 _HERE = Path(__file__).parent
 _INCLUDE, _NATIVE = _HERE / "include", _HERE.parents[1] / "native" / "cpu"
-_COMMON = _HERE.parent / "include"
 
 _FLAGS = (
     *("-std=gnu++17", "-O3", "-fPIC", "-pipe", "-fno-exceptions", "-fno-semantic-interposition"),
@@ -67,8 +67,8 @@ class HostCompiler(Compiler):
     @cached_property
     def identity(self) -> str:
         digest = hashlib.sha256(repr((self.command, self.version, host.model())).encode())
-        ours = [*_INCLUDE.rglob("*.h*"), *_NATIVE.glob("*.h"), *_HERE.glob("*.py")]
-        ours += [*_COMMON.rglob("*.h*"), _NATIVE.parent / "core" / "mailbox.h"]
+        digest.update(repr((read_headers(), read_headers(_INCLUDE))).encode())
+        ours = [*_NATIVE.glob("*.h"), *_HERE.glob("*.py"), _NATIVE.parent / "core" / "mailbox.h"]
         for path in [*sorted(ours), Path(probe.__file__), Path(references.__file__)]:
             digest.update(path.read_bytes())
         return f"cpu-{digest.hexdigest()}"
@@ -114,7 +114,7 @@ class HostCompiler(Compiler):
     def _build(self, folder: Path, text: str, flags: Sequence[str]) -> bytes:
         main, output = folder / "module.cpp", folder / "module.out"
         main.write_text(text, encoding="utf-8")
-        paths = [f"-I{_INCLUDE}", f"-I{_COMMON}", f"-ffile-prefix-map={folder}/="]
+        paths = [f"-I{COMMON}", f"-I{_INCLUDE}", f"-ffile-prefix-map={folder}/="]
         paths += ["-idirafter", str(_NATIVE), "-idirafter", str(_NATIVE.parent)]
         self._run([*self._flags, *paths, str(main), *flags, "-o", str(output)], f"{folder}/")
         if not output.exists():

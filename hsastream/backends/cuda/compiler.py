@@ -13,7 +13,7 @@ from hsastream.backends.cache import Untraceable, compile_cached, reachable_head
 from hsastream.backends.cuda import binary, ptx, rpc
 from hsastream.backends.cuda.driver import DriverError
 from hsastream.backends.cuda.toolkit import Toolkit, find_toolkit
-from hsastream.backends.rtc import RtcCompiler, common_headers, prelude_of, read_source
+from hsastream.backends.rtc import RtcCompiler, all_headers, prelude_of, read_source
 from hsastream.errors import CompileError
 
 _FROM_LIBCUDACXX = """#pragma once
@@ -54,7 +54,7 @@ class _Nvrtc(RtcCompiler):
     def __init__(self, capability: int, driver_version: int) -> None:
         self._capability, self._driver_version = capability, driver_version
         self.prelude = prelude_of("cuda")
-        self.headers = common_headers() | _HEADERS
+        self.headers = all_headers(_HEADERS)
 
     @cached_property
     def _toolkit(self) -> Toolkit:

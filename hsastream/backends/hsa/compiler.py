@@ -11,7 +11,7 @@ from hsastream.backends.base import Image
 from hsastream.backends.hsa.comgr import known_processors, load_comgr
 from hsastream.backends.hsa.libraries import open_library
 from hsastream.backends.loader import loaded_path
-from hsastream.backends.rtc import RtcCompiler, common_headers, prelude_of, read_source
+from hsastream.backends.rtc import RtcCompiler, all_headers, prelude_of, read_source
 from hsastream.errors import CompileError, DeviceUnavailable
 
 LIBRARY_NAMES = ("libhiprtc.so", "libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so.5")
@@ -31,10 +31,11 @@ class HiprtcCompiler(RtcCompiler):
     def __init__(self, target: Target) -> None:
         self._target = target
         self.prelude = prelude_of("hsa")
-        headers = common_headers() | {"hip/hip_fp16.h": "\n", "cuda_fp16.h": "\n"}
+        own = dict.fromkeys(("hip/hip_fp16.h", "cuda_fp16.h"), "\n")
+        own |= dict.fromkeys(("hip/hip_bf16.h", "cuda_bf16.h"), read_source("backends/hsa/bf16.h"))
+        headers = all_headers(own)
         headers["hsastream/rpc.h"] += read_source("backends/hsa/call.h")
-        headers["hip/hip_bf16.h"] = headers["cuda_bf16.h"] = read_source("backends/hsa/bf16.h")
-        self.headers = headers | {"hs_bf16.hpp": read_source("backends/include/hs_bf16.hpp")}
+        self.headers = headers
 
     def library_path(self) -> str:
         try:
