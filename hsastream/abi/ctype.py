@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hsastream.abi.demangle import split_outside_brackets
 
@@ -19,6 +20,10 @@ _SPELLINGS = {
     "ulong, ulonglong, uint64_t, u64, size_t, uintptr_t",
     "float16": "half, __half, _Float16, __fp16, fp16",
     "bfloat16": "__bf16, __nv_bfloat16, __hip_bfloat16, hip_bfloat16, bf16",
+    "float8_e4m3fn": "__nv_fp8_e4m3, __hip_fp8_e4m3, fp8e4nv",
+    "float8_e5m2": "__nv_fp8_e5m2, __hip_fp8_e5m2, fp8e5",
+    "float8_e4m3fnuz": "__hip_fp8_e4m3_fnuz, fp8e4b8",
+    "float8_e5m2fnuz": "__hip_fp8_e5m2_fnuz, fp8e5b16",
     "float32": "float, fp32",
     "float64": "double, fp64",
     "complex64": "complex<float>, cuFloatComplex, cuComplex, hipFloatComplex, hipComplex",
@@ -36,6 +41,14 @@ _VECTORS = [
 ]
 
 
+class Field(NamedTuple):
+    """One number in a struct, however deeply it is nested."""
+
+    offset: int
+    kind: str  # NumPy's letter, or "n" for an integer of either sign: a char, enum or pointer
+    size: int
+
+
 @dataclass(frozen=True)
 class CType:
     """For a pointer, `dtype`, `lanes` and `size` describe what it points at."""
@@ -48,15 +61,32 @@ class CType:
     size: int | None = None  # of a struct, where the compiler told us
     name: str | None = None  # of the parameter, where the declaration has it
     divisor: int = 1  # of the value or address, if the kernel was compiled to assume one
+    fields: tuple[Field, ...] = ()  # of a struct: those that the compiler could tell
 
     @property
     def void(self) -> bool:
         return re.fullmatch(r"\s*void[\s*]*", _QUALIFIERS.sub("", self.text)) is not None
 
 
+def itemsize(dtype: str) -> int:
+    """From its name, since NumPy may not know the type."""
+    bits = re.search(r"\d+", dtype)
+    return int(bits[0]) // 8 if bits else 1
+
+
+def element_sizes(ctype: CType) -> tuple[int, ...]:
+    """The sizes that its number or vector may have; none if it is something else."""
+    if ctype.dtype is None:
+        return ()
+    lanes = (3, 4) if ctype.lanes == 3 else (ctype.lanes,)
+    return tuple(itemsize(ctype.dtype) * count for count in lanes)
+
+
 def _element(words: str) -> tuple[str | None, int]:
     if words in _DTYPES:
         return _DTYPES[words], 1
+    if words == "dim3":
+        return "uint32", 3
     for pattern in _VECTORS:
         if (found := pattern.fullmatch(words)) and found[1] in _DTYPES:
             return _DTYPES[found[1]], int(found[2])
@@ -79,7 +109,8 @@ def parse_type(text: str, size: int | None = None) -> CType:
     *pointees, last = split_outside_brackets(text, "*")
     if not pointees:
         dtype, lanes = _element(" ".join(_QUALIFIERS.sub("", last).split()))
-        return CType(text, "(*)" in text, False, dtype, lanes, size, name)
+        pointer = "(*)" in re.sub(r"<.*>", "", text) or any(w[:3] == "(*)" for w in _words(text))
+        return CType(text, pointer, False, dtype, lanes, size, name)
     target = pointees[-1]
     const = any(word in ("const", "constant", "__constant") for word in _words(target))
     dtype, lanes = _element(" ".join(_QUALIFIERS.sub("", target).split()))

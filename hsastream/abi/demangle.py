@@ -128,6 +128,11 @@ def split_outside_brackets(text: str, separator: str) -> list[str]:
     return [*parts, text[start:].strip()]
 
 
+def _without_result(name: str) -> str:
+    """A template's symbol spells its result, which may be such as `enable_if<true, void>::type`."""
+    return split_outside_brackets(name, " ")[-1] if name.endswith(">") else name
+
+
 def split_function(symbol: str) -> tuple[str, str | None]:
     """The plain name, such as `fill<long>`, and the parameter list if the symbol has one."""
     text = demangle(symbol).removeprefix("void ")
@@ -136,5 +141,5 @@ def split_function(symbol: str) -> tuple[str, str | None]:
         for at in range(len(text) - 1, 0, -1):
             depth += (text[at] == ")") - (text[at] == "(")
             if depth == 0:
-                return text[:at], text[at + 1 : -1]
+                return _without_result(text[:at]), text[at + 1 : -1]
     return text, None

@@ -5,20 +5,21 @@ import difflib
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from hsastream.abi.demangle import demangle, split_function
 from hsastream.abi.info import KernelInfo
 from hsastream.errors import LoadError
 
 _OPENMP_REGION = re.compile(r"__omp_offloading_[0-9a-f]+_[0-9a-f]+_(.+)(_l\d+)")
+_ANONYMOUS = "(anonymous namespace)::"
 _MOST_SHOWN = 10
 # Comparing a mistaken name with all of a library's would take minutes.
 _MOST_COMPARED, _COMPARED_CHARACTERS = 1 << 8, 1 << 13
 
 
 def _squeeze(name: str) -> str:
-    return "".join(name.removeprefix("void ").split())
+    return "".join(name.removeprefix("void ").removeprefix("::").split())
 
 
 def _spellings(kernel: KernelInfo) -> list[str]:
@@ -26,6 +27,8 @@ def _spellings(kernel: KernelInfo) -> list[str]:
     name = kernel.name
     plain = split_function(name)[0]
     spellings = [plain, demangle(name).removeprefix("void "), name, kernel.symbol]
+    if _ANONYMOUS in plain:
+        spellings += [spelling.replace(_ANONYMOUS, "") for spelling in spellings[:2]]
     if region := _OPENMP_REGION.fullmatch(name):
         spellings += (split_function(region[1])[0], region[1] + region[2])
     return spellings
@@ -40,10 +43,11 @@ class Names:
     """Maps names to positions in a list of kernels. Building it takes time, but a look-up does not.
 
     Each kernel is listed under the simplest name that means it alone. Kernels that share even
-    their linker name are numbered in the file's order, as `scan#1` and `scan#2`.
+    their linker name are numbered in the file's order, as `scan#1` and `scan#2`. `aliases` maps
+    further names to linker names.
     """
 
-    def __init__(self, kernels: Iterable[KernelInfo]) -> None:
+    def __init__(self, kernels: Iterable[KernelInfo], aliases: Mapping[str, str] = {}) -> None:
         spellings = [_spellings(kernel) for kernel in kernels]
         self._linker_names = [each[2] for each in spellings]
         self._matches: defaultdict[str, list[int]] = defaultdict(list)
@@ -63,6 +67,8 @@ class Names:
             if count > 1:
                 name = self._number(position, name, each, numbers)
             self._listed[name] = position
+        for alias, linker_name in aliases.items():
+            self._matches.setdefault(_squeeze(alias), copies[linker_name])
         self._sorted = sorted(self._listed)
 
     def _number(self, position: int, name: str, spellings: list[str], last: Counter[str]) -> str:
@@ -92,7 +98,8 @@ class Names:
             return found[0]
         if not found:
             near = ", ".join(self._near(name)) or "none"
-            hint = "; a template must be instantiated in the source" if "<" in name else ""
+            hint = f"; a template must be instantiated, as by instances=[{name!r}]"
+            hint = hint if "<" in name else ""
             raise LoadError(f"no kernel is named {name!r}; there are: {near}{hint}")
         listed = list(self._listed)
         choices = _some([listed[position] for position in found])

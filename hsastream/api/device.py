@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from hsastream.abi.containers import as_bytes
+from hsastream.abi.instances import find_instances, instantiate, is_marker
 from hsastream.abi.names import Names
 from hsastream.api import copies, launch_log, staging, trace, transfers
 from hsastream.api.buffer import Buffer, Shape, check_dtype, check_shape
@@ -34,8 +35,9 @@ from hsastream.api.staging import Array
 from hsastream.api.stream import Stream, open_stream
 from hsastream.api.tensors import Tensors
 from hsastream.args.declaration import Declaration, from_triton, is_triton
-from hsastream.backends.base import Image, Limits
+from hsastream.backends.base import Entry, Image, Limits
 from hsastream.backends.cache import compile_cached
+from hsastream.backends.source import read_file
 from hsastream.engine.counter import Counter
 from hsastream.engine.resources import BYTE, Code, new_span
 from hsastream.engine.task import WAITING
@@ -97,6 +99,22 @@ def _check(memory: BufferMemory) -> BufferMemory:
     return memory
 
 
+def _strings(values: Iterable[str], name: str, example: str) -> tuple[str, ...]:
+    if isinstance(values, Iterable) and not isinstance(values, str):
+        values = tuple(values)
+        if all(isinstance(value, str) for value in values):
+            return values
+    raise ArgumentError(f'{name} must be a list such as ["{example}"], not {values!r}')
+
+
+def _names(entries: Sequence[Entry], image: Image, instances: Sequence[str]) -> Names:
+    kernels = [entry.info for entry in entries]
+    aliases = find_instances(instances, image.probes, [kernel.name for kernel in kernels])
+    if missing := [text for text in instances if text not in aliases]:
+        raise CompileError(f"{missing[0]} is no kernel: instances= is for __global__ templates")
+    return Names(kernels, aliases)
+
+
 @final
 class Device(Public[DeviceState]):
     """An open GPU or CPU, made by `open_device`.
@@ -137,34 +155,45 @@ class Device(Public[DeviceState]):
         """Whether, on an idle stream, `Future.duration` can include a delay of the host's."""
         return self._inner.engine.backend.times_submission
 
-    async def compile(self, source: str | os.PathLike[str], options: Sequence[str] = ()) -> Module:
+    async def compile(
+        self,
+        source: str | os.PathLike[str],
+        options: Sequence[str] = (),
+        *,
+        instances: Sequence[str] = (),
+    ) -> Module:
         """Compiles HIP or CUDA C++ on another thread, and loads it. Results are cached on disk.
 
         Args:
           source: The text itself, or a `Path` to a file.
           options: The compiler's, such as ``["-DN=4", "-Iinclude"]``.
+          instances: Kernel templates to instantiate, such as ``["scale<float, 4>"]``.
+            ``module[...]`` then takes the same text.
 
         Raises:
-          CompileError: with the compiler's log, in which the source is ``kernel.hip``.
+          CompileError: with the compiler's log, in which a file has its own name, and text is
+            ``kernel.hip``.
         """
         loop = self._inner.runtime.caller()
         self._inner.scheduler.check_open()
-        if isinstance(options, str) or not all(isinstance(option, str) for option in options):
-            raise ArgumentError(f'options must be a list such as ["-DN=4"], not {options!r}')
+        options = _strings(options, "options", "-DN=4")
+        instances = _strings(instances, "instances", "scale<float, 4>")
+        for text in instances:
+            if not re.fullmatch(r"[^;#]+<[^;#]*>\s*", text):
+                raise ArgumentError(f'an instance is such as "scale<float, 4>", not {text!r}')
+        unit = None
         if isinstance(source, os.PathLike):
             path = Path(source).absolute()
-            try:
-                source = await loop.run_in_thread(partial(path.read_text, encoding="utf-8"))
-            except (OSError, UnicodeError) as error:
-                raise CompileError(f"cannot read {path} as UTF-8 source: {error}") from None
-            options = [*options, f"-I{path.parent}"]
+            source, unit, extra = await loop.run_in_thread(partial(read_file, path))
+            options = (*options, *extra)
         if not isinstance(source, str):
             raise ArgumentError(f"source must be a str or a Path, not {type(source).__name__}")
         if re.fullmatch(r"[^\n;{}#]*\.(cu|hip|cpp|cc|cxx|c|cl)", source):
             raise CompileError(f"a str is the source itself; for a file, pass Path({source!r})")
         source, compiler = source.removeprefix("\ufeff"), self._inner.engine.backend.compiler
-        image = await loop.run_in_thread(partial(compile_cached, compiler, source, tuple(options)))
-        return await self._load(image, source, {})
+        unit = (unit or source) + instantiate(instances)
+        image = await loop.run_in_thread(partial(compile_cached, compiler, unit, options))
+        return await self._load(image, source, {}, instances)
 
     async def load(self, binary: str | os.PathLike[str] | bytes | Any, /) -> Module:
         """Loads compiled code, on another thread.
@@ -193,17 +222,23 @@ class Device(Public[DeviceState]):
         return await self._load(Image(binary), "", {})
 
     @protected
-    async def _load(self, image: Image, source: str, declared: Mapping[str, Declaration]) -> Module:
+    async def _load(
+        self,
+        image: Image,
+        source: str,
+        declared: Mapping[str, Declaration],
+        instances: Sequence[str] = (),
+    ) -> Module:
         runtime, engine = self._inner.runtime, self._inner.engine
         engine.scheduler.check_open()
         runtime.check_not_in_hook()  # a driver may load code only between kernels
         code = await runtime.run_blocking(
             lambda: Code(engine.backend.load(image)), engine.resources.keep
         )
-        kernels = [entry.info for entry in code.program.entries]
-        names = await runtime.caller().run_in_thread(partial(Names, kernels))
-        logger().debug("module_loaded", kernels=len(kernels), bytes=len(image.code))
-        loaded = LoadedCode(engine.scheduler, code, names, image.probes, source, declared)
+        entries = [entry for entry in code.program.entries if not is_marker(entry.info.name)]
+        names = await runtime.caller().run_in_thread(partial(_names, entries, image, instances))
+        logger().debug("module_loaded", kernels=len(entries), bytes=len(image.code))
+        loaded = LoadedCode(engine.scheduler, code, entries, names, image.probes, source, declared)
         return wrap(Module, loaded, self)
 
     @protected

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hsastream.abi.packet import fill_image
+from hsastream.args.scalars import as_number, convert, from_ml_dtypes
 from hsastream.engine.history import TRANSFER, WRITES
 from hsastream.errors import ArgumentError
 from hsastream.native._launch import Op, Span
@@ -15,14 +16,34 @@ _LARGEST_PATTERN = 4096
 _PACKERS = {np.dtype(code): struct.Struct(f"<{code}").pack for code in "bBhHiIqQefd"}
 
 
-def _holds(dtype: np.dtype[Any], item: Any, value: Any) -> bool:
-    """Whether `value` became `item` with no change but rounding."""
-    if dtype.names is not None and isinstance(value, tuple | np.void):
-        parts = zip(dtype.names, value.item() if isinstance(value, np.void) else value, strict=True)
-        return all(_holds(dtype[name].base, item[name], part) for name, part in parts)
-    if value is None or (isinstance(value, str | bytes) and dtype.kind not in "SUM"):
-        return False
-    return dtype.kind not in "iubS" or bool(np.all(item == value))
+def _store(place: np.ndarray[Any, Any], value: Any) -> None:
+    """Raises unless `value` gets there with no change but rounding."""
+    dtype = place.dtype
+    if place.ndim:
+        several = isinstance(value, tuple | list) or np.ndim(value) > 0
+        if dtype.names is not None and isinstance(value, tuple) and place.ndim == 1:
+            several = False  # NumPy takes a tuple for one record
+        for index, part in zip(
+            range(len(place)), value if several else [value] * len(place), strict=True
+        ):
+            _store(place[index, ...], part)
+    elif isinstance(value, np.ndarray) and not value.ndim:
+        _store(place, value[()])
+    elif dtype.names is not None:
+        several = isinstance(value, tuple | np.void)
+        parts: Any = value if several else [value] * len(dtype.names)
+        for name, part in zip(dtype.names, parts, strict=True):
+            _store(place[name], part)
+    elif dtype.kind in "biufc" or from_ml_dtypes(dtype.type):
+        if (number := as_number(value)) is None:
+            raise TypeError
+        place[()] = convert(number, dtype)
+    else:
+        if value is None or (isinstance(value, str | bytes) and dtype.kind not in "SUM"):
+            raise TypeError
+        place[()] = value
+        if dtype.kind in "SU" and place[()] != value:
+            raise ValueError
 
 
 def _item(value: Any, dtype: np.dtype[Any]) -> bytes:
@@ -33,14 +54,11 @@ def _item(value: Any, dtype: np.dtype[Any]) -> bytes:
             pass  # such as 2.0 for an integer
     if isinstance(value, np.generic) and value.dtype == dtype:
         return value.tobytes()
+    item = np.zeros((), dtype)
     try:
-        with np.errstate(over="raise", invalid="raise"):
-            item = np.array(value, dtype)
-        fits = not item.ndim and _holds(dtype, item[()], value)
+        _store(item, value)
     except (TypeError, ValueError, ArithmeticError):
-        fits = False
-    if not fits:
-        raise ArgumentError(f"cannot fill a {dtype} buffer with {value!r}")
+        raise ArgumentError(f"cannot fill a {dtype} buffer with {value!r}") from None
     return item.tobytes()
 
 

@@ -1,6 +1,6 @@
 """Loaded code: its kernels and its global variables."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, final
@@ -17,7 +17,9 @@ from hsastream.api.public import Public
 from hsastream.args.declaration import Declaration, declare, recorded_types
 from hsastream.args.geometry import Size
 from hsastream.args.parameters import make_parameters
+from hsastream.args.refusals import Mismatch
 from hsastream.args.signature import Signature, SizedSignature
+from hsastream.args.variables import check_variable, linker_names
 from hsastream.backends.base import Entry, Program, Rpc
 from hsastream.engine import queues
 from hsastream.engine.history import LAUNCH, TRANSFER, WRITES
@@ -34,6 +36,7 @@ _EXCLUSION = 0  # an address that no variable has, for the kernels that must tak
 class LoadedCode:
     scheduler: Scheduler
     code: Code[Program]
+    entries: Sequence[Entry]  # those that the user wrote
     names: Names
     probes: Mapping[str, str]
     source: str
@@ -44,7 +47,7 @@ class LoadedCode:
     def find(self, name: str) -> Entry:
         if not isinstance(name, str):
             raise ArgumentError(f"a kernel's name is a str, but got {name!r}")
-        return self.code.program.entries[self.names.find(name)]
+        return self.entries[self.names.find(name)]
 
     def declaration(self, entry: Entry) -> Declaration:
         """From Triton, the compiler's probe, or else what the binary records."""
@@ -152,23 +155,31 @@ class Module(Public[LoadedCode]):
         Work on it is ordered with the kernels whose code uses it, as if it were their argument.
 
         Args:
-          name: Its name in the source.
+          name: Its name in the source, with any namespace.
           dtype: The type of its items.
 
         Raises:
           LoadError: if the module has no such variable.
-          ArgumentError: if its size is no multiple of the dtype's.
+          ArgumentError: if its size is no multiple of the dtype's, or the source declares it with
+            another type of number or vector.
         """
         self._inner.scheduler.check_open()
-        checked, found = check_dtype(dtype), self._inner.code.program.variable(name)
+        if not isinstance(name, str):
+            raise ArgumentError(f"a variable's name is a str, but got {name!r}")
+        checked, program = check_dtype(dtype), self._inner.code.program
+        found = next(filter(None, map(program.variable, linker_names(name))), None)
         if found is None:
             raise LoadError(f"the module has no global variable named {name!r}")
         address, size = found
         if size % checked.itemsize:
             raise ArgumentError(f"{name} has {size} bytes, not a whole number of {checked}")
+        try:
+            check_variable(self._inner.source, name, checked)
+        except Mismatch as mismatch:
+            raise ArgumentError(str(mismatch)) from None
         whole = self._inner.variable(address, size)
         span = whole.derive(address, size, (size // checked.itemsize,), checked)
         return wrap(Buffer, span, self._owner)
 
     def __repr__(self) -> str:
-        return f"<Module of {len(self._inner.code.program.entries)} kernels on {self._owner!r}>"
+        return f"<Module of {len(self._inner.entries)} kernels on {self._owner!r}>"

@@ -11,21 +11,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hsastream.abi.ctype import CType
+from hsastream.abi.ctype import CType, element_sizes, itemsize
 from hsastream.abi.info import ArgInfo
 from hsastream.args.declaration import TRITON_ADVICE, Declaration, scratch_pointers
+from hsastream.args.records import check_byte_order, check_fields, check_items
 from hsastream.args.refusals import Mismatch, describe
+from hsastream.args.scalars import FORMATS, pack
 from hsastream.backends.base import Entry
 from hsastream.errors import LoadError
 from hsastream.native._launch import Span, unwrap
 
 _INTEGERS: Any = (int, bool, *(np.dtype(code).type for code in np.typecodes["AllInteger"]))
 _REALS: Any = (*_INTEGERS, float, np.float16, np.float32, np.float64)
-_FORMATS = {
-    **dict(zip(["int8", "int16", "int32", "int64"], "bhiq", strict=True)),
-    **dict(zip(["uint8", "uint16", "uint32", "uint64"], "BHIQ", strict=True)),
-    **dict(zip(["float16", "float32", "float64", "bool"], "efd?", strict=True)),
-}
 
 
 class Kind(IntEnum):
@@ -45,10 +42,6 @@ class Row(NamedTuple):
     most: int = 0
     multiple: int = 1  # of the value or the address: a power of two
     accepted: set[Any] | frozenset[Any] = frozenset()  # a pointer's dtypes, or a number's types
-
-
-def _itemsize(dtype: str) -> int:
-    return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
 
 
 class Parameter(ABC):
@@ -76,7 +69,7 @@ class Pointer(Parameter):
         self._alignment = 1
         if ctype is not None and ctype.dtype is not None:
             lanes = 1 if ctype.lanes == 3 else ctype.lanes
-            self._alignment = min(_itemsize(ctype.dtype) * lanes, 16)
+            self._alignment = min(itemsize(ctype.dtype) * lanes, 16)
 
     def row(self) -> Row:
         multiple = max(self._divisor, self._alignment)
@@ -84,14 +77,14 @@ class Pointer(Parameter):
 
     def convert(self, value: Any) -> bytes:
         if isinstance(span := unwrap(value), Span):
-            self._check(value, span)
+            self._check(span)
             self._accepted.add(span.dtype)
             return span.address.to_bytes(8, "little")
         if self._may_be_scalar:
             return _untyped_bytes(value, self.size)
         raise Mismatch(f"expected a Buffer, or None for a null pointer, but got {describe(value)}")
 
-    def _check(self, buffer: object, span: Span) -> None:
+    def _check(self, span: Span) -> None:
         ctype, dtype = self.ctype, span.dtype
         if self.writes and span.read_only:
             raise Mismatch("the buffer is read-only, but the pointer is not known to be const")
@@ -99,22 +92,7 @@ class Pointer(Parameter):
             return
         if span.address % self._divisor:
             raise Mismatch(f"it was compiled for addresses that are multiples of {ctype.divisor}")
-        if ctype.dtype is None:
-            if ctype.size not in (None, dtype.itemsize):
-                raise Mismatch(
-                    f"expected a buffer of {ctype.size}-byte structs, but got {describe(buffer)} "
-                    f"of {dtype.itemsize}-byte items: use a structured dtype, or buffer.view"
-                )
-            return
-        size = _itemsize(ctype.dtype)
-        whole = ctype.lanes > 1 and dtype.kind in "cV" and dtype.itemsize == size * ctype.lanes
-        text = ctype.dtype == "int8" and dtype.kind == "S"
-        if dtype.name != ctype.dtype and not whole and not text:
-            library = "ml_dtypes" if ctype.dtype == "bfloat16" else "np"
-            raise Mismatch(
-                f"expected a {ctype.dtype} buffer, but got {describe(buffer)}: "
-                f"convert the data with astype({library}.{ctype.dtype}) before uploading it"
-            )
+        check_items(ctype, dtype)
         if span.address % self._alignment:
             raise Mismatch(f"expected a slice that starts at a multiple of {self._alignment} bytes")
 
@@ -123,8 +101,8 @@ class Number(Parameter):
     def __init__(self, arg: ArgInfo, ctype: CType) -> None:
         super().__init__(arg, ctype)
         assert ctype.dtype is not None
-        self.dtype, self.format, self.divisor = ctype.dtype, _FORMATS[ctype.dtype], ctype.divisor
-        self.size = _itemsize(ctype.dtype)  # the rest of a wider slot is padding
+        self.dtype, self.format, self.divisor = ctype.dtype, FORMATS[ctype.dtype], ctype.divisor
+        self.size = itemsize(ctype.dtype)  # the rest of a wider slot is padding
 
     def row(self) -> Row:
         if self.format in "fd":
@@ -138,27 +116,10 @@ class Number(Parameter):
         return Row(Kind.INTEGER, self.offset, self.size, False, least, most, self.divisor, types)
 
     def convert(self, value: Any) -> bytes:
-        real = self.format in "efd"
-        if not isinstance(value, _REALS if real else _INTEGERS) and type(value) is not np.bool_:
-            kind = "a real number" if real else "an integer"
-            raise Mismatch(f"expected {kind} ({self.dtype}), but got {describe(value)}")
-        try:
-            number = float(value) if real else int(value)
-            packed = struct.pack("<" + self.format, number)
-            fits = self.format != "?" or number in (0, 1)
-        except (struct.error, OverflowError):
-            fits = False
-        if not fits:
-            raise Mismatch(f"{describe(value)} is out of range for {self.dtype}{self._range()}")
-        if self.divisor > 1 and number % self.divisor:
-            raise Mismatch(f"it was compiled for multiples of {self.divisor}, but got {number}")
+        packed = pack(value, self.dtype)
+        if self.divisor > 1 and value % self.divisor:
+            raise Mismatch(f"it was compiled for multiples of {self.divisor}, but got {value}")
         return packed
-
-    def _range(self) -> str:
-        if self.format in "efd?":
-            return ""
-        limits = np.iinfo(self.dtype)
-        return f" ({limits.min} to {limits.max})"
 
 
 class Blob(Parameter):
@@ -167,57 +128,70 @@ class Blob(Parameter):
     def __init__(self, arg: ArgInfo, ctype: CType | None, wide: bool) -> None:
         super().__init__(arg, ctype)
         self._wide = wide
-        self._lane: Number | None = None
-        if ctype is not None and ctype.lanes > 1 and ctype.dtype in _FORMATS:
-            self._lane = Number(arg, ctype)
-            self._lane_types = frozenset(_REALS if self._lane.format in "efd" else _INTEGERS)
-            self._lanes = struct.Struct(f"<{ctype.lanes}{self._lane.format}")
+        self._accepted: set[np.dtype[Any]] = set()
+        self._lane_types: frozenset[Any] = frozenset()  # that `_lanes` can pack unaided
+        if ctype is not None and ctype.lanes > 1 and ctype.dtype in FORMATS:
+            code = FORMATS[ctype.dtype]
+            self._lane_types = frozenset(_REALS if code in "efd" else _INTEGERS)
+            self._lanes = struct.Struct(f"<{ctype.lanes}{code}")
 
     def convert(self, value: Any) -> bytes:
+        if type(value) is np.void and value.dtype in self._accepted:
+            return value.tobytes()
+        packed = self._convert(value)
+        if type(value) is np.void:
+            self._accepted.add(value.dtype)
+        return packed
+
+    def _convert(self, value: Any) -> bytes:
         ctype = self.ctype
         if ctype is None:
             narrow = self._wide and isinstance(value, np.generic) and value.nbytes < self.size
             return _untyped_bytes(value, value.nbytes if narrow else self.size)
-        if ctype.dtype is not None and ctype.lanes > 1 and isinstance(value, (tuple, list)):
-            return self._vector(ctype, value)
-        if ctype.dtype is not None and ctype.lanes == 1:
-            return self._rare_number(ctype.dtype, value)
+        if ctype.dtype is None:
+            return self._record(ctype, value)
+        if ctype.lanes == 1:
+            exact = isinstance(value, np.generic) and value.dtype.name == ctype.dtype
+            return bytes(value.tobytes()) if exact else pack(value, ctype.dtype)
+        if isinstance(value, (tuple, list)):
+            return self._vector(ctype.dtype, ctype.lanes, value)
+        pair = ctype.lanes == 2 and "float" in ctype.dtype
+        if pair and isinstance(value, complex | np.complexfloating):
+            return self._vector(ctype.dtype, 2, (value.real, value.imag))
+        if not isinstance(value, np.void):
+            raise Mismatch(
+                f"expected a tuple of {ctype.lanes} ({ctype.dtype}), or a NumPy structured scalar, "
+                f"but got {describe(value)}"
+            )
+        return self._record(ctype, value)
+
+    def _record(self, ctype: CType, value: Any) -> bytes:
         # A struct of one member, or an enumeration in a loaded binary, is as good as a scalar.
         if not isinstance(value, np.generic) or value.dtype.hasobject:
-            lanes = f", or a tuple of {ctype.lanes}" if ctype.lanes > 1 else ""
-            raise Mismatch(f"expected a NumPy structured scalar{lanes}, but got {describe(value)}")
+            advice = ""
+            if isinstance(value, int) and ctype.size is None:
+                advice = (
+                    ". The binary does not say whether the type is an enum: if it is, pass a NumPy "
+                    "integer of its size, or declare it with module.kernel(name, signature=...)"
+                )
+            raise Mismatch(f"expected a NumPy structured scalar, but got {describe(value)}{advice}")
         if value.nbytes != self.size:
             raise Mismatch(
                 f"expected a struct of {self.size} bytes, but got {value.nbytes}: "
                 "check the fields, and make the dtype with align=True"
             )
+        check_fields(ctype, value.dtype)
         return value.tobytes()
 
-    def _vector(self, ctype: CType, values: Sequence[Any]) -> bytes:
-        if len(values) != ctype.lanes or self._lane is None:
-            raise Mismatch(f"expected {ctype.lanes} values, but got {len(values)}")
-        if self._lane_types.issuperset(map(type, values)) and self._lane.format != "?":
+    def _vector(self, dtype: str, lanes: int, values: Sequence[Any]) -> bytes:
+        if len(values) != lanes:
+            raise Mismatch(f"expected {lanes} values, but got {len(values)}")
+        if self._lane_types.issuperset(map(type, values)) and dtype != "bool":
             try:
                 return self._lanes.pack(*values)
             except (struct.error, OverflowError):
                 pass  # each lane's own check explains it
-        return b"".join(map(self._lane.convert, values))
-
-    def _rare_number(self, dtype: str, value: Any) -> bytes:
-        if isinstance(value, np.generic) and value.dtype.name == dtype:
-            return value.tobytes()
-        kinds = (*_REALS, complex, np.complexfloating) if dtype != "bfloat16" else _REALS
-        if not isinstance(value, kinds):
-            raise Mismatch(f"expected a number ({dtype}), but got {describe(value)}")
-        try:
-            if dtype != "bfloat16":
-                number = complex(value)
-                return struct.pack("<2f" if self.size == 8 else "<2d", number.real, number.imag)
-            (bits,) = struct.unpack("<I", struct.pack("<f", value))
-        except OverflowError:
-            raise Mismatch(f"{describe(value)} is out of range for {dtype}") from None
-        nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-        return struct.pack("<H", nearest_even if value == value else 0x7FC0)
+        return b"".join(pack(value, dtype) for value in values)
 
 
 class Local(Parameter):
@@ -244,6 +218,7 @@ class Scratch(Pointer):
 def _untyped_bytes(value: Any, size: int) -> bytes:
     if isinstance(value, np.generic) and not value.dtype.hasobject:
         if value.nbytes == size:
+            check_byte_order(value.dtype)
             return value.tobytes()
         raise Mismatch(f"expected {size} bytes, but {describe(value)} has {value.nbytes}")
     if isinstance(value, int | float | complex):
@@ -257,12 +232,7 @@ def _untyped_bytes(value: Any, size: int) -> bytes:
 
 def _declared_sizes(ctype: CType) -> tuple[int, ...]:
     """The sizes that a parameter of this type may have; none if we cannot tell."""
-    if ctype.pointer:
-        return (8,)
-    if ctype.dtype is None:
-        return ()
-    lanes = (3, 4) if ctype.lanes == 3 else (ctype.lanes,)
-    return tuple(_itemsize(ctype.dtype) * count for count in lanes)
+    return (8,) if ctype.pointer else element_sizes(ctype)
 
 
 def _parameter(arg: ArgInfo, ctype: CType | None, wide: bool) -> Parameter:
@@ -270,7 +240,7 @@ def _parameter(arg: ArgInfo, ctype: CType | None, wide: bool) -> Parameter:
         return Local(arg, ctype)
     if ctype.pointer if ctype else arg.size == 8 and arg.value_kind != "by_value":
         return Pointer(arg, ctype)
-    if ctype is not None and ctype.dtype in _FORMATS and ctype.lanes == 1:
+    if ctype is not None and ctype.dtype in FORMATS and ctype.lanes == 1:
         return Number(arg, ctype)
     return Blob(arg, ctype, wide)
 
