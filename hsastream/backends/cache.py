@@ -1,7 +1,8 @@
 """The compile cache: private to its user, bounded, and safe to share between processes.
 
 An entry is named by a hash of all that went into it, written whole by a rename, and checked against
-its own hash when read. Whatever goes wrong with the cache costs only a compile.
+its own hash when read. It also holds a hash of the files that the compiler says it included, such
+as the system's. Whatever goes wrong with the cache costs only a compile.
 """
 
 import contextlib
@@ -10,61 +11,23 @@ import os
 import re
 import stat
 import tempfile
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgpack
 import platformdirs
 
+from hsastream.backends.advice import explain
 from hsastream.backends.base import Compiler, Image
+from hsastream.backends.includes import Untraceable, reachable_headers
 from hsastream.errors import CompileError
 from hsastream.log import logger
 
 MOST_BYTES = 512 << 20
 
+_FORMAT = 2  # of an entry, so that releases can share a folder
 _ENTRY = re.compile(r"[0-9a-f]{64}(\.\w+\.part)?")
-_INCLUDE = re.compile(rb"(?:#\s*(?:include|include_next|import|embed)\b|__has_include\s*\()\s*(.*)")
-_LITERAL = re.compile(rb'[<"]([^>"\0]+)[>"]')
-_FOLDER_OPTIONS = ("--include-path=", "-isystem", "-iquote", "-idirafter", "-I")
-_FORCED_OPTIONS = ("--pre-include=", "-include", "-imacros")
-_PATH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH")
-
-
-class Untraceable(Exception):
-    """The source includes a file whose name only the preprocessor knows."""
-
-
-def _values(options: Sequence[str], prefixes: tuple[str, ...]) -> Iterator[str]:
-    for option, following in zip(options, [*options[1:], ""], strict=False):
-        if prefix := next((prefix for prefix in prefixes if option.startswith(prefix)), None):
-            yield option.removeprefix(prefix).strip() or following
-
-
-def _included(text: bytes) -> Iterator[str]:
-    for found in _INCLUDE.finditer(re.sub(rb"\\\r?\n", b"", text)):
-        if (literal := _LITERAL.match(found[1])) is None:
-            raise Untraceable
-        yield os.fsdecode(literal[1])
-
-
-def reachable_headers(source: str, options: Sequence[str]) -> dict[Path, bytes]:
-    """Every file that an include could mean, whichever conditionals hold and folder wins."""
-    folders = [*_values(options, _FOLDER_OPTIONS), "."]
-    folders += [part for name in _PATH_VARIABLES for part in os.environ.get(name, "").split(":")]
-    if any(option.startswith("@") for option in options):
-        raise Untraceable
-    wanted = [(".", name) for name in _included(source.encode())]
-    wanted += [(".", name) for name in _values(options, _FORCED_OPTIONS)]
-    found: dict[Path, bytes] = {}
-    while wanted:
-        beside, name = wanted.pop()
-        for folder in dict.fromkeys([beside, *folders]):
-            path = Path(folder, name)
-            with contextlib.suppress(OSError):
-                if path.is_file() and path.resolve() not in found:
-                    text = found[path.resolve()] = path.read_bytes()
-                    wanted += [(str(path.parent), inner) for inner in _included(text)]
-    return found
 
 
 def _key(compiler: Compiler, source: str, options: Sequence[str]) -> str | None:
@@ -72,7 +35,7 @@ def _key(compiler: Compiler, source: str, options: Sequence[str]) -> str | None:
         headers = reachable_headers(source, options)
     except Untraceable:
         return None
-    parts = (compiler.identity, source, list(options), list(headers.items()))
+    parts = (_FORMAT, compiler.identity, source, list(options), list(headers.items()))
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
@@ -92,6 +55,11 @@ def _folder() -> Path | None:
     return folder
 
 
+def _digest(files: Sequence[str]) -> bytes:
+    each = (hashlib.sha256(Path(name).read_bytes()).digest() for name in files)
+    return hashlib.sha256(b"".join(each)).digest()
+
+
 def _read(path: Path) -> Image | None:
     try:
         data = path.read_bytes()
@@ -99,13 +67,24 @@ def _read(path: Path) -> Image | None:
         return None
     if hashlib.sha256(path.name.encode() + data[32:]).digest() != data[:32]:
         return None
+    code, probes, includes, digest = msgpack.unpackb(data[32:])
+    names = [os.fsdecode(name) for name in includes]
+    try:
+        if _digest(names) != digest:
+            return None
+    except OSError:
+        return None
     with contextlib.suppress(OSError):
         path.touch()  # the least recently used go first
-    return Image(*msgpack.unpackb(data[32:]))
+    return Image(code, probes, names)
 
 
-def _write(path: Path, image: Image) -> None:
-    payload = msgpack.packb([image.code, dict(image.probes)])
+def _write(path: Path, image: Image, started: float) -> None:
+    digest, now = _digest(image.includes), time.time()
+    if any(started < Path(name).stat().st_ctime <= now for name in image.includes):
+        return
+    includes = [os.fsencode(name) for name in image.includes]
+    payload = msgpack.packb([image.code, dict(image.probes), includes, digest])
     descriptor, partial = tempfile.mkstemp(".part", f"{path.name}.", path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:
@@ -136,12 +115,16 @@ def compile_cached(compiler: Compiler, source: str, options: Sequence[str]) -> I
     if key is not None and folder is not None and (image := _read(folder / key)):
         logger().debug("compiled", cached=True)
         return image
-    image = compiler.compile(source, options)
+    started = time.time()
+    try:
+        image = compiler.compile(source, options)
+    except CompileError as error:
+        raise CompileError(explain(str(error))) from error.__cause__
     logger().debug("compiled", cached=False)
     # A header that was edited during the compile may or may not be in the result.
     if key is not None and folder is not None and key == _key(compiler, source, options):
         try:
-            _write(folder / key, image)
+            _write(folder / key, image, started)
             _trim(folder)
         except OSError as error:
             logger().info("cache_unusable", folder=str(folder), reason=str(error))

@@ -2,8 +2,8 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from importlib.resources import files
 from typing import Any
 
@@ -12,6 +12,7 @@ from cffi import FFI
 from hsastream.abi import probe
 from hsastream.backends.base import Compiler, Image
 from hsastream.backends.headers import read_headers
+from hsastream.backends.options import Options
 from hsastream.errors import CompileError
 
 _DECLARATIONS = """
@@ -51,20 +52,37 @@ def prelude_of(backend: str) -> str:
     return read_source(f"backends/{backend}/prelude.h") + read_source("backends/include/hs_libc.h")
 
 
+def _probe(run: Callable[[list[str]], tuple[bytes, list[str]]], names: list[str]) -> dict[str, str]:
+    """A kernel that C++ cannot name from outside (extern "C" in a namespace) is left out."""
+    if not names:
+        return {}
+    expressions = [f"hs_probe_signature<{probe.type_expression(name)}>" for name in names]
+    try:
+        return dict(zip(names, run(expressions)[1], strict=True))
+    except CompileError:
+        if len(names) == 1:
+            return {}
+    return _probe(run, names[: len(names) // 2]) | _probe(run, names[len(names) // 2 :])
+
+
 class RtcCompiler(Compiler):
     """Compiles once for the code and the kernels' names, then again with probes for their types."""
 
     prefix: str  # "hiprtc" or "nvrtc"
     output: str  # what follows "Get" in the call that returns the code: "Code", "CUBIN" or "PTX"
-    headers: Mapping[str, str] = {}  # what `#include` finds, by name
     prelude: str = ""  # goes before the user's source
+
+    @property
+    @abstractmethod
+    def headers(self) -> Mapping[str, str]:
+        """What `#include` finds, by name."""
 
     @abstractmethod
     def library_path(self) -> str:
         """What to `dlopen`. Raises `CompileError` with advice if there is nothing."""
 
     @abstractmethod
-    def target_options(self, options: Sequence[str]) -> list[str]:
+    def target_options(self, options: Options) -> list[str]:
         """The whole command line, given the user's options."""
 
     @abstractmethod
@@ -77,28 +95,19 @@ class RtcCompiler(Compiler):
         version = ffi.new("int[2]")
         self._call("Version", version, version + 1)
         ours = (self.prelude, sorted(self.headers.items()), probe.PREAMBLE)
-        return repr((self.library_path(), list(version), self.target_options(()), ours))
+        logic = [read_source(f"backends/{name}.py") for name in ("rtc", "options")]
+        command = self.target_options(Options())
+        return repr((self.library_path(), list(version), command, ours, logic))
 
-    def compile(self, source: str, options: Sequence[str]) -> Image:
-        source = f'\n#line 1 "kernel.hip"\n{source}\n'
-        command = self.target_options(options)
-        code, _ = self._run(self.prelude + source, command, [])
+    def _compile(self, source: str, options: Options, headers: Mapping[str, str]) -> Image:
+        source = f'\n#line 1 "<options>"\n{options.opening}#line 1 "kernel.hip"\n{source}\n'
+        source += f"\n{options.closing}"
+        command = [*self.target_options(options), *(flag for flag, _ in options.settings)]
+        run = partial(self._run, command=command, headers=headers)
+        code, _ = run(self.prelude + source, [])
         # Ahead of the user's source, whose macros could break them.
         probed = self.prelude + probe.PREAMBLE + _SIGNATURE_KERNEL + source
-        return Image(code, self._probe(probed, command, self.kernel_names(code)))
-
-    def _probe(self, source: str, command: list[str], names: list[str]) -> dict[str, str]:
-        """A kernel that C++ cannot name from outside (extern "C" in a namespace) is left out."""
-        if not names:
-            return {}
-        expressions = [f"hs_probe_signature<{probe.type_expression(name)}>" for name in names]
-        try:
-            return dict(zip(names, self._run(source, command, expressions)[1], strict=True))
-        except CompileError:
-            if len(names) == 1:
-                return {}
-        first, second = names[: len(names) // 2], names[len(names) // 2 :]
-        return self._probe(source, command, first) | self._probe(source, command, second)
+        return Image(code, _probe(partial(run, probed), self.kernel_names(code)))
 
     @cached_property
     def _library(self) -> tuple[Any, Any]:
@@ -128,13 +137,13 @@ class RtcCompiler(Compiler):
         return bytes(ffi.buffer(data, size[0]))
 
     def _run(
-        self, source: str, command: list[str], expressions: list[str]
+        self, source: str, expressions: list[str], command: list[str], headers: Mapping[str, str]
     ) -> tuple[bytes, list[str]]:
         """The code, and the mangled name of each expression."""
         ffi, _ = self._library
         texts, names, options = (
-            [ffi.new("char[]", text.encode()) for text in group]
-            for group in (self.headers.values(), self.headers, command)
+            [ffi.new("char[]", text.encode(errors="surrogateescape")) for text in group]
+            for group in (headers.values(), headers, command)
         )
         handle, lowered = ffi.new("void **"), ffi.new("const char **")
         self._call("CreateProgram", handle, source.encode(), b"main.hip", len(names), texts, names)

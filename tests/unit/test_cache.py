@@ -11,6 +11,7 @@ import pytest
 
 from hsastream.backends import cache
 from hsastream.backends.base import Compiler, Image
+from hsastream.backends.cpu.compiler import HostCompiler
 from tests.kit import script_command, script_options
 
 
@@ -44,7 +45,17 @@ def test_the_key_covers_source_options_and_compiler(folder):
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 
 
-@pytest.mark.parametrize("spelling", ["-I{}", "-I|{}", "--include-path={}", "-isystem|{}"])
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "-I{}",
+        "-I|{}",
+        "--include-path={}",
+        "--include-path|{}",
+        "-isystem|{}",
+        "--include-directory={}",
+    ],
+)
 def test_the_key_covers_headers_at_any_depth(folder, tmp_path, spelling):
     early, late = tmp_path / "early", tmp_path / "läte dir"
     (late / "sub").mkdir(parents=True)
@@ -58,6 +69,19 @@ def test_the_key_covers_headers_at_any_depth(folder, tmp_path, spelling):
     (early / "sub").mkdir(parents=True)
     (early / "sub" / "outer.h").write_text("shadows the other")
     assert [compiles(source, options), compiles(source, options)] == [True, False]
+
+
+def test_an_entry_covers_the_files_that_only_the_compiler_knows(folder, tmp_path):
+    header = tmp_path / "usr/include/odd #$ name.h"
+    header.parent.mkdir(parents=True)
+    compiler = HostCompiler()
+    compiler.command += f" -I{header.parent}"
+    source = f'#include <{header.name}>\nextern "C" __global__ void NAME() {{}}'
+    for name in ("first", "second"):
+        header.write_text(f"#define NAME {name}\n")
+        assert list(cache.compile_cached(compiler, source, []).probes) == [name]
+    compiler.command = "false"
+    assert str(header) in cache.compile_cached(compiler, source, []).includes
 
 
 def test_an_include_through_a_macro_is_never_cached(folder):
@@ -75,7 +99,7 @@ def test_a_damaged_entry_is_replaced(folder, damage):
 
 
 def test_the_least_recently_used_go_first_and_other_files_stay(folder, monkeypatch):
-    monkeypatch.setattr(cache, "MOST_BYTES", 350)
+    monkeypatch.setattr(cache, "MOST_BYTES", 400)
     compiles("a"), compiles("b")
     (folder / "notes.txt").write_text("x" * 1000)
     (folder / f"{'0' * 64}.killed.part").write_text("x" * 100)

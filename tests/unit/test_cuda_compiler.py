@@ -7,6 +7,7 @@ from hsastream.backends.cuda import binary, marks, repeat
 from hsastream.backends.cuda.backend import own_ptx
 from hsastream.backends.cuda.compiler import NvrtcCompiler
 from hsastream.backends.cuda.toolkit import find_toolkit
+from hsastream.backends.source import read_file
 from hsastream.errors import CompileError, LoadError
 
 DRIVER = 13000
@@ -154,6 +155,31 @@ def test_a_marked_header_never_stands_in_for_its_namesake(compiler, tmp_path):
     (tmp_path / "inner/a.h").write_text("#define VALUE 2", "utf-8-sig")
     with pytest.raises(CompileError, match=r"inner/a.h\(1\)"):
         compiler.compile('#include "inner/a.h"\n#include "a.h"', [f"-I{tmp_path}"])
+
+
+def test_macros_and_plain_helpers_need_no_care(compiler):
+    source = """
+    #ifndef T
+    #define T int
+    #endif
+    #undef N
+    #define N 8
+    #include <algorithm>
+    #include <cuda_fp16.h>
+    static_assert(N == 8 && sizeof(T) == 2 && __cplusplus > 202000L);
+    constexpr T twice(T x) { return 2 * x; }
+    extern "C" __global__ void k(T* x) { *x = std::max(twice(*x), *x); }"""
+    options = ["-DT=short", "-DN=4", "-ffast-math", "-gline-tables-only", "-std=gnu++2a"]
+    assert set(compiler.compile(source, options).probes) == {"k"}
+
+
+def test_a_header_beside_the_source_comes_before_ours(compiler, tmp_path):
+    (tmp_path / "math.h").write_text("#define NAME found")
+    (path := tmp_path / "k.cu").write_bytes(
+        b'#include "math.h" // \xe9\nextern "C" __global__ void NAME() {}'
+    )
+    _, unit, options = read_file(path)
+    assert set(compiler.compile(unit, options).probes) == {"found"}
 
 
 def test_the_cache_tells_gpus_and_drivers_apart(compiler):

@@ -20,6 +20,9 @@ from hsastream.backends.cpu import host
 from hsastream.backends.cpu.program import MAX_GROUP, REFERENCES, SHARED_BYTES, TABLE, HostProgram
 from hsastream.backends.cpu.symbols import KernelSymbol, Symbols, annotated_bounds
 from hsastream.backends.headers import COMMON, read_headers
+from hsastream.backends.includes import listed_headers
+from hsastream.backends.options import FOR_CLANG, Options, parse
+from hsastream.backends.source import name_of
 from hsastream.errors import CompileError
 
 _HERE = Path(__file__).parent
@@ -33,6 +36,7 @@ _FLAGS = (
     "-fno-strict-aliasing",  # kernels habitually read floats as float4
     *("-fno-finite-loops", "-fno-delete-null-pointer-checks"),  # a bug hangs or faults as written
     "-fstack-clash-protection",  # a large frame cannot step over a stack's guard
+    "-Wno-register",  # C++17 stands in for earlier standards
     "-Wno-unknown-pragmas",  # GCC unrolls by its own judgement, and does not know `#pragma unroll`
     *("-fno-stack-protector", "-ftls-model=local-dynamic", "-fdiagnostics-color=never"),
 )
@@ -56,6 +60,11 @@ _LINK_FLAGS = (
     "-nostartfiles",  # with -ffast-math they would change the process's rounding
     *("-Wl,-z,defs", "-g1"),  # a missing function is reported at the line that calls it
 )
+_STANDARD = """
+    algorithm array assert.h cassert cfloat climits cmath complex cstddef cstdint cstdio cstdlib
+    cstring functional initializer_list limits math.h new numeric stdio.h stdlib.h string.h tuple
+    type_traits utility
+"""
 # Ahead of the user's source, whose macros could break them.
 _TEMPLATES = f"#include <hs_cpu/launch.hpp>\n#include <typeinfo>\n{probe.PREAMBLE}\n"
 
@@ -69,24 +78,30 @@ class HostCompiler(Compiler):
         digest = hashlib.sha256(repr((self.command, self.version, host.model())).encode())
         digest.update(repr((read_headers(), read_headers(_INCLUDE))).encode())
         ours = [*_NATIVE.glob("*.h"), *_HERE.glob("*.py"), _NATIVE.parent / "core" / "mailbox.h"]
+        ours.append(_HERE.with_name("options.py"))
         for path in [*sorted(ours), Path(probe.__file__), Path(references.__file__)]:
             digest.update(path.read_bytes())
         return f"cpu-{digest.hexdigest()}"
 
     def compile(self, source: str, options: Sequence[str]) -> Image:
-        macros, options = _split_macros(options)
+        parsed = parse(options, FOR_CLANG)
+        options = [*parsed.folder_flags(), *parsed.flags]
+        settings = "".join(directives for _, directives in parsed.settings)
         language = "#include <hs_cpu/language.hpp>\n"
-        opening = f'{macros}#include <assert.h>\n#include "kernel.hip"\n'
+        opening = f'{settings}#include <assert.h>\n{parsed.opening}#include "kernel.hip"\n'
+        opening += parsed.closing
         with tempfile.TemporaryDirectory(prefix="hsastream-") as name:
             folder = Path(name)
             (folder / "kernel.hip").write_text(source + "\n", encoding="utf-8", errors="replace")
+            if parsed.macros and "include" in source + parsed.opening:
+                _write_shields(folder / "shields", parsed)
             symbols = Symbols(
                 self._build(folder, language + opening, [*options, *_FIRST_PASS_FLAGS, "-c"])
             )
             if symbols.runs_initialisers:
                 raise CompileError(
-                    "kernel.hip: a global variable needs code to initialise it, which a device "
-                    "does not run; give it a constant initialiser"
+                    f"{name_of(source)}: a global variable needs code to initialise it, which a "
+                    "device does not run; give it a constant initialiser, and leave out <iostream>"
                 )
             bounds = symbols.bounds
             if symbols.has_annotations:
@@ -94,10 +109,12 @@ class HostCompiler(Compiler):
                 bounds = annotated_bounds(self._build(folder, language + opening, flags).decode())
             rpc = "#include <hs_cpu/rpc.hpp>\n" if symbols.uses_rpc else ""
             text = _TEMPLATES + language + rpc + opening + _closing(symbols, bounds)
-            code = self._build(folder, text, [*options, *_LINK_FLAGS])
+            rule = folder / "rule"
+            code = self._build(folder, text, [*options, *_LINK_FLAGS, "-MD", f"-MF{rule}"])
+            includes = listed_headers(rule)
         program = HostProgram(code)
         program.unload()
-        return Image(code, {entry.info.name: entry.probe for entry in program.entries})
+        return Image(code, {entry.info.name: entry.probe for entry in program.entries}, includes)
 
     @cached_property
     def version(self) -> str:
@@ -114,7 +131,8 @@ class HostCompiler(Compiler):
     def _build(self, folder: Path, text: str, flags: Sequence[str]) -> bytes:
         main, output = folder / "module.cpp", folder / "module.out"
         main.write_text(text, encoding="utf-8")
-        paths = [f"-I{COMMON}", f"-I{_INCLUDE}", f"-ffile-prefix-map={folder}/="]
+        paths = [f"-I{path}" for path in (folder / "shields", COMMON, _INCLUDE) if path.exists()]
+        paths.append(f"-ffile-prefix-map={folder}/=")
         paths += ["-idirafter", str(_NATIVE), "-idirafter", str(_NATIVE.parent)]
         self._run([*self._flags, *paths, str(main), *flags, "-o", str(output)], f"{folder}/")
         if not output.exists():
@@ -141,19 +159,11 @@ class HostCompiler(Compiler):
         return result.stdout
 
 
-def _split_macros(options: Sequence[str]) -> tuple[str, list[str]]:
-    """Turns -D and -U into directives, to follow our headers: -DT=float would break those."""
-    directives, others = [], []
-    remaining = iter(options)
-    for option in remaining:
-        if option.startswith("-D"):
-            name, equals, value = (option[2:] or next(remaining, "")).partition("=")
-            directives.append(f"#define {name} {value if equals else 1}\n")
-        elif option.startswith("-U"):
-            directives.append(f"#undef {option[2:] or next(remaining, '')}\n")
-        else:
-            others.append(option)
-    return "".join(directives), others
+def _write_shields(folder: Path, options: Options) -> None:
+    """Headers that stand before the built-in ones, and keep the user's macros from them."""
+    for name in {*_STANDARD.split(), *read_headers(), *read_headers(_INCLUDE)}:
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(options.shield(f"#include_next <{name}>"), encoding="utf-8")
 
 
 def _closing(symbols: Symbols, bounds: Mapping[str, int]) -> str:

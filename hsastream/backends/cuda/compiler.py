@@ -1,19 +1,23 @@
 """Compiles HIP and CUDA source with NVRTC."""
 
-import copy
 import re
+import tempfile
 from codecs import BOM_UTF8
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from hsastream.backends.base import Image
-from hsastream.backends.cache import Untraceable, compile_cached, reachable_headers
+from hsastream.backends.cache import compile_cached
 from hsastream.backends.cuda import binary, ptx, rpc
 from hsastream.backends.cuda.driver import DriverError
 from hsastream.backends.cuda.toolkit import Toolkit, find_toolkit
+from hsastream.backends.includes import Untraceable, reachable_headers
+from hsastream.backends.options import FOLDER_OPTIONS, FOR_NVRTC, Options, parse
 from hsastream.backends.rtc import RtcCompiler, all_headers, prelude_of, read_source
+from hsastream.backends.source import full_text
 from hsastream.errors import CompileError
 
 _FROM_LIBCUDACXX = """#pragma once
@@ -27,22 +31,45 @@ _HEADERS = {
     "hip/hip_cooperative_groups.h": "#include <cooperative_groups.h>\n",
 }
 _ARCH_OPTIONS = ("-arch", "--gpu-architecture")
-# NVRTC always optimises, and refuses the flags that ask other compilers to.
-_NEEDLESS_OPTIONS = ("-O1", "-O2", "-O3")
+# The toolkit's headers of these names come before ours.
+_FROM_TOOLKIT = (
+    *("cooperative_groups.h", "cooperative_groups/reduce.h", "cooperative_groups/scan.h"),
+)
+# These are included through a header of ours, which keeps the user's macros from them.
+_SHIELDED = (
+    *("cuda_fp16.h", "cuda_bf16.h", "cuda_fp8.h", "cuComplex.h", "mma.h", "cuda_pipeline.h"),
+    *("cuda/atomic", "cuda/barrier", "cuda/pipeline"),
+)
 _LIKELY_RPC = re.compile(r"\b(printf|assert|hs_call)\s*\(")
 
 
-def _marked_headers(source: str, options: Sequence[str]) -> dict[Path, str]:
+def _marked_headers(headers: Mapping[Path, bytes]) -> dict[Path, str]:
     """The texts after a byte order mark, of the headers that their file's name tells apart."""
-    try:
-        headers = reachable_headers(source, options)
-    except Untraceable:
-        return {}
     namesakes = Counter(path.name for path in headers)
     return {
         path: data.decode("utf-8-sig", errors="replace")
         for path, data in headers.items()
         if data.startswith(BOM_UTF8) and namesakes[path.name] == 1
+    }
+
+
+def _shielded(headers: Mapping[str, str], options: Options, source: str) -> Mapping[str, str]:
+    """The headers, out of reach of the user's macros.
+
+    NVRTC has no `push_macro`, so each is defined again afterwards. That would be wrong for one that
+    the source changes, which therefore stays in sight. To give it a default is no change.
+    """
+    source = re.sub(r"#\s*(?:ifndef\s+|if\s+!\s*defined\W+)(\w+).*\s*#\s*define\s+\1\b", "", source)
+    changed = set(re.findall(r"#\s*(?:undef|define)\s+(\w+)", source))
+    macros = {name: text for name, text in options.macros.items() if "#define" in text}
+    if not (names := [name for name in macros if name not in changed]):
+        return headers
+    hide = "".join(f"#undef {name}\n" for name in names)
+    restore = "".join(macros[name] for name in names)
+    return {
+        name: f"#ifdef HS_SHIELDED\n#line 1\n{text}\n#else\n#define HS_SHIELDED\n{hide}"
+        f"#line 1\n{text}\n#undef HS_SHIELDED\n{restore}#endif\n"
+        for name, text in headers.items()
     }
 
 
@@ -54,7 +81,21 @@ class _Nvrtc(RtcCompiler):
     def __init__(self, capability: int, driver_version: int) -> None:
         self._capability, self._driver_version = capability, driver_version
         self.prelude = prelude_of("cuda")
-        self.headers = all_headers(_HEADERS)
+
+    @cached_property
+    def headers(self) -> Mapping[str, str]:
+        """NVRTC has no `#include_next`, so ours reach the toolkit's as `<hs_vendor/NAME>`."""
+        ours = all_headers(_HEADERS)
+        vendor = {
+            name: f'#include "{folder / name}"\n'
+            for folder in reversed(self._toolkit.includes)
+            for name in (*ours, *_FROM_TOOLKIT, *_SHIELDED)
+            if (folder / name).is_file()
+        }
+        direct = {
+            name: vendor[name] for name in vendor if name in _FROM_TOOLKIT or name not in ours
+        }
+        return ours | direct | {f"hs_vendor/{name}": text for name, text in vendor.items()}
 
     @cached_property
     def _toolkit(self) -> Toolkit:
@@ -67,29 +108,62 @@ class _Nvrtc(RtcCompiler):
     def library_path(self) -> str:
         return str(self._toolkit.library)
 
-    def target_options(self, options: Sequence[str]) -> list[str]:
-        command = [option for option in options if option not in _NEEDLESS_OPTIONS]
-        if not any(option.startswith(_ARCH_OPTIONS) for option in options):
+    def target_options(self, options: Options) -> list[str]:
+        command = [flag.replace("-std=gnu++", "-std=c++") for flag in options.flags]
+        if not any(flag.startswith(_ARCH_OPTIONS) for flag in command):
             command.append(f"-arch={self._architecture()}")
-        if not any(option.startswith(("-std", "--std")) for option in options):
+        if not any(flag.startswith("-std") for flag in command):
             command.append("-std=c++17")
-        return command + [f"-I{folder}" for folder in self._toolkit.includes]
+        folders = [*(("-isystem", str(path)) for path in self._toolkit.includes), *options.folders]
+        folders.sort(key=lambda pair: FOLDER_OPTIONS.index(pair[0]))
+        return [*dict.fromkeys(command), *(f"-I{folder}" for _, folder in folders)]
 
     def compile(self, source: str, options: Sequence[str]) -> Image:
+        """Plain functions become device functions only if need be, since variables would too."""
+        parsed = parse(options, FOR_NVRTC)
+        try:
+            files = reachable_headers(source, options)
+        except Untraceable:
+            files = {}
+        try:
+            return self._compile_beside(source, parsed, files)
+        except CompileError as error:
+            if "-default-device" not in str(error):
+                raise
+        parsed.flags.append("-default-device")
+        return self._compile_beside(source, parsed, files)
+
+    def _compile_beside(self, source: str, options: Options, files: Mapping[Path, bytes]) -> Image:
+        """A header in memory would hide a namesake beside the source, so it goes to disk."""
+        names = {path.name for path in files}
+        texts = (data.decode("latin-1") for data in files.values())
+        headers = _shielded(self.headers, options, "\n".join([source, *texts]))
+        hiding = {name: text for name, text in headers.items() if name in names}
+        if not hiding:
+            return self._compile_marked(source, options, headers, files)
+        with tempfile.TemporaryDirectory(prefix="hsastream-") as folder:
+            for name, text in hiding.items():
+                Path(folder, name).write_text(text, encoding="utf-8")
+            rest = {name: text for name, text in headers.items() if name not in hiding}
+            options = replace(options, folders=[("-iquote", folder), *options.folders])
+            return self._compile_marked(source, options, rest, files)
+
+    def _compile_marked(
+        self, source: str, options: Options, headers: Mapping[str, str], files: Mapping[Path, bytes]
+    ) -> Image:
         """NVRTC refuses a file with a byte order mark, so it gets such headers from memory."""
         try:
-            return super().compile(source, options)
+            return self._compile(source, options, headers)
         except CompileError as error:
-            if "\ufeff" not in str(error) or not (marked := _marked_headers(source, options)):
+            if "\ufeff" not in str(error) or not (marked := _marked_headers(files)):
                 raise
-        lenient = copy.copy(self)
-        lenient.headers = dict(self.headers) | {
+        theirs = {
             str(Path(*path.parts[start:])): f"{text}\n"
             for path, text in marked.items()
             for start in range(len(path.parts))
         }
-        neighbours = [f"-I{path.parent}" for path in marked]
-        return RtcCompiler.compile(lenient, source, [*options, *neighbours])
+        folders = [*options.folders, *(("-I", str(path.parent)) for path in marked)]
+        return self._compile(source, replace(options, folders=folders), {**headers, **theirs})
 
     def _architecture(self) -> str:
         known = self._toolkit.capabilities
@@ -114,7 +188,7 @@ class _Nvrtc(RtcCompiler):
 class _PtxCompiler(_Nvrtc):
     output = "PTX"
 
-    def target_options(self, options: Sequence[str]) -> list[str]:
+    def target_options(self, options: Options) -> list[str]:
         command = super().target_options(options)
         real = rf"^((?:{'|'.join(_ARCH_OPTIONS)})[= ]+)?sm_"
         return [re.sub(real, r"\1compute_", option) for option in command]
@@ -131,12 +205,12 @@ class NvrtcCompiler(_Nvrtc):
 
     @cached_property
     def identity(self) -> str:
-        rewriting = [read_source(f"backends/cuda/{name}.py") for name in ("ptx", "rpc")]
+        rewriting = [read_source(f"backends/cuda/{name}.py") for name in ("compiler", "ptx", "rpc")]
         return repr((super().identity, self._driver_version, rpc.services_source(), rewriting))
 
     def compile(self, source: str, options: Sequence[str]) -> Image:
         """The guess from the source only decides which way is tried first."""
-        if not _LIKELY_RPC.search(source):
+        if not _LIKELY_RPC.search(full_text(source)):
             try:
                 if not rpc.mentioned((image := super().compile(source, options)).code):
                     return image
@@ -147,7 +221,7 @@ class NvrtcCompiler(_Nvrtc):
         plain = binary.ptx_text(image.code)
         if (connected := self.connect(plain)) == plain:
             return super().compile(source, options)
-        return Image(self._finish(connected.decode("latin-1")), image.probes)
+        return replace(image, code=self._finish(connected.decode("latin-1")))
 
     def connect(self, code: bytes) -> bytes:
         """*Blocking.* The PTX, with its printf, assert and host calls going to the mailbox."""

@@ -2,7 +2,10 @@
 
 import ctypes
 import re
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from hsastream.abi import code_object
@@ -10,12 +13,20 @@ from hsastream.abi.target import Target
 from hsastream.backends.base import Image
 from hsastream.backends.hsa.comgr import known_processors, load_comgr
 from hsastream.backends.hsa.libraries import open_library
+from hsastream.backends.hsa.warps import compile_fitted
+from hsastream.backends.includes import listed_headers
 from hsastream.backends.loader import loaded_path
+from hsastream.backends.options import FOR_CLANG, Options, parse
 from hsastream.backends.rtc import RtcCompiler, all_headers, prelude_of, read_source
+from hsastream.backends.source import full_text
 from hsastream.errors import CompileError, DeviceUnavailable
 
 LIBRARY_NAMES = ("libhiprtc.so", "libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so.5")
 
+_SPELLINGS = {
+    name: (*flags, "-fapprox-func") if name.endswith("use_fast_math") else flags
+    for name, flags in FOR_CLANG.items()
+}
 _RELEASE = """
 #define QUOTE(x) #x
 #define TEXT(x) QUOTE(x)
@@ -33,9 +44,12 @@ class HiprtcCompiler(RtcCompiler):
         self.prelude = prelude_of("hsa")
         own = dict.fromkeys(("hip/hip_fp16.h", "cuda_fp16.h"), "\n")
         own |= dict.fromkeys(("hip/hip_bf16.h", "cuda_bf16.h"), read_source("backends/hsa/bf16.h"))
-        headers = all_headers(own)
-        headers["hsastream/rpc.h"] += read_source("backends/hsa/call.h")
-        self.headers = headers
+        self._headers = all_headers(own)
+        self._headers["hsastream/rpc.h"] += read_source("backends/hsa/call.h")
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return self._headers
 
     def library_path(self) -> str:
         try:
@@ -59,12 +73,34 @@ class HiprtcCompiler(RtcCompiler):
 
     def compile(self, source: str, options: Sequence[str]) -> Image:
         self._check_target()
-        return super().compile(source, options)
+        return compile_fitted(partial(self._compile_helpers, source), full_text(source), options)
+
+    def _compile_helpers(self, source: str, options: Sequence[str]) -> Image:
+        """Plain functions become device functions only if need be, since it alters overloading."""
+        parsed = parse(options, _SPELLINGS)
+        try:
+            return self._compile_listed(source, parsed)
+        except CompileError as error:
+            if "__host__ function" not in str(error):
+                raise
+            parsed.opening += "#pragma clang force_cuda_host_device begin\n"
+            try:
+                return self._compile_listed(source, parsed)
+            except CompileError as later:
+                raise (error if "cannot overload" in str(later) else later) from None
+
+    def _compile_listed(self, source: str, options: Options) -> Image:
+        with tempfile.TemporaryDirectory(prefix="hsastream-") as folder:
+            rule = Path(folder, "rule")
+            listing = replace(options, flags=[*options.flags, "-MD", f"-MF{rule}"])
+            headers = {name: options.shield(text) for name, text in self.headers.items()}
+            image = self._compile(source, listing, headers)
+            return replace(image, includes=listed_headers(rule))
 
     def release(self) -> str:
         """*Blocking.* From its macros, since `hiprtcVersion` does not follow HIP's releases."""
         self._check_target()
-        code, _ = self._run(_RELEASE, self.target_options(()), [])
+        code, _ = self._run(_RELEASE, [], self.target_options(Options()), {})
         found = re.search(rb"HIP [^\0]*, clang \d+", code)
         return found[0].decode() if found else "an unknown release"
 
@@ -75,8 +111,9 @@ class HiprtcCompiler(RtcCompiler):
                 "that supports this GPU, or load a code object that was built elsewhere."
             )
 
-    def target_options(self, options: Sequence[str]) -> list[str]:
-        return [f"--offload-arch={self._target}", "-O3", "-std=c++17", *options]
+    def target_options(self, options: Options) -> list[str]:
+        ours = [f"--offload-arch={self._target}", "-O3", "-std=c++17", "-Wno-register"]
+        return [*ours, *options.folder_flags(), *options.flags]
 
     def kernel_names(self, code: bytes) -> list[str]:
         return list(code_object.parse(code).kernels)

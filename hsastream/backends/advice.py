@@ -1,0 +1,28 @@
+"""Adds to a compiler's log what to do about source that cannot be a portable kernel."""
+
+import re
+
+_HOST_HEADERS = "iostream|fstream|sstream|iomanip|vector|string|map|chrono|random|thread|memory"
+_ADVICE = {
+    rf"<<<|__hipPushCallConfiguration|\bint main\s*\(|\bstd::c(out|err)\b"
+    rf"|[<\"]({_HOST_HEADERS})[>\"]"
+    r"|\b(cuda|hip)(Malloc|Free|Mem(cpy|set)|Device|Stream|Event|Launch|[GS]et|Error)": (
+        "This looks like host code, and only device code is compiled. Remove main(), kernel "
+        "launches, runtime calls and host headers, or put them under #if 0. Allocate, copy and "
+        "launch from Python."
+    ),
+    r"Assembler messages|<inline asm>|constraint.* in .?asm|impossible constraint": (
+        "This device cannot assemble the inline assembly. Inline PTX runs only on NVIDIA GPUs: "
+        "use an intrinsic, or put it under #ifdef __CUDACC_RTC__ with plain C++ after #else."
+    ),
+    r"\b(tex|surf)([123]D|Cubemap)|\b(cuda|hip)(Texture|Surface)Object_t|\btexture\s*<": (
+        "Textures and surfaces are not supported. Pass a buffer as a pointer and index it, with "
+        "any clamping and interpolation written out."
+    ),
+}
+_OUR_FILES = re.compile(r"^(In file included| +) from (module\.cpp|main\.hip):\d+[:,]\n", re.M)
+
+
+def explain(log: str) -> str:
+    advice = (text for pattern, text in _ADVICE.items() if re.search(pattern, log))
+    return "\n\n".join([_OUR_FILES.sub("", log), *advice])
