@@ -23,7 +23,7 @@ from hsastream.native._cpu import ffi, lib
 MAX_GROUP = 1024
 WARP_SIZE = 32
 SHARED_BYTES = 64 * 1024
-TABLE = "hs_cpu_kernels_v3"  # the number changes with the structures of native/cpu/{api,work}.h
+TABLE = "hs_cpu_kernels_v4"  # the number changes with the structures of native/cpu/{api,work}.h
 REFERENCES = "hs_cpu_references"  # a string from `References.dumps`
 
 _GPU_MACHINES = {"EM_AMDGPU": "an AMDGPU", "EM_CUDA": "an NVIDIA"}

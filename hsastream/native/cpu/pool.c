@@ -5,6 +5,8 @@
 
 /* A launch shorter than this is over before a sleeping helper could join it. */
 #define WORTH_SHARING_NANOSECONDS 30000
+/* How long the other groups of a failed launch have to finish, and to say what they have to say. */
+#define GRACE_NANOSECONDS 200000000
 
 typedef struct hs_helper {
     hs_worker worker;
@@ -26,16 +28,36 @@ static bool run_groups(hs_worker *worker, hs_job *job, uint64_t first, uint64_t 
     return false;
 }
 
+/* The groups that are still running may be waiting for one that failed, or that will never start.
+ * A copy or a fill, which has no probe, waits for nothing. */
+static void stop_others(hs_pool *pool, hs_job *job) {
+    uint64_t deadline = hs_nanoseconds() + GRACE_NANOSECONDS;
+    while (job->running && job->kernel->probe) {
+        nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
+        if (hs_nanoseconds() < deadline) continue;
+        hs_worker_interrupt(job->owner, job, job->kernel);
+        for (uint32_t i = 0; i < pool->helper_count; i++)
+            hs_worker_interrupt(&pool->helpers[i].worker, job, job->kernel);
+    }
+}
+
 /* Claims shrinking runs of groups, so that all threads end together. Returns how many it ran. */
 static uint64_t run_share(hs_pool *pool, hs_worker *worker, hs_job *job) {
     uint64_t ran = 0, first = job->claimed;
+    bool failed = false;
+    worker->unwanted = NULL; /* an earlier job may have had this address */
+    worker->job = job;
+    job->running++;
     while (first < job->groups && !job->failed && !pool->stopping) {
         uint64_t count = (job->groups - first) / (8 * pool->cores) + 1;
         if (!atomic_compare_exchange_weak(&job->claimed, &first, first + count)) continue;
-        run_groups(worker, job, first, first + count);
+        failed = !run_groups(worker, job, first, first + count);
         ran += count;
         first = job->claimed;
     }
+    worker->job = NULL;
+    job->running--;
+    if (failed) stop_others(pool, job);
     return ran;
 }
 
@@ -140,6 +162,7 @@ bool hs_pool_run(hs_pool *pool, hs_worker *worker, hs_job *job) {
         return false;
     }
     if (job->groups == 1) return run_groups(worker, job, 0, 1);
+    job->owner = worker;
     if (pool->cores == 1)
         run_share(pool, worker, job);
     else

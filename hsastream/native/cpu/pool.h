@@ -18,7 +18,8 @@ typedef struct hs_job {
 
     struct hs_job *next;
     _Atomic uint64_t claimed;
-    _Atomic uint32_t helpers;
+    hs_worker *owner;
+    _Atomic uint32_t helpers, running; /* the latter counts the owner too */
     _Atomic bool failed;
 } hs_job;
 

@@ -22,4 +22,6 @@ struct hs_cpu_work {
     void (*fail)(const char *format, ...);
     uint64_t (*nanoseconds)(void);
     void (*sleep)(uint32_t nanoseconds);
+    /* Set while a record is being sent, when the thread must not be stopped from outside. */
+    volatile int *in_rpc;
 };

@@ -3,6 +3,7 @@
 #include "worker.h"
 #include "core/ring.h"
 #include <errno.h>
+#include <link.h>
 #include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -50,8 +51,28 @@ static void pass_on(int number, siginfo_t *info, void *context) {
     }
 }
 
+static void leave_if_unwanted(hs_worker *worker) {
+    if (!worker->in_kernel || worker->in_rpc || !worker->job || worker->unwanted != worker->job)
+        return;
+    worker->signal = 0;
+    siglongjmp(worker->escape, 1);
+}
+
+static void on_interrupt(hs_worker *worker, const ucontext_t *context) {
+#if defined(__x86_64__)
+    uintptr_t next = context->uc_mcontext.gregs[REG_RIP];
+#else
+    uintptr_t next = context->uc_mcontext.pc;
+#endif
+    if (worker->code_start <= next && next < worker->code_end) leave_if_unwanted(worker);
+}
+
 static void on_fault(int number, siginfo_t *info, void *context) {
     hs_worker *worker = pthread_getspecific(this_worker);
+    if (worker && info->si_code == SI_QUEUE && info->si_value.sival_ptr == worker) {
+        on_interrupt(worker, context);
+        return;
+    }
     /* SI_USER is another process's `kill`, which is not the kernel's doing. */
     if (!worker || !worker->in_kernel || info->si_code == SI_USER) {
         pass_on(number, info, context);
@@ -189,12 +210,42 @@ __attribute__((format(printf, 1, 2))) static void fail(const char *format, ...) 
 }
 
 static void sleep_for(uint32_t nanoseconds) {
+    leave_if_unwanted(pthread_getspecific(this_worker));
     /* A timer adds some 50 microseconds of slack, so short sleeps only give way. */
     uint64_t deadline = hs_nanoseconds() + nanoseconds;
     if (nanoseconds >= 50000)
         nanosleep(&(struct timespec){nanoseconds / 1000000000, nanoseconds % 1000000000}, NULL);
     while (hs_nanoseconds() < deadline)
         sched_yield();
+}
+
+typedef struct {
+    uintptr_t inside, start, end;
+} segment;
+
+static int find_segment(struct dl_phdr_info *library, size_t size, void *argument) {
+    (void)size;
+    segment *found = argument;
+    for (int i = 0; i < library->dlpi_phnum; i++) {
+        const ElfW(Phdr) *header = &library->dlpi_phdr[i];
+        uintptr_t start = library->dlpi_addr + header->p_vaddr;
+        if (header->p_type != PT_LOAD || found->inside - start >= header->p_memsz) continue;
+        found->start = start;
+        found->end = start + header->p_memsz;
+        return 1;
+    }
+    return 0;
+}
+
+void hs_worker_interrupt(hs_worker *worker, const void *job, const hs_cpu_kernel *kernel) {
+    if (worker->job != job) return;
+    segment code = {.inside = (uintptr_t)kernel->run};
+    dl_iterate_phdr(find_segment, &code);
+    worker->code_start = code.start;
+    worker->code_end = code.end;
+    worker->unwanted = job;
+    /* Python's faulthandler, which may sit above our handlers, leaves this signal alone. */
+    pthread_sigqueue(worker->thread, SIGTRAP, (union sigval){.sival_ptr = worker});
 }
 
 static const char *signal_meaning(const hs_worker *worker) {
@@ -223,9 +274,10 @@ bool hs_worker_run(hs_worker *worker, const hs_cpu_kernel *kernel, hs_cpu_work w
     work.fail = fail;
     work.nanoseconds = hs_nanoseconds;
     work.sleep = sleep_for;
+    work.in_rpc = &worker->in_rpc;
     /* Saving the signal mask would cost each launch a system call. */
     if (sigsetjmp(worker->escape, 0)) {
-        worker->in_kernel = false;
+        worker->in_kernel = worker->in_rpc = false;
         accept_only_faults();
         if (worker->signal) describe_signal(worker);
         return false;

@@ -1,4 +1,4 @@
-/* A thread that runs kernels and survives their faults. Only that thread touches its worker. */
+/* A thread that runs kernels and survives their faults. Others touch only its atomic fields. */
 #pragma once
 #include "work.h"
 #include <pthread.h>
@@ -16,7 +16,10 @@ typedef struct {
     uint32_t stack_count, guard_mappings;
 
     sigjmp_buf escape;
-    volatile sig_atomic_t in_kernel;
+    volatile sig_atomic_t in_kernel, in_rpc;
+    /* The launch that the thread shares with others, and one that it has been told to leave. */
+    const void *_Atomic job, *_Atomic unwanted;
+    _Atomic uintptr_t code_start, code_end; /* of the unwanted launch's module */
     /* Why the last hs_worker_run failed. */
     int signal, signal_code;
     uintptr_t address, stack_pointer;
@@ -34,6 +37,9 @@ void hs_worker_join(hs_worker *worker);
 /* Whether the worker has stacks for `count` fibers. One that is not `essential` goes without when
  * their guards would take too many of the process's mappings. */
 bool hs_worker_reserve(hs_worker *worker, uint32_t count, bool essential);
+/* From another thread: makes the worker's hs_worker_run fail if it is running `job`. That is safe
+ * only in the kernel's own code, which holds no lock, so it may take several tries. */
+void hs_worker_interrupt(hs_worker *worker, const void *job, const hs_cpu_kernel *kernel);
 /* False after a fault, with `reason` set. */
 bool hs_worker_run(hs_worker *worker, const hs_cpu_kernel *kernel, hs_cpu_work work, uint64_t first,
                    uint64_t end);

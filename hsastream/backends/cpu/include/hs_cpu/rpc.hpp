@@ -1,6 +1,6 @@
 // printf, assert and hs_call. A module that uses any of them binds to these in place of libc's.
 #pragma once
-#include <core/mailbox.h>
+#include "../../../../native/core/mailbox.h"
 #include <hs_rpc.hpp>
 #include <stdarg.h>
 
@@ -22,6 +22,12 @@ struct Link {
     }
 };
 
+// A thread that is stopped halfway through a record would block the mailbox.
+struct Sending {
+    Sending() { *work->in_rpc = true, __atomic_signal_fence(__ATOMIC_SEQ_CST); }
+    ~Sending() { __atomic_signal_fence(__ATOMIC_SEQ_CST), *work->in_rpc = false; }
+};
+
 struct Arguments {
     va_list list;
 
@@ -36,6 +42,7 @@ struct Arguments {
 };
 
 #define HS_PRINT(kind, format)                                                                     \
+    hs_cpu::Sending sending;                                                                       \
     hs_cpu::Arguments first, second;                                                               \
     va_start(first.list, format);                                                                  \
     va_copy(second.list, first.list);                                                              \
@@ -62,6 +69,7 @@ __attribute__((noreturn)) void __assert_fail(const char *condition, const char *
 
 long long hs_call_words(unsigned opcode, unsigned count, long long a, long long b, long long c,
                         long long d, long long e, long long f) {
+    hs_cpu::Sending sending;
     const long long words[] = {a, b, c, d, e, f};
     return hs_rpc::call(hs_cpu::Link(), opcode, count, words);
 }
