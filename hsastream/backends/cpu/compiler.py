@@ -16,13 +16,13 @@ from pathlib import Path
 
 from hsastream.abi import probe, references
 from hsastream.backends.base import Compiler, Image
-from hsastream.backends.cpu import host
+from hsastream.backends.cpu import host, lockstep
 from hsastream.backends.cpu.program import MAX_GROUP, REFERENCES, SHARED_BYTES, TABLE, HostProgram
 from hsastream.backends.cpu.symbols import KernelSymbol, Symbols, annotated_bounds
 from hsastream.backends.headers import COMMON, read_headers
 from hsastream.backends.includes import listed_headers
 from hsastream.backends.options import FOR_CLANG, Options, parse
-from hsastream.backends.source import name_of
+from hsastream.backends.source import full_text, name_of
 from hsastream.errors import CompileError
 
 _HERE = Path(__file__).parent
@@ -110,7 +110,8 @@ class HostCompiler(Compiler):
             rpc = "#include <hs_cpu/rpc.hpp>\n" if symbols.uses_rpc else ""
             text = _TEMPLATES + language + rpc + opening + _closing(symbols, bounds)
             rule = folder / "rule"
-            code = self._build(folder, text, [*options, *_LINK_FLAGS, "-MD", f"-MF{rule}"])
+            traced = lockstep.flags(symbols, full_text(source), self.version)
+            code = self._build(folder, text, [*options, *_LINK_FLAGS, *traced, "-MD", f"-MF{rule}"])
             includes = listed_headers(rule)
         program = HostProgram(code)
         program.unload()

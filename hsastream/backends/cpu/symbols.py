@@ -20,6 +20,8 @@ from hsastream.backends.base import Rpc
 _KERNEL_ALIGNMENT, _ANNOTATED_ALIGNMENT = 512, 1024
 _BOUND_SECTION, _BOUND_BASE = ".init_array.", 1000
 _FIBER_MARK = "hs_cpu_needs_fibers"
+_TLS_BASE = "_TLS_MODULE_BASE_"  # the linker's
+_PATHS_MARK = "hs_cpu_needs_paths"
 _RPC = {"printf": Rpc.PRINTS, "__assert_fail": Rpc.PRINTS, "hs_call_words": Rpc.CALLS}
 _OUR_PREFIX = "_ZN6hs_cpu"
 _RELOCATION = struct.Struct("<12xI8x")  # of Elf64_Rela, only the symbol
@@ -71,6 +73,17 @@ class Symbols:
     def dynamic_shared(self) -> list[str]:
         """The symbols of the `extern __shared__` arrays."""
         return [symbol.name for symbol in self._defines["SHN_UNDEF"] if _is_shared(symbol)]
+
+    @property
+    def shared_bytes(self) -> int | None:
+        """The size of all static shared memory, or None if there is no shared memory at all."""
+        sizes = [s["st_size"] for s in self._symbols if _is_shared(s) and s.name != _TLS_BASE]
+        return sum(sizes) if sizes else None
+
+    @property
+    def uses_maskless(self) -> bool:
+        """Whether there is a warp operation that does not name its lanes."""
+        return any(symbol.name == _PATHS_MARK for symbol in self._defines["SHN_UNDEF"])
 
     @property
     def uses_rpc(self) -> bool:

@@ -3,7 +3,7 @@
 // One thread runs a whole group, so nothing here is atomic. The scheduler chains the lanes of a
 // warp that can go on. Each runs until it must wait and jumps to the next, and the last jumps back.
 #pragma once
-#include "state.hpp"
+#include "paths.hpp"
 
 namespace hs_cpu {
 
@@ -17,6 +17,8 @@ struct alignas(64) Fiber {
 
 // The site of an operation that names its lanes, and so may meet them anywhere in the source.
 constexpr unsigned any_site = ~0u;
+// The site of a lane that seems to wait for another, and so lets all others go first.
+constexpr unsigned spin_site = ~1u;
 constexpr unsigned look_ahead = 4;
 
 struct Group {
@@ -89,6 +91,8 @@ HS_INLINE Fiber *jump(Fiber *from, Fiber *to) {
 
 // A kernel gets fibers if symbols.py finds a path from it to this symbol.
 extern "C" void hs_cpu_needs_fibers();
+// A module is traced if it uses this one.
+extern "C" void hs_cpu_needs_paths();
 
 HS_INLINE Fiber *this_fiber() {
 #ifdef HS_CPU_FIRST_PASS
@@ -135,10 +139,34 @@ static inline void run_lanes(Group &g, Warp &warp, unsigned lanes) {
     jump(&g.scheduler, &warp.lanes[__builtin_ctz(lanes)]);
 }
 
-// Which waiting lanes go on together: a set whose mask is complete, or else the one that is
-// earliest in the source, since the others have probably skipped a branch and wait beyond it.
-static inline unsigned choose_lanes(const Group &g, const Warp &warp) {
-    unsigned earliest = 0, earliest_site = any_site;
+// Of the lanes that wait with no mask, those that are furthest behind. The others have skipped a
+// branch or left a loop, and a GPU would hold them until these catch up.
+HS_UNTRACED static inline unsigned hindmost(const Warp &warp, unsigned lanes) {
+    const Fiber *leader = &warp.lanes[__builtin_ctz(lanes)];
+    unsigned chosen = 0;
+    HS_EACH_LANE(lane, lanes) {
+        const Fiber *fiber = &warp.lanes[lane];
+#ifdef HS_CPU_TRACED
+        const Path &path = path_of(fiber - group->fibers);
+        if (path.depth == Path::capacity)
+            fail_at(fiber->site, "a warp operation with no mask is nested too deeply");
+        int order = compare(path, path_of(leader - group->fibers));
+        if (order < 0) leader = fiber, chosen = 0;
+        if (order > 0) continue;
+#else
+        if (fiber->site != leader->site)
+            fail_at(fiber->site, "lanes have diverged at a warp operation with no mask; use its "
+                                 "_sync form, or compile with GCC 12, Clang 14 or later,");
+#endif
+        chosen |= 1u << lane;
+    }
+    return chosen;
+}
+
+// Which waiting lanes go on together: a set whose mask is complete, or else some that have no mask.
+// Failing both, the lanes that a mask lacks are at a barrier, and count as absent.
+HS_UNTRACED static inline unsigned choose_lanes(const Group &g, const Warp &warp) {
+    unsigned maskless = 0, spinning = 0, incomplete = 0;
     for (unsigned left = g.waiting; left;) {
         const Fiber &leader = warp.lanes[__builtin_ctz(left)];
         unsigned alike = 0;
@@ -146,11 +174,17 @@ static inline unsigned choose_lanes(const Group &g, const Warp &warp) {
             const Fiber &fiber = warp.lanes[lane];
             alike |= unsigned(fiber.mask == leader.mask && fiber.site == leader.site) << lane;
         }
-        if (!(leader.mask & g.live & ~alike)) return alike;
-        if (!earliest || leader.site < earliest_site) earliest = alike, earliest_site = leader.site;
+        if (leader.site == spin_site)
+            spinning |= alike;
+        else if (leader.site != any_site)
+            maskless |= alike;
+        else if (!(leader.mask & g.live & ~alike))
+            return alike;
+        else if (!incomplete)
+            incomplete = alike;
         left &= ~alike;
     }
-    return earliest;
+    return maskless ? hindmost(warp, maskless) : spinning ? spinning : incomplete;
 }
 
 // Runs a warp until each of its lanes is at a barrier or has returned.
@@ -190,8 +224,11 @@ static inline void create_fibers(Group &g, uint3 extent, void (*main)(Fiber *)) 
     for (unsigned z = 0; z < extent.z; z++)
         for (unsigned y = 0; y < extent.y; y++)
             for (unsigned x = 0; x < extent.x; x++, i++) {
-                // Staggered, or the tops of all stacks would compete for one set of the cache.
-                char *top = work->stacks + (i + 1ul) * HS_CPU_STACK_SIZE - i * 3 % 61 * 64 - 48;
+                char *top = stack_top(i);
+#ifdef HS_CPU_TRACED
+                path_of(i).depth = 0;
+                top = (char *)&path_of(i);
+#endif
 #ifdef __x86_64__
                 top -= sizeof(void *); // as if a call had pushed its return address
 #endif

@@ -1,6 +1,9 @@
 // Turns a kernel into the function that the device calls for a run of groups.
 #pragma once
 #include "fibers.hpp"
+#ifdef HS_CPU_SHARED_SPAN
+#include "volatile.hpp"
+#endif
 
 namespace hs_cpu {
 
@@ -71,6 +74,9 @@ __attribute__((noinline, unused)) static void run_fibers(const hs_cpu_work *laun
     g.waiting = g.offered_votes = 0;
     g.counting = {};
     group = &g;
+#ifdef HS_CPU_TRACED
+    traced_stacks = launch->stacks;
+#endif
     uint3 next = enter_launch(launch, first), created = {};
     for (; first < end; first++) {
         uint3 extent = enter_group(next);
@@ -171,7 +177,12 @@ template <class Pointer, Pointer Function, bool Fibers>
 constexpr hs_cpu_kernel describe(const char *name, const char *(*probe)(), uint32_t shared_size,
                                  uint32_t max_group_size, uint32_t rpc) {
     using Type = Signature<Pointer>;
-    return {Runner<Pointer, Function, Fibers>::run,
+#ifdef HS_CPU_SHARED_SPAN
+    constexpr bool fibers = true; // a volatile access waits for the warp
+#else
+    constexpr bool fibers = Fibers;
+#endif
+    return {Runner<Pointer, Function, fibers>::run,
             name,
             probe,
             Type::layout.parameters,
@@ -180,7 +191,7 @@ constexpr hs_cpu_kernel describe(const char *name, const char *(*probe)(), uint3
             Type::layout.alignment,
             shared_size,
             max_group_size,
-            Fibers,
+            fibers,
             rpc,
             0};
 }

@@ -1,7 +1,7 @@
 // Where the running work-item is.
 #pragma once
+#include "../../../../native/cpu/work.h"
 #include "vectors.hpp"
-#include <work.h>
 
 constexpr int warpSize = 32;
 
@@ -15,6 +15,11 @@ static __thread const hs_cpu_work *work;
 [[noreturn]] static inline void fail(const char *what) {
     work->fail("%s in block [%u,%u,%u], thread [%u,%u,%u]", what, blockIdx.x, blockIdx.y,
                blockIdx.z, threadIdx.x, threadIdx.y, threadIdx.z);
+    __builtin_unreachable();
+}
+
+[[noreturn]] static inline void fail_at(unsigned line, const char *what) {
+    work->fail("line %u: %s in block [%u,%u,%u]", line, what, blockIdx.x, blockIdx.y, blockIdx.z);
     __builtin_unreachable();
 }
 

@@ -1,4 +1,4 @@
-// Shuffles and votes: CUDA's, which name their lanes, and HIP's, which meet those on their line.
+// Shuffles and votes: CUDA's, which name their lanes, and HIP's, which meet those on their path.
 #pragma once
 #include "fibers.hpp"
 
@@ -16,6 +16,14 @@ HS_INLINE unsigned meet(unsigned mask, unsigned site, uint64_t value, bool vote)
     return running->lane;
 }
 
+// The site of an operation with no mask.
+HS_INLINE unsigned traced(unsigned line) {
+#ifdef HS_CPU_FIRST_PASS
+    hs_cpu_needs_paths();
+#endif
+    return line;
+}
+
 HS_INLINE unsigned ballot(unsigned mask, unsigned site, bool vote) {
     meet(mask, site, 0, vote);
     return group->votes;
@@ -28,9 +36,20 @@ template <class T> HS_INLINE uint64_t widen(T value) {
     return bits;
 }
 
-template <class T> HS_INLINE T value_of(unsigned lane, T otherwise) {
-    if (group->active >> lane & 1) __builtin_memcpy(&otherwise, &group->values[lane], sizeof(T));
-    return otherwise;
+// A lane that takes no part gives 0, as on a GPU.
+template <class T> HS_INLINE T value_of(unsigned lane, T value) {
+    uint64_t bits = group->active >> lane & 1 ? group->values[lane] : 0;
+    __builtin_memcpy((void *)&value, &bits, sizeof value);
+    return value;
+}
+
+template <class T, class Combine>
+HS_INLINE T reduce_lanes(unsigned mask, T value, Combine combine) {
+    unsigned self = meet(mask, any_site, widen(value), false);
+    HS_EACH_LANE(lane, group->active & ~(1u << self)) {
+        value = combine(value, value_of(lane, value));
+    }
+    return value;
 }
 
 HS_INLINE unsigned lane_at(unsigned lane, unsigned source, unsigned width) {
@@ -53,7 +72,7 @@ HS_INLINE unsigned lane_across(unsigned lane, unsigned bits, unsigned width) {
 #define HS_SHUFFLE(name, source)                                                                   \
     template <class T>                                                                             \
     HS_INLINE T name(T value, unsigned operand, int width = warpSize, HS_SITE) {                   \
-        unsigned lane = hs_cpu::meet(~0u, site, hs_cpu::widen(value), false);                      \
+        unsigned lane = hs_cpu::meet(~0u, hs_cpu::traced(site), hs_cpu::widen(value), false);      \
         unsigned from = hs_cpu::source(lane, operand, width);                                      \
         return from < warpSize ? hs_cpu::value_of(from, value) : value;                            \
     }                                                                                              \
@@ -69,10 +88,12 @@ HS_SHUFFLE(__shfl_up, lane_below)
 HS_SHUFFLE(__shfl_down, lane_above)
 HS_SHUFFLE(__shfl_xor, lane_across)
 
-HS_INLINE unsigned long long __ballot(int vote, HS_SITE) { return hs_cpu::ballot(~0u, site, vote); }
-HS_INLINE int __any(int vote, HS_SITE) { return hs_cpu::ballot(~0u, site, vote) != 0; }
-HS_INLINE int __all(int vote, HS_SITE) { return hs_cpu::ballot(~0u, site, !vote) == 0; }
-HS_INLINE unsigned __activemask(HS_SITE) { return hs_cpu::ballot(~0u, site, true); }
+HS_INLINE unsigned long long __ballot(int vote, HS_SITE) {
+    return hs_cpu::ballot(~0u, hs_cpu::traced(site), vote);
+}
+HS_INLINE int __any(int vote, HS_SITE) { return __ballot(vote, site) != 0; }
+HS_INLINE int __all(int vote, HS_SITE) { return __ballot(!vote, site) == 0; }
+HS_INLINE unsigned __activemask(HS_SITE) { return __ballot(true, site); }
 HS_INLINE unsigned __lane_id() { return hs_cpu::this_fiber()->lane; }
 
 HS_INLINE unsigned __ballot_sync(uint64_t mask, int vote) {
@@ -91,3 +112,24 @@ template <class T> HS_INLINE unsigned __match_any_sync(uint64_t mask, T value) {
     }
     return alike;
 }
+
+template <class T> HS_INLINE unsigned __match_all_sync(uint64_t mask, T value, int *all_alike) {
+    unsigned alike = __match_any_sync(mask, value);
+    *all_alike = alike == hs_cpu::group->active;
+    return *all_alike ? mask : 0;
+}
+
+#define HS_REDUCE_LANES(name, T, result)                                                           \
+    HS_INLINE T __reduce_##name##_sync(uint64_t mask, T value) {                                   \
+        return hs_cpu::reduce_lanes(mask, value, [](T a, T b) { return T(result); });              \
+    }
+
+HS_REDUCE_LANES(add, int, unsigned(a) + unsigned(b))
+HS_REDUCE_LANES(min, int, a < b ? a : b)
+HS_REDUCE_LANES(max, int, a > b ? a : b)
+HS_REDUCE_LANES(add, unsigned, a + b)
+HS_REDUCE_LANES(min, unsigned, a < b ? a : b)
+HS_REDUCE_LANES(max, unsigned, a > b ? a : b)
+HS_REDUCE_LANES(and, unsigned, (a & b))
+HS_REDUCE_LANES(or, unsigned, a | b)
+HS_REDUCE_LANES(xor, unsigned, a ^ b)
