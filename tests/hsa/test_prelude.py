@@ -4,12 +4,16 @@ import ctypes
 import io
 import subprocess
 
+import numpy as np
 import pytest
 from elftools.elf.elffile import ELFFile
 
+import hsastream as hs
 from hsastream.abi import code_object
 from hsastream.backends.rtc import prelude_of
 from tests import toolchain, vgpu
+from tests.conformance.test_language import run
+from tests.conftest import require
 from tests.kit import run_script
 
 WAVE32 = ["gfx1100", "gfx1151", "gfx1201"]
@@ -28,14 +32,14 @@ HIP_OWN = WARP.format(
     "({lanes})(__ballot(value) & 0x0f0f0f0f)",
     "({lanes})__ballot(value)",
     "({lanes})(__ballot(value > 3) & 0x0f0f0f0f) != 0",
-    "({lanes})__ballot(!(value > 4)) == 0",
+    "({lanes})__ballot(!(value != 4)) == 0",
 )
 CUDA_STYLE = WARP.format(
     "__shfl_sync({all}, value, 5)",
     "__ballot_sync({some}, value)",
     "__ballot_sync({all}, value)",
     "__any_sync({some}, value > 3)",
-    "__all_sync({all}, value > 4)",
+    "__all_sync({all}, value != 4)",
 )
 NARROW = CUDA_STYLE.replace("{all}", "0xffffffff").replace("{some}", "0x0f0f0f0f")
 WIDE = CUDA_STYLE.replace("{all}", "~0ull").replace("{some}", "0x0f0f0f0full")
@@ -55,12 +59,12 @@ def new_clang(rocm, tmp_path):
     header = ctypes.string_at(start, ctypes.c_uint.in_dll(library, "__hipRTC_header_size").value)
     header = header.rstrip(b"\0").decode()
 
-    def build(source, arch, lanes):
+    def build(source, arch, lanes, *more):
         text = header.replace("__AMDGCN_WAVEFRONT_SIZE", str(lanes)) + prelude_of("hsa") + source
         (tmp_path / "in.hip").write_text(text)
         options = ["-O3", "-std=c++17", "-w", "-nogpuinc", "-D__HIPCC_RTC__", "--cuda-device-only"]
         options += ["--no-gpu-bundle-output", f"--offload-arch={arch}", "-S", "in.hip", "-o", "-"]
-        command = toolchain._clang(*options, libraries=False, release=22)
+        command = toolchain._clang(*options, *more, libraries=False, release=22)
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         return result.stdout.partition("\nwarp:")[2].partition("s_endpgm")[0] or result.stderr
 
@@ -75,9 +79,10 @@ def test_a_32_bit_mask_covers_a_wave_of_32(arch):
 
 
 @pytest.mark.parametrize("choice", [["gfx942"], ["gfx1100", "-mwavefrontsize64"]])
-def test_a_32_bit_mask_is_refused_for_a_wave_of_64(choice):
-    with pytest.raises(AssertionError, match="more lanes than the mask has bits"):
-        toolchain.hiprtc(NARROW, *choice[1:], arch=choice[0])
+def test_warp_size_is_refused_beside_both_kinds_of_mask_on_a_wave_of_64(choice):
+    source = "__global__ void k(int *v) { *v = __shfl_sync(~0u, *v, 0) + __any(*v) + warpSize; }"
+    with pytest.raises(AssertionError, match="the size of a warp is unclear"):
+        toolchain.hiprtc(source, *choice[1:], arch=choice[0])
 
 
 @pytest.mark.parametrize(("arch", "lanes"), [*((arch, 32) for arch in WAVE32), ("gfx950", 64)])
@@ -87,7 +92,33 @@ def test_masks_with_a_later_compiler(new_clang, arch, lanes):
     if lanes == 32:
         assert "ds_bpermute" in narrow and narrow == new_clang(NARROW_OWN, arch, lanes)
     else:
-        assert "more lanes than the mask has bits" in narrow
+        assert "the size of a warp is unclear" in narrow
+        assert "ds_bpermute" in new_clang(NARROW, arch, lanes, "-DHS_WARP=HS_WARP_HALF")
+
+
+LANE = np.arange(64)
+TILES = "#include <cooperative_groups/reduce.h>\nusing namespace cooperative_groups;\n"
+
+
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        ("__shfl(t, 40) + warpSize + __popcll(__activemask())", 40 + 64 + 64),
+        ("__shfl_sync(~0ull, t, 40) + warpSize + __reduce_add_sync(~0ull, t)", 40 + 64 + 2016),
+        ("__shfl_sync(~0u, t, 1) + 100 * __shfl(t, 1)", LANE // 32 * 32 + 101),
+        ("__shfl_xor_sync(~0u, t, 32)", LANE ^ 32),
+        ("__lane_id() + __any_sync(~0u, 0)", LANE % 32),
+        ("reduce(tiled_partition<64>(this_thread_block()), t, plus<int>()) + warpSize", 2016 + 64),
+    ],
+)
+async def test_code_for_64_lanes_has_the_whole_wave(expression, expected):
+    source = (
+        f"{TILES} __global__ void k(int *out) {{ int t = threadIdx.x; out[t] = {expression}; }}"
+    )
+    async with hs.open_device(require("hsa")) as device:
+        kernel = (await device.compile(source))["k"]
+        (out,) = await run(device, kernel, np.zeros(64, np.int32), grid=1, block=64)
+    assert (out == expected).all(), out
 
 
 def run_kernel(source, *options):
