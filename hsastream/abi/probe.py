@@ -131,7 +131,7 @@ template <class T> struct describe<T*> : detail<T*, T> {};
 template <class T> struct describe<const T*> : detail<const T*, T> {};
 template <class F> struct of;
 template <class... A> struct of<void (*)(A...)> {
-    typedef list<typename describe<A>::type...> type;
+    typedef list<typename describe<A>::type...> hs_type;  // used where the user's macros apply
 };
 #if __cpp_noexcept_function_type
 template <class... A> struct of<void (*)(A...) noexcept> : of<void (*)(A...)> {};
@@ -154,8 +154,8 @@ def function_expression(symbol: str) -> str:
 def type_expression(symbol: str) -> str:
     name, parameters = split_function(symbol)
     if parameters is None or name.endswith(">") or not _spellable(parameters):
-        return f"hs_probe::of<decltype(&{name.replace('(anonymous namespace)::', '')})>::type"
-    return f"hs_probe::of<void (*)({parameters.replace('(anonymous namespace)::', '')})>::type"
+        return f"hs_probe::of<decltype(&{name.replace('(anonymous namespace)::', '')})>::hs_type"
+    return f"hs_probe::of<void (*)({parameters.replace('(anonymous namespace)::', '')})>::hs_type"
 
 
 def _spellable(parameters: str) -> bool:

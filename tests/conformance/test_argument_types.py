@@ -33,6 +33,7 @@ __global__ void opaque(float* out, Bits b, Either e, Made m, Incomplete*) {
 __device__ float weights[4], *where;
 // __device__ int weights;
 namespace outer { namespace inner { __device__ int count = 5; } __constant__ float2 point; }
+#define type int
 """
 PAIR = np.dtype("i4,f4")
 
@@ -50,7 +51,7 @@ def nested(vector_offset):
 
 @pytest.fixture
 async def module(device):
-    return await device.compile(SOURCE)
+    return await device.compile(SOURCE, ["-DN=4", "-DT=float"])
 
 
 async def test_what_is_valid_is_taken(device, module):
