@@ -103,7 +103,10 @@ def parse(options: Sequence[str], spellings: Mapping[str, Sequence[str]]) -> Opt
     for name, value in split(options):
         if value is None or name == "-fmad":
             flag = name if value is None else f"{name}={value}"
-            parsed.flags += () if _NEEDLESS.fullmatch(flag) else spellings.get(flag, (flag,))
+            if flag in spellings:
+                parsed.flags += [each for each in spellings[flag] if each not in parsed.flags]
+            elif not _NEEDLESS.fullmatch(flag):
+                parsed.flags.append(flag)
         elif name in FOLDER_OPTIONS:
             parsed.folders.append((name, value))
         elif name in ("-D", "-U"):

@@ -116,7 +116,7 @@ class _Nvrtc(RtcCompiler):
             command.append("-std=c++17")
         folders = [*(("-isystem", str(path)) for path in self._toolkit.includes), *options.folders]
         folders.sort(key=lambda pair: FOLDER_OPTIONS.index(pair[0]))
-        return [*dict.fromkeys(command), *(f"-I{folder}" for _, folder in folders)]
+        return [*command, *(f"-I{folder}" for _, folder in folders)]
 
     def compile(self, source: str, options: Sequence[str]) -> Image:
         """Plain functions become device functions only if need be, since variables would too."""
