@@ -137,8 +137,9 @@ __global__ void wait(int* out) {
 """
 
 
-async def test_volatile_shared_memory_keeps_a_warp_in_step(device):
-    module = await device.compile(VOLATILE)
+async def test_volatile_shared_memory_keeps_a_warp_in_step(device, tmp_path):
+    (tmp_path / "steps.h").write_text(VOLATILE)
+    module = await device.compile('#include "steps.h"', [f"-I{tmp_path}"])
     (out,) = await run(device, module["reduce"], np.zeros(2, np.int32), grid=9, block=64)
     assert out.tolist() == [9 * 2016, 2016]
     (out,) = await run(device, module["scan"], np.zeros(32, np.int32), grid=1, block=32, shared=128)
@@ -154,7 +155,7 @@ async def test_a_compiler_that_cannot_trace_gives_the_line(monkeypatch):
         *out = __all(1);
     }"""
     async with hs.open_device("cpu") as device:
-        with pytest.raises(hs.CompileError, match=r"line 8: volatile.*__syncwarp"):
+        with pytest.raises(hs.CompileError, match=r"kernel\.hip:8: volatile.*__syncwarp"):
             await device.compile(VOLATILE + "// for a compiler that cannot trace")
         kernel = (await device.compile(source))["k"]
         with pytest.raises(hs.KernelFault, match="line 3: lanes have diverged"):

@@ -22,7 +22,7 @@ from hsastream.backends.cpu.symbols import KernelSymbol, Symbols, annotated_boun
 from hsastream.backends.headers import COMMON, read_headers
 from hsastream.backends.includes import listed_headers
 from hsastream.backends.options import FOR_CLANG, Options, parse
-from hsastream.backends.source import full_text, name_of
+from hsastream.backends.source import name_of
 from hsastream.errors import CompileError
 
 _HERE = Path(__file__).parent
@@ -95,9 +95,9 @@ class HostCompiler(Compiler):
             (folder / "kernel.hip").write_text(source + "\n", encoding="utf-8", errors="replace")
             if parsed.macros and "include" in source + parsed.opening:
                 _write_shields(folder / "shields", parsed)
-            symbols = Symbols(
-                self._build(folder, language + opening, [*options, *_FIRST_PASS_FLAGS, "-c"])
-            )
+            rule = folder / "rule"
+            flags = [*options, *_FIRST_PASS_FLAGS, "-c", "-MMD", f"-MF{rule}"]
+            symbols = Symbols(self._build(folder, language + opening, flags))
             if symbols.runs_initialisers:
                 raise CompileError(
                     f"{name_of(source)}: a global variable needs code to initialise it, which a "
@@ -109,8 +109,7 @@ class HostCompiler(Compiler):
                 bounds = annotated_bounds(self._build(folder, language + opening, flags).decode())
             rpc = "#include <hs_cpu/rpc.hpp>\n" if symbols.uses_rpc else ""
             text = _TEMPLATES + language + rpc + opening + _closing(symbols, bounds)
-            rule = folder / "rule"
-            traced = lockstep.flags(symbols, full_text(source), self.version)
+            traced = lockstep.flags(symbols, source, listed_headers(rule), self.version)
             code = self._build(folder, text, [*options, *_LINK_FLAGS, *traced, "-MD", f"-MF{rule}"])
             includes = listed_headers(rule)
         program = HostProgram(code)

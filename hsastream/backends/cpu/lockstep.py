@@ -5,6 +5,8 @@ traced (`include/hs_cpu/paths.hpp`), which makes it slower, so no other module i
 """
 
 import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from hsastream.backends.cpu.program import SHARED_BYTES
 from hsastream.backends.cpu.symbols import Symbols
@@ -42,16 +44,20 @@ _VOLATILE_DATA = re.compile(
 )
 
 
-def flags(symbols: Symbols, source: str, version: str) -> list[str]:
-    """What must follow all other flags. `version` is the compiler's answer to `--version`."""
-    text = _IGNORED.sub(lambda match: "\n" * match[0].count("\n"), source)
-    volatile = _VOLATILE_DATA.search(text) if symbols.shared_bytes is not None else None
+def flags(symbols: Symbols, source: str, headers: Sequence[str], version: str) -> list[str]:
+    """What must follow all other flags.
+
+    `headers` are the user's own, and `version` is the compiler's answer to `--version`.
+    """
+    volatile = None
+    if symbols.shared_bytes is not None:
+        files = {"kernel.hip": source} | {name: Path(name).read_text("latin-1") for name in headers}
+        volatile = _find_volatile(files)
     family = _tracing_family(version)
     if family is None:
-        if volatile and "__syncwarp" not in text:
-            line = text.count("\n", 0, volatile.start()) + 1
+        if volatile and not any("__syncwarp" in text for text in files.values()):
             raise CompileError(
-                f"line {line}: volatile data beside shared memory may count on a warp running in "
+                f"{volatile}: volatile data beside shared memory may count on a warp running in "
                 "lockstep, which on cpu needs GCC 12, Clang 14 or later; name one in the CXX "
                 "environment variable, or put __syncwarp() between the steps"
             )
@@ -60,6 +66,16 @@ def flags(symbols: Symbols, source: str, version: str) -> list[str]:
         span = (symbols.shared_bytes or 0) + SHARED_BYTES + _OUR_THREAD_LOCALS
         return [*_TRACED, *_PATHS[family], *_VOLATILE[family], f"-DHS_CPU_SHARED_SPAN={span}"]
     return [*_TRACED, *_PATHS[family]] if symbols.uses_maskless else []
+
+
+def _find_volatile(files: Mapping[str, str]) -> str | None:
+    """The file and line of the first volatile data that could be shared."""
+    for name, text in files.items():
+        code = _IGNORED.sub(lambda match: "\n" * match[0].count("\n"), text)
+        if found := _VOLATILE_DATA.search(code):
+            line = code.count("\n", 0, found.start()) + 1
+            return f"{name}:{line}"
+    return None
 
 
 def _tracing_family(version: str) -> str | None:
