@@ -262,7 +262,7 @@ __device__ inline unsigned long long activemask() { return __ballot(1); }
 
 /* These only rename, so a source may still have a variable of its own called warpSize. */
 #if HS_WARP == HS_WARP_HALF
-static constexpr int hs_warpSize = 32;
+static constexpr int hs_warpSize __attribute__((unused)) = 32;
 __device__ inline unsigned hs_lane_id() { return hs_warp::lane() % 32; }
 template <class... Any>
 __device__ int hs_whole_wave(Any...) __attribute__((unavailable(HS_MISFIT)));
@@ -275,7 +275,7 @@ __device__ int hs_whole_wave(Any...) __attribute__((unavailable(HS_MISFIT)));
 #define __any hs_whole_wave
 #define __all hs_whole_wave
 #elif HS_WARP == HS_WARP_BY_MASK
-static constexpr int hs_warpSize __attribute__((unavailable(HS_MISFIT))) = 0;
+static constexpr int hs_warpSize __attribute__((unused, unavailable(HS_MISFIT))) = 0;
 __device__ unsigned hs_lane_id() __attribute__((unavailable(HS_MISFIT)));
 #endif
 #if HS_WARP == HS_WARP_HALF || HS_WARP == HS_WARP_BY_MASK
