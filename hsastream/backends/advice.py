@@ -2,6 +2,8 @@
 
 import re
 
+from hsastream.backends.source import name_of
+
 _HOST_HEADERS = "iostream|fstream|sstream|iomanip|vector|string|map|chrono|random|thread|memory"
 _ADVICE = {
     rf"<<<|__hipPushCallConfiguration|\bint main\s*\(|\bstd::c(out|err)\b"
@@ -20,9 +22,11 @@ _ADVICE = {
         "any clamping and interpolation written out."
     ),
 }
-_OUR_FILES = re.compile(r"^(In file included| +) from (module\.cpp|main\.hip):\d+[:,]\n", re.M)
 
 
-def explain(log: str) -> str:
+def explain(log: str, source: str) -> str:
+    """Also drops the lines about the files of ours that include the user's."""
+    ours = r"module\.cpp" if name_of(source) == "kernel.hip" else r"module\.cpp|kernel\.hip"
+    log = re.sub(rf"(?m)^(In file included| +) from ({ours}):\d+[:,]\n", "", log)
     advice = (text for pattern, text in _ADVICE.items() if re.search(pattern, log))
-    return "\n\n".join([_OUR_FILES.sub("", log), *advice])
+    return "\n\n".join([log, *advice])

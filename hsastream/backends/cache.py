@@ -119,7 +119,7 @@ def compile_cached(compiler: Compiler, source: str, options: Sequence[str]) -> I
     try:
         image = compiler.compile(source, options)
     except CompileError as error:
-        raise CompileError(explain(str(error))) from error.__cause__
+        raise CompileError(explain(str(error), source)) from error.__cause__
     logger().debug("compiled", cached=False)
     # A header that was edited during the compile may or may not be in the result.
     if key is not None and folder is not None and key == _key(compiler, source, options):

@@ -103,11 +103,13 @@ class RtcCompiler(Compiler):
         source = f'\n#line 1 "<options>"\n{options.opening}#line 1 "kernel.hip"\n{source}\n'
         source += f"\n{options.closing}"
         command = [*self.target_options(options), *(flag for flag, _ in options.settings)]
-        run = partial(self._run, command=command, headers=headers)
-        code, _ = run(self.prelude + source, [])
+        code, _ = self._run(self.prelude + source, [], command, headers)
         # Ahead of the user's source, whose macros could break them.
         probed = self.prelude + probe.PREAMBLE + _SIGNATURE_KERNEL + source
-        return Image(code, _probe(partial(run, probed), self.kernel_names(code)))
+        # With -Werror, a warning about a probe would leave the arguments unchecked.
+        quiet = command if "-w" in command else [*command, "-w"]
+        run = partial(self._run, probed, command=quiet, headers=headers)
+        return Image(code, _probe(run, self.kernel_names(code)))
 
     @cached_property
     def _library(self) -> tuple[Any, Any]:

@@ -81,8 +81,9 @@ async def test_what_cannot_be_portable_is_explained(device, backend, tmp_path, l
     if backend == "cuda" and advice != "host code":
         assert len(list(await device.compile(path))) == 2
         return
-    with pytest.raises(hs.CompileError, match=rf"(?s)mine\.cu[:(]2.*{advice}"):
+    with pytest.raises(hs.CompileError, match=rf"(?s)mine\.cu[:(]2.*{advice}") as caught:
         await device.compile(path)
+    assert "kernel.hip" not in str(caught.value)
 
 
 @pytest.mark.parametrize("option", ["-I", "-D=3", "-DA=1\nB"])

@@ -133,7 +133,6 @@ class HostCompiler(Compiler):
         main.write_text(text, encoding="utf-8")
         paths = [f"-I{path}" for path in (folder / "shields", COMMON, _INCLUDE) if path.exists()]
         paths.append(f"-ffile-prefix-map={folder}/=")
-        paths += ["-idirafter", str(_NATIVE), "-idirafter", str(_NATIVE.parent)]
         self._run([*self._flags, *paths, str(main), *flags, "-o", str(output)], f"{folder}/")
         if not output.exists():
             raise CompileError(f"{self.command} wrote no output; remove the option that stops it")
