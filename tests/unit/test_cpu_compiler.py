@@ -57,7 +57,9 @@ namespace {
 __global__ void count(int* out) { atomicAdd_block(out + blockIdx.x, 1); }
 }
 __global__ void count_together(int* out) { out[blockIdx.x] = __syncthreads_count(1); }
-
+"""
+# Apart, as the shuffle with no mask makes all of SOURCE slow.
+FAR = """
 __global__ void far(unsigned* out, unsigned first) {
     unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i >= first) out[i - first] = i;
@@ -108,7 +110,8 @@ async def test_the_last_group_may_be_partial(device, module):
         assert out.tolist() == [1024, 1024, 3]
 
 
-async def test_indices_pass_the_largest_int(device, module):
+async def test_indices_pass_the_largest_int(device):
+    module = await device.compile(FAR)
     first = 2**31 - 2000
     args = module["far"], np.zeros(4000, np.uint32), first
     (out,) = await run(device, *args, grid=hs.exactly(first + 4000), block=1000)

@@ -9,7 +9,7 @@ namespace hs_cpu {
 
 // These are static and their addresses are never taken, so the compiler knows that no store through
 // a pointer changes them. That lets it keep them in registers and vectorise a group's loop.
-static __thread uint3 threadIdx, blockIdx, blockDim, gridDim;
+__attribute__((unused)) static __thread uint3 threadIdx, blockIdx, blockDim, gridDim;
 static __thread const hs_cpu_work *work;
 
 [[noreturn]] static inline void fail(const char *what) {
