@@ -3,6 +3,7 @@
 import ctypes
 import io
 import subprocess
+from importlib.resources import files
 
 import numpy as np
 import pytest
@@ -64,6 +65,7 @@ def new_clang(rocm, tmp_path):
         (tmp_path / "in.hip").write_text(text)
         options = ["-O3", "-std=c++17", "-w", "-nogpuinc", "-D__HIPCC_RTC__", "--cuda-device-only"]
         options += ["--no-gpu-bundle-output", f"--offload-arch={arch}", "-S", "in.hip", "-o", "-"]
+        options.append(f"-I{files('hsastream.backends') / 'include'}")
         command = toolchain._clang(*options, *more, libraries=False, release=22)
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         return result.stdout.partition("\nwarp:")[2].partition("s_endpgm")[0] or result.stderr

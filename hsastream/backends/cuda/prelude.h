@@ -8,9 +8,14 @@ typedef unsigned short ushort;
 typedef unsigned int uint;
 typedef unsigned long ulong;
 
-#pragma nv_diag_suppress 47 /* libcu++ defines our macros again, in other words */
+#pragma nv_diag_suppress 47    /* libcu++ defines our macros again, in other words */
+#if __CUDACC_VER_MAJOR__ >= 13 /* where they can be constants */
+#define INFINITY __builtin_bit_cast(float, 0x7f800000)
+#define NAN __builtin_bit_cast(float, 0x7fc00000)
+#else
 #define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fc00000)
+#endif
 
 /* HIP's warp functions act on the lanes that are running. */
 #define HS_SHUFFLE(name)                                                                           \
@@ -37,3 +42,16 @@ __device__ __forceinline__ int hs_all(int vote) { return __all_sync(__activemask
 #define __all hs_all
 
 #define HIP_DYNAMIC_SHARED(type, name) extern __shared__ type name[];
+
+#define hipThreadIdx_x threadIdx.x
+#define hipThreadIdx_y threadIdx.y
+#define hipThreadIdx_z threadIdx.z
+#define hipBlockIdx_x blockIdx.x
+#define hipBlockIdx_y blockIdx.y
+#define hipBlockIdx_z blockIdx.z
+#define hipBlockDim_x blockDim.x
+#define hipBlockDim_y blockDim.y
+#define hipBlockDim_z blockDim.z
+#define hipGridDim_x gridDim.x
+#define hipGridDim_y gridDim.y
+#define hipGridDim_z gridDim.z

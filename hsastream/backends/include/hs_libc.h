@@ -12,11 +12,19 @@ typedef unsigned long long uint64_t;
 
 namespace std {
 using ::abs, ::fabs, ::fmin, ::fmax, ::fmod, ::fma, ::copysign, ::isnan, ::isinf, ::isfinite;
+using ::asinh, ::acosh, ::atanh, ::lgamma, ::tgamma, ::fdim, ::remainder, ::remquo, ::nextafter;
+using ::atanf, ::atan2f, ::sinhf, ::coshf, ::tanhf;
 using ::exp, ::exp2, ::expm1, ::log, ::log2, ::log10, ::log1p, ::pow, ::sqrt, ::cbrt, ::hypot;
+using ::expf, ::exp2f, ::expm1f, ::logf, ::log2f, ::log10f, ::log1pf, ::erff, ::erfcf;
+using ::fabsf, ::fminf, ::fmaxf, ::fmodf, ::fmaf, ::copysignf, ::powf, ::sqrtf, ::cbrtf, ::hypotf;
 using ::floor, ::ceil, ::round, ::trunc, ::rint, ::erf, ::erfc;
+using ::floorf, ::ceilf, ::roundf, ::truncf, ::rintf, ::sinf, ::cosf, ::tanf, ::asinf, ::acosf;
+using ::frexp, ::ldexp, ::modf, ::scalbn, ::scalbln, ::ilogb, ::logb, ::nan, ::malloc, ::free;
 using ::int8_t, ::int16_t, ::int32_t, ::int64_t, ::uint8_t, ::uint16_t, ::uint32_t, ::uint64_t;
 using ::intptr_t, ::uintptr_t, ::size_t, ::ptrdiff_t, ::memcpy, ::memset, ::printf;
+using ::lround, ::llround, ::lrint, ::llrint, ::nearbyint, ::signbit, ::labs, ::llabs;
 using ::sin, ::cos, ::tan, ::asin, ::acos, ::atan, ::atan2, ::sinh, ::cosh, ::tanh;
+typedef decltype(nullptr) nullptr_t;
 } // namespace std
 
 #undef CHAR_BIT
@@ -47,7 +55,69 @@ using ::sin, ::cos, ::tan, ::asin, ::acos, ::atan, ::atan2, ::sinh, ::cosh, ::ta
 #define DBL_MAX 0x1.fffffffffffffp1023
 #define DBL_MIN 0x1p-1022
 #define DBL_EPSILON 0x1p-52
+#define SCHAR_MAX 127
+#define SCHAR_MIN (-128)
+#define UCHAR_MAX 255
+#define SHRT_MAX 32767
+#define SHRT_MIN (-32768)
+#define USHRT_MAX 65535
+#define LONG_MAX 0x7fffffffffffffffL
+#define LONG_MIN (-LONG_MAX - 1)
+#define ULONG_MAX 0xffffffffffffffffUL
+#define INTPTR_MAX LLONG_MAX
+#define INTPTR_MIN LLONG_MIN
+#define UINTPTR_MAX ULLONG_MAX
+#define PTRDIFF_MAX LONG_MAX
+#define PTRDIFF_MIN LONG_MIN
+#define FLT_RADIX 2
+#define FLT_MANT_DIG 24
+#define FLT_DIG 6
+#define FLT_DECIMAL_DIG 9
+#define FLT_MIN_EXP (-125)
+#define FLT_MAX_EXP 128
+#define FLT_MIN_10_EXP (-37)
+#define FLT_MAX_10_EXP 38
+#define FLT_TRUE_MIN 0x1p-149f
+#define DBL_MANT_DIG 53
+#define DBL_DIG 15
+#define DBL_DECIMAL_DIG 17
+#define DBL_MIN_EXP (-1021)
+#define DBL_MAX_EXP 1024
+#define DBL_MIN_10_EXP (-307)
+#define DBL_MAX_10_EXP 308
+#define DBL_TRUE_MIN 0x1p-1074
+#ifdef __CHAR_UNSIGNED__
+#define CHAR_MAX UCHAR_MAX
+#define CHAR_MIN 0
+#else
+#define CHAR_MAX SCHAR_MAX
+#define CHAR_MIN SCHAR_MIN
+#endif
+#ifndef HUGE_VAL
+#define HUGE_VALF INFINITY
+#define HUGE_VAL ((double)INFINITY)
+#endif
+#ifndef NULL
+#define NULL __null
+#endif
+#ifndef offsetof
+#define offsetof(type, member) __builtin_offsetof(type, member)
+#endif
+
 #define M_E 2.7182818284590452354
+#define M_LOG2E 1.4426950408889634074
+#define M_LOG10E 0.43429448190325182765
 #define M_LN2 0.69314718055994530942
+#define M_LN10 2.30258509299404568402
 #define M_PI 3.14159265358979323846
+#define M_PI_2 1.57079632679489661923
+#define M_PI_4 0.78539816339744830962
+#define M_1_PI 0.31830988618379067154
+#define M_2_PI 0.63661977236758134308
+#define M_2_SQRTPI 1.12837916709551257390
 #define M_SQRT2 1.41421356237309504880
+#define M_SQRT1_2 0.70710678118654752440
+
+#ifdef __HIP__
+#include <hs_intrinsics.hpp>
+#endif

@@ -6,6 +6,8 @@
 #include "intrinsics.hpp"
 #include "math.hpp"
 #include "warp.hpp"
+#include <float.h>
+#include <limits.h>
 
 #define __HSASTREAM_CPU__ 1
 
@@ -35,7 +37,15 @@
 #define HIP_DYNAMIC_SHARED(type, name) extern __shared__ type name[];
 #define __forceinline__ inline __attribute__((always_inline))
 #define __noinline__ __attribute__((noinline))
+#ifndef __clang__
+#define __builtin_assume(condition) ((void)0)
+#endif
 #define __align__(bytes) __attribute__((aligned(bytes)))
+
+typedef unsigned char uchar;
+typedef unsigned short ushort;
+typedef unsigned int uint;
+typedef unsigned long ulong;
 
 #define hipThreadIdx_x threadIdx.x
 #define hipThreadIdx_y threadIdx.y
@@ -50,7 +60,12 @@
 #define hipGridDim_y gridDim.y
 #define hipGridDim_z gridDim.z
 
+#include <hs_intrinsics.hpp>
+
+typedef long clock_t;
+
 extern "C" {
+clock_t clock() noexcept;
 int printf(const char *, ...);
 void *malloc(size_t) noexcept;
 void free(void *) noexcept;

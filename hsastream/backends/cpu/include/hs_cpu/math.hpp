@@ -7,6 +7,19 @@
 #define NAN (__builtin_nanf(""))
 #define HUGE_VALF (__builtin_huge_valf())
 #define HUGE_VAL (__builtin_huge_val())
+#define M_E 2.7182818284590452354
+#define M_LOG2E 1.4426950408889634074
+#define M_LOG10E 0.43429448190325182765
+#define M_LN2 0.69314718055994530942
+#define M_LN10 2.30258509299404568402
+#define M_PI 3.14159265358979323846
+#define M_PI_2 1.57079632679489661923
+#define M_PI_4 0.78539816339744830962
+#define M_1_PI 0.31830988618379067154
+#define M_2_PI 0.63661977236758134308
+#define M_2_SQRTPI 1.12837916709551257390
+#define M_SQRT2 1.41421356237309504880
+#define M_SQRT1_2 0.70710678118654752440
 
 #define HS_OVERLOAD template <class = void> HS_INLINE
 
@@ -33,15 +46,21 @@ HS_BINARY(atan2) HS_BINARY(copysign) HS_BINARY(fdim) HS_BINARY(fmax) HS_BINARY(f
 HS_BINARY(fmod) HS_BINARY(hypot) HS_BINARY(nextafter) HS_BINARY(pow) HS_BINARY(remainder)
 HS_TO_INTEGER(int, ilogb) HS_TO_INTEGER(long, lrint) HS_TO_INTEGER(long, lround)
 HS_TO_INTEGER(long long, llrint) HS_TO_INTEGER(long long, llround)
-HS_WITH(int, ldexp) HS_WITH(int, scalbn) HS_WITH(int *, frexp)
+HS_WITH(long, scalbln) HS_WITH(int, ldexp) HS_WITH(int, scalbn) HS_WITH(int *, frexp)
 HS_LIBM(float, double, modf, (float x, float *y), (double x, double *y), (x, y))
 HS_LIBM(float, double, fma, (float x, float y, float z), (double x, double y, double z), (x, y, z))
+HS_LIBM(float, double, remquo, (float x, float y, int *q), (double x, double y, int *q), (x, y, q))
 HS_LIBM(void, void, sincos, (float x, float *s, float *c), (double x, double *s, double *c), (x, s, c))
     // clang-format on
 
     extern "C" int abs(int) noexcept;
+extern "C" float nanf(const char *) noexcept;
+extern "C" double nan(const char *) noexcept;
 extern "C" long labs(long) noexcept;
 extern "C" long long llabs(long long) noexcept;
+template <class Whole, class = decltype(Whole() % 2)> HS_INLINE float pow(float x, Whole y) {
+    return powf(x, y);
+}
 HS_OVERLOAD long abs(long x) { return labs(x); }
 HS_OVERLOAD long long abs(long long x) { return llabs(x); }
 
@@ -78,6 +97,35 @@ HS_INLINE double most(double a, double b) { return fmax(a, b); }
 HS_INLINE double sine_of_turn(double x) {
     return sin(3.14159265358979323846 * (fabs(x) > 0.5 ? copysign(1.0, x) - x : x));
 }
+
+// exp(x * x) * erfc(x). The factors leave the range of a double, so far out it is a fraction.
+HS_OVERLOAD double scaled_erfc(double x) {
+    if (!(x > 10)) return x < -27 ? HUGE_VAL : exp(x * x) * (1 + fma(x, x, -x * x)) * erfc(x);
+    double fraction = x;
+    for (int k = 20; k > 0; k--)
+        fraction = x + k / 2.0 / fraction;
+    return 0.56418958354775628695 / fraction;
+}
+// Newton's method on the logarithm of erfc, which is concave, so it converges from any start.
+HS_OVERLOAD double inverse_of_tail(double y) {
+    if (y == 0) return HUGE_VAL;
+    double target = log(y), x = sqrt(-target);
+    for (int step = 0; step < 6; step++) {
+        double scaled = scaled_erfc(x);
+        x += (log(scaled) - x * x - target) * scaled * 0.88622692545275801365;
+    }
+    return x;
+}
+HS_OVERLOAD double inverse_erf(double y) {
+    if (!(fabs(y) <= 0.5)) return copysign(inverse_of_tail(1 - fabs(y)), y);
+    double x = y;
+    for (int step = 0; step < 5; step++)
+        x -= (erf(x) - y) * exp(x * x) * 0.88622692545275801365;
+    return x;
+}
+HS_OVERLOAD double inverse_erfc(double y) {
+    return y < 0.5 ? inverse_of_tail(y) : inverse_erf(1 - y);
+}
 } // namespace hs_cpu
 
 template <class A, class B> HS_INLINE auto min(A a, B b) -> decltype(a + b) {
@@ -97,12 +145,29 @@ HS_EXTRA(rcbrt, 1 / cbrt(x))
 HS_EXTRA(sinpi, hs_cpu::sine_of_turn(remainder(x, 2.0)))
 HS_EXTRA(cospi, hs_cpu::sine_of_turn(0.5 - fabs(remainder(x, 2.0))))
 HS_EXTRA(normcdf, erfc(x * -0.70710678118654752440) / 2)
+HS_EXTRA(erfcx, hs_cpu::scaled_erfc(x))
+HS_EXTRA(erfinv, hs_cpu::inverse_erf(x))
+HS_EXTRA(erfcinv, hs_cpu::inverse_erfc(x))
+HS_EXTRA(normcdfinv, -1.41421356237309504880 * hs_cpu::inverse_erfc(2.0 * x))
 
 HS_OVERLOAD void sincospif(float x, float *s, float *c) { *s = sinpif(x), *c = cospif(x); }
 HS_OVERLOAD void sincospi(double x, double *s, double *c) { *s = sinpi(x), *c = cospi(x); }
 HS_OVERLOAD float rhypotf(float x, float y) { return 1 / hypotf(x, y); }
 HS_OVERLOAD float norm3df(float x, float y, float z) { return hypotf(hypotf(x, y), z); }
 HS_OVERLOAD float rnorm3df(float x, float y, float z) { return 1 / norm3df(x, y, z); }
+HS_OVERLOAD float norm4df(float x, float y, float z, float w) {
+    return hypotf(norm3df(x, y, z), w);
+}
+HS_OVERLOAD float rnorm4df(float x, float y, float z, float w) { return 1 / norm4df(x, y, z, w); }
+HS_OVERLOAD double rhypot(double x, double y) { return 1 / hypot(x, y); }
+HS_OVERLOAD double norm3d(double x, double y, double z) { return hypot(hypot(x, y), z); }
+HS_OVERLOAD double rnorm3d(double x, double y, double z) { return 1 / norm3d(x, y, z); }
+HS_OVERLOAD double norm4d(double x, double y, double z, double w) {
+    return hypot(norm3d(x, y, z), w);
+}
+HS_OVERLOAD double rnorm4d(double x, double y, double z, double w) {
+    return 1 / norm4d(x, y, z, w);
+}
 HS_OVERLOAD float fdividef(float x, float y) { return x / y; }
 
 // glibc declares these names and does not export them, so they are given libm's symbols.

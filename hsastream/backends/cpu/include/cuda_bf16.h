@@ -1,2 +1,0 @@
-#pragma once
-#include <hs_bf16.hpp>

@@ -1,0 +1,6 @@
+// The system's on cpu, and otherwise our own.
+#if !defined(__HIP__) && !defined(__CUDACC_RTC__)
+#include_next <stdint.h>
+#else
+#include <hs_std/cstdint.hpp>
+#endif
