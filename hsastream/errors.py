@@ -28,7 +28,7 @@ class GeometryError(Error):
 class CompileError(Error):
     """The source did not compile.
 
-    The message holds the compiler's log, in which the source is ``kernel.hip``.
+    The message holds the compiler's log, in which source given as text is ``kernel.hip``.
     """
 
 
