@@ -351,10 +351,8 @@ class Device(Public[DeviceState]):
 
         Example::
 
-            def product(native):
-                torch.matmul(torch.from_dlpack(a), weights, out=torch.from_dlpack(c))
-
-            await stream.launch(device.external(product, reads=[a, weights], writes=[c]))
+            product = device.external(lambda native: torch.mm(a, b, out=c), [a, b], [c])
+            await stream.launch(product)
         """
         self._inner.scheduler.check_open()
         return self._inner.calls.make(self, function, reads, writes)
