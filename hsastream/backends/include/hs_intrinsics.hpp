@@ -181,6 +181,14 @@ HS_UNFUSED(double, __dsub_rn, -)
 HS_UNFUSED(double, __dmul_rn, *)
 #undef HS_UNFUSED
 
+// hiprtc compares a signed integer with an unsigned one as doubles, and returns a double.
+#define HS_MIXED(A, B)                                                                             \
+    HS_INTRINSIC unsigned min(A a, B b) { return umin(a, b); }                                     \
+    HS_INTRINSIC unsigned max(A a, B b) { return umax(a, b); }
+HS_MIXED(int, unsigned)
+HS_MIXED(unsigned, int)
+#undef HS_MIXED
+
 // An atomic for the whole device is also one for a block.
 #define atomicAdd_block atomicAdd
 #define atomicSub_block atomicSub
