@@ -64,7 +64,7 @@ def convert(number: int | float | complex, dtype: np.dtype[Any]) -> np.generic:
     if whole and not math.isfinite(real):
         raise OverflowError
     with np.errstate(all="ignore"):
-        scalar = dtype.type(int(real) if whole else float(real) if foreign else real)
+        scalar: np.generic = dtype.type(int(real) if whole else float(real) if foreign else real)
     result: Any = scalar.item()
     if whole or math.isinf(real):
         fits = result == real

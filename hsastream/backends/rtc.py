@@ -31,9 +31,8 @@ _SIGNATURE_KERNEL = "template <class T> __global__ void hs_probe_signature() {}\
 
 # Neither compiler has a standard library. They and the preludes declare what kernels use of these.
 _BUILT_IN = """
-    cuda.h cuda_runtime.h cuda_runtime_api.h device_launch_parameters.h hip/hip_runtime.h
-    hip/hip_runtime_api.h assert.h cassert float.h cfloat limits.h climits math.h cmath stddef.h
-    cstddef stdint.h cstdint stdio.h cstdio stdlib.h cstdlib string.h cstring
+    assert.h cassert float.h cfloat limits.h climits math.h cmath stddef.h cstddef stdio.h cstdio
+    stdlib.h cstdlib string.h cstring
 """
 
 
@@ -42,10 +41,10 @@ def read_source(path: str) -> str:
     return files("hsastream").joinpath(path).read_text(encoding="utf-8")
 
 
-def all_headers(own: Mapping[str, str]) -> dict[str, str]:
-    """What `#include` finds, given the backend's own headers. The common ones come first."""
+def all_headers() -> dict[str, str]:
+    """What `#include` finds, by name."""
     empty = dict.fromkeys(_BUILT_IN.split(), "\n")
-    return {**empty, "algorithm": "#include <hs_algorithm.hpp>\n", **own, **read_headers()}
+    return {**empty, "algorithm": "#include <hs_algorithm.hpp>\n", **read_headers()}
 
 
 def prelude_of(backend: str) -> str:

@@ -100,6 +100,7 @@ INTEGERS = {
     "umin(a, b)": lambda a, b, c: min(a % U32, b % U32),
     "min(a, uint(b)) | 0": lambda a, b, c: min(a % U32, b % U32),
     "max(uint(a), b) | 0": lambda a, b, c: max(a % U32, b % U32),
+    "min(1LL * a, 1ULL * b) & 255": lambda a, b, c: min(a % U32**2, b % U32**2) & 255,
     "llmax(a, b)": lambda a, b, c: max(a, b),
     "__funnelshift_lc(a, b, c & 63)": lambda a, b, c: (b * U32 + a % U32) << min(c & 63, 32) >> 32,
     "__funnelshift_rc(a, b, c & 63)": lambda a, b, c: (b * U32 + a % U32) >> min(c & 63, 32),

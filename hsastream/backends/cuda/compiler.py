@@ -20,16 +20,6 @@ from hsastream.backends.rtc import RtcCompiler, all_headers, prelude_of, read_so
 from hsastream.backends.source import full_text
 from hsastream.errors import CompileError
 
-_FROM_LIBCUDACXX = """#pragma once
-#include <cuda/std/{}>
-namespace std {{ using namespace ::cuda::std; }}
-"""
-_HEADERS = {
-    **{name: _FROM_LIBCUDACXX.format(name) for name in ("limits", "type_traits")},
-    "hip/hip_fp16.h": "#include <cuda_fp16.h>\n",
-    "hip/hip_bf16.h": "#include <cuda_bf16.h>\ntypedef __nv_bfloat16 __hip_bfloat16;\n",
-    "hip/hip_cooperative_groups.h": "#include <cooperative_groups.h>\n",
-}
 _ARCH_OPTIONS = ("-arch", "--gpu-architecture")
 # The toolkit's headers of these names come before ours.
 _FROM_TOOLKIT = (
@@ -85,7 +75,7 @@ class _Nvrtc(RtcCompiler):
     @cached_property
     def headers(self) -> Mapping[str, str]:
         """NVRTC has no `#include_next`, so ours reach the toolkit's as `<hs_vendor/NAME>`."""
-        ours = all_headers(_HEADERS)
+        ours = all_headers()
         vendor = {
             name: f'#include "{folder / name}"\n'
             for folder in reversed(self._toolkit.includes)

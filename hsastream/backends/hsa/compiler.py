@@ -42,9 +42,7 @@ class HiprtcCompiler(RtcCompiler):
     def __init__(self, target: Target) -> None:
         self._target = target
         self.prelude = prelude_of("hsa")
-        own = dict.fromkeys(("hip/hip_fp16.h", "cuda_fp16.h"), "\n")
-        own |= dict.fromkeys(("hip/hip_bf16.h", "cuda_bf16.h"), read_source("backends/hsa/bf16.h"))
-        self._headers = all_headers(own)
+        self._headers = all_headers()
         self._headers["hsastream/rpc.h"] += read_source("backends/hsa/call.h")
 
     @property

@@ -182,11 +182,15 @@ HS_UNFUSED(double, __dmul_rn, *)
 #undef HS_UNFUSED
 
 // hiprtc compares a signed integer with an unsigned one as doubles, and returns a double.
-#define HS_MIXED(A, B)                                                                             \
-    HS_INTRINSIC unsigned min(A a, B b) { return umin(a, b); }                                     \
-    HS_INTRINSIC unsigned max(A a, B b) { return umax(a, b); }
-HS_MIXED(int, unsigned)
-HS_MIXED(unsigned, int)
+#define HS_MIXED(A, B, U)                                                                          \
+    HS_INTRINSIC U min(A a, B b) { return U(b) < U(a) ? U(b) : U(a); }                             \
+    HS_INTRINSIC U max(A a, B b) { return U(a) < U(b) ? U(b) : U(a); }
+HS_MIXED(int, unsigned, unsigned)
+HS_MIXED(unsigned, int, unsigned)
+HS_MIXED(long, unsigned long, unsigned long)
+HS_MIXED(unsigned long, long, unsigned long)
+HS_MIXED(long long, unsigned long long, unsigned long long)
+HS_MIXED(unsigned long long, long long, unsigned long long)
 #undef HS_MIXED
 
 // An atomic for the whole device is also one for a block.
