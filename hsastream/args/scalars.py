@@ -55,8 +55,8 @@ def convert(number: int | float | complex, dtype: np.dtype[Any]) -> np.generic:
     if dtype.kind == "c":
         part = np.finfo(dtype).dtype
         parts = [convert(number.real, part), convert(number.imag, part)]
-        scalar: np.generic = np.array(parts, part).view(dtype)[0]
-        return scalar
+        pair: np.generic = np.array(parts, part).view(dtype)[0]
+        return pair
     if number.imag:
         raise OverflowError
     real, foreign = number.real, from_ml_dtypes(dtype.type)

@@ -183,8 +183,8 @@ HS_UNFUSED(double, __dmul_rn, *)
 
 // hiprtc compares a signed integer with an unsigned one as doubles, and returns a double.
 #define HS_MIXED(A, B, U)                                                                          \
-    HS_INTRINSIC U min(A a, B b) { return U(b) < U(a) ? U(b) : U(a); }                             \
-    HS_INTRINSIC U max(A a, B b) { return U(a) < U(b) ? U(b) : U(a); }
+    HS_INTRINSIC U min(A a, B b) { return (U)b < (U)a ? (U)b : (U)a; }                             \
+    HS_INTRINSIC U max(A a, B b) { return (U)a < (U)b ? (U)b : (U)a; }
 HS_MIXED(int, unsigned, unsigned)
 HS_MIXED(unsigned, int, unsigned)
 HS_MIXED(long, unsigned long, unsigned long)

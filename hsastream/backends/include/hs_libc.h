@@ -100,7 +100,9 @@ typedef decltype(nullptr) nullptr_t;
 #ifndef NULL
 #define NULL __null
 #endif
-#ifndef offsetof
+#if !defined(offsetof) && defined(__CUDACC_RTC__) // not every NVRTC has the built-in
+#define offsetof(type, member) ((size_t)__INTADDR__(&((type *)0)->member))
+#elif !defined(offsetof)
 #define offsetof(type, member) __builtin_offsetof(type, member)
 #endif
 
