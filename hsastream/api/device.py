@@ -107,12 +107,16 @@ def _strings(values: Iterable[str], name: str, example: str) -> tuple[str, ...]:
     raise ArgumentError(f'{name} must be a list such as ["{example}"], not {values!r}')
 
 
-def _names(entries: Sequence[Entry], image: Image, instances: Sequence[str]) -> Names:
+def _name_kernels(
+    loaded: Sequence[Entry], image: Image, instances: Sequence[str]
+) -> tuple[list[Entry], Names]:
+    """The kernels that the user wrote, and their names."""
+    entries = [entry for entry in loaded if not is_marker(entry.info.name)]
     kernels = [entry.info for entry in entries]
     aliases = find_instances(instances, image.probes, [kernel.name for kernel in kernels])
     if missing := [text for text in instances if text not in aliases]:
         raise CompileError(f"{missing[0]} is no kernel: instances= is for __global__ templates")
-    return Names(kernels, aliases)
+    return entries, Names(kernels, aliases)
 
 
 @final
@@ -235,8 +239,8 @@ class Device(Public[DeviceState]):
         code = await runtime.run_blocking(
             lambda: Code(engine.backend.load(image)), engine.resources.keep
         )
-        entries = [entry for entry in code.program.entries if not is_marker(entry.info.name)]
-        names = await runtime.caller().run_in_thread(partial(_names, entries, image, instances))
+        naming = partial(_name_kernels, code.program.entries, image, instances)
+        entries, names = await runtime.caller().run_in_thread(naming)
         logger().debug("module_loaded", kernels=len(entries), bytes=len(image.code))
         loaded = LoadedCode(engine.scheduler, code, entries, names, image.probes, source, declared)
         return wrap(Module, loaded, self)
