@@ -49,7 +49,7 @@ def test_a_kernel_fences_for_what_it_touches():
         assert fences(ring, log) == (0, 0)
         lib.hs_hsa_device_set_scope(gpu.backend._watcher.native, lib.HS_HSA_SYSTEM_ACQUIRE)
         assert fences(ring, log) == (1, 0)
-        gpu.backend.wait_for_stream(0)
+        gpu.backend.import_stream()
         assert fences(ring, log) == (1, 1)
 
 
