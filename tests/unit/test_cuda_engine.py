@@ -557,11 +557,11 @@ class Chain:
             Step(entry, image(argument), tuple(range(index))[-3:])
             for index, argument in enumerate(arguments)
         ]
-        self._rig, self._replay = rig, CudaReplay(None, steps)
+        self._rig, self._replay = rig, CudaReplay(Mock(), steps)
         rig.replays.append(self._replay)
 
     def launch(self, stream):
-        return self._rig.rings[stream].submit(self._replay.packet)
+        return self._rig.rings[stream].submit(self._replay.image(b""))
 
 
 def test_a_replay_goes_step_by_step_until_the_device_has_been_idle(rig):
