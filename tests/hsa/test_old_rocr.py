@@ -1,13 +1,12 @@
 """The conformance suite on Debian 12's ROCr 5.2.3, the oldest that the backend supports."""
 
-import os
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
+
+import pytest
 
 from tests import toolchain, vgpu
 
@@ -37,23 +36,17 @@ def old_environment(rocm, folder):
     }
 
 
-def run_suite(suite, env, folder):
-    report = folder / f"{suite}.xml"
-    options = ["-k", SELECTION, "-p", "no:cacheprovider", "--tb=short", f"--junitxml={report}"]
-    options.append(f"--basetemp={folder / suite}")
-    command = [sys.executable, "-m", "pytest", f"tests/conformance/{suite}.py", *options]
-    result = subprocess.run(
-        command, env=env, cwd=toolchain.ROOT, capture_output=True, text=True, timeout=110
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return ElementTree.parse(report).find("testsuite").attrib
-
-
-def test_precompiled_kernels_conform(rocm, tmp_path):
+@pytest.mark.parametrize("suite", SUITES)
+def test_precompiled_kernels_conform(suite, rocm, tmp_path):
     if not debian_version().startswith(f"{VERSION}-"):
         toolchain.missing(f"ROCr {VERSION}: apt-get install libhsa-runtime64-1 on Debian 12")
-    run = partial(run_suite, env=old_environment(rocm, tmp_path), folder=tmp_path)
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        for counts in pool.map(run, SUITES):
-            assert int(counts["tests"]) > 0 and counts["skipped"] == "0"
+    report = tmp_path / "report.xml"
+    options = ["-k", SELECTION, "-p", "no:cacheprovider", "--tb=short", f"--junitxml={report}"]
+    options.append(f"--basetemp={tmp_path / suite}")
+    command = [sys.executable, "-m", "pytest", f"tests/conformance/{suite}.py", *options]
+    env = old_environment(rocm, tmp_path)
+    result = subprocess.run(command, env=env, cwd=toolchain.ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    counts = ElementTree.parse(report).find("testsuite").attrib
+    assert int(counts["tests"]) > 0 and counts["skipped"] == "0"
     assert set((tmp_path / "libraries").read_text().splitlines()) == {str(LIBRARY.resolve())}
