@@ -7,16 +7,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, final
 
+from hsastream.abi import dlpack
 from hsastream.api.buffer import Buffer
 from hsastream.api.foreign import empty_op, handed_over, submit_on
 from hsastream.api.interop import Interop, declared
-from hsastream.api.kernel import Prepared
+from hsastream.api.kernel import Prepared, launch_access, span_of
 from hsastream.api.libraries import CurrentStreams, Modes, thread_modes
 from hsastream.api.public import Public
 from hsastream.api.runtime import Runtime, hook_call
 from hsastream.args.refusals import describe, used_buffers
 from hsastream.engine.counter import Counter
-from hsastream.engine.history import LAUNCH, UNORDERED, WRITES
 from hsastream.engine.order import Order, span_times
 from hsastream.engine.task import ON_HOST, QUEUED, Failure, Task
 from hsastream.errors import ArgumentError, Discarded
@@ -57,11 +57,12 @@ class Calls:
         read = used_buffers(scheduler, reads, "reads=")
         written = used_buffers(scheduler, writes, "writes=")
         accesses = []
-        for value, writing in [*((each, 0) for each in read), *((w, WRITES) for w in written)]:
-            span: Span = unwrap(value if type(value) is Buffer else scheduler.adopt(value))
-            if writing and span.read_only:
-                raise ArgumentError(f"writes=: {describe(value)} is read-only")
-            accesses.append((span, (UNORDERED if span.unordered else LAUNCH) | writing))
+        for values, writing in ((read, False), (written, True)):
+            for value in values:
+                span: Span = span_of(scheduler, value)
+                if writing and span.read_only:
+                    raise ArgumentError(f"writes=: {describe(value)} is read-only")
+                accesses.append((span, launch_access(span, writes=writing)))
         for value in (*read, *written):
             if type(value) is Buffer:  # the function may export it, from any thread
                 self._interop.lend(unwrap(value))
@@ -178,7 +179,7 @@ class Call:
                 context.run(self.run, native)
             return start, time.monotonic()
 
-        if backend.import_stream() is None:
+        if backend.dlpack_device[0] == dlpack.CPU:
             return await runtime.run_blocking(partial(timed, None), lambda _: None)
         await runtime.run_blocking(backend.prepare_export, lambda _: None)
         while not idle:

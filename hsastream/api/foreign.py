@@ -109,7 +109,7 @@ class ForeignStreams:
         order.leave_transfers()
         return order
 
-    async def _wait_on_host(self, streams: Streams) -> None:
+    async def wait_on_host(self, streams: Streams) -> None:
         for stream in self._to_follow(streams):
             wait = partial(self._backend.wait_for_stream, stream)
             await self._runtime.run_blocking(wait, lambda _: None)
@@ -192,7 +192,7 @@ class ForeignStreams:
             on = Streams()
             if not shield:
                 runtime.check_not_in_hook()
-                await self._wait_on_host(streams)
+                await self.wait_on_host(streams)
         elif streams.imported or len(streams.shown) > 1:
             needs = self._with_markers(needs, streams)
         while not shield and (obstacle := self._obstacle(order, op, needs)) is not None:
@@ -259,7 +259,7 @@ class ForeignStreams:
         self._interop.forget_failures([span])
         earlier = span.history.accesses(span)
         if not self._backend.shares_streams or any(task.failure for task, _ in earlier):
-            await self._wait_on_host(streams)
+            await self.wait_on_host(streams)
         else:
             for stream in self._to_follow(streams):
                 await self._stand_for_producer(stream, span, used=bool(earlier))

@@ -18,7 +18,6 @@ from hsastream.errors import ArgumentError
 from hsastream.native._launch import Span, recall_tensor, unwrap, wrap
 
 _MOST_KNOWN = 4096  # tensors whose checks are remembered
-_NOT_PLAIN = "its values are conjugated or negated lazily: use resolve_conj() or resolve_neg()"
 
 
 class Argument(Allocation):
@@ -60,6 +59,14 @@ def alias(tensor: Any) -> Any:
     if type(tensor) is Strided:
         return strided(alias(unwrap(tensor)))
     return tensor.detach() if hasattr(tensor, "detach") else tensor
+
+
+def _check_plain(library: Library, tensor: object) -> None:
+    if not library.plain(tensor):
+        raise ArgumentError(
+            "the tensor cannot be shared: its values are conjugated or negated lazily: "
+            "use resolve_conj() or resolve_neg()"
+        )
 
 
 class Tensors:
@@ -111,8 +118,7 @@ class Tensors:
             self._check_place(found.device)
         else:
             found = dlpack.read(capsule := self.export(tensor))
-        if not library.plain(tensor):
-            raise ArgumentError(f"the tensor cannot be shared: {_NOT_PLAIN}")
+        _check_plain(library, tensor)
         found = found.extent() if any_strides else found.contiguous()
         buffer = wrap(Buffer, self.span(found, library, None if shown else capsule), self.device)
         # DLPack does not show whether a complex tensor is conjugated.
@@ -134,8 +140,7 @@ class Tensors:
         kind, number = map(int, tensor.__dlpack_device__())
         self._check_place((kind, number))
         library, stream = self.library(tensor), self._scheduler.backend.import_stream()
-        if not library.plain(tensor):
-            raise ArgumentError(f"the tensor cannot be shared: {_NOT_PLAIN}")
+        _check_plain(library, tensor)
         unordered = stream is not None and library.shows_stream
         return library.export(tensor, dlpack.NO_ORDERING if unordered else stream)
 
@@ -163,8 +168,7 @@ class Tensors:
             capsule = self.export(value)
             span = self.span(dlpack.read(capsule).contiguous(), library, capsule)
             return wrap(Buffer, span, self.device)
-        if not library.plain(value):
-            raise ArgumentError(f"the tensor cannot be shared: {_NOT_PLAIN}")
+        _check_plain(library, value)
         found = dlpack.read(capsule := library.export(value, None))
         whole = found.extent()
         if found.device == self._place and found.is_contiguous:

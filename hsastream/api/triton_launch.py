@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from hsastream.api import triton_tuning
+from hsastream.api.foreign import ForeignStreams, Streams
 from hsastream.api.placeholders import Placeholder
 from hsastream.api.tensors import Strided, is_tensor
 from hsastream.api.triton_variants import Meta, Variant, Variants
@@ -73,7 +74,7 @@ class _Request:
     grid: Any
     uses: Any
     examples: Meta = field(default_factory=dict)  # by the name of a placeholder's parameter
-    streams: set[int] = field(default_factory=set)  # the tensors' libraries', at the call
+    streams: Streams = field(default_factory=Streams)  # the tensors' libraries', at the call
 
 
 def _picker(places: list[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
@@ -167,8 +168,8 @@ class Launcher:
         at_the_call = _current_streams(device, (*args, *used))
         variant, meta = await self.resolve(device, args, grid, used, None)
         # The launch follows the streams that are current now, and another task may have set those.
-        if _current_streams(device, (*args, *used)) != at_the_call:
-            await _wait_for_streams(device, at_the_call)
+        if _current_streams(device, (*args, *used)).shown != at_the_call.shown:
+            await unwrap(device).foreign.wait_on_host(at_the_call)
         return self._prepare(variant, meta, grid, block, shared, used)
 
     async def resolve(
@@ -273,7 +274,7 @@ class Launcher:
 
         candidates = await triton_tuning.compile_all(request.device, configs, make)
         if len(candidates) > 1:
-            await _wait_for_streams(request.device, request.streams)
+            await unwrap(request.device).foreign.wait_on_host(request.streams)
         trials = triton_tuning.Trials(request.device, tuner, request.grid, request.uses)
         tuner.best_config = await trials.fastest(candidates)
         return tuner.best_config
@@ -286,17 +287,9 @@ class Launcher:
         return unwrap(variant.kernel).prepare(variant.arguments(meta), grid, block, shared, uses)
 
 
-def _current_streams(device: Any, values: Iterable[Any]) -> set[int]:
-    tensors = (unwrap(each) if type(each) is Strided else each for each in values)
-    libraries = {unwrap(device).tensors.library(each) for each in tensors if is_tensor(each)}
-    return {library.stream() for library in libraries if library.shows_stream}
-
-
-async def _wait_for_streams(device: Any, streams: set[int]) -> None:
-    state = unwrap(device)
-    for stream in streams:
-        wait = partial(state.engine.backend.wait_for_stream, stream)
-        await state.runtime.run_blocking(wait, lambda _: None)
+def _current_streams(device: Any, values: Iterable[Any]) -> Streams:
+    foreign: ForeignStreams = unwrap(device).foreign
+    return foreign.current(each for each in values if type(each) is Strided or is_tensor(each))
 
 
 def _as_tensors(meta: Meta) -> Meta:
