@@ -5,6 +5,7 @@ import re
 from hsastream.backends.source import name_of
 
 _HOST_HEADERS = "iostream|fstream|sstream|iomanip|vector|string|map|chrono|random|thread|memory"
+_LIBRARIES = r"(hip)?cub/|thrust/|rocprim/|cuda/|mma\.h|(cu|hip|roc)(rand|blas|fft|sparse|wmma)"
 _ADVICE = {
     rf"<<<|__hipPushCallConfiguration|\bint main\s*\(|\bstd::c(out|err)\b"
     rf"|[<\"]({_HOST_HEADERS})[>\"]"
@@ -20,6 +21,17 @@ _ADVICE = {
     r"\b(tex|surf)([123]D|Cubemap)|\b(cuda|hip)(Texture|Surface)Object_t|\btexture\s*<": (
         "Textures and surfaces are not supported. Pass a buffer as a pointer and index it, with "
         "any clamping and interpolation written out."
+    ),
+    rf"\b({_LIBRARIES})\S*(' file not found|: No such file)"
+    rf"|cannot open source file \"({_LIBRARIES})": (
+        "This header belongs to a vendor's library, which is not built in and does not run on "
+        "every device. Remove it if only host code needs it. Otherwise name its folder with -I on "
+        "that vendor's GPUs, and write the operation out for the others."
+    ),
+    r"include/c\+\+/\S+ error": (
+        "Only part of the C++ library is on every device: <array>, <limits>, <type_traits>, "
+        "<utility>, the C headers, and min, max and clamp of <algorithm>. Remove any other header "
+        "that only host code needs."
     ),
 }
 

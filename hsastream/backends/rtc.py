@@ -48,7 +48,8 @@ def all_headers() -> dict[str, str]:
 
 
 def prelude_of(backend: str) -> str:
-    return read_source(f"backends/{backend}/prelude.h") + read_source("backends/include/hs_libc.h")
+    parts = (f"{backend}/prelude.h", "include/hs_macros.h", "include/hs_libc.h")
+    return "".join(read_source(f"backends/{part}") for part in parts)
 
 
 def _probe(run: Callable[[list[str]], tuple[bytes, list[str]]], names: list[str]) -> dict[str, str]:

@@ -40,18 +40,3 @@ __device__ __forceinline__ int hs_all(int vote) { return __all_sync(__activemask
 #define __ballot hs_ballot
 #define __any hs_any
 #define __all hs_all
-
-#define HIP_DYNAMIC_SHARED(type, name) extern __shared__ type name[];
-
-#define hipThreadIdx_x threadIdx.x
-#define hipThreadIdx_y threadIdx.y
-#define hipThreadIdx_z threadIdx.z
-#define hipBlockIdx_x blockIdx.x
-#define hipBlockIdx_y blockIdx.y
-#define hipBlockIdx_z blockIdx.z
-#define hipBlockDim_x blockDim.x
-#define hipBlockDim_y blockDim.y
-#define hipBlockDim_z blockDim.z
-#define hipGridDim_x gridDim.x
-#define hipGridDim_y gridDim.y
-#define hipGridDim_z gridDim.z

@@ -13,6 +13,7 @@ from hsastream.abi.target import Target
 from hsastream.backends.base import Image
 from hsastream.backends.hsa.comgr import known_processors, load_comgr
 from hsastream.backends.hsa.libraries import open_library
+from hsastream.backends.hsa.vectors import BUILT_IN_HEADER, amended_header
 from hsastream.backends.hsa.warps import compile_fitted
 from hsastream.backends.includes import listed_headers
 from hsastream.backends.loader import loaded_path
@@ -48,6 +49,10 @@ class HiprtcCompiler(RtcCompiler):
     @property
     def headers(self) -> Mapping[str, str]:
         return self._headers
+
+    @property
+    def identity(self) -> str:
+        return repr((super().identity, read_source("backends/hsa/vectors.py")))
 
     def library_path(self) -> str:
         try:
@@ -91,6 +96,9 @@ class HiprtcCompiler(RtcCompiler):
         with tempfile.TemporaryDirectory(prefix="hsastream-") as folder:
             rule = Path(folder, "rule")
             listing = replace(options, flags=[*options.flags, "-MD", f"-MF{rule}"])
+            if amended := amended_header(Path(self.library_path())):
+                Path(folder, BUILT_IN_HEADER).write_bytes(amended)
+                listing.folders = [("-iquote", folder), *options.folders]
             headers = {name: options.shield(text) for name, text in self.headers.items()}
             image = self._compile(source, listing, headers)
             return replace(image, includes=listed_headers(rule))

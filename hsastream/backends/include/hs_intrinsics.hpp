@@ -181,17 +181,21 @@ HS_UNFUSED(double, __dsub_rn, -)
 HS_UNFUSED(double, __dmul_rn, *)
 #undef HS_UNFUSED
 
-// hiprtc compares a signed integer with an unsigned one as doubles, and returns a double.
-#define HS_MIXED(A, B, U)                                                                          \
-    HS_INTRINSIC U min(A a, B b) { return (U)b < (U)a ? (U)b : (U)a; }                             \
-    HS_INTRINSIC U max(A a, B b) { return (U)a < (U)b ? (U)b : (U)a; }
-HS_MIXED(int, unsigned, unsigned)
-HS_MIXED(unsigned, int, unsigned)
-HS_MIXED(long, unsigned long, unsigned long)
-HS_MIXED(unsigned long, long, unsigned long)
-HS_MIXED(long long, unsigned long long, unsigned long long)
-HS_MIXED(unsigned long long, long long, unsigned long long)
+// hiprtc compares integers of two types as doubles, and returns a double. The attribute makes ours
+// win against its templates, and the remainder keeps ours to integers.
+#define HS_MIXED(name, op)                                                                         \
+    template <class A, class B, class Whole = decltype(A() % B())>                                 \
+    __device__ inline Whole name(A a, B b) __attribute__((enable_if(true, ""))) {                  \
+        return Whole(a) op Whole(b) ? a : b;                                                       \
+    }
+HS_MIXED(min, <)
+HS_MIXED(max, >)
 #undef HS_MIXED
+
+// hiprtc has textures, but nothing here can make one to give to a kernel.
+typedef void *hs_texture __attribute__((unavailable("Textures and surfaces are not supported")));
+#define hipTextureObject_t hs_texture
+#define hipSurfaceObject_t hs_texture
 
 // An atomic for the whole device is also one for a block.
 #define atomicAdd_block atomicAdd

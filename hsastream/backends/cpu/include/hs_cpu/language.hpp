@@ -7,6 +7,7 @@
 #include "math.hpp"
 #include "warp.hpp"
 #include <float.h>
+#include <hs_macros.h>
 #include <limits.h>
 
 #define __HSASTREAM_CPU__ 1
@@ -34,7 +35,6 @@
 #define __grid_constant__
 // A group runs on one thread from start to end.
 #define __shared__ thread_local
-#define HIP_DYNAMIC_SHARED(type, name) extern __shared__ type name[];
 #define __forceinline__ inline __attribute__((always_inline))
 #define __noinline__ __attribute__((noinline))
 #ifndef __clang__
@@ -46,19 +46,6 @@ typedef unsigned char uchar;
 typedef unsigned short ushort;
 typedef unsigned int uint;
 typedef unsigned long ulong;
-
-#define hipThreadIdx_x threadIdx.x
-#define hipThreadIdx_y threadIdx.y
-#define hipThreadIdx_z threadIdx.z
-#define hipBlockIdx_x blockIdx.x
-#define hipBlockIdx_y blockIdx.y
-#define hipBlockIdx_z blockIdx.z
-#define hipBlockDim_x blockDim.x
-#define hipBlockDim_y blockDim.y
-#define hipBlockDim_z blockDim.z
-#define hipGridDim_x gridDim.x
-#define hipGridDim_y gridDim.y
-#define hipGridDim_z gridDim.z
 
 #include <hs_intrinsics.hpp>
 

@@ -44,7 +44,8 @@ struct dim3 {
     constexpr operator uint3() const { return {x, y, z}; }
 };
 
-// Templates, so that CUDA source which defines its own operators gets those.
+// Templates, so that CUDA source which defines its own operators gets those. Ours name each
+// other as templates, so that they never call the source's.
 #define HS_VECTOR_OPERATOR(op)                                                                     \
     template <class V, class = hs_cpu::element<V>> HS_INLINE V &operator op##=(V & a, V b) {       \
         for (int i = 0; i < hs_cpu::vector<V>::size; i++)                                          \
@@ -57,9 +58,11 @@ struct dim3 {
         return a;                                                                                  \
     }                                                                                              \
     template <class V, class = hs_cpu::element<V>> HS_INLINE V operator op(V a, V b) {             \
-        return a op## = b;                                                                         \
+        return operator op##= <V>(a, b);                                                           \
     }                                                                                              \
-    template <class V> HS_INLINE V operator op(V a, hs_cpu::element<V> b) { return a op## = b; }   \
+    template <class V> HS_INLINE V operator op(V a, hs_cpu::element<V> b) {                        \
+        return operator op##= <V>(a, b);                                                           \
+    }                                                                                              \
     template <class V> HS_INLINE V operator op(hs_cpu::element<V> a, V b) {                        \
         for (int i = 0; i < hs_cpu::vector<V>::size; i++)                                          \
             hs_cpu::at(b, i) = a op hs_cpu::at(b, i);                                              \
@@ -71,7 +74,9 @@ HS_VECTOR_OPERATOR(-)
 HS_VECTOR_OPERATOR(*)
 HS_VECTOR_OPERATOR(/)
 
-template <class V, class T = hs_cpu::element<V>> HS_INLINE V operator-(V a) { return a * T(-1); }
+template <class V, class T = hs_cpu::element<V>> HS_INLINE V operator-(V a) {
+    return operator* <V>(a, T(-1));
+}
 template <class V, class = hs_cpu::element<V>> HS_INLINE bool operator==(V a, V b) {
     for (int i = 0; i < hs_cpu::vector<V>::size; i++)
         if (hs_cpu::at(a, i) != hs_cpu::at(b, i)) return false;
