@@ -89,6 +89,11 @@ class Names:
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and _squeeze(name) in self._matches
 
+    def is_only_c(self, name: str) -> bool:
+        """Whether an `extern "C"` kernel has this name, and no C++ kernel in any namespace does."""
+        mangled = f"{len(name)}{name}"
+        return name in self._exact and not any(mangled in each for each in self._linker_names)
+
     def find(self, name: str) -> int:
         """Raises a `LoadError` that offers other names, unless this one means a single kernel."""
         if name in self._exact:

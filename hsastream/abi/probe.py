@@ -12,7 +12,7 @@ import re
 from dataclasses import replace
 
 from hsastream.abi.ctype import CType, Field, element_sizes, parse_type
-from hsastream.abi.demangle import demangle_type, split_function, split_outside_brackets
+from hsastream.abi.demangle import demangle, demangle_type, split_function, split_outside_brackets
 
 PREAMBLE = """
 #line 1 "<hsastream probe>"
@@ -129,10 +129,13 @@ struct detail<P, T, typename when<(layout_of<typename whole<T>::type>().count > 
 template <class T> struct describe : detail<typename plain<T>::type, typename plain<T>::type> {};
 template <class T> struct describe<T*> : detail<T*, T> {};
 template <class T> struct describe<const T*> : detail<const T*, T> {};
+template <class T> struct item { typedef T type; };
+template <class T, decltype(sizeof 0) N> struct item<T[N]> : item<T> {};
 template <class F> struct of;
 template <class... A> struct of<void (*)(A...)> {
     typedef list<typename describe<A>::type...> hs_type;  // used where the user's macros apply
 };
+template <class T> struct hs_variable : of<void (*)(typename item<T>::type*)> {};
 #if __cpp_noexcept_function_type
 template <class... A> struct of<void (*)(A...) noexcept> : of<void (*)(A...)> {};
 #endif
@@ -156,6 +159,18 @@ def type_expression(symbol: str) -> str:
     if parameters is None or name.endswith(">") or not _spellable(parameters):
         return f"hs_probe::of<decltype(&{name.replace('(anonymous namespace)::', '')})>::hs_type"
     return f"hs_probe::of<void (*)({parameters.replace('(anonymous namespace)::', '')})>::hs_type"
+
+
+def is_nameable(variable: str) -> bool:
+    """False for the linker name of a function's static, or of something that the compiler made."""
+    name = demangle(variable).replace("(anonymous namespace)::", "")
+    return re.fullmatch(r"(?!__|_Z)\w+(<[^()]*>|::\w+)*", name) is not None
+
+
+def variable_expression(symbol: str) -> str:
+    """A `type_expression` for one parameter, which points at the items of this variable."""
+    name = demangle(symbol).replace("(anonymous namespace)::", "")
+    return f"hs_probe::hs_variable<decltype(::{name})>::hs_type"
 
 
 def _spellable(parameters: str) -> bool:

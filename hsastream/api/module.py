@@ -1,5 +1,6 @@
 """Loaded code: its kernels and its global variables."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -47,7 +48,15 @@ class LoadedCode:
     def find(self, name: str) -> Entry:
         if not isinstance(name, str):
             raise ArgumentError(f"a kernel's name is a str, but got {name!r}")
-        return self.entries[self.names.find(name)]
+        return self.entries[self.names.find(self.unscoped(name))]
+
+    def unscoped(self, name: str) -> str:
+        """Takes the source's namespaces off an `extern "C"` kernel, whose binary has none."""
+        *scopes, last = name.removeprefix("::").split("::")
+        if not scopes or name in self.names or not self.names.is_only_c(last):
+            return name
+        opened = " ".join(re.findall(r"\bnamespace\s+([\w\s:]+)\{", self.source))
+        return last if set(scopes) <= set(re.findall(r"\w+", opened)) else name
 
     def declaration(self, entry: Entry) -> Declaration:
         """From Triton, the compiler's probe, or else what the binary records."""
@@ -96,7 +105,7 @@ class Module(Public[LoadedCode]):
         return iter(self._inner.names)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._inner.names
+        return isinstance(name, str) and self._inner.unscoped(name) in self._inner.names
 
     def __getitem__(self, name: str) -> Kernel:
         loaded = self._inner

@@ -133,3 +133,35 @@ async def test_variables_go_by_their_names_and_types(module):
             module.variable(name, dtype)
     with pytest.raises(hs.LoadError, match="no global variable"):
         module.variable("outer::count", np.int32)
+
+
+HEADER = """
+typedef float real;
+enum Mode { Off, On };
+struct Pair { int n; float scale; };
+__device__ real grid[2][4];
+__constant__ Pair pairs[2];
+__device__ volatile Mode mode;
+namespace deep { using Cell = int4; __device__ Cell cells[2]; }
+#define DECLARE(name) __device__ NUMBER name;
+DECLARE(made)
+namespace ns { namespace in {
+extern "C" { __device__ int bare; }
+extern "C" __global__ void k(float* out) {
+    static int calls;
+    *out = grid[1][1] + pairs[1].n + mode + deep::cells[1].x + made + bare + ++calls;
+}
+} }
+"""
+
+
+async def test_a_c_kernel_goes_by_its_bare_name_and_by_its_namespace(device):
+    module = await device.compile(HEADER, ["-DNUMBER=double"])
+    assert list(module) == ["k"]
+    assert module["ns::in::k"] is module["k"]
+    assert "ns::in::k" in module
+    assert "other::k" not in module
+    out = device.zeros(1, np.float32)
+    async with device.open_stream() as stream:
+        await stream.run(module["k"], out, **ONE)
+    assert await out.download() == [1]

@@ -5,6 +5,7 @@ import pytest
 
 import hsastream as hs
 from hsastream.backends.cpu import host
+from hsastream.native._launch import unwrap
 
 SOURCE = r"""
 __global__ void put(float* out, long long index) { out[index] = 1; }
@@ -49,3 +50,23 @@ async def test_a_failed_assertion_stops_the_blocks_that_wait_for_it(sleeps, monk
         async with device.open_stream() as stream:
             await stream.run(kernel, sound, sleeps, grid=2, block=1)
         assert (await sound.download()).tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize("count", [1, 1000, 1 << 16])
+async def test_small_buffers_overrun_only_each_other(count):
+    """They share a mapping, and all that is within a block's reach of it is ours or faults."""
+    async with hs.open_device("cpu") as device:
+        kernel = (await device.compile(SOURCE))["put"]
+        buffer = device.empty(count, np.float32)
+        region = unwrap(buffer).allocation.owner
+        assert region.size > buffer.nbytes
+        first = (region.address - buffer.address) // 4
+        reach = 1024 * 4  # the floats in a block of the widest vectors
+        last = first + region.size // 4 - 1
+        async with device.open_stream() as stream:
+            for index in (first, last):
+                await stream.run(kernel, buffer, index, grid=1, block=1)
+        for index in (first - reach, first - 1, last + 1, last + reach):
+            with pytest.raises(hs.KernelFault, match="memory fault"):
+                async with device.open_stream() as stream:
+                    await stream.run(kernel, buffer, index, grid=1, block=1)

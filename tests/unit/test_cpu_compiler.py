@@ -58,7 +58,6 @@ __global__ void count(int* out) { atomicAdd_block(out + blockIdx.x, 1); }
 }
 __global__ void count_together(int* out) { out[blockIdx.x] = __syncthreads_count(1); }
 """
-# Apart, as the shuffle with no mask makes all of SOURCE slow.
 FAR = """
 __global__ void far(unsigned* out, unsigned first) {
     unsigned i = blockIdx.x * blockDim.x + threadIdx.x;

@@ -1,13 +1,16 @@
 """On cpu, lanes meet as they do on a GPU that runs a warp in lockstep (promise 12)."""
 
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import hsastream as hs
+from hsastream.abi.demangle import split_function
 from hsastream.backends.cpu import lockstep
 from hsastream.backends.cpu.compiler import HostCompiler
+from hsastream.native._launch import unwrap
 from tests.conformance.test_language import run
 from tests.unit.test_cpu_compiler import compiler, device
 
@@ -197,3 +200,77 @@ async def test_operations_among_some_lanes():
     low = [[t + 5, -12, -5, -1, 0x0F, 0x55 << t % 2, 0x0F, 1] for t in range(4)]
     high = [[0, -12, -5, -1, 0xF0, 0x55 << t % 2, 0, 0] for t in range(4)]
     assert out.tolist() == low + high
+
+
+MIXED = """
+__device__ int total;
+__constant__ int step; // libc has one too
+static __device__ int hidden;
+template <class T> __device__ T& slot() { static T value; return value; }
+__shared__ int tile[32];
+
+__global__ void vote(int* out) {
+    int lanes = __popc(__ballot(threadIdx.x < 5));
+    if (threadIdx.x == 0) total += lanes * step, hidden += 2, slot<int>() += 3;
+}
+__global__ void lockstep(int* out) {
+    volatile int* v = tile;
+    v[threadIdx.x] = threadIdx.x;
+    out[threadIdx.x] = v[31 - threadIdx.x];
+}
+__global__ void plain(volatile int* out) {
+    if (threadIdx.x == 0) out[0] = total += step, out[1] = ++slot<int>();
+}
+__global__ void barrier(int* out) {
+    tile[threadIdx.x] = threadIdx.x;
+    __syncthreads();
+    out[threadIdx.x] = tile[31 - threadIdx.x] + tile[1];
+}
+__global__ void peek(int* out) { *out = hidden; }
+"""
+
+
+def library_of(address):
+    """The inode of the file that is mapped there."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(edge, 16) for edge in line.split()[0].split("-"))
+        if start <= address < end:
+            return line.split()[4]
+    raise LookupError(address)
+
+
+def untraced(module):
+    program = unwrap(module).code.program
+    home = library_of(program._base)
+    entries = (entry for entry in program.entries if library_of(entry._address) != home)
+    return {split_function(entry.info.name)[0] for entry in entries}
+
+
+async def test_other_kernels_are_not_traced_and_share_the_variables(device):
+    for module in [await device.compile(MIXED) for _ in range(2)]:  # each load has its own
+        assert untraced(module) == {"plain", "barrier"}
+        async with device.open_stream() as stream:
+            await stream.fill(module.variable("step", np.int32), 10)
+        expected = {
+            "vote": [],
+            "plain": [60, 4],
+            "peek": [2],
+            "lockstep": [*range(31, -1, -1)],
+            "barrier": [*range(32, 0, -1)],
+        }
+        for name, values in expected.items():
+            (out,) = await run(device, module[name], np.zeros(32, np.int32), grid=1, block=32)
+            assert out[: len(values)].tolist() == values, name
+        assert await module.variable("total", np.int32).download() == [60]
+
+
+async def test_a_function_pointer_passes_between_the_kernels_of_a_traced_module(device):
+    module = await device.compile("""
+        __device__ int lane() { return threadIdx.x + 1; }
+        __device__ int (*chosen)();
+        __global__ void choose(int* out) { chosen = lane; }
+        __global__ void call(int* out) { out[threadIdx.x] = chosen() * __any(1); }
+    """)
+    for name in ("choose", "call"):
+        (out,) = await run(device, module[name], np.zeros(4, np.int32), grid=1, block=4)
+    assert out.tolist() == [1, 2, 3, 4]

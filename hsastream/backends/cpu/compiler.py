@@ -4,6 +4,7 @@ A quick first pass finds the kernels' symbols. The second adds a table that desc
 """
 
 import hashlib
+import json
 import os
 import platform
 import re
@@ -12,12 +13,22 @@ import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import starmap
 from pathlib import Path
 
 from hsastream.abi import probe, references
+from hsastream.abi.demangle import split_function
 from hsastream.backends.base import Compiler, Image
 from hsastream.backends.cpu import host, lockstep
-from hsastream.backends.cpu.program import MAX_GROUP, REFERENCES, SHARED_BYTES, TABLE, HostProgram
+from hsastream.backends.cpu.program import (
+    MAX_GROUP,
+    PLAIN_SECTION,
+    REFERENCES,
+    SHARED_BYTES,
+    TABLE,
+    VARIABLE_PROBE,
+    HostProgram,
+)
 from hsastream.backends.cpu.symbols import KernelSymbol, Symbols, annotated_bounds
 from hsastream.backends.headers import COMMON, read_headers
 from hsastream.backends.includes import listed_headers
@@ -56,7 +67,7 @@ _FIRST_PASS_FLAGS = (
     "-fdata-sections",
 )
 _LINK_FLAGS = (
-    *("-shared", "-Wl,-Bsymbolic"),
+    "-shared",
     "-nostartfiles",  # with -ffast-math they would change the process's rounding
     *("-Wl,-z,defs", "-g1"),  # a missing function is reported at the line that calls it
 )
@@ -65,6 +76,7 @@ _STANDARD = """
     cstring functional initializer_list limits math.h new numeric stdio.h stdlib.h string.h tuple
     type_traits utility
 """
+_HINT = re.compile(r"did you mean \W+(\w+(?:::\w+)+)")
 # Ahead of the user's source, whose macros could break them.
 _TEMPLATES = f"#include <hs_cpu/launch.hpp>\n#include <typeinfo>\n{probe.PREAMBLE}\n"
 
@@ -96,8 +108,12 @@ class HostCompiler(Compiler):
             if parsed.macros and "include" in source + parsed.opening:
                 _write_shields(folder / "shields", parsed)
             rule = folder / "rule"
-            flags = [*options, *_FIRST_PASS_FLAGS, "-c", "-MMD", f"-MF{rule}"]
-            symbols = Symbols(self._build(folder, language + opening, flags))
+
+            def first_pass(extra: Sequence[str]) -> Symbols:
+                flags = [*options, *_FIRST_PASS_FLAGS, *extra, "-c"]
+                return Symbols(self._build(folder, language + opening, flags))
+
+            symbols = first_pass(["-MMD", f"-MF{rule}"])
             if symbols.runs_initialisers:
                 raise CompileError(
                     f"{name_of(source)}: a global variable needs code to initialise it, which a "
@@ -108,13 +124,56 @@ class HostCompiler(Compiler):
                 flags = [*options, *_FIRST_PASS_FLAGS, "-S", "-emit-llvm"]
                 bounds = annotated_bounds(self._build(folder, language + opening, flags).decode())
             rpc = "#include <hs_cpu/rpc.hpp>\n" if symbols.uses_rpc else ""
-            text = _TEMPLATES + language + rpc + opening + _closing(symbols, bounds)
-            traced = lockstep.flags(symbols, source, listed_headers(rule), self.version)
-            code = self._build(folder, text, [*options, *_LINK_FLAGS, *traced, "-MD", f"-MF{rule}"])
+            text = _TEMPLATES + language + rpc + opening + _dynamic_shared(symbols.dynamic_shared)
+            tracing = lockstep.plan(symbols, source, listed_headers(rule), self.version, first_pass)
+            flags, variables = [*options, *_LINK_FLAGS], symbols.exported_variables
+            names = [*variables, *(kernel.symbol for kernel in symbols.kernels)]
+            closing = f'char {REFERENCES}[] = R"hs({symbols.references.dumps()})hs";\n'
+            if tracing.exempt:
+                table = closing + _table(tracing.exempt, bounds)
+                linking = _plain_link_flags(folder, variables)
+                code, _ = self._link(folder, text, table, [*flags, *linking], {}, names)
+                closing += _embed(folder / "plain.so", code)
+            closing += _table(symbols.kernels, bounds)
+            flags += ["-Wl,-Bsymbolic", *tracing.flags, "-MD", f"-MF{rule}"]
+            probed = dict(enumerate(filter(probe.is_nameable, variables), 1))
+            code, probed = self._link(folder, text, closing, flags, probed, names)
             includes = listed_headers(rule)
         program = HostProgram(code)
+        probes = {entry.info.name: entry.probe for entry in program.entries}
+        probes |= {symbol: program.variable_probe(index) for index, symbol in probed.items()}
         program.unload()
-        return Image(code, {entry.info.name: entry.probe for entry in program.entries}, includes)
+        return Image(code, probes, includes)
+
+    def _link(
+        self,
+        folder: Path,
+        text: str,
+        closing: str,
+        flags: Sequence[str],
+        probed: Mapping[int, str],
+        names: Sequence[str],
+    ) -> tuple[bytes, dict[int, str]]:
+        """The library, and those of the numbered variables whose types it tells.
+
+        `closing` spells `names` as the linker does. One that is `extern "C"` lacks its namespace,
+        which the compiler's error supplies. A variable that still cannot be named, such as a
+        private member, is left out.
+        """
+        scoped: set[str] = set()
+        while True:
+            using = "".join(f"using ::{name};\n" for name in sorted(scoped))
+            whole = text + using + closing + "".join(starmap(_variable_probe, probed.items()))
+            try:
+                return self._build(folder, whole, flags), dict(probed)
+            except CompileError as error:
+                failed = set(map(int, re.findall(rf"{VARIABLE_PROBE}:(\d+)", str(error))))
+                if hints := _scoped_c_names(str(error), names) - scoped:
+                    scoped |= hints
+                elif failed & probed.keys():
+                    probed = {index: probed[index] for index in probed if index not in failed}
+                else:
+                    raise
 
     @cached_property
     def version(self) -> str:
@@ -165,9 +224,32 @@ def _write_shields(folder: Path, options: Options) -> None:
         path.write_text(options.shield(f"#include_next <{name}>"), encoding="utf-8")
 
 
-def _closing(symbols: Symbols, bounds: Mapping[str, int]) -> str:
-    """What follows the user's source."""
-    kernels = symbols.kernels
+def _scoped_c_names(log: str, names: Sequence[str]) -> set[str]:
+    """The log's suggestions for unmangled linker names, without their C++ namesakes."""
+    hints = {hint for hint in _HINT.findall(log) if hint.rpartition("::")[2] in names}
+    return hints - {split_function(name)[0] for name in names}
+
+
+def _plain_link_flags(folder: Path, variables: Sequence[str]) -> list[str]:
+    """Binds all but the variables, whose addresses stay in writable slots for `HostProgram`."""
+    listed = "".join(f'"{name}";' for name in (TABLE, *variables))  # it may not be empty
+    (path := folder / "variables").write_text(f"{{{listed}}};", encoding="utf-8")
+    return ["-Xlinker", f"--dynamic-list={path}", "-Wl,-z,norelro"]
+
+
+def _variable_probe(index: int, symbol: str) -> str:
+    body = f"return typeid({probe.variable_expression(symbol)}).name();"
+    function = f'extern "C" const char *{VARIABLE_PROBE}{index}() {{ {body} }}'
+    return f'#line {index} "{VARIABLE_PROBE}"\n{function}\n'
+
+
+def _embed(library: Path, code: bytes) -> str:
+    library.write_bytes(code)
+    path = json.dumps(str(library), ensure_ascii=False)
+    return f'asm(R"hs(.pushsection {PLAIN_SECTION}\n.incbin {path}\n.popsection)hs");\n'
+
+
+def _table(kernels: Sequence[KernelSymbol], bounds: Mapping[str, int]) -> str:
     probes = (
         f"static const char *hs_probe_{index}() "
         f"{{ return typeid({probe.type_expression(kernel.symbol)}).name(); }}"
@@ -177,9 +259,7 @@ def _closing(symbols: Symbols, bounds: Mapping[str, int]) -> str:
         _table_row(kernel, index, min(bounds.get(kernel.symbol) or MAX_GROUP, MAX_GROUP))
         for index, kernel in enumerate(kernels)
     )
-    table = [f"hs_cpu_kernel {TABLE}[] = {{", *rows, "{}};"]
-    graph = f'char {REFERENCES}[] = R"hs({symbols.references.dumps()})hs";'
-    return "\n".join([*probes, *table, graph, _dynamic_shared(symbols.dynamic_shared), ""])
+    return "\n".join([*probes, f"hs_cpu_kernel {TABLE}[] = {{", *rows, "{}};", ""])
 
 
 def _table_row(kernel: KernelSymbol, index: int, bound: int) -> str:
@@ -197,4 +277,4 @@ def _dynamic_shared(symbols: Sequence[str]) -> str:
         return ""
     labels = "".join(f".type {name}, %tls_object\n{name}:\n" for name in symbols)
     block = f'.pushsection .tbss,"awT",%nobits\n.balign 128\n{labels}.zero {SHARED_BYTES}\n'
-    return f'asm(R"({block}.popsection)");'
+    return f'asm(R"({block}.popsection)");\n'

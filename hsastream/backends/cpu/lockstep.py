@@ -1,15 +1,17 @@
-"""The flags for modules that count on a warp's lanes running together.
+"""Finds the kernels that count on a warp's lanes running together, and the flags for them.
 
 Warp operations with no mask do, and so do volatile accesses to shared memory. Such a module is
-traced (`include/hs_cpu/paths.hpp`), which makes it slower, so no other module is.
+traced (`include/hs_cpu/paths.hpp`), which makes it slower. So its other kernels are compiled again,
+into a plain library that uses the traced one's variables.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from hsastream.backends.cpu.program import SHARED_BYTES
-from hsastream.backends.cpu.symbols import Symbols
+from hsastream.backends.cpu.symbols import KernelSymbol, Symbols
 from hsastream.errors import CompileError
 
 _TRACED = ("-DHS_CPU_TRACED", "-fno-omit-frame-pointer", "-fno-lto")
@@ -44,10 +46,21 @@ _VOLATILE_DATA = re.compile(
 )
 
 
-def flags(symbols: Symbols, source: str, headers: Sequence[str], version: str) -> list[str]:
-    """What must follow all other flags.
+class Tracing(NamedTuple):
+    flags: Sequence[str] = ()  # to follow all others; none if the module is not traced
+    exempt: Sequence[KernelSymbol] = ()  # the kernels for the plain library
 
-    `headers` are the user's own, and `version` is the compiler's answer to `--version`.
+
+def plan(
+    symbols: Symbols,
+    source: str,
+    headers: Sequence[str],
+    version: str,
+    first_pass: Callable[[Sequence[str]], Symbols],
+) -> Tracing:
+    """`headers` are the user's own, and `version` is the compiler's answer to `--version`.
+
+    `first_pass` compiles the source again, with more flags.
     """
     volatile = None
     if symbols.shared_bytes is not None:
@@ -61,11 +74,23 @@ def flags(symbols: Symbols, source: str, headers: Sequence[str], version: str) -
                 "lockstep, which on cpu needs GCC 12, Clang 14 or later; name one in the CXX "
                 "environment variable, or put __syncwarp() between the steps"
             )
-        return []
+        return Tracing()
+    flags = [*_TRACED, *_PATHS[family]]
+    traced = {kernel.symbol for kernel in symbols.kernels if kernel.uses_maskless}
     if volatile:
-        span = (symbols.shared_bytes or 0) + SHARED_BYTES + _OUR_THREAD_LOCALS
-        return [*_TRACED, *_PATHS[family], *_VOLATILE[family], f"-DHS_CPU_SHARED_SPAN={span}"]
-    return [*_TRACED, *_PATHS[family]] if symbols.uses_maskless else []
+        instrumented = first_pass(_VOLATILE[family]).kernels
+        sharing = {kernel.symbol for kernel in instrumented if kernel.shares_volatile}
+        if sharing or symbols.has_function_pointers:
+            span = (symbols.shared_bytes or 0) + SHARED_BYTES + _OUR_THREAD_LOCALS
+            flags += [*_VOLATILE[family], f"-DHS_CPU_SHARED_SPAN={span}"]
+            traced |= sharing
+    # A function works only in its own library, which has its own `threadIdx`.
+    if symbols.has_function_pointers:
+        return Tracing(flags) if volatile or symbols.uses_maskless else Tracing()
+    if not traced:
+        return Tracing()
+    exempt = [k for k in symbols.kernels if k.symbol not in traced and not k.uses_private]
+    return Tracing(flags, exempt)
 
 
 def _find_volatile(files: Mapping[str, str]) -> str | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
+from elftools.elf.relocation import RelocationSection
 from elftools.elf.sections import SymbolTableSection
 
 from hsastream.abi.demangle import demangle
@@ -25,6 +26,8 @@ WARP_SIZE = 32
 SHARED_BYTES = 64 * 1024
 TABLE = "hs_cpu_kernels_v4"  # the number changes with the structures of native/cpu/{api,work}.h
 REFERENCES = "hs_cpu_references"  # a string from `References.dumps`
+VARIABLE_PROBE = "hs_variable_probe"  # with a number, a function that gives a variable's type
+PLAIN_SECTION = ".hs_plain"  # a library of a traced module's other kernels; see lockstep.py
 
 _GPU_MACHINES = {"EM_AMDGPU": "an AMDGPU", "EM_CUDA": "an NVIDIA"}
 _GPU_CONTAINERS = {
@@ -73,19 +76,44 @@ class HostProgram(Program):
     def __init__(self, code: bytes) -> None:
         self._objects = _data_objects(code)
         self._library = _open_library(code)
-        table = ffi.cast("hs_cpu_kernel *", lib.hs_cpu_symbol(self._library, TABLE.encode()))
-        self._base = int(ffi.cast("uintptr_t", table)) - self._objects.pop(TABLE)[0]
-        kernels = (table + index for index in itertools.count())
+        self._plain = None
+        self._base = _table_address(self._library) - self._objects.pop(TABLE)[0]
+        kernels = _kernels(self._library)
+        if plain := ELFFile(io.BytesIO(code)).get_section_by_name(PLAIN_SECTION):
+            try:
+                self._plain = _open_library(plain.data())
+            except LoadError:
+                self.unload()
+                raise
+            self._share_variables(plain.data())
+            kernels |= _kernels(self._plain)
         text = ffi.cast("char *", self._base + self._objects.pop(REFERENCES)[0])
         references = References.loads(ffi.string(text))
         places = {
             node: Global(*self._place(variable.name), variable.writable)
             for node, variable in references.variables.items()
         }
-        self.entries = [
-            HostEntry(kernel, references, places)
-            for kernel in itertools.takewhile(lambda kernel: kernel.name, kernels)
-        ]
+        self.entries = [HostEntry(kernel, references, places) for kernel in kernels.values()]
+
+    def _share_variables(self, plain: bytes) -> None:
+        """Points the plain library at the traced one's variables.
+
+        The loader cannot be left to do it, as it would prefer a namesake in libc or in Python.
+        """
+        elf, own = ELFFile(io.BytesIO(plain)), _data_objects(plain)
+        base = _table_address(self._plain) - own[TABLE][0]
+        for table in (each for each in elf.iter_sections() if isinstance(each, RelocationSection)):
+            symbols: Any = elf.get_section(table["sh_link"])
+            for relocation in table.iter_relocations():
+                name = symbols.get_symbol(relocation["r_info_sym"]).name
+                if name in own:
+                    target = self._place(name)[0] if name in self._objects else base + own[name][0]
+                    slot = ffi.cast("uint64_t *", base + relocation["r_offset"])
+                    slot[0] = target + relocation["r_addend"]
+
+    def variable_probe(self, index: int) -> str:
+        address = lib.hs_cpu_symbol(self._library, f"{VARIABLE_PROBE}{index}".encode())
+        return str(ffi.string(ffi.cast("const char *(*)(void)", address)()).decode())
 
     def _place(self, symbol: str) -> tuple[int, int]:
         if symbol not in self._objects:
@@ -100,9 +128,20 @@ class HostProgram(Program):
         return None
 
     def unload(self) -> None:
-        library, self._library = self._library, None
-        if library:
+        libraries, self._library, self._plain = (self._library, self._plain), None, None
+        for library in filter(None, libraries):
             lib.hs_cpu_unload(library)
+
+
+def _table_address(library: Any) -> int:
+    return int(ffi.cast("uintptr_t", lib.hs_cpu_symbol(library, TABLE.encode())))
+
+
+def _kernels(library: Any) -> dict[bytes, Any]:
+    """The rows of its table, by their names."""
+    table = ffi.cast("hs_cpu_kernel *", _table_address(library))
+    rows = itertools.takewhile(lambda row: row.name, (table + i for i in itertools.count()))
+    return {ffi.string(row.name): row for row in rows}
 
 
 def _argument(parameter: Any) -> ArgInfo:

@@ -10,6 +10,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import Symbol, SymbolTableSection
@@ -22,6 +23,7 @@ _BOUND_SECTION, _BOUND_BASE = ".init_array.", 1000
 _FIBER_MARK = "hs_cpu_needs_fibers"
 _TLS_BASE = "_TLS_MODULE_BASE_"  # the linker's
 _PATHS_MARK = "hs_cpu_needs_paths"
+_VOLATILE_HOOKS = ("__tsan_volatile_", "__tsan_unaligned_volatile_")
 _RPC = {"printf": Rpc.PRINTS, "__assert_fail": Rpc.PRINTS, "hs_call_words": Rpc.CALLS}
 _OUR_PREFIX = "_ZN6hs_cpu"
 _RELOCATION = struct.Struct("<12xI8x")  # of Elf64_Rela, only the symbol
@@ -44,6 +46,9 @@ class KernelSymbol:
     uses_fibers: bool
     shared_bytes: int
     rpc: Rpc
+    uses_maskless: bool  # a warp operation that does not name its lanes
+    shares_volatile: bool  # both shared memory and an instrumented volatile access
+    uses_private: bool  # a variable that no other library can refer to
 
 
 class Symbols:
@@ -65,7 +70,7 @@ class Symbols:
         for symbol in self._symbols:
             self._defines[symbol["st_shndx"]].append(symbol)
 
-    @property
+    @cached_property
     def kernels(self) -> list[KernelSymbol]:
         return [self._describe(s) for s in self._symbols if self._alignment(s) >= _KERNEL_ALIGNMENT]
 
@@ -84,6 +89,24 @@ class Symbols:
     def uses_maskless(self) -> bool:
         """Whether there is a warp operation that does not name its lanes."""
         return any(symbol.name == _PATHS_MARK for symbol in self._defines["SHN_UNDEF"])
+
+    @property
+    def has_function_pointers(self) -> bool:
+        return next(self._address_taken(), None) is not None
+
+    @property
+    def exported_variables(self) -> list[str]:
+        return [each.name for _, each in self._variables() if each.name not in self._private]
+
+    @cached_property
+    def _private(self) -> set[str]:
+        """The variables that the linked library will not export."""
+        symbols = (self._symbols[node - len(self._sections)] for node, _ in self._variables())
+        return {
+            s.name
+            for s in symbols
+            if s["st_info"]["bind"] == "STB_LOCAL" or s["st_other"]["visibility"] != "STV_DEFAULT"
+        }
 
     @property
     def uses_rpc(self) -> bool:
@@ -167,18 +190,27 @@ class Symbols:
         return int(self._sections[symbol["st_shndx"]]["sh_addralign"])
 
     def _describe(self, kernel: Symbol) -> KernelSymbol:
-        reached, pending, uses_fibers, rpc = set(), [kernel["st_shndx"]], False, Rpc.NONE
+        reached, pending, used = set(), [kernel["st_shndx"]], set[Symbol]()
         while pending:
             section = pending.pop()
             if section not in reached and not isinstance(section, str):
                 reached.add(section)
-                used = [self._symbols[index] for index in self._uses[section]]
-                uses_fibers |= any(symbol.name == _FIBER_MARK for symbol in used)
-                for symbol in used:
-                    rpc |= _RPC.get(symbol.name, Rpc.NONE)
-                pending.extend(symbol["st_shndx"] for symbol in used)
-        shared = (s for section in reached for s in self._defines[section] if _is_shared(s))
-        return KernelSymbol(kernel.name, uses_fibers, sum(s["st_size"] for s in shared), rpc)
+                targets = [self._symbols[index] for index in self._uses[section]]
+                used.update(targets, self._defines[section])
+                pending.extend(symbol["st_shndx"] for symbol in targets)
+        names, rpc = {symbol.name for symbol in used}, Rpc.NONE
+        for name in names & _RPC.keys():
+            rpc |= _RPC[name]
+        shared = [s["st_size"] for s in used if _is_shared(s) and s.name != _TLS_BASE]
+        return KernelSymbol(
+            kernel.name,
+            uses_fibers=_FIBER_MARK in names,
+            shared_bytes=sum(shared),
+            rpc=rpc,
+            uses_maskless=_PATHS_MARK in names,
+            shares_volatile=bool(shared) and any(n.startswith(_VOLATILE_HOOKS) for n in names),
+            uses_private=not names.isdisjoint(self._private),
+        )
 
 
 def annotated_bounds(llvm_ir: str) -> dict[str, int]:
