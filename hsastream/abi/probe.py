@@ -146,7 +146,7 @@ template <class... A> struct of<void (*)(A...) noexcept> : of<void (*)(A...)> {}
 def function_expression(symbol: str) -> str:
     """C++ for the address of the kernel with this linker name."""
     name, parameters = split_function(symbol)
-    address = "&" + name.replace("(anonymous namespace)::", "")
+    address = "&" + _as_source(name)
     # Overloads need their parameters. A template's may be spelled in terms that only it can see.
     if parameters is None or name.endswith(">"):
         return address
@@ -157,7 +157,7 @@ def function_expression(symbol: str) -> str:
 def type_expression(symbol: str) -> str:
     name, parameters = split_function(symbol)
     if parameters is None or name.endswith(">") or not _spellable(parameters):
-        return f"hs_probe::of<decltype(&{name.replace('(anonymous namespace)::', '')})>::hs_type"
+        return f"hs_probe::of<decltype(&{_as_source(name)})>::hs_type"
     return f"hs_probe::of<void (*)({parameters.replace('(anonymous namespace)::', '')})>::hs_type"
 
 
@@ -171,6 +171,20 @@ def variable_expression(symbol: str) -> str:
     """A `type_expression` for one parameter, which points at the items of this variable."""
     name = demangle(symbol).replace("(anonymous namespace)::", "")
     return f"hs_probe::hs_variable<decltype(::{name})>::hs_type"
+
+
+def _as_source(name: str) -> str:
+    """A plain name as C++ would spell it: `apply<&twice>` for `apply<&(twice(float))>`."""
+    name = name.replace("(anonymous namespace)::", "")
+    for found in reversed(list(re.finditer(r"(?:<|, )&\(", name))):
+        start, depth = found.end() - 2, 0
+        for end in range(start + 1, len(name)):
+            depth += (name[end] == "(") - (name[end] == ")")
+            if depth == 0:
+                break
+        function = split_outside_brackets(name[start + 2 : end].partition("(")[0], " ")[-1]
+        name = f"{name[:start]}&{function}{name[end + 1 :]}"
+    return name
 
 
 def _spellable(parameters: str) -> bool:
