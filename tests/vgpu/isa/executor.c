@@ -7,6 +7,7 @@
 
 #define RESIDENT_WAVES 128 /* as in topology.py: 16 SIMDs of 8 waves */
 #define TURN 4096          /* instructions */
+#define SLICE 16           /* instructions */
 #define POISON 0xcd
 
 struct executor {
@@ -161,11 +162,25 @@ static enum outcome start_group(struct run *run) {
 
 /* ---- Scheduling ---- */
 
-static enum outcome take_turn(struct wave *w, struct round *round) {
-    for (u32 i = 0; i < TURN && w->state == READY; i++) {
-        enum outcome outcome = wave_step(w);
-        if (outcome != OK) return outcome;
+/* A group's waves run side by side on hardware, and published kernels with a missing barrier count
+ * on that. So they share their turn in short slices. */
+static enum outcome take_turn(struct group *group) {
+    bool ready = true;
+    for (u32 used = 0; ready && used < TURN; used += SLICE) {
+        ready = false;
+        for (u32 i = 0; i < group->count; i++) {
+            struct wave *w = group->waves[i];
+            for (u32 step = 0; step < SLICE && w->state == READY; step++) {
+                enum outcome outcome = wave_step(w);
+                if (outcome != OK) return outcome;
+            }
+            ready |= w->state == READY;
+        }
     }
+    return OK;
+}
+
+static void end_turn(struct wave *w, struct round *round) {
     round->preempted |= w->state == READY;
     round->progressed |= w->produced || w->state == ENDED;
     w->produced = false;
@@ -175,15 +190,18 @@ static enum outcome take_turn(struct wave *w, struct round *round) {
         w->observed = false;
         w->state = READY;
     }
-    return OK;
 }
 
 static enum outcome run_group(struct run *run, struct group *group, struct round *round) {
+    bool was_ready[RESIDENT_WAVES];
+    for (u32 i = 0; i < group->count; i++)
+        was_ready[i] = group->waves[i]->state == READY;
+    enum outcome outcome = take_turn(group);
+    if (outcome != OK) return outcome;
     u32 ended = 0, waiting = 0;
     for (u32 i = 0; i < group->count; i++) {
         struct wave *w = group->waves[i];
-        enum outcome outcome = w->state == READY ? take_turn(w, round) : OK;
-        if (outcome != OK) return outcome;
+        if (was_ready[i]) end_turn(w, round);
         ended += w->state == ENDED;
         waiting += w->state == AT_BARRIER;
     }
