@@ -28,6 +28,7 @@ _ADVICE = {
         "every device. Remove it if only host code needs it. Otherwise name its folder with -I on "
         "that vendor's GPUs, and write the operation out for the others."
     ),
+    r"helper_math\.h": "Off NVIDIA, helper_math.h needs the option -D__CUDACC__.",
     r"include/c\+\+/\S+ error": (
         "Only part of the C++ library is on every device: <array>, <limits>, <type_traits>, "
         "<utility>, the C headers, and min, max and clamp of <algorithm>. Remove any other header "

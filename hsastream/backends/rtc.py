@@ -32,7 +32,7 @@ _SIGNATURE_KERNEL = "template <class T> __global__ void hs_probe_signature() {}\
 # Neither compiler has a standard library. They and the preludes declare what kernels use of these.
 _BUILT_IN = """
     assert.h cassert float.h cfloat limits.h climits math.h cmath stddef.h cstddef stdio.h cstdio
-    stdlib.h cstdlib string.h cstring
+    stdbool.h stdlib.h cstdlib string.h cstring
 """
 
 

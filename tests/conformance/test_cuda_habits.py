@@ -35,8 +35,14 @@ extern "C" __global__ void elementwise(float2 *z, int2 *n) {
 """
 LIBRARY = """
 #include <array>
+#include <cufft.h>
+#include <hipfft/hipfft.h>
+#include <hip/hip_version.h>
+#include <ranges>
+#include <stdbool.h>
 #include <cooperative_groups.h>
 #include <cooperative_groups/scan.h>
+static_assert(sizeof(cufftComplex) == 8 && sizeof(hipfftDoubleComplex) == 16);
 namespace cg = cooperative_groups;
 extern "C" __global__ void scans(const int *in, int *out) {
     auto block = cg::this_thread_block();
@@ -53,6 +59,8 @@ extern "C" __global__ void arrays(int *out) {
     values.back() = weights[1];
     for (int value : values) out[1] += value;
     out[2] = values == weights, out[3] = sizeof(values);
+    int plain[] = {4, 6};
+    out[4] = std::ranges::size(values) + 10 * std::ranges::end(plain)[-1];
 }
 extern "C" __global__ void extremes(double *out, unsigned char small, int negative, unsigned big) {
     out[0] = min(small, 100) / 2, out[1] = max(negative, big), out[2] = min(small, big) / 2;
@@ -79,16 +87,32 @@ async def test_hips_operators_remain_beside_a_sources(device, backend):
 
 
 async def test_scans_arrays_and_mixed_extremes(device):
-    module = await device.compile(LIBRARY)
+    module = await device.compile(LIBRARY, ["-std=c++20"])
     values = np.random.default_rng(0).integers(-99, 99, 64, np.int32)
     _, out = await run(device, module["scans"], values, np.zeros((64, 3), "i4"), grid=1, block=64)
     assert out[:, 0].tolist() == values.reshape(-1, 32).cumsum(1).ravel().tolist()
     assert out[:, 1].tolist() == (values.reshape(-1, 8).cumsum(1).ravel() - values).tolist()
     assert out[:, 2].tolist() == np.maximum.accumulate(values.reshape(-1, 16), 1).ravel().tolist()
-    [out] = await run(device, module["arrays"], np.int32([7, 0, 9, 0]), **ONE)
-    assert out.tolist() == [7, 17, 0, 12]
+    [out] = await run(device, module["arrays"], np.int32([7, 0, 9, 0, 0]), **ONE)
+    assert out.tolist() == [7, 17, 0, 12, 63]
     [out] = await run(device, module["extremes"], np.zeros(3), 7, -1, 9, **ONE)
     assert out.tolist() == [3, 2**32 - 1, 3]
+
+
+async def test_hip_source_finds_its_platform(device, backend):
+    module = await device.compile("""
+    #include <hip/hip_runtime.h>
+    #include <math.h>
+    extern "C" __global__ void platform(int *out) {
+    #ifdef __HIP_PLATFORM_AMD__
+        out[0] = 1;
+    #endif
+    #ifdef __HIP_PLATFORM_NVIDIA__
+        out[1] = std::is_same<int, int>::value;
+    #endif
+    }""")
+    [out] = await run(device, module["platform"], np.zeros(2, np.int32), **ONE)
+    assert out.tolist() == ([1, 0] if backend == "hsa" else [0, 1])
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,9 @@ _SHIELDED = (
     *("cuda_fp16.h", "cuda_bf16.h", "cuda_fp8.h", "cuComplex.h", "mma.h", "cuda_pipeline.h"),
     *("cuda/atomic", "cuda/barrier", "cuda/pipeline"),
 )
+_CUB = "cub/block/"  # ours would hide the real ones, in the toolkit or in the user's folders
+# Under nvcc every source sees the traits. They are slow to compile, so they come only on demand.
+_LACKS_TRAITS, _TRAITS = 'namespace "std" has no member', "#include <type_traits>\n"
 _LIKELY_RPC = re.compile(r"\b(printf|assert|hs_call)\s*\(")
 
 
@@ -75,7 +78,7 @@ class _Nvrtc(RtcCompiler):
     @cached_property
     def headers(self) -> Mapping[str, str]:
         """NVRTC has no `#include_next`, so ours reach the toolkit's as `<hs_vendor/NAME>`."""
-        ours = all_headers()
+        ours = {name: text for name, text in all_headers().items() if not name.startswith(_CUB)}
         vendor = {
             name: f'#include "{folder / name}"\n'
             for folder in reversed(self._toolkit.includes)
@@ -115,13 +118,16 @@ class _Nvrtc(RtcCompiler):
             files = reachable_headers(source, options)
         except Untraceable:
             files = {}
-        try:
-            return self._compile_beside(source, parsed, files)
-        except CompileError as error:
-            if "-default-device" not in str(error):
-                raise
-        parsed.flags.append("-default-device")
-        return self._compile_beside(source, parsed, files)
+        while True:
+            try:
+                return self._compile_beside(source, parsed, files)
+            except CompileError as error:
+                if _LACKS_TRAITS in str(error) and _TRAITS not in parsed.opening:
+                    parsed.opening += _TRAITS
+                elif "-default-device" in str(error) and "-default-device" not in parsed.flags:
+                    parsed.flags.append("-default-device")
+                else:
+                    raise
 
     def _compile_beside(self, source: str, options: Options, files: Mapping[Path, bytes]) -> Image:
         """A header in memory would hide a namesake beside the source, so it goes to disk."""

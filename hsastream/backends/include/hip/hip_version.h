@@ -1,0 +1,1 @@
+/* Kernels see what this declares without asking; it only lets their #include succeed. */
