@@ -274,3 +274,23 @@ async def test_a_function_pointer_passes_between_the_kernels_of_a_traced_module(
     for name in ("choose", "call"):
         (out,) = await run(device, module[name], np.zeros(4, np.int32), grid=1, block=4)
     assert out.tolist() == [1, 2, 3, 4]
+
+
+WIDE = """__global__ void k(int* out, int form) {
+    int t = threadIdx.x;
+    if (form == 0) out[t] = __shfl_down_sync(~0u, t, 33);
+    if (form == 1) out[t] = __shfl_down(t, 32);
+    if (form == 2) out[t] = __shfl_sync(~0ull, t, 0, 64);
+}"""
+
+
+async def test_shuffles_beyond_32_lanes():
+    async with hs.open_device("cpu") as device:
+        kernel, out = (await device.compile(WIDE))["k"], device.zeros(32, np.int32)
+        async with device.open_stream() as stream:
+            await stream.run(kernel, out, 0, grid=1, block=32)
+        assert (await out.download()).tolist() == [*range(1, 32), 31]
+        for form in (1, 2):
+            with pytest.raises(hs.KernelFault, match=f"line {form + 3}: a shuffle counts on 64"):
+                async with device.open_stream() as stream:
+                    await stream.run(kernel, device.zeros(32, np.int32), form, grid=1, block=32)

@@ -52,6 +52,10 @@ HS_INLINE T reduce_lanes(unsigned mask, T value, Combine combine) {
     return value;
 }
 
+[[noreturn]] static inline void too_wide(unsigned line) {
+    fail_at(line, "a shuffle counts on 64 lanes, but a warp has 32; write it with warpSize,");
+}
+
 HS_INLINE unsigned lane_at(unsigned lane, unsigned source, unsigned width) {
     return (lane & -width) | (source & (width - 1));
 }
@@ -69,24 +73,29 @@ HS_INLINE unsigned lane_across(unsigned lane, unsigned bits, unsigned width) {
 
 #define HS_SITE unsigned site = __builtin_LINE()
 
-#define HS_SHUFFLE(name, source)                                                                   \
+// `halves` tells the shuffles that add up the halves of a wave of 64, when given 32 and no mask.
+// NVIDIA reads only the low five bits of an operand.
+#define HS_SHUFFLE(name, source, halves)                                                           \
     template <class T>                                                                             \
     HS_INLINE T name(T value, unsigned operand, int width = warpSize, HS_SITE) {                   \
+        if (width > warpSize || (halves && operand == warpSize)) hs_cpu::too_wide(site);           \
         unsigned lane = hs_cpu::meet(~0u, hs_cpu::traced(site), hs_cpu::widen(value), false);      \
         unsigned from = hs_cpu::source(lane, operand, width);                                      \
         return from < warpSize ? hs_cpu::value_of(from, value) : value;                            \
     }                                                                                              \
     template <class T>                                                                             \
-    HS_INLINE T name##_sync(uint64_t mask, T value, unsigned operand, int width = warpSize) {      \
+    HS_INLINE T name##_sync(uint64_t mask, T value, unsigned operand, int width = warpSize,        \
+                            HS_SITE) {                                                             \
+        if (width > warpSize) hs_cpu::too_wide(site);                                              \
         unsigned lane = hs_cpu::meet(mask, hs_cpu::any_site, hs_cpu::widen(value), false);         \
-        unsigned from = hs_cpu::source(lane, operand, width);                                      \
+        unsigned from = hs_cpu::source(lane, operand % warpSize, width);                           \
         return from < warpSize ? hs_cpu::value_of(from, value) : value;                            \
     }
 
-HS_SHUFFLE(__shfl, lane_at)
-HS_SHUFFLE(__shfl_up, lane_below)
-HS_SHUFFLE(__shfl_down, lane_above)
-HS_SHUFFLE(__shfl_xor, lane_across)
+HS_SHUFFLE(__shfl, lane_at, false)
+HS_SHUFFLE(__shfl_up, lane_below, false)
+HS_SHUFFLE(__shfl_down, lane_above, true)
+HS_SHUFFLE(__shfl_xor, lane_across, true)
 
 HS_INLINE unsigned long long __ballot(int vote, HS_SITE) {
     return hs_cpu::ballot(~0u, hs_cpu::traced(site), vote);
