@@ -35,6 +35,7 @@ class Writer:
     """Writes statements whose result CUDA defines. At depth n, `mn` has the lanes that are there.
 
     With `ask`, each operation takes its mask from `__activemask()`, and no branch has a vote.
+    Masks have 32 or 64 bits, and outside branches some operations have none.
     """
 
     def __init__(self, seed, ask):
@@ -44,6 +45,12 @@ class Writer:
         n = self.random.randrange(1, 30)
         forms = [f"x >> {n} & 1", f"(x >> {n}) % 5", f"lane < {n}", f"t % {n + 1}", "t & 32"]
         return f"({self.random.choice(forms)}) != 0"
+
+    def call(self, name, mask, operands):
+        forms = [f"__{name}_sync({mask}, {operands})", f"__{name}_sync((size_t){mask}, {operands})"]
+        if mask == "m0" and name != "match_any":
+            forms.append(f"(unsigned)__{name}({operands})")
+        return self.random.choice(forms)
 
     def shuffle(self, mask):
         width = self.random.choice([4, 8, 16, 32, 32, 32])
@@ -57,12 +64,12 @@ class Writer:
             ]
         )
         last = f", {width}" if width < 32 else ""
-        return f"from({mask}, {source}, __{name}_sync({mask}, x, {operand}{last}))"
+        return f"from({mask}, {source}, {self.call(name, mask, f'x, {operand}{last}')})"
 
     def vote(self, mask):
         name = self.random.choice(["ballot", "ballot", "any", "all", "match_any"])
         operand = "x >> 7 & 3" if name == "match_any" else self.condition()
-        return f"__{name}_sync({mask}, {operand})"
+        return self.call(name, mask, operand)
 
     def atomic(self):
         """Each cell has one kind of operation, so that their order does not matter."""
@@ -118,9 +125,9 @@ class Writer:
         return KERNEL.format(number=number, block=BLOCK, cells=CELLS, body=self.block(0))
 
 
-async def results(backend, kernels, values):
+async def results(backend, kernels, values, options):
     async with hs.open_device(backend) as device:
-        module = await device.compile(OPENING + "".join(kernels))
+        module = await device.compile(OPENING + "".join(kernels), options=options)
         totals = np.zeros(CELLS, np.uint32)
         return [
             np.concatenate(
@@ -139,6 +146,7 @@ async def test_cpu_agrees_with_a_gpu(gpu, seed, ask):
     writer = Writer(seed, ask)
     kernels = [writer.kernel(number) for number in range(KERNELS)]
     values = np.random.default_rng(seed).integers(2**32, size=GRID * BLOCK, dtype=np.uint32)
-    ours, theirs = [await results(name, kernels, values) for name in (require("cpu"), gpu)]
+    options = ["-DHS_CHECK_WARPS=0"] if ask else []  # so that `hsa` runs both ways
+    ours, theirs = [await results(name, kernels, values, options) for name in (require("cpu"), gpu)]
     for kernel, one, other in zip(kernels, ours, theirs, strict=True):
         assert one.tolist() == other.tolist(), kernel

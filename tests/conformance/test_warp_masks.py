@@ -1,6 +1,7 @@
 """Code for warps of 32 gives CUDA's answer whatever the size of the wave (promise 12)."""
 
 import numpy as np
+import pytest
 
 from tests.conformance.test_language import run
 
@@ -115,3 +116,50 @@ async def test_cooperative_groups(device):
         "int same; return tile.match_all(t / 12, same);": each(np.resize([255, 0, 255], 16)),
     }
     await check(device, opening, cases, block=(16, 4, 2))
+
+
+async def test_a_mask_of_32_lanes_may_have_a_64_bit_type(device):
+    cases = {
+        "return __shfl_sync(0xffffffffull, x, 5);": each(X[:, 5]),
+        "return __ballot_sync(0xffffffffUL, x > 0);": each(bits(X > 0)),
+        "volatile size_t m = 0xffffffff; return __reduce_add_sync(m, x);": each(X.sum(1)),
+        "volatile size_t m = 0xffffffff; return __shfl_up_sync(m, x, 1);": X[:, [0, *range(31)]],
+    }
+    await check(device, KERNEL, cases)
+    sized = "size_t m = 0xffffffff; return __shfl_sync(m, x, warpSize - 1);"
+    await check(device, KERNEL, {sized: each(X[:, 31])})
+
+
+async def test_a_step_of_32_stays_in_the_warp(device):
+    cases = {f"return __shfl_{way}_sync(~0u, x, 32);": X for way in ("up", "down", "xor")}
+    await check(device, KERNEL, cases)
+
+
+async def test_functions_with_no_mask_mean_32_lanes(device):
+    cases = {
+        "return __shfl(x, 0);": each(X[:, 0]),
+        "return __shfl_up(x, 1);": X[:, [0, *range(31)]],
+        "return __shfl_down(x, 1);": X[:, [*range(1, 32), 31]],
+        "return __any(t == 40) + 2 * __all(t != 70);": each(np.array([2, 3, 0, 2])),
+    }
+    await check(device, KERNEL, cases)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("unsigned m; m = __ballot(x > 0); return m", bits(X > 0)),
+        ("return __popc(~0u & __ballot(x > 0))", (X > 0).sum(1)),
+    ],
+)
+async def test_a_ballot_kept_in_32_bits_means_32_lanes(device, body, expected):
+    await check(device, KERNEL, {f"{body} ^ warpSize;": each(expected ^ 32)})
+
+
+async def test_lanes_that_have_exited_need_not_call(device):
+    arms = "if (t & 32) return __ballot_sync(~0u, x > 0); else return __ballot_sync(~0u, x < 0);"
+    source = f"{KERNEL} if (lane >= 20) return; out[t] = [&](int x) {{ {arms} }}(in[t]); }}"
+    kernel = (await device.compile(source))["k"]
+    _, out = await run(device, kernel, X, np.zeros_like(X), grid=3, block=X.size)
+    votes = bits(X[:, :20] * np.array([[-1], [1], [-1], [1]]) > 0)
+    assert out.reshape(X.shape).tolist() == (votes[:, None] * (LANE < 20)).tolist()

@@ -11,7 +11,7 @@ from elftools.elf.elffile import ELFFile
 
 import hsastream as hs
 from hsastream.abi import code_object
-from hsastream.backends.rtc import prelude_of
+from hsastream.backends.rtc import prelude_of, read_source
 from tests import toolchain, vgpu
 from tests.conformance.test_language import run
 from tests.conftest import require
@@ -43,9 +43,9 @@ CUDA_STYLE = WARP.format(
     "__all_sync({all}, value != 4)",
 )
 NARROW = CUDA_STYLE.replace("{all}", "0xffffffff").replace("{some}", "0x0f0f0f0f")
-WIDE = CUDA_STYLE.replace("{all}", "~0ull").replace("{some}", "0x0f0f0f0full")
+WIDE = CUDA_STYLE.replace("{all}", "~0ull").replace("{some}", "0xf0f0f0f0full")
 NARROW_OWN = HIP_OWN.replace("{lanes}", "unsigned")
-WIDE_OWN = HIP_OWN.replace("{lanes}", "unsigned long long")
+WIDE_OWN = HIP_OWN.replace("{lanes}", "unsigned long long").replace("0x0f0f0f0f", "0xf0f0f0f0full")
 
 
 def text_of(code):
@@ -61,7 +61,8 @@ def new_clang(rocm, tmp_path):
     header = header.rstrip(b"\0").decode()
 
     def build(source, arch, lanes, *more):
-        text = header.replace("__AMDGCN_WAVEFRONT_SIZE", str(lanes)) + prelude_of("hsa") + source
+        text = header.replace("__AMDGCN_WAVEFRONT_SIZE", str(lanes)) + prelude_of("hsa")
+        text += read_source("backends/hsa/warps.h") + source
         (tmp_path / "in.hip").write_text(text)
         options = ["-O3", "-std=c++17", "-w", "-nogpuinc", "-D__HIPCC_RTC__", "--cuda-device-only"]
         options += ["--no-gpu-bundle-output", f"--offload-arch={arch}", "-S", "in.hip", "-o", "-"]
@@ -82,7 +83,8 @@ def test_a_32_bit_mask_covers_a_wave_of_32(arch):
 
 @pytest.mark.parametrize("choice", [["gfx942"], ["gfx1100", "-mwavefrontsize64"]])
 def test_warp_size_is_refused_beside_both_kinds_of_mask_on_a_wave_of_64(choice):
-    source = "__global__ void k(int *v) { *v = __shfl_sync(~0u, *v, 0) + __any(*v) + warpSize; }"
+    total = "__shfl_sync(~0u, *v, 0) + __any_sync(~0ull, *v) + warpSize"
+    source = f"__global__ void k(int *v) {{ *v = {total}; }}"
     with pytest.raises(AssertionError, match="the size of a warp is unclear"):
         toolchain.hiprtc(source, *choice[1:], arch=choice[0])
 
@@ -107,8 +109,12 @@ TILES = "#include <cooperative_groups/reduce.h>\nusing namespace cooperative_gro
     [
         ("__shfl(t, 40) + warpSize + __popcll(__activemask())", 40 + 64 + 64),
         ("__shfl_sync(~0ull, t, 40) + warpSize + __reduce_add_sync(~0ull, t)", 40 + 64 + 2016),
-        ("__shfl_sync(~0u, t, 1) + 100 * __shfl(t, 1)", LANE // 32 * 32 + 101),
-        ("__shfl_xor_sync(~0u, t, 32)", LANE ^ 32),
+        ("__shfl_sync(~0u, t, 1) + 100 * __shfl_sync(~0ull, t, 1)", LANE // 32 * 32 + 101),
+        ("__shfl_xor_sync(~0u, t, 32, 64)", LANE ^ 32),
+        ("__popcll(__ballot(t > 3))", 60),
+        ("__shfl(t, 1) + __AMDGCN_WAVEFRONT_SIZE", 65),
+        ("[](int x) { for (int d = 32; d; d /= 2) x += __shfl_xor(x, d); return x; }(t)", 2016),
+        ("__reduce_add_sync(__ballot(1), t) + warpSize", 2016 + 64),
         ("__lane_id() + __any_sync(~0u, 0)", LANE % 32),
         ("reduce(tiled_partition<64>(this_thread_block()), t, plus<int>()) + warpSize", 2016 + 64),
     ],

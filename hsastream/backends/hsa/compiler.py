@@ -42,7 +42,7 @@ class HiprtcCompiler(RtcCompiler):
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self.prelude = prelude_of("hsa")
+        self.prelude = prelude_of("hsa") + read_source("backends/hsa/warps.h")
         self._headers = all_headers()
         self._headers["hsastream/rpc.h"] += read_source("backends/hsa/call.h")
 
@@ -52,7 +52,10 @@ class HiprtcCompiler(RtcCompiler):
 
     @property
     def identity(self) -> str:
-        return repr((super().identity, read_source("backends/hsa/vectors.py")))
+        logic = [
+            read_source(f"backends/hsa/{name}.py") for name in ("vectors", "warps", "branches")
+        ]
+        return repr((super().identity, logic))
 
     def library_path(self) -> str:
         try:
