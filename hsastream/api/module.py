@@ -9,7 +9,7 @@ from typing import Any, final
 from numpy.typing import DTypeLike
 
 from hsastream.abi.ctype import parse_signature
-from hsastream.abi.demangle import split_function
+from hsastream.abi.demangle import demangle, split_function
 from hsastream.abi.names import Names
 from hsastream.abi.probe import read_probe
 from hsastream.api.buffer import Buffer, check_dtype
@@ -57,6 +57,11 @@ class LoadedCode:
             return name
         opened = " ".join(re.findall(r"\bnamespace\s+([\w\s:]+)\{", self.source))
         return last if set(scopes) <= set(re.findall(r"\w+", opened)) else name
+
+    def variable_probe(self, name: str) -> str:
+        """By a linker name or its demangled form. It is empty where the compiler could not tell."""
+        found = (probe for symbol, probe in self.probes.items() if demangle(symbol) == name)
+        return self.probes.get(name) or next(found, "")
 
     def declaration(self, entry: Entry) -> Declaration:
         """From Triton, the compiler's probe, or else what the binary records."""
@@ -170,20 +175,22 @@ class Module(Public[LoadedCode]):
         Raises:
           LoadError: if the module has no such variable.
           ArgumentError: if its size is no multiple of the dtype's, or the source declares it with
-            another type of number or vector.
+            another type.
         """
         self._inner.scheduler.check_open()
         if not isinstance(name, str):
             raise ArgumentError(f"a variable's name is a str, but got {name!r}")
         checked, program = check_dtype(dtype), self._inner.code.program
-        found = next(filter(None, map(program.variable, linker_names(name))), None)
-        if found is None:
+        for symbol in linker_names(name):
+            if found := program.variable(symbol):
+                break
+        else:
             raise LoadError(f"the module has no global variable named {name!r}")
         address, size = found
         if size % checked.itemsize:
             raise ArgumentError(f"{name} has {size} bytes, not a whole number of {checked}")
         try:
-            check_variable(self._inner.source, name, checked)
+            check_variable(name, self._inner.variable_probe(symbol), checked)
         except Mismatch as mismatch:
             raise ArgumentError(str(mismatch)) from None
         whole = self._inner.variable(address, size)

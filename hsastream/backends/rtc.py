@@ -52,17 +52,19 @@ def prelude_of(backend: str) -> str:
     return "".join(read_source(f"backends/{part}") for part in parts)
 
 
-def _probe(run: Callable[[list[str]], tuple[bytes, list[str]]], names: list[str]) -> dict[str, str]:
-    """A kernel that C++ cannot name from outside (extern "C" in a namespace) is left out."""
-    if not names:
+def _probe(
+    run: Callable[[list[str]], tuple[bytes, list[str]]], types: list[tuple[str, str]]
+) -> dict[str, str]:
+    """What C++ cannot name from outside (extern "C" in a namespace) is left out."""
+    if not types:
         return {}
-    expressions = [f"hs_probe_signature<{probe.type_expression(name)}>" for name in names]
+    expressions = [f"hs_probe_signature<{expression}>" for _, expression in types]
     try:
-        return dict(zip(names, run(expressions)[1], strict=True))
+        return dict(zip(dict(types), run(expressions)[1], strict=True))
     except CompileError:
-        if len(names) == 1:
+        if len(types) == 1:
             return {}
-    return _probe(run, names[: len(names) // 2]) | _probe(run, names[len(names) // 2 :])
+    return _probe(run, types[: len(types) // 2]) | _probe(run, types[len(types) // 2 :])
 
 
 class RtcCompiler(Compiler):
@@ -89,6 +91,10 @@ class RtcCompiler(Compiler):
     def kernel_names(self, code: bytes) -> list[str]:
         """The linker names of the kernels in the compiler's output."""
 
+    @abstractmethod
+    def variable_names(self, code: bytes) -> list[str]:
+        """The linker names of its global variables."""
+
     @property
     def identity(self) -> str:
         ffi, _ = self._library
@@ -109,7 +115,10 @@ class RtcCompiler(Compiler):
         # With -Werror, a warning about a probe would leave the arguments unchecked.
         quiet = command if "-w" in command else [*command, "-w"]
         run = partial(self._run, probed, command=quiet, headers=headers)
-        return Image(code, _probe(run, self.kernel_names(code)))
+        types = [(name, probe.type_expression(name)) for name in self.kernel_names(code)]
+        variables = filter(probe.is_nameable, self.variable_names(code))
+        types += [(name, probe.variable_expression(name)) for name in variables]
+        return Image(code, _probe(run, types))
 
     @cached_property
     def _library(self) -> tuple[Any, Any]:

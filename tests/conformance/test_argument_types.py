@@ -155,6 +155,23 @@ extern "C" __global__ void k(float* out) {
 """
 
 
+async def test_the_compiler_tells_the_types_of_variables(device, tmp_path):
+    (tmp_path / "globals.h").write_text(HEADER)
+    module = await device.compile('#include "globals.h"', [f"-I{tmp_path}", "-DNUMBER=double"])
+    for name, good, count, bad in [
+        ("grid", "f4", 8, ["i4", "f8"]),
+        ("pairs", PAIR, 2, ["f4,i4", "f8", "i4"]),
+        ("mode", "u4", 1, ["f4", "i2"]),
+        ("deep::cells", "i4", 8, ["f4", "c16"]),
+        ("made", "f8", 1, ["i8"]),
+    ]:
+        assert module.variable(name, good).shape == (count,)
+        assert module.variable(name, "V4").nbytes == count * np.dtype(good).itemsize
+        for dtype in bad:
+            with pytest.raises(hs.ArgumentError, match=f"{name} is declared as"):
+                module.variable(name, dtype)
+
+
 async def test_a_c_kernel_goes_by_its_bare_name_and_by_its_namespace(device):
     module = await device.compile(HEADER, ["-DNUMBER=double"])
     assert list(module) == ["k"]

@@ -221,3 +221,14 @@ async def test_a_file_written_for_nvcc(device):
     _, out = await run(device, kernel, x, np.zeros_like(x), 100, grid=2, block=8)
     expected = np.sqrt(np.correlate(np.pad(x, 1, "edge"), [1, 2, 4]))
     np.testing.assert_allclose(out, expected, rtol=1e-6)
+
+
+async def test_a_variable_that_cannot_be_named_leaves_the_others_checked(device):
+    module = await device.compile("""
+        class Secret { static int kept; };
+        int Secret::kept;
+        namespace ns { extern "C" { __device__ float bare; __global__ void k() { bare = 1; } } }
+    """)
+    assert module.variable("Secret::kept", np.int32).shape == (1,)
+    with pytest.raises(hs.ArgumentError, match="bare is declared as float"):
+        module.variable("bare", np.int32)

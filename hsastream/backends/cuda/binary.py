@@ -20,6 +20,7 @@ _PARAMETER_BANK = ".nv.constant0."  # every kernel has such a section, and nothi
 VARIABLE_SECTIONS = (".nv.global", ".nv.constant3")  # a __constant__ may hold a pointer
 # Literals, the maths library's tables, and what `rpc` adds.
 NOT_VARIABLES = ("$str", "$hs_str", "__unnamed_", "__cudart_", "__const_$", "hs_rpc$", ".nv.")
+_PTX_VARIABLE = re.compile(rb"^(?:\.\w+ )?\.(?:global|const) .*?\.[bfsu]\d+ ([\w$]+)", re.MULTILINE)
 _EXPECTED = "expected a cubin, a fatbin or PTX for this NVIDIA GPU"
 _ADVICE = "build one with nvcc -cubin, -fatbin or -ptx, or give the source to device.compile"
 
@@ -54,16 +55,29 @@ def kernel_names(code: bytes) -> list[str]:
     return [name.removeprefix(_PARAMETER_BANK) for name in banks]
 
 
+def variable_names(code: bytes) -> list[str]:
+    """Of a cubin, or of PTX as a compiler writes it."""
+    if identify(code) == "ptx":
+        names = [name.decode() for name in _PTX_VARIABLE.findall(code)]
+        return [name for name in names if not name.startswith(NOT_VARIABLES)]
+    return _cubin_variables(code)
+
+
 def has_variables(cubin: bytes) -> bool:
     """Whether its kernels can share anything but their arguments."""
+    return bool(_cubin_variables(cubin))
+
+
+def _cubin_variables(cubin: bytes) -> list[str]:
     sections = list(ELFFile(io.BytesIO(cubin)).iter_sections())
     homes = {i for i, each in enumerate(sections) if each.name.startswith(VARIABLE_SECTIONS)}
-    tables = (each for each in sections if isinstance(each, SymbolTableSection))
-    return bool(homes) and any(
-        symbol["st_shndx"] in homes and symbol.name and not symbol.name.startswith(NOT_VARIABLES)
+    tables = (each for each in sections if homes and isinstance(each, SymbolTableSection))
+    return [
+        symbol.name
         for table in tables
         for symbol in table.iter_symbols()
-    )
+        if symbol["st_shndx"] in homes and symbol.name and not symbol.name.startswith(NOT_VARIABLES)
+    ]
 
 
 def _cubin_sections(code: bytes) -> list[str]:

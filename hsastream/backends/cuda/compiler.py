@@ -180,6 +180,9 @@ class _Nvrtc(RtcCompiler):
             )
         return binary.kernel_names(code)
 
+    def variable_names(self, code: bytes) -> list[str]:
+        return binary.variable_names(code)
+
 
 class _PtxCompiler(_Nvrtc):
     output = "PTX"

@@ -126,3 +126,6 @@ class HiprtcCompiler(RtcCompiler):
 
     def kernel_names(self, code: bytes) -> list[str]:
         return list(code_object.parse(code).kernels)
+
+    def variable_names(self, code: bytes) -> list[str]:
+        return list(code_object.parse(code).variables)
