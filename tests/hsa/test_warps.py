@@ -53,6 +53,7 @@ def test_which_sources_get_the_check(body, expected):
             "make the mask an unsigned",
         ),
         ("out[t] = __shfl_down(t, 32 + *out);", [], "use warpSize"),
+        ("out[t] = __shfl(t, 63 - t);", [], "no such lane"),
         ("out[t] = __shfl_down_sync(~0u, t, WARP_SIZE / 2);", ["-DWARP_SIZE=64"], "pass ~0ull"),
     ],
 )

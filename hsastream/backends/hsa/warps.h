@@ -302,19 +302,21 @@ __device__ unsigned hs_lane_id() __attribute__((unavailable(HS_MISFIT)));
 
 /* The functions with no mask, on 32 lanes. Scans for 32 lanes often end with a step up of 32. */
 #if HS_WARP_IS_HALF
-#define HS_SHUFFLE(name, most, reduces)                                                            \
+#define HS_SHUFFLE(name, most, reduces, picks)                                                     \
     template <class T>                                                                             \
-    HS_INLINE auto hs_##name(T value, int by, int width = 32, hs_warp::HS_SITE) {                  \
+    HS_INLINE auto hs_##name(T value, int by, int width = 0, hs_warp::HS_SITE) {                   \
         hs_warp::refuse_if_known(width > 32);                                                      \
         hs_warp::refuse_if_known(by > most);                                                       \
         if (reduces && by == 32 && width <= 32)                                                    \
             hs_warp::fail("a warp of 32 cannot step by 32: use warpSize for the whole wave", at);  \
-        return hs_warp::name(value, width > 32 ? by : by & 31, width);                             \
+        if (picks && !width && by > 32 && by < 64 && hs_warp::lane() < 32)                         \
+            hs_warp::fail("a warp of 32 has no such lane: pass a width of 32 or 64", at);          \
+        return hs_warp::name(value, width > 32 ? by : by & 31, width ? width : 32);                \
     }
-HS_SHUFFLE(shfl, 31, false)
-HS_SHUFFLE(shfl_up, 32, false)
-HS_SHUFFLE(shfl_down, 31, true)
-HS_SHUFFLE(shfl_xor, 31, true)
+HS_SHUFFLE(shfl, 31, false, true)
+HS_SHUFFLE(shfl_up, 32, false, false)
+HS_SHUFFLE(shfl_down, 31, true, false)
+HS_SHUFFLE(shfl_xor, 31, true, false)
 #undef HS_SHUFFLE
 HS_INLINE unsigned long long hs_ballot(int vote) { return hs_warp::ballot<32>(vote); }
 HS_INLINE int hs_any(int vote) { return hs_ballot(vote) != 0; }
