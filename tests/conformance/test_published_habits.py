@@ -4,6 +4,11 @@ import numpy as np
 
 from tests.conformance.test_language import build, run
 
+BOUNDED = """
+template <class T> __global__ void __launch_bounds__(96, 2) ones(T* out) { out[threadIdx.x] = 1; }
+template __global__ void ones<int>(int*);
+"""
+
 APPLY = """
 template <int (*F)(int)> __global__ void apply(int* data) { *data = F(*data); }
 __device__ int twice(int x) { return 2 * x; }
@@ -23,6 +28,13 @@ extern "C" __global__ void reuse(int* out) {
     if (threadIdx.x < 4) out[threadIdx.x] = slots[threadIdx.x];
 }
 """
+
+
+async def test_a_template_with_a_fixed_launch_bound(device):
+    kernel = (await build(device, BOUNDED))["ones<int>"]
+    assert kernel.info.max_flat_workgroup_size == 96
+    (out,) = await run(device, kernel, np.zeros(96, np.int32), grid=1, block=96)
+    assert out.tolist() == [1] * 96
 
 
 async def test_a_function_as_a_template_argument(device):

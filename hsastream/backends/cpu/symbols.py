@@ -19,7 +19,8 @@ from hsastream.abi.references import References, Variable
 from hsastream.backends.base import Rpc
 
 _KERNEL_ALIGNMENT, _ANNOTATED_ALIGNMENT = 512, 1024
-_BOUND_SECTION, _BOUND_BASE = ".init_array.", 1000
+_PADDED_FUNCTIONS = "__patchable_function_entries"
+_NOP_BYTES = {"EM_X86_64": 1, "EM_AARCH64": 4}
 _FIBER_MARK = "hs_cpu_needs_fibers"
 _TLS_BASE = "_TLS_MODULE_BASE_"  # the linker's
 _PATHS_MARK = "hs_cpu_needs_paths"
@@ -114,7 +115,7 @@ class Symbols:
 
     @property
     def runs_initialisers(self) -> bool:
-        return any(section.name == ".init_array" for section in self._sections)
+        return any(section.name.startswith(".init_array") for section in self._sections)
 
     @property
     def has_annotations(self) -> bool:
@@ -123,13 +124,11 @@ class Symbols:
 
     @property
     def bounds(self) -> dict[str, int]:
-        """The launch bounds that GCC has written as the priorities of constructors."""
+        """The launch bounds that GCC has written as so many no-ops before a kernel."""
         return {
-            symbol.name: int(section.name.removeprefix(_BOUND_SECTION)) - _BOUND_BASE
-            for index, section in enumerate(self._sections)
-            if section.name.startswith(_BOUND_SECTION)
-            for used in self._uses[index]
-            for symbol in self._defines[self._symbols[used]["st_shndx"]]
+            symbol.name: symbol["st_value"] // _NOP_BYTES[self._machine]
+            for symbol in self._symbols
+            if self._alignment(symbol) >= _KERNEL_ALIGNMENT and symbol["st_value"]
         }
 
     @property
@@ -168,7 +167,7 @@ class Symbols:
         """The functions that something refers to other than by calling them."""
         for table in (each for each in self._sections if each["sh_type"] == "SHT_RELA"):
             user = self._sections[table["sh_info"]]
-            if user.name.startswith(_BOUND_SECTION):
+            if user.name == _PADDED_FUNCTIONS:
                 continue
             code = user.data() if user["sh_flags"] & _CODE else None
             for offset, kind, used in _FULL_RELOCATION.iter_unpack(table.data()):

@@ -25,7 +25,7 @@
 #ifdef __clang__
 #define HS_CPU_BOUND(size, ...) __attribute__((aligned(1024), annotate("hs_bound", (int)(size))))
 #else
-#define HS_CPU_BOUND(size, ...) __attribute__((constructor(1000 + (int)(size))))
+#define HS_CPU_BOUND(size, ...) __attribute__((patchable_function_entry((int)(size), (int)(size))))
 #endif
 #endif
 
