@@ -20,10 +20,12 @@ from hsastream.abi.instances import find_instances, instantiate, is_marker
 from hsastream.abi.names import Names
 from hsastream.api import copies, launch_log, staging, trace, transfers
 from hsastream.api.buffer import Buffer, Shape, check_dtype, check_shape
+from hsastream.api.checking import Checker
 from hsastream.api.external import Calls, External
 from hsastream.api.fills import fill_op
 from hsastream.api.foreign import ForeignStreams
 from hsastream.api.graph import Graph, make_graph
+from hsastream.api.guards import Guards
 from hsastream.api.hooks import Handler, PrintHook
 from hsastream.api.interop import Interop
 from hsastream.api.kernel import Bound
@@ -77,7 +79,7 @@ class DeviceStatistics:
 
 
 class DeviceState:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, *, check: bool) -> None:
         self.runtime = runtime
         self.engine = runtime.engine
         self.scheduler = runtime.scheduler
@@ -91,6 +93,10 @@ class DeviceState:
         self.zeroing.limit = sys.maxsize  # `zeros` cannot wait for room
         if launch_log.wanted():
             self.scheduler.observers.append(launch_log.LaunchLog())
+        self.guards = Guards(self.engine) if check else None
+        if self.guards is not None:
+            self.scheduler.observers.append(checker := Checker(self.scheduler, self.guards))
+            self.scheduler.explain = checker.explain
 
 
 def _check(memory: BufferMemory) -> BufferMemory:
@@ -155,6 +161,11 @@ class Device(Public[DeviceState]):
         return self._inner.engine.backend.limits
 
     @property
+    def checking(self) -> bool:
+        """Whether it looks for bugs in kernels: see `open_device`."""
+        return self._inner.guards is not None
+
+    @property
     def times_submission(self) -> bool:
         """Whether, on an idle stream, `Future.duration` can include a delay of the host's."""
         return self._inner.engine.backend.times_submission
@@ -181,6 +192,8 @@ class Device(Public[DeviceState]):
         loop = self._inner.runtime.caller()
         self._inner.scheduler.check_open()
         options = _strings(options, "options", "-DN=4")
+        if self.checking:
+            options += ("-lineinfo",)
         instances = _strings(instances, "instances", "scale<float, 4>")
         for text in instances:
             if not re.fullmatch(r"[^;#]+<[^;#]*>\s*", text):
@@ -263,6 +276,8 @@ class Device(Public[DeviceState]):
         """
         state, sizes, checked = self._inner, check_shape(shape), check_dtype(dtype)
         size = math.prod(sizes) * checked.itemsize
+        if state.guards is not None:
+            return wrap(Buffer, state.guards.allocate(size, _check(memory), sizes, checked), self)
         allocation, address = state.engine.resources.allocate(size, _check(memory))
         return wrap(
             Buffer, new_span(state.scheduler, allocation, address, size, sizes, checked), self
@@ -308,8 +323,12 @@ class Device(Public[DeviceState]):
             raise ArgumentError("upload takes an array: copy a buffer with `await stream.copy`")
         array = np.asarray(array)
         dtype = check_dtype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
-        allocation, address = await runtime.allocate(array.nbytes, _check(memory))
-        span = new_span(runtime.scheduler, allocation, address, array.nbytes, array.shape, dtype)
+        size, shape = array.nbytes, array.shape
+        if (guards := self._inner.guards) is not None:
+            span = guards.allocate(size, _check(memory), shape, dtype)
+        else:
+            allocation, address = await runtime.allocate(size, _check(memory))
+            span = new_span(runtime.scheduler, allocation, address, size, shape, dtype)
         await copies.write_now(runtime, runtime.engine.new_order(), span, array)
         return wrap(Buffer, span, self)
 

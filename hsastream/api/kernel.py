@@ -92,8 +92,10 @@ def packet_flags(span: Span) -> int:
     return HOST_MEMORY | MAY_WAIT if span.on_host else MAY_WAIT * span.unordered
 
 
-def with_accesses(op: Op, more: list[tuple[Span, int]], tensors: list[Any]) -> Op:
-    other = Op(op.device, op.subject, op.image, op.accesses + more)
+def with_accesses(
+    op: Op, more: list[tuple[Span, int]], tensors: list[Any], image: bytes = b""
+) -> Op:
+    other = Op(op.device, op.subject, image or op.image, op.accesses + more)
     other.alignment, other.rpc, other.keeps = op.alignment, op.rpc, op
     other.call, other.flags, other.fence = op.call, op.flags, op.fence
     other.tensors = [*(op.tensors or ()), *tensors] if tensors else op.tensors

@@ -1,6 +1,7 @@
 """Opening a device, serving it, and closing it."""
 
 import contextlib
+import os
 from collections.abc import AsyncIterator
 from functools import partial
 from threading import get_ident
@@ -22,7 +23,11 @@ MOST_QUEUES = 64
 @contextlib.asynccontextmanager
 @protected
 async def open_device(
-    name: str | None = None, *, queues: int | None = None, grace: float = 2
+    name: str | None = None,
+    *,
+    queues: int | None = None,
+    grace: float = 2,
+    check: bool | None = None,
 ) -> AsyncIterator[Device]:
     """Opens a device, for ``async with``, under trio or asyncio.
 
@@ -36,6 +41,8 @@ async def open_device(
         runs fewer at once.
       grace: On closing, the seconds that work gets to finish if its stream left it behind. After
         that it is logged as ``kernel_stuck``, and its memory is leaked rather than freed.
+      check: Whether to look for bugs in kernels, such as overruns and races, and raise them as
+        `KernelFault`. It is slow. The default is False, unless ``HSASTREAM_CHECK=1`` is set.
 
     Raises:
       DeviceUnavailable: if there is no such device, or it cannot be used.
@@ -51,11 +58,15 @@ async def open_device(
         raise ArgumentError(f"queues must be from 1 to {MOST_QUEUES}, not {queues!r}")
     if not isinstance(grace, int | float) or not grace >= 0:
         raise ArgumentError(f"grace must be a number of seconds, not {grace!r}")
+    if check is None:
+        check = os.environ.get("HSASTREAM_CHECK", "0") not in ("", "0")
+    elif not isinstance(check, bool):
+        raise ArgumentError(f"check must be True or False, not {check!r}")
     await loop.checkpoint_if_cancelled()
-    start = partial(Engine, name, queues, get_ident(), loops.start_thread, future_of)
+    start = partial(Engine, name, queues, check, get_ident(), loops.start_thread, future_of)
     engine = await loop.run_in_thread(start, shield=True)
     runtime = Runtime(engine, loop)
-    device = wrap(Device, state := DeviceState(runtime), None)
+    device = wrap(Device, state := DeviceState(runtime, check=check), None)
     state.tensors.device = device
     errors: list[BaseException] = []  # raised at the end, where no nursery can wrap them
     stuck = True

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -131,6 +131,16 @@ class Signature(Table):
             may_hide_addresses(each, block[each.offset : each.offset + each.size])
             for each in self.parameters
         )
+
+    def pointers(self, op: Op) -> Iterator[tuple[int, str, bool]]:
+        """Each of a launch's pointer arguments: its value, its name, and whether it is written."""
+        block = op.image[PACKET_BYTES:]
+        for index, each in enumerate(self.parameters):
+            if isinstance(each, Pointer):
+                name = each.name or (self._names[index] if index < self._given else "scratch")
+                label = f"{name} (parameter {index + 1})" if name else f"parameter {index + 1}"
+                address = int.from_bytes(block[each.offset : each.offset + 8], "little")
+                yield address, label, each.writes
 
     def _label(self, index: int) -> str:
         parameter = self.parameters[index]

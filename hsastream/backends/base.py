@@ -79,7 +79,7 @@ rings_wanted = ContextVar("rings_wanted", default=DEFAULT_QUEUES + 1)
 
 @dataclass(frozen=True)
 class Image:
-    """Loadable code. `probes` maps a kernel's `info.name` to what `abi.probe` made of its type."""
+    """Loadable code. `probes` has what `abi.probe` made of each kernel's and variable's type."""
 
     code: bytes
     probes: Mapping[str, str] = field(default_factory=dict)
@@ -197,6 +197,29 @@ class Program(Loaded):
         """*Blocking.* Does the part of `unload` that needs an open device. Its variables remain."""
 
 
+class Reach(NamedTuple):
+    """Memory that a checked launch was given: an argument, one of `uses=`, or a global."""
+
+    address: int
+    size: int
+    item_size: int
+    writable: bool
+    label: str  # as a report names it, such as "y (parameter 2)"; empty for a global
+    # The address of a byte for each of its own, which is not 0 once that has been written. The
+    # launch keeps these up to date. It is 0 if all of them count as written.
+    written: int
+
+
+class Inspection(ABC):
+    """Watches each access of one launch, and halts the ring at the first that is wrong."""
+
+    image: bytes  # to publish in place of the launch's own
+
+    @abstractmethod
+    def finding(self, describe: Callable[[int], str | None]) -> str | None:
+        """The report, if it halted the ring. `describe` names the buffer around an address."""
+
+
 class Consumer(ABC):
     """What runs one ring's packets."""
 
@@ -272,6 +295,18 @@ class Backend(ABC):
     replays: bool = False  # whether it has `replay`; if not, a graph is its packets in a row
     shares_streams: bool = False  # whether packets can run on another library's stream
     dlpack_device: tuple[int, int] = (dlpack.CPU, 0)  # of "device" memory
+    guard_bytes: int = 4096  # on each side of a checked buffer; 0 leaves its bounds to a tool
+    isolates_buffers: bool = True  # whether a checked buffer needs an allocation to itself
+
+    def start_checking(self) -> None:  # noqa: B027
+        """*Blocking.* The device is for finding bugs. It has yet to compile or allocate."""
+
+    def inspect(self, entry: Entry, image: bytes, reach: Sequence[Reach]) -> Inspection | None:
+        """Readies a launch whose turn has come, if this backend can see a kernel's accesses.
+
+        The core keeps the result until the launch has finished. Raises `OutOfMemory`.
+        """
+        return None
 
     def replay(self, steps: Sequence[Step]) -> Replay:
         """None of the steps uses RPC. Each call is made here, to capture what it queues."""
@@ -297,7 +332,11 @@ class Backend(ABC):
 
     @abstractmethod
     def allocate(self, size: int, memory: Memory) -> int:
-        """A page-aligned address, or `OutOfMemory`. `size` is a multiple of 64 KiB. Any thread."""
+        """A page-aligned address, or `OutOfMemory`. Any thread.
+
+        `size` is a multiple of 64 KiB. After `start_checking` it may be anything, if the backend
+        `isolates_buffers`, and addresses need only be multiples of 256.
+        """
 
     @abstractmethod
     def free(self, address: int, size: int, memory: Memory) -> None:

@@ -36,6 +36,7 @@ def describe_running(task: Task) -> str:
 def kernel_fault(scheduler: Scheduler, suspects: list[Task], reason: str) -> KernelFault:
     launches = [task for task in suspects if running_kernels(task)] or suspects
     who = " or ".join(dict.fromkeys(map(describe_running, launches))) or "the device"
+    reason = scheduler.explain(launches, reason)
     fault = KernelFault(f"{who} failed: {reason}")
     fault.candidates = tuple(map(scheduler.future_of, launches))
     kernels = {kernel for task in launches for kernel in running_kernels(task)}

@@ -43,6 +43,7 @@ class Engine:
         self,
         name: str | None,
         queues: int | None,
+        check: bool,
         thread: int,
         start_thread: StartThread,
         future_of: Callable[[Task], object],
@@ -52,6 +53,8 @@ class Engine:
             self.wake_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
             undo.callback(os.close, self.wake_fd)
             self.backend = backends.open_backend(name, self.wake_fd, (queues or DEFAULT_QUEUES) + 1)
+            if check:
+                self.backend.start_checking()
             self.scheduler = Scheduler(self.backend, self.wake_fd, thread, future_of)
             self.queues = QueuePool(self.scheduler, queues or self.backend.default_queues)
             undo.pop_all()

@@ -15,7 +15,7 @@ _SHARED_REGION = 1 << 20  # blocks up to a quarter of this are cut from regions 
 _GRANULE = 64 << 10
 _MOST_CACHED = 1 << 30
 
-SizeClass = tuple[Memory, int]
+SizeClass = tuple[Memory, int, bool]  # a block's size, and whether it has a region to itself
 
 
 class Region:
@@ -23,13 +23,13 @@ class Region:
 
     def __init__(self, backend: Backend, size_class: SizeClass) -> None:
         self.size_class = size_class
-        self.memory, self.block_size = size_class
+        self.memory, self.block_size, alone = size_class
         if self.memory == "device" and self.block_size > backend.limits.memory_bytes:
             raise OutOfMemory(
                 f"asked for {self.block_size} bytes, but the device has "
                 f"{backend.limits.memory_bytes}"
             )
-        self.size = _SHARED_REGION if self.block_size <= _SHARED_REGION // 4 else self.block_size
+        self.size = self.block_size if alone else _SHARED_REGION
         self.address = backend.allocate(self.size, self.memory)
         self.free = list(range(self.address, self.address + self.size, self.block_size))[::-1]
         self.taken = 0
@@ -47,13 +47,15 @@ class Allocation:
         self.clearing: Task | None = None  # the fill of a large `zeros`, which a view must wait for
 
 
-def size_class(size: int, memory: Memory) -> SizeClass:
+def size_class(size: int, memory: Memory, exact: bool = False) -> SizeClass:
     """Powers of two while small, then eight steps to each doubling."""
+    if exact:
+        return memory, max(size, 1), True
     power = _SMALLEST if size <= _SMALLEST else 1 << (size - 1).bit_length()
     if power <= _SHARED_REGION // 4:
-        return memory, power
+        return memory, power, False
     step = max(power // 16, _GRANULE)
-    return memory, -(-size // step) * step
+    return memory, -(-size // step) * step, True
 
 
 class MemoryPool:

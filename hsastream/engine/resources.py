@@ -62,10 +62,10 @@ class Resources:
         self._growing: dict[SizeClass, Job[Region]] = {}
         self._releasing: dict[Memory, tuple[Job[None], threading.Event]] = {}
 
-    def take(self, size: int, memory: Memory) -> tuple[Allocation, int] | None:
+    def take(self, size: int, memory: Memory, exact: bool = False) -> tuple[Allocation, int] | None:
         """A block and its address, unless the pool has to grow first."""
         self._scheduler.check_open()
-        wanted = size_class(size, memory)
+        wanted = size_class(size, memory, exact)
         if (block := self.pool.take(wanted)) is None:
             self._queues.reap()  # finished work may be all that holds one
             block = self.pool.take(wanted)
@@ -84,14 +84,15 @@ class Resources:
             )
         return job
 
-    def allocate(self, size: int, memory: Memory) -> tuple[Allocation, int]:
-        """Blocks while the driver allocates, if the pool has to grow."""
-        while (block := self.take(size, memory)) is None:
+    def allocate(self, size: int, memory: Memory, exact: bool = False) -> tuple[Allocation, int]:
+        """Blocks while the pool grows. An `exact` block is a whole allocation of the driver's."""
+        while (block := self.take(size, memory, exact)) is None:
             self.tidy()
+            wanted = size_class(size, memory, exact)
             try:
-                region = self._new_region(size_class(size, memory), None)
+                region = self._new_region(wanted, None)
             except OutOfMemory:
-                region = self._new_region(size_class(size, memory), self._evict_all(blocking=False))
+                region = self._new_region(wanted, self._evict_all(blocking=False))
             self.pool.add(region)
         return block
 

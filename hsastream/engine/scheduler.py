@@ -32,6 +32,8 @@ class Scheduler:
         self.owner: Any = None  # what joins it to an event loop, for the layer above to find
         # Gives a buffer on another library's tensor, and None for anything else.
         self.adopt: Callable[[object], Any] = lambda _: None
+        # Gives a fault's reason with all that is known of the launches that may be at fault.
+        self.explain: Callable[[list[Task], str], str] = lambda _, reason: reason
         self.calls: Inbox[Listener] = Inbox(wake_fd)  # from other threads
         self.lost: str | None = None
         self.closed = False

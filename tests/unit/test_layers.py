@@ -10,7 +10,7 @@ from tests.kit import ROOT
 
 # From the top down. A part imports only from itself and from those after it; "" is `__init__.py`.
 LAYERS = [
-    *("__main__", "cli", "bench", ""),
+    *("__main__", "pytest_plugin", "cli", "bench", ""),
     *("api", "loops", "engine", "args", "backends", "rpc", "abi", "native"),
     *("files", "log", "errors"),
 ]

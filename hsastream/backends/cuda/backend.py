@@ -1,5 +1,6 @@
 """An open NVIDIA GPU."""
 
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from functools import cache, partial
@@ -57,7 +58,8 @@ class CudaBackend(Backend):
             self._engine = Engine(gpu, idle_stream, self._own_kernels(opened))
             opened.callback(self._engine.stop)
             self._engine.wait_started()
-            self._engine.build_graphs(idle_stream)
+            if not _under_sanitizer():  # it would shadow each of a thousand nodes
+                self._engine.build_graphs(idle_stream)
             self._allocator = Allocator(gpu, idle_stream, self._engine.pause)
             opened.callback(self._allocator.close)
             self._opened: ExitStack | None = opened.pop_all()
@@ -75,6 +77,11 @@ class CudaBackend(Backend):
             raise DeviceUnavailable(f"the backend's own kernels did not load: {reason}") from None
         opened.callback(program.unload)
         return {entry.info.name: entry.function for entry in program.entries}
+
+    def start_checking(self) -> None:
+        self._allocator.alignment = 1  # padding would hide an overrun from compute-sanitizer
+        if _under_sanitizer():
+            self.guard_bytes = 0  # so would guards, which it takes for part of the buffer
 
     def allocate(self, size: int, memory: Memory) -> int:
         return self._allocator.allocate(size, memory)
@@ -139,6 +146,11 @@ class CudaBackend(Backend):
         # Another library's kernel may have lost the context, with all that we had in it.
         with suppress(DriverError), self._gpu.current():
             opened.close()
+
+
+def _under_sanitizer() -> bool:
+    """Whether compute-sanitizer started this process."""
+    return any(name.startswith("NV_SANITIZER_") for name in os.environ)
 
 
 def own_ptx() -> str:

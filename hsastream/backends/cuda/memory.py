@@ -23,6 +23,7 @@ class Allocator:
         """The context is current."""
         self._gpu, self._stream, self._pause = gpu, idle_stream, pause
         self._total: int = gpu.driver.get("size_t", "cuDeviceTotalMem_v2", gpu.handle)
+        self.alignment = _PAGE
         self._pool: Any = None
         self._pool_open = threading.Lock()  # keeps `close` from crossing with a free
         self._starts: dict[int, int] = {}  # of the allocations that had to be aligned
@@ -56,10 +57,10 @@ class Allocator:
             return int(address)
         # The driver packs these among other libraries' small allocations.
         if memory == "device":
-            start = driver.get("uint64_t", "cuMemAlloc_v2", size + _PAGE)
+            start = driver.get("uint64_t", "cuMemAlloc_v2", size + self.alignment - 1)
         else:
-            start = driver.get("uint64_t", "cuMemHostAlloc", size + _PAGE, HOST_MAPPED)
-        address = start + -start % _PAGE
+            start = driver.get("uint64_t", "cuMemHostAlloc", size + self.alignment - 1, HOST_MAPPED)
+        address = start + -start % self.alignment
         self._starts[address] = start
         return int(address)
 

@@ -76,7 +76,7 @@ static PyMemberDef task_members[] = {READ_ONLY(Task, order, T_OBJECT),
                                      READ_ONLY(Task, state, T_INT),
                                      READ_ONLY(Task, accepted, T_BOOL),
                                      READ_ONLY(Task, timed, T_BOOL),
-                                     READ_ONLY(Task, settles_on_host, T_BOOL),
+                                     MEMBER(Task, settles_on_host, T_BOOL),
                                      {0}};
 static PyMethodDef task_methods[] = {METHOD("move", task_move, METH_O),
                                      METHOD("fail", task_fail, METH_O),
