@@ -168,7 +168,7 @@ def test_the_variable_turns_it_on_and_a_trap_gives_its_line(backend, monkeypatch
     except hs.KernelFault as fault:
         print(len(fault.candidates), fault.kernel.name, str(fault).splitlines()[-1])
     """
-    assert run_script(backend, script).stdout.split() == "1 trap launched at <string>:11".split()
+    assert run_script(backend, script).stdout == "1 trap   launched at <string>:11\n"
 
 
 async def test_the_switch_is_a_bool():

@@ -29,7 +29,8 @@ async def main():
         ints = await kit.ints(100)
         for _ in range(40):
             await kit.add(stream, ints, 1)
-        await stream.launch(kit.device.graph([kit["add"].bind(ints, 1, 100, grid=1, block=128)] * 3))
+        step = kit["add"].bind(ints, 1, 100, grid=1, block=128)
+        await stream.launch(kit.device.graph([step] * 3))
         for _ in range(5):
             await stream.launch(kernel, y, grid=1, block=256)
         print("sums", (await y.download()).sum(), (await ints.download()).sum())
