@@ -14,7 +14,7 @@ _ADVICE = {
         "launches, runtime calls and host headers, or put them under #if 0. Allocate, copy and "
         "launch from Python."
     ),
-    r"Assembler messages|<inline asm>|constraint.* in .?asm|impossible constraint"
+    r"Assembler messages|<inline asm>|constraint.* in .?asm|(impossible|output) constraint"
     r"|output constraint \d+ must specify": (
         "This device cannot assemble the inline assembly. Inline PTX runs only on NVIDIA GPUs: "
         "use an intrinsic, or put it under #ifdef __CUDACC_RTC__ with plain C++ after #else."
