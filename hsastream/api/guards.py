@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,11 +22,19 @@ GUARD = 0xF7  # as a float it is huge, so that reading one spoils the result
 
 
 class Damage(NamedTuple):
-    """Guard bytes that were written. `offset` counts from the start of their buffer."""
+    """The bytes of one guard that were written: where the first is, and how many."""
 
-    allocation: Allocation
-    offset: int
+    guard: Span
+    address: int
     nbytes: int
+
+
+class Reading(NamedTuple):
+    """Guards, and the host memory that they are being copied to, unless there are none."""
+
+    guards: list[Span]
+    copies: Span | None = None
+    copying: Task | None = None
 
 
 class Guarded:
@@ -35,7 +43,7 @@ class Guarded:
     def __init__(self, span: Span) -> None:
         self.address, self.size = span.address, span.nbytes
         self.description = f"{span.dtype}{list(span.shape)}"
-        self.waiting = 0  # launches on it whose turn has yet to come
+        self.waiting: set[int] = set()  # the serials of launches on it whose turn has yet to come
         # The host can write its own memory at any time. Untouched pages of this cost nothing.
         tracked = span.allocation.memory == "device" and span.device.backend.unified_memory
         self.written = np.zeros(self.size, BYTE) if tracked else None
@@ -52,11 +60,12 @@ class Guarded:
     def catch_up(self, serial: int) -> None:
         """Marks what the copies and fills up to this Task write."""
         while self._queued and self._queued[0][0] <= serial:
-            _, start, end = self._queued.popleft()
+            _, start, end = self._queued[0]
             if self.written is None or end - start == self.size:
                 self.written = None
             else:
                 self.written[start:end] = 1
+            self._queued.popleft()  # last, so that an interruption loses nothing
 
 
 class Guards:
@@ -99,36 +108,39 @@ class Guards:
                 return f"byte {offset} of a buffer of {buffer.description}"
         return None
 
-    def check(self, spans: Iterable[Span], then: Callable[[list[Damage]], object]) -> None:
-        """Reads the guards around these spans' buffers, and mends any that were written."""
-        allocations = dict.fromkeys(span.allocation for span in spans)
-        guards = [
-            guard
-            for allocation in allocations
-            if self._size and (buffer := self.buffers.get(allocation))
-            for guard in self._guards(allocation, buffer)
-        ]
-        if not guards:
-            then([])
-            return
-        size = len(guards) * self._size
+    def of(self, spans: Iterable[Span]) -> dict[Allocation, Guarded]:
+        """The buffers that these spans lie in. Tensors and globals have no guards."""
+        known = self.buffers
+        return {
+            each.allocation: known[each.allocation] for each in spans if each.allocation in known
+        }
+
+    def read(self, spans: Iterable[Span]) -> Reading:
+        """Starts to copy the guards around these spans' buffers."""
+        guards = [guard for each in self.of(spans).items() for guard in self._guards(*each)]
+        if not (size := len(guards) * self._size):
+            return Reading([])
         allocation, address = self._resources.allocate(size, "host")
         copies = Span(self._scheduler, allocation, None, address, size, (), BYTE)
         for index, guard in enumerate(guards):
             copy = copies.derive(address + index * self._size, self._size, (), BYTE)
             last: Task = self._order.submit(copy_op(copy, guard))
+        return Reading(guards, copies, last)
 
-        def compare() -> None:
-            rows = host_view(copies, BYTE, (len(guards), self._size)) != GUARD
-            sound = last.failure is None and not (self._scheduler.closed or self._scheduler.lost)
-            damaged = np.flatnonzero(rows.any(axis=1)) if sound else ()
-            damage = [self._mend(guards[index], rows[index]) for index in damaged]
-            mended = self._order.last if damage and self._order.last else last
-            mended.when_finished(lambda: then(damage))
+    def damage(self, reading: Reading) -> list[Damage]:
+        """What a finished reading shows."""
+        self._scheduler.check_open()
+        guards, copies, copying = reading
+        if copies is None or copying is None or copying.failure is not None:
+            return []
+        rows = host_view(copies, BYTE, (len(guards), self._size)) != GUARD
+        return [
+            Damage(guards[at], guards[at].address + int(rows[at].argmax()), int(rows[at].sum()))
+            for at in np.flatnonzero(rows.any(axis=1))
+        ]
 
-        last.when_finished(compare)
-
-    def _mend(self, guard: Span, wrong: np.ndarray[Any, Any]) -> Damage:
-        self._fill(guard, GUARD)
-        first = guard.address + int(wrong.argmax()) - self.buffers[guard.allocation].address
-        return Damage(guard.allocation, first, int(wrong.sum()))
+    def mend(self, damage: list[Damage]) -> Task | None:
+        """Fills these guards again, and gives the Task that ends after that."""
+        for each in damage:
+            self._fill(each.guard, GUARD)
+        return self._order.last

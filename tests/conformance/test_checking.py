@@ -1,12 +1,14 @@
 """What `check=True` does on every backend. `tests/checking` has what only `cpu` can find."""
 
 import inspect
+import itertools
 
 import numpy as np
 import pytest
 import trio
 
 import hsastream as hs
+from tests.conformance.test_interruptions import interrupted
 from tests.kit import ONE, open_kit, run_script
 
 SOURCE = r"""
@@ -18,6 +20,8 @@ extern "C" __global__ void overlap(int* most, int* counter) {
     atomicSub(counter, 1);
 }
 extern "C" __global__ void say(int* y) { printf("hello\n"); y[1] = 7; }
+extern "C" __global__ void chatter(int n) { while (n--) printf("%d\n", n); }
+extern "C" __global__ void bump(int* x) { *x += 1; }
 """
 
 
@@ -140,6 +144,39 @@ async def test_discarded_launches_give_up_their_turn(kit):
     assert await y.download() == 2
     with pytest.raises(hs.Discarded):
         await lost.download()
+
+
+async def test_a_slow_hook_holds_up_no_other_stream(kit, module):
+    y, heard, added = await kit.ints(), trio.Event(), trio.Event()
+
+    async def hook(message):
+        heard.set()
+        await added.wait()
+
+    async with kit.device.open_stream(on_print=hook) as loud, kit.device.open_stream() as quiet:
+        await loud.launch(module["chatter"], 3000, **ONE)
+        await heard.wait()
+        await (await kit.add(quiet, y, 5))
+        added.set()
+    assert await y.download() == 5
+
+
+async def test_an_empty_grid_takes_no_turn(kit):
+    y = await kit.ints()
+    async with kit.device.open_stream() as stream:
+        await stream.run(kit["add"], y, 1, 1, grid=0, block=1)
+        await kit.add(stream, y, 2)
+    assert await y.download() == 2
+
+
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)  # no backend has a part in this
+@pytest.mark.parametrize(("call", "form"), [("launch", "plain"), ("done", "held")])
+async def test_ctrl_c_leaves_no_launch_waiting_for_its_turn(kit, module, call, form):
+    for moment in itertools.count():
+        with trio.fail_after(20):
+            if not await interrupted(kit.device, module["bump"], call, form, moment):
+                break
+    assert moment > 0
 
 
 async def test_checking_keeps_no_buffer_alive(kit):
