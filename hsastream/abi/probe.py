@@ -14,6 +14,9 @@ from dataclasses import replace
 from hsastream.abi.ctype import CType, Field, element_sizes, parse_type
 from hsastream.abi.demangle import demangle, demangle_type, split_function, split_outside_brackets
 
+# Their headers define hundreds of variables, and many are private.
+_LIBRARIES = ("std", "cuda", "cub", "thrust", "nv", "nvcuda", "cooperative_groups")
+
 PREAMBLE = """
 #line 1 "<hsastream probe>"
 #ifdef __HIPCC_RTC__
@@ -162,9 +165,11 @@ def type_expression(symbol: str) -> str:
 
 
 def is_nameable(variable: str) -> bool:
-    """False for the linker name of a function's static, or of something that the compiler made."""
+    """False for a function's static, what the compiler made, and the constants of a library."""
     name = demangle(variable).replace("(anonymous namespace)::", "")
-    return re.fullmatch(r"(?!__|_Z)\w+(<[^()]*>|::\w+)*", name) is not None
+    if name.partition("::")[0] in _LIBRARIES and "::" in name:
+        return False
+    return re.fullmatch(r"(?!_[_A-Z])\w+(<[^()]*>|::\w+)*", name) is not None
 
 
 def variable_expression(symbol: str) -> str:

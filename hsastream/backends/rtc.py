@@ -28,7 +28,7 @@ int rtcGetLoweredName(void *program, const char *expression, const char **name);
 _GETTER = "int rtcGet{0}Size(void *program, size_t *size); int rtcGet{0}(void *program, char *out);"
 _SIGNATURE_KERNEL = "template <class T> __global__ void hs_probe_signature() {}\n"
 
-
+_MOST_FAILED_PROBES = 8
 # Neither compiler has a standard library. They and the preludes declare what kernels use of these.
 _BUILT_IN = """
     assert.h cassert float.h cfloat limits.h climits math.h cmath stddef.h cstddef stdio.h cstdio
@@ -53,18 +53,30 @@ def prelude_of(backend: str) -> str:
 
 
 def _probe(
-    run: Callable[[list[str]], tuple[bytes, list[str]]], types: list[tuple[str, str]]
+    run: Callable[[list[str]], tuple[bytes, list[str]]],
+    kernels: dict[str, str],
+    variables: dict[str, str],
 ) -> dict[str, str]:
-    """What C++ cannot name from outside (extern "C" in a namespace) is left out."""
-    if not types:
-        return {}
-    expressions = [f"hs_probe_signature<{expression}>" for _, expression in types]
-    try:
-        return dict(zip(dict(types), run(expressions)[1], strict=True))
-    except CompileError:
-        if len(types) == 1:
-            return {}
-    return _probe(run, types[: len(types) // 2]) | _probe(run, types[len(types) // 2 :])
+    """What C++ cannot name from outside, such as a private member, is left out.
+
+    It is found by halving, and each try is a compile. So the search among variables is cut short.
+    """
+    types, failures = kernels | variables, 0
+    found: dict[str, str] = {}
+    groups = [list(types)] if types else []
+    while groups:
+        names = groups.pop()
+        if names[0] in variables and failures >= _MOST_FAILED_PROBES:
+            continue
+        try:
+            probes = run([f"hs_probe_signature<{types[name]}>" for name in names])[1]
+            found.update(zip(names, probes, strict=True))
+        except CompileError:
+            failures += names[0] in variables
+            mixed = names[0] in kernels and names[-1] in variables
+            middle = len(kernels) if mixed else len(names) // 2
+            groups += [names[middle:], names[:middle]] if len(names) > 1 else []
+    return found
 
 
 class RtcCompiler(Compiler):
@@ -115,10 +127,10 @@ class RtcCompiler(Compiler):
         # With -Werror, a warning about a probe would leave the arguments unchecked.
         quiet = command if "-w" in command else [*command, "-w"]
         run = partial(self._run, probed, command=quiet, headers=headers)
-        types = [(name, probe.type_expression(name)) for name in self.kernel_names(code)]
-        variables = filter(probe.is_nameable, self.variable_names(code))
-        types += [(name, probe.variable_expression(name)) for name in variables]
-        return Image(code, _probe(run, types))
+        kernels = {name: probe.type_expression(name) for name in self.kernel_names(code)}
+        nameable = filter(probe.is_nameable, self.variable_names(code))
+        variables = {name: probe.variable_expression(name) for name in nameable}
+        return Image(code, _probe(run, kernels, variables))
 
     @cached_property
     def _library(self) -> tuple[Any, Any]:
