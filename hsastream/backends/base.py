@@ -335,7 +335,7 @@ class Backend(ABC):
         """A page-aligned address, or `OutOfMemory`. Any thread.
 
         `size` is a multiple of 64 KiB. After `start_checking` it may be anything, if the backend
-        `isolates_buffers`, and addresses need only be multiples of 256.
+        `isolates_buffers`, and addresses need only be multiples of 128.
         """
 
     @abstractmethod

@@ -3,7 +3,8 @@
 import pytest
 
 from hsastream.abi.probe import read_probe
-from hsastream.backends.cuda import binary, marks, repeat
+from hsastream.backends import rtc
+from hsastream.backends.cuda import binary, marks, repeat, sanitizer
 from hsastream.backends.cuda.backend import own_ptx
 from hsastream.backends.cuda.compiler import NvrtcCompiler
 from hsastream.backends.cuda.toolkit import find_toolkit
@@ -185,3 +186,36 @@ def test_a_header_beside_the_source_comes_before_ours(compiler, tmp_path):
 def test_the_cache_tells_gpus_and_drivers_apart(compiler):
     others = [NvrtcCompiler(80, DRIVER, bytes), NvrtcCompiler(90, DRIVER + 10, bytes)]
     assert len({each.identity for each in (compiler, *others)}) == 3
+
+
+def test_a_cubin_tells_what_the_driver_would_refuse_to(compiler):
+    source = """
+    struct Large { char bytes[5000]; };
+    __device__ int counter;
+    extern "C" __global__ void none() { counter++; }
+    extern "C" __global__ void three(int*, char, double) {}
+    extern "C" __global__ void large(Large, int) {}
+    """
+    outline = sanitizer.outline(compiler.compile(source, []).code)
+    assert outline.parameter_counts.items() >= {"none": 0, "three": 3, "large": 2}.items()
+    assert "counter" in outline.symbols and "missing" not in outline.symbols
+
+
+@pytest.mark.parametrize(
+    ("opening", "most"),
+    [
+        ("#include <cooperative_groups.h>\n#include <cooperative_groups/reduce.h>", 2),
+        (
+            "".join(
+                f'namespace n {{ extern "C" {{ __device__ int v{i}; }} }}\n' for i in range(64)
+            ),
+            20,
+        ),
+    ],
+    ids=["library", "unnameable"],
+)
+def test_many_variables_take_few_compiles(compiler, monkeypatch, opening, most):
+    runs, run = [], rtc.RtcCompiler._run
+    monkeypatch.setattr(rtc.RtcCompiler, "_run", lambda *a, **k: runs.append(0) or run(*a, **k))
+    image = compiler.compile(opening + '\nextern "C" __global__ void k(int*) {}', [])
+    assert "k" in image.probes and len(runs) <= most

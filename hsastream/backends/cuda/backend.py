@@ -1,6 +1,5 @@
 """An open NVIDIA GPU."""
 
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from functools import cache, partial
@@ -19,7 +18,7 @@ from hsastream.backends.base import (
     Replay,
     Step,
 )
-from hsastream.backends.cuda import binary, marks, repeat
+from hsastream.backends.cuda import binary, marks, repeat, sanitizer
 from hsastream.backends.cuda.channel import allocate_channel_memory
 from hsastream.backends.cuda.compiler import NvrtcCompiler
 from hsastream.backends.cuda.driver import Attribute, DriverError, Gpu
@@ -58,7 +57,7 @@ class CudaBackend(Backend):
             self._engine = Engine(gpu, idle_stream, self._own_kernels(opened))
             opened.callback(self._engine.stop)
             self._engine.wait_started()
-            if not _under_sanitizer():  # it would shadow each of a thousand nodes
+            if not sanitizer.watching():  # it would shadow each of a thousand nodes
                 self._engine.build_graphs(idle_stream)
             self._allocator = Allocator(gpu, idle_stream, self._engine.pause)
             opened.callback(self._allocator.close)
@@ -79,9 +78,8 @@ class CudaBackend(Backend):
         return {entry.info.name: entry.function for entry in program.entries}
 
     def start_checking(self) -> None:
-        self._allocator.alignment = 1  # padding would hide an overrun from compute-sanitizer
-        if _under_sanitizer():
-            self.guard_bytes = 0  # so would guards, which it takes for part of the buffer
+        if sanitizer.watching():  # it would take guards for part of the buffer
+            self.guard_bytes, self._allocator.exact = 0, True
 
     def allocate(self, size: int, memory: Memory) -> int:
         return self._allocator.allocate(size, memory)
@@ -146,11 +144,6 @@ class CudaBackend(Backend):
         # Another library's kernel may have lost the context, with all that we had in it.
         with suppress(DriverError), self._gpu.current():
             opened.close()
-
-
-def _under_sanitizer() -> bool:
-    """Whether compute-sanitizer started this process."""
-    return any(name.startswith("NV_SANITIZER_") for name in os.environ)
 
 
 def own_ptx() -> str:

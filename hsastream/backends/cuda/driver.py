@@ -37,6 +37,7 @@ int cuDevicePrimaryCtxRetain(void **context, int device);
 int cuCtxPushCurrent_v2(void *context);
 int cuCtxPopCurrent_v2(void **context);
 int cuThreadExchangeStreamCaptureMode(int *mode);
+int cuCtxSynchronize(void);
 int cuCtxGetLimit(size_t *value, int limit);
 int cuCtxSetLimit(int limit, size_t value);
 

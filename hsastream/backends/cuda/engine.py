@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from hsastream.backends.base import POSITION, Consumer, Entry, Fault, Link
-from hsastream.backends.cuda import marks, repeat
+from hsastream.backends.cuda import marks, repeat, sanitizer
 from hsastream.backends.cuda.channel import ChannelMemory
 from hsastream.backends.cuda.driver import Attribute, DriverError, Gpu
 from hsastream.errors import DeviceLost, DeviceUnavailable
@@ -88,9 +88,16 @@ class Engine:
             if not lib.hs_cuda_pause(self.native) and not self.stopped:
                 raise DeviceLost(self.failure())
             try:
+                self._settle_sanitizer()
                 yield
             finally:
                 lib.hs_cuda_resume(self.native)
+
+    def _settle_sanitizer(self) -> None:
+        """compute-sanitizer reads what a launch recorded only when the program waits for it."""
+        if sanitizer.watching():
+            with suppress(DriverError), self.gpu.current() as driver:
+                driver.call("cuCtxSynchronize")
 
     def release(self, replay: Any) -> None:
         """*Blocking.* Destroys the CUDA graph of a replay that is not in flight."""
@@ -102,6 +109,7 @@ class Engine:
     def stop(self) -> None:
         """*Blocking.* Nothing is in flight, and the context is current."""
         with self._turn:
+            self._settle_sanitizer()
             lib.hs_cuda_stop(self.native)
             self.stopped = True
             # The rings' counters live in the channels, and the consumers keep this object alive.

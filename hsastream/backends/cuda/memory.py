@@ -11,6 +11,7 @@ from hsastream.errors import DeviceLost, OutOfMemory
 
 _ALLOCATION_PINNED, _LOCATION_DEVICE = 1, 1
 _PAGE = 4096
+_GRANULE = 256  # the driver starts each allocation at a multiple of this
 
 
 class Allocator:
@@ -23,10 +24,10 @@ class Allocator:
         """The context is current."""
         self._gpu, self._stream, self._pause = gpu, idle_stream, pause
         self._total: int = gpu.driver.get("size_t", "cuDeviceTotalMem_v2", gpu.handle)
-        self.alignment = _PAGE
+        self.exact = False  # whether a buffer must end where the driver's allocation does
         self._pool: Any = None
         self._pool_open = threading.Lock()  # keeps `close` from crossing with a free
-        self._starts: dict[int, int] = {}  # of the allocations that had to be aligned
+        self._starts: dict[int, int] = {}  # what the driver gave, by the address that we gave
         if gpu.attribute(Attribute.MEMORY_POOLS_SUPPORTED):  # some virtual GPUs have none
             fields = (_ALLOCATION_PINNED, 0, _LOCATION_DEVICE, gpu.handle)
             properties = gpu.driver.ffi.new("CUmemPoolProps *", fields)
@@ -48,33 +49,36 @@ class Allocator:
 
     def _allocate(self, size: int, memory: Memory) -> int:
         driver = self._gpu.driver
-        if memory == "device" and self._pool:
-            # Nobody else uses the pool, so whole pages keep it aligned.
-            address = driver.get(
-                "uint64_t", "cuMemAllocFromPoolAsync", size, self._pool, self._stream
-            )
+        pool = self._pool if memory == "device" else None
+        # Nobody else uses the pool, so whole pages keep it aligned. The driver packs the rest among
+        # other libraries' small allocations.
+        padding = 0 if pool else _PAGE
+        if self.exact:  # a gap must follow, or an overrun would land in the next allocation
+            padding = 0 if size % _GRANULE else _GRANULE // 2
+        size += padding
+        if pool:
+            start = driver.get("uint64_t", "cuMemAllocFromPoolAsync", size, pool, self._stream)
             driver.call("cuStreamSynchronize", self._stream)
-            return int(address)
-        # The driver packs these among other libraries' small allocations.
-        if memory == "device":
-            start = driver.get("uint64_t", "cuMemAlloc_v2", size + self.alignment - 1)
+        elif memory == "device":
+            start = driver.get("uint64_t", "cuMemAlloc_v2", size)
         else:
-            start = driver.get("uint64_t", "cuMemHostAlloc", size + self.alignment - 1, HOST_MAPPED)
-        address = start + -start % self.alignment
+            start = driver.get("uint64_t", "cuMemHostAlloc", size, HOST_MAPPED)
+        address = start + (padding if self.exact or pool else -start % _PAGE)
         self._starts[address] = start
         return int(address)
 
     def free(self, address: int, memory: Memory) -> None:
+        start = self._starts.pop(address, address)
         # A lost context keeps its memory. The rings report the loss.
         with suppress(DeviceLost, DriverError), self._gpu.current() as driver:
             with self._pool_open:
                 if memory == "device" and self._pool:
-                    driver.call("cuMemFreeAsync", address, self._stream)
+                    driver.call("cuMemFreeAsync", start, self._stream)
                     driver.call("cuStreamSynchronize", self._stream)  # the pool shrinks here
                     return
             with self._pause():
                 call = "cuMemFree_v2" if memory == "device" else "cuMemFreeHost"
-                driver.call(call, self._starts.pop(address, address))
+                driver.call(call, start)
 
     def close(self) -> None:
         """The context is current. The driver keeps the pool until its last block is freed."""

@@ -12,12 +12,14 @@ from hsastream.abi.info import ArgInfo, KernelInfo
 from hsastream.abi.packet import Quantity, Template, dispatch_template
 from hsastream.abi.references import References, placeholder
 from hsastream.backends.base import Entry, Global, Loaded, Program, Rpc
-from hsastream.backends.cuda import binary, rpc, variables
+from hsastream.backends.cuda import binary, rpc, sanitizer, variables
 from hsastream.backends.cuda.driver import Attribute, Driver, DriverError, Gpu, Status
 from hsastream.errors import DeviceLost, LoadError
 
 # Keeps the device idle within a `with` block, or raises `DeviceLost`.
 Pause = Callable[[], AbstractContextManager[object]]
+# Gives the address and size of a module's variable, if it has one of that name.
+Find = Callable[[str], tuple[int, int] | None]
 
 _LIMIT_STACK_SIZE = 0
 _JIT_ERROR_LOG_BUFFER, _JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 5, 6
@@ -38,7 +40,7 @@ class CudaEntry(Entry):
     references: Sequence[References]
     places: Mapping[str, tuple[int, int]]  # the address and size of each variable
 
-    def __init__(self, gpu: Gpu, module: Any, function: Any) -> None:
+    def __init__(self, gpu: Gpu, function: Any, find: Find, counts: Mapping[str, int]) -> None:
         """The context is current, and the device idle."""
         driver = gpu.driver
         # Left to the first launch, loading would hold every stream behind the running kernels.
@@ -46,8 +48,8 @@ class CudaEntry(Entry):
         self.function = function
         self.replays: set[Loaded] = set()  # that launch it
         self._address = int(driver.ffi.cast("uintptr_t", function))
-        self.info = _describe(gpu, function)
-        if found := _variable(driver, module, rpc.RPC_VARIABLE + self.info.name):
+        self.info = _describe(gpu, function, counts)
+        if found := find(rpc.RPC_VARIABLE + self.info.name):
             self.rpc = Rpc(found[1])
             *explicit, link = self.info.args
             link = replace(link, value_kind="hidden_mailbox")
@@ -92,6 +94,8 @@ class CudaProgram(Program):
                 image = assemble(gpu, binary.ptx_text(code)) if kind == "ptx" else code
                 with reading():
                     references = variables.references(image)
+                    quietly = sanitizer.watching() and kind != "fatbin"
+                    self._outline = sanitizer.outline(image) if quietly else None
                 with pause():
                     self._load(driver, image, references)
         except DriverError as error:
@@ -111,10 +115,11 @@ class CudaProgram(Program):
             functions = driver.ffi.new("void *[]", total)
             if total:
                 driver.call("cuModuleEnumerateFunctions", functions, total, self._module)
-            entries = (CudaEntry(self._gpu, self._module, function) for function in functions)
+            counts = self._outline.parameter_counts if self._outline else {}
+            entries = (CudaEntry(self._gpu, each, self._find, counts) for each in functions)
             self.entries = [entry for entry in entries if entry.info.name != rpc.HIDDEN_KERNEL]
             names = {variable.name for each in references for variable in each.variables.values()}
-            places = {n: _variable(driver, self._module, n) or placeholder() for n in names}
+            places = {n: self._find(n) or placeholder() for n in names}
             for entry in self.entries:
                 entry.references, entry.places = references, places
                 _reserve_stack(driver, entry.info)
@@ -126,10 +131,15 @@ class CudaProgram(Program):
         if "\0" in name:
             return None
         try:
-            with self._gpu.current() as driver:
-                return _variable(driver, self._module, name)
+            with self._gpu.current():
+                return self._find(name)
         except DriverError as error:
             raise DeviceLost(str(error)) from None
+
+    def _find(self, name: str) -> tuple[int, int] | None:
+        if self._outline and name not in self._outline.symbols:
+            return None
+        return _variable(self._gpu.driver, self._module, name)
 
     def unload(self) -> None:
         # They are dropped too, and no CUDA graph should outlive its kernels.
@@ -189,14 +199,14 @@ def _reserve_stack(driver: Driver, info: KernelInfo) -> None:
         ) from None
 
 
-def _describe(gpu: Gpu, function: Any) -> KernelInfo:
+def _describe(gpu: Gpu, function: Any, counts: Mapping[str, int]) -> KernelInfo:
     driver = gpu.driver
 
     def read(which: _Property) -> int:
         return int(driver.get("int", "cuFuncGetAttribute", which, function))
 
     name = driver.ffi.string(driver.get("const char *", "cuFuncGetName", function)).decode()
-    args = tuple(_parameters(driver, function))
+    args = tuple(_parameters(driver, function, counts.get(name)))
     return KernelInfo(
         name=name,
         symbol=name,
@@ -211,10 +221,10 @@ def _describe(gpu: Gpu, function: Any) -> KernelInfo:
     )
 
 
-def _parameters(driver: Driver, function: Any) -> Iterator[ArgInfo]:
+def _parameters(driver: Driver, function: Any, total: int | None) -> Iterator[ArgInfo]:
     """The driver tells neither which are pointers nor how many there are, but refuses the next."""
     place = driver.ffi.new("size_t[2]")
-    for index in count():
+    for index in count() if total is None else range(total):
         try:
             driver.call("cuFuncGetParamInfo", function, index, place, place + 1)
         except DriverError as error:
