@@ -193,7 +193,7 @@ class Device(Public[DeviceState]):
         self._inner.scheduler.check_open()
         options = _strings(options, "options", "-DN=4")
         if self.checking:
-            options += ("-lineinfo",)
+            options = (*self._inner.engine.backend.checking_options, *options)
         instances = _strings(instances, "instances", "scale<float, 4>")
         for text in instances:
             if not re.fullmatch(r"[^;#]+<[^;#]*>\s*", text):

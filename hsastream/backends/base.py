@@ -296,6 +296,7 @@ class Backend(ABC):
     shares_streams: bool = False  # whether packets can run on another library's stream
     dlpack_device: tuple[int, int] = (dlpack.CPU, 0)  # of "device" memory
     guard_bytes: int = 4096  # on each side of a checked buffer; 0 leaves its bounds to a tool
+    checking_options: tuple[str, ...] = ("-lineinfo",)  # for each compile of a checking device
     isolates_buffers: bool = True  # whether a checked buffer needs an allocation to itself
 
     def start_checking(self) -> None:  # noqa: B027

@@ -85,3 +85,10 @@ def test_a_full_mask_needs_no_service_from_the_host(rocm):
     if (t < 32) *out = first(t);"""
     source = HELPER + kernel_of(body)
     assert b"hidden_hostcall_buffer" not in toolchain.hiprtc(source)
+
+
+async def test_checking_mode_finds_calls_that_fail_to_meet(monkeypatch):
+    monkeypatch.setenv("HSASTREAM_CHECK", "1")
+    fault = pytest.RaisesExc(hs.KernelFault, match="kernel.hip:2.*arms")
+    with pytest.RaisesGroup(fault, allow_unwrapped=True, flatten_subgroups=True):
+        await launch(kernel_of("if (t & 1) __syncwarp(); out[t] = t; __syncwarp();"))

@@ -23,6 +23,8 @@ _QUEUE_MEMORY: tuple[Memory, ...] = ("host", "device")
 
 
 class HsaBackend(Backend):
+    checking_options = ("-DHS_CHECK_WARPS",)
+
     def __init__(self, info: DeviceInfo, gpu: Agent, rings: int) -> None:
         self.info = info
         self.dlpack_device = (dlpack.ROCM, info.index)
