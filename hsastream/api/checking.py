@@ -127,7 +127,8 @@ class _Launch:
         if buffer is not None and buffer.written is not None and not span.allocation.exported:
             self._shadows.append(buffer.written)
             written = buffer.written.ctypes.data + span.address - buffer.address
-        return Reach(span.address, span.nbytes, span.dtype.itemsize, writes, label, written)
+        size, concurrent = span.dtype.itemsize, span.on_host or span.unordered
+        return Reach(span.address, span.nbytes, size, writes, label, written, concurrent)
 
     def _end_wait(self) -> None:
         for buffer in self._buffers:

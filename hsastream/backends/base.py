@@ -208,6 +208,7 @@ class Reach(NamedTuple):
     # The address of a byte for each of its own, which is not 0 once that has been written. The
     # launch keeps these up to date. It is 0 if all of them count as written.
     written: int
+    concurrent: bool  # whether the host or another launch may write it meanwhile
 
 
 class Inspection(ABC):
