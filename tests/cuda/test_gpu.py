@@ -173,16 +173,22 @@ async def test_a_timed_packet_lies_between_its_launch_and_its_completion():
             assert 0 < future.duration < time.monotonic() - before
 
 
-@pytest.mark.parametrize("kind", ["cubin", "fatbin", "ptx"])
-async def test_binaries_from_nvcc(kind, tmp_path):
+@pytest.mark.parametrize(
+    "options",
+    ["-cubin", "-ptx", "-fatbin", "-fatbin -Xfatbin -compress-all", "-fatbin -arch=compute_75"],
+)
+async def test_binaries_from_nvcc(options, tmp_path):
     nvcc = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
     if nvcc is None:
         pytest.skip("nvcc is not installed")
     source, binary = tmp_path / "add.cu", tmp_path / "add.bin"
     source.write_text('__device__ int total; extern "C" __global__ void add(int n) { total += n; }')
     async with hs.open_device("cuda") as device, device.open_stream() as stream:
-        await trio.run_process([nvcc, f"-{kind}", f"-arch={device.arch}", source, "-o", binary])
+        await trio.run_process(
+            [nvcc, f"-arch={device.arch}", *options.split(), source, "-o", binary]
+        )
         module = await device.load(binary)
+        assert len(unwrap(module["add"]).entry.globals()) == 1
         await stream.run(module["add"], np.int32(9), grid=1, block=1)
         assert await module.variable("total", np.int32).download() == [9]
         with pytest.raises(hs.LoadError):

@@ -1,11 +1,15 @@
 """Which variables each kernel uses, as read from the output of the GPU compilers."""
 
 import struct
+from functools import partial
 
+import lz4.block
 import pytest
+import zstandard
 
 from hsastream.abi import code_object
 from hsastream.abi import variables as amdgpu
+from hsastream.backends.cuda import fatbin
 from hsastream.backends.cuda import variables as cuda
 from hsastream.backends.cuda.compiler import NvrtcCompiler
 from hsastream.backends.cuda.toolkit import find_toolkit
@@ -132,8 +136,21 @@ def test_cubins_whose_functions_stand_apart(option):
     check(references, {"plain"})
 
 
-def test_a_fatbin_gives_its_cubins():
-    code = cubin(SOURCE, 90)
-    entry = struct.pack("<HHIQ", 2, 0x101, 64, len(code)).ljust(64, b"\0") + code
-    fatbin = struct.pack("<IHHQ", 0xBA55ED50, 1, 16, 2 * len(entry)) + 2 * entry
-    assert [used(each, "names") for each in cuda.references(fatbin)] == [{"direct": True}] * 2
+def fatbin_entry(kind, capability, code, flags=0, compress=bytes):
+    payload = compress(code)
+    fields = kind, 64, len(payload) + 3, len(payload), capability, flags, len(code)
+    return struct.pack("<H2xIQI8xI8xQ8xQ", *fields) + payload + bytes(3)
+
+
+@pytest.mark.parametrize(
+    "packing",
+    [(), (0x2000, partial(lz4.block.compress, store_size=False)), (0x8000, zstandard.compress)],
+    ids=["plain", "lz4", "zstd"],
+)
+def test_a_fatbin_gives_the_code_for_the_gpu(packing):
+    entries = [(2, 90, cubin(SOURCE, 90)), (1, 75, b"older"), (1, 80, b"newer"), (1, 120, b"later")]
+    body = b"".join(fatbin_entry(*entry, *packing) for entry in entries)
+    whole = struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(body)) + body
+    assert [code.rstrip(b"\0") for code in fatbin.code_for(whole, 100)] == [b"newer"]
+    found = cuda.references(*fatbin.code_for(whole, 90))
+    assert [used(each, "names") for each in found] == [{"direct": True}]

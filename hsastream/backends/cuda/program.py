@@ -12,7 +12,7 @@ from hsastream.abi.info import ArgInfo, KernelInfo
 from hsastream.abi.packet import Quantity, Template, dispatch_template
 from hsastream.abi.references import References, placeholder
 from hsastream.backends.base import Entry, Global, Loaded, Program, Rpc
-from hsastream.backends.cuda import binary, rpc, sanitizer, variables
+from hsastream.backends.cuda import binary, fatbin, rpc, sanitizer, variables
 from hsastream.backends.cuda.driver import Attribute, Driver, DriverError, Gpu, Status
 from hsastream.errors import DeviceLost, LoadError
 
@@ -93,7 +93,7 @@ class CudaProgram(Program):
             with gpu.current() as driver:
                 image = assemble(gpu, binary.ptx_text(code)) if kind == "ptx" else code
                 with reading():
-                    references = variables.references(image)
+                    references = variables.references(*_cubins(gpu, image))
                     quietly = sanitizer.watching() and kind != "fatbin"
                     self._outline = sanitizer.outline(image) if quietly else None
                 with pause():
@@ -104,9 +104,8 @@ class CudaProgram(Program):
                 f"expected code that runs on {arch}, but the driver refused this {kind}: {error}\n"
                 f"Build it with -arch={arch}, with a CUDA toolkit no newer than the driver."
             ) from None
-        hidden_state = kind == "fatbin" or bool(references)
         for entry in self.entries:
-            entry.hidden_state = hidden_state
+            entry.hidden_state = kind == "fatbin" or bool(references)
 
     def _load(self, driver: Driver, image: bytes, references: list[References]) -> None:
         self._module = driver.get("void *", "cuModuleLoadData", image)
@@ -148,6 +147,16 @@ class CudaProgram(Program):
         # A lost context keeps its modules. The rings report the loss.
         with suppress(DeviceLost, DriverError), self._pause(), self._gpu.current() as driver:
             driver.call("cuModuleUnload", self._module)
+
+
+def _cubins(gpu: Gpu, image: bytes) -> Iterator[bytes]:
+    """Those that show which variables the kernels of a cubin or a fatbin use."""
+    is_fatbin = binary.identify(image) == "fatbin"
+    for code in fatbin.code_for(image, gpu.capability) if is_fatbin else [image]:
+        if binary.identify(code) == "cubin":
+            yield code
+        elif binary.variable_names(code):
+            yield assemble(gpu, binary.ptx_text(code))
 
 
 def _variable(driver: Driver, module: Any, name: str) -> tuple[int, int] | None:

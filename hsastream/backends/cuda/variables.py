@@ -6,7 +6,6 @@ reads one counts as reading all.
 """
 
 import io
-import struct
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
@@ -28,23 +27,11 @@ _CALLS = (0x143, 0x144)  # absolute and relative, without the bits of the form
 _ADDRESS_BANK = ".nv.constant4"
 # The other nodes are the indices of sections, and after them those of symbols.
 _EVERYTHING, _CONSTANTS, _FUNCTIONS = -1, -2, -3
-_FATBIN_ENTRY = struct.Struct("<4xIQ")
 
 
-def references(image: bytes) -> list[References]:
-    """Of a cubin, or of each cubin that a fatbin holds uncompressed."""
-    cubins = _cubins(image) if binary.identify(image) == "fatbin" else [image]
+def references(*cubins: bytes) -> list[References]:
+    """Of each of the cubins that has variables."""
     return [_Graph(cubin).references() for cubin in cubins if binary.has_variables(cubin)]
-
-
-def _cubins(fatbin: bytes) -> Iterator[bytes]:
-    at, size = struct.unpack_from("<6xHQ", fatbin)
-    end = at + size
-    while at + _FATBIN_ENTRY.size <= end:
-        header, size = _FATBIN_ENTRY.unpack_from(fatbin, at)
-        if fatbin.startswith(b"\x7fELF", at + header):
-            yield fatbin[at + header : at + header + size]
-        at += max(header + size, _FATBIN_ENTRY.size)
 
 
 class _Graph:
