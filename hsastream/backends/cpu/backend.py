@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Sequence
 from typing import Any
 
 from hsastream.backends.base import (
@@ -11,13 +12,22 @@ from hsastream.backends.base import (
     Entry,
     Fault,
     Image,
+    Inspection,
     Limits,
     Link,
     Memory,
+    Reach,
 )
 from hsastream.backends.cpu import host
+from hsastream.backends.cpu.checking.inspection import HostInspection
 from hsastream.backends.cpu.compiler import HostCompiler
-from hsastream.backends.cpu.program import MAX_GROUP, SHARED_BYTES, WARP_SIZE, HostProgram
+from hsastream.backends.cpu.program import (
+    MAX_GROUP,
+    SHARED_BYTES,
+    WARP_SIZE,
+    HostEntry,
+    HostProgram,
+)
 from hsastream.errors import DeviceUnavailable, OutOfMemory
 from hsastream.native._cpu import ffi, lib
 from hsastream.rpc.mailbox import Mailbox, mailbox_bytes, senders_bytes
@@ -71,6 +81,7 @@ class HostBackend(Backend):
     unified_memory = True
     worth_polling = False
     waits_on_device = True
+    isolates_buffers = False
 
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
@@ -88,6 +99,15 @@ class HostBackend(Backend):
         self._device = lib.hs_cpu_open(self.limits.compute_units)
         if not self._device:
             raise DeviceUnavailable(f"cannot open the cpu device: {os.strerror(ffi.errno)}")
+
+    def start_checking(self) -> None:
+        self.compiler = HostCompiler(checked=True)
+
+    def inspect(self, entry: Entry, image: bytes, reach: Sequence[Reach]) -> Inspection | None:
+        # A binary that was compiled without checking has only the guards.
+        if not isinstance(entry, HostEntry) or entry.layout is None:
+            return None
+        return HostInspection(entry.layout, entry.info, image, reach)
 
     def allocate(self, size: int, memory: Memory) -> int:
         total = self.limits.memory_bytes

@@ -11,8 +11,8 @@ import re
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from itertools import starmap
 from pathlib import Path
 
@@ -20,6 +20,8 @@ from hsastream.abi import probe, references
 from hsastream.abi.demangle import split_function
 from hsastream.backends.base import Compiler, Image
 from hsastream.backends.cpu import host, lockstep
+from hsastream.backends.cpu.checking import build as checking
+from hsastream.backends.cpu.checking.layout import NOTES_SECTION, SHARED_GAP
 from hsastream.backends.cpu.program import (
     MAX_GROUP,
     PLAIN_SECTION,
@@ -82,7 +84,8 @@ _TEMPLATES = f"#include <hs_cpu/launch.hpp>\n#include <typeinfo>\n{probe.PREAMBL
 
 
 class HostCompiler(Compiler):
-    def __init__(self) -> None:
+    def __init__(self, *, checked: bool = False) -> None:
+        self._checked = checked
         self.command = os.environ.get("CXX", "").strip() or "c++"
 
     @cached_property
@@ -91,12 +94,15 @@ class HostCompiler(Compiler):
         digest.update(repr((read_headers(), read_headers(_INCLUDE))).encode())
         ours = [*_NATIVE.glob("*.h"), *_HERE.glob("*.py"), _NATIVE.parent / "core" / "mailbox.h"]
         ours.append(_HERE.with_name("options.py"))
+        if self._checked:
+            ours += _HERE.glob("checking/*.py")
         for path in [*sorted(ours), Path(probe.__file__), Path(references.__file__)]:
             digest.update(path.read_bytes())
-        return f"cpu-{digest.hexdigest()}"
+        return f"cpu-{'checked-' * self._checked}{digest.hexdigest()}"
 
     def compile(self, source: str, options: Sequence[str]) -> Image:
         parsed = parse(options, FOR_CLANG)
+        watching = checking.flags(self.command, self.version) if self._checked else ()
         options = [*parsed.folder_flags(), *parsed.flags]
         settings = "".join(directives for _, directives in parsed.settings)
         language = "#include <hs_cpu/language.hpp>\n"
@@ -124,56 +130,40 @@ class HostCompiler(Compiler):
                 flags = [*options, *_FIRST_PASS_FLAGS, "-S", "-emit-llvm"]
                 bounds = annotated_bounds(self._build(folder, language + opening, flags).decode())
             rpc = "#include <hs_cpu/rpc.hpp>\n" if symbols.uses_rpc else ""
-            text = _TEMPLATES + language + rpc + opening + _dynamic_shared(symbols.dynamic_shared)
-            tracing = lockstep.plan(symbols, source, listed_headers(rule), self.version, first_pass)
+            dynamic = _dynamic_shared(symbols.dynamic_shared, SHARED_GAP * self._checked)
+            text = _TEMPLATES + language + rpc + opening + dynamic
+            tracing = lockstep.plan(
+                symbols,
+                source,
+                listed_headers(rule),
+                self.version,
+                first_pass,
+                checked=self._checked,
+            )
             flags, variables = [*options, *_LINK_FLAGS], symbols.exported_variables
             names = [*variables, *(kernel.symbol for kernel in symbols.kernels)]
             closing = f'char {REFERENCES}[] = R"hs({symbols.references.dumps()})hs";\n'
             if tracing.exempt:
                 table = closing + _table(tracing.exempt, bounds)
                 linking = _plain_link_flags(folder, variables)
-                code, _ = self._link(folder, text, table, [*flags, *linking], {}, names)
-                closing += _embed(folder / "plain.so", code)
+                build = partial(self._build, folder, flags=[*flags, *linking])
+                code, _ = _link(build, text, table, {}, names)
+                closing += _embed(PLAIN_SECTION, folder / "plain.so", code)
             closing += _table(symbols.kernels, bounds)
-            flags += ["-Wl,-Bsymbolic", *tracing.flags, "-MD", f"-MF{rule}"]
+            flags += ["-Wl,-Bsymbolic", *tracing.flags, *watching, "-MD", f"-MF{rule}"]
+            build = partial(self._build, folder, flags=flags)
+            if self._checked:
+                notes = checking.notes(symbols, source)
+                closing += _embed(NOTES_SECTION, folder / "notes", notes)
+                build = partial(self._build_checked, folder, symbols, flags=flags)
             probed = dict(enumerate(filter(probe.is_nameable, variables), 1))
-            code, probed = self._link(folder, text, closing, flags, probed, names)
+            code, probed = _link(build, text, closing, probed, names)
             includes = listed_headers(rule)
         program = HostProgram(code)
         probes = {entry.info.name: entry.probe for entry in program.entries}
         probes |= {symbol: program.variable_probe(index) for index, symbol in probed.items()}
         program.unload()
         return Image(code, probes, includes)
-
-    def _link(
-        self,
-        folder: Path,
-        text: str,
-        closing: str,
-        flags: Sequence[str],
-        probed: Mapping[int, str],
-        names: Sequence[str],
-    ) -> tuple[bytes, dict[int, str]]:
-        """The library, and those of the numbered variables whose types it tells.
-
-        `closing` spells `names` as the linker does. One that is `extern "C"` lacks its namespace,
-        which the compiler's error supplies. A variable that still cannot be named, such as a
-        private member, is left out.
-        """
-        scoped: set[str] = set()
-        while True:
-            using = "".join(f"using ::{name};\n" for name in sorted(scoped))
-            whole = text + using + closing + "".join(starmap(_variable_probe, probed.items()))
-            try:
-                return self._build(folder, whole, flags), dict(probed)
-            except CompileError as error:
-                failed = set(map(int, re.findall(rf"{VARIABLE_PROBE}:(\d+)", str(error))))
-                if hints := _scoped_c_names(str(error), names) - scoped:
-                    scoped |= hints
-                elif failed & probed.keys():
-                    probed = {index: probed[index] for index in probed if index not in failed}
-                else:
-                    raise
 
     @cached_property
     def version(self) -> str:
@@ -197,6 +187,17 @@ class HostCompiler(Compiler):
             raise CompileError(f"{self.command} wrote no output; remove the option that stops it")
         return output.read_bytes()
 
+    def _build_checked(
+        self, folder: Path, symbols: Symbols, text: str, flags: Sequence[str]
+    ) -> bytes:
+        """Stops at assembly, to put room around each variable."""
+        compiling = [*flags, "-S", "-Wno-unused-command-line-argument"]
+        assembly, output = folder / "module.s", folder / "module.so"
+        assembly.write_bytes(checking.spread(self._build(folder, text, compiling), symbols))
+        linking = [*self._flags, str(assembly), *checking.link_flags(flags), *_LINK_FLAGS]
+        self._run([*linking, "-o", str(output)], f"{folder}/")
+        return output.read_bytes()
+
     def _run(self, arguments: Sequence[str], hidden_prefix: str = "") -> str:
         try:
             result = subprocess.run(
@@ -215,6 +216,35 @@ class HostCompiler(Compiler):
             log = result.stderr.replace(hidden_prefix, "").strip()
             raise CompileError(log or f"{self.command} ended with status {result.returncode}")
         return result.stdout
+
+
+def _link(
+    build: Callable[[str], bytes],
+    text: str,
+    closing: str,
+    probed: Mapping[int, str],
+    names: Sequence[str],
+) -> tuple[bytes, dict[int, str]]:
+    """The library, and those of the numbered variables whose types it tells.
+
+    `closing` spells `names` as the linker does. One that is `extern "C"` lacks its namespace,
+    which the compiler's error supplies. A variable that still cannot be named, such as a
+    private member, is left out.
+    """
+    scoped: set[str] = set()
+    while True:
+        using = "".join(f"using ::{name};\n" for name in sorted(scoped))
+        whole = text + using + closing + "".join(starmap(_variable_probe, probed.items()))
+        try:
+            return build(whole), dict(probed)
+        except CompileError as error:
+            failed = set(map(int, re.findall(rf"{VARIABLE_PROBE}:(\d+)", str(error))))
+            if hints := _scoped_c_names(str(error), names) - scoped:
+                scoped |= hints
+            elif failed & probed.keys():
+                probed = {index: probed[index] for index in probed if index not in failed}
+            else:
+                raise
 
 
 def _write_shields(folder: Path, options: Options) -> None:
@@ -243,10 +273,10 @@ def _variable_probe(index: int, symbol: str) -> str:
     return f'#line {index} "{VARIABLE_PROBE}"\n{function}\n'
 
 
-def _embed(library: Path, code: bytes) -> str:
-    library.write_bytes(code)
-    path = json.dumps(str(library), ensure_ascii=False)
-    return f'asm(R"hs(.pushsection {PLAIN_SECTION}\n.incbin {path}\n.popsection)hs");\n'
+def _embed(section: str, file: Path, data: bytes) -> str:
+    file.write_bytes(data)
+    path = json.dumps(str(file), ensure_ascii=False)
+    return f'asm(R"hs(.pushsection {section}\n.incbin {path}\n.popsection)hs");\n'
 
 
 def _table(kernels: Sequence[KernelSymbol], bounds: Mapping[str, int]) -> str:
@@ -271,10 +301,12 @@ def _table_row(kernel: KernelSymbol, index: int, bound: int) -> str:
     return f"hs_cpu::describe<{runner}>({facts}),"
 
 
-def _dynamic_shared(symbols: Sequence[str]) -> str:
+def _dynamic_shared(symbols: Sequence[str], gap: int) -> str:
     """Defines every `extern __shared__` array at the start of one thread-local block."""
     if not symbols:
         return ""
     labels = "".join(f".type {name}, %tls_object\n{name}:\n" for name in symbols)
-    block = f'.pushsection .tbss,"awT",%nobits\n.balign 128\n{labels}.zero {SHARED_BYTES}\n'
+    before = f".zero {gap}\n" if gap else ""
+    block = f'.pushsection .tbss,"awT",%nobits\n.balign 128\n{before}{labels}'
+    block += f".zero {SHARED_BYTES + gap}\n"
     return f'asm(R"({block}.popsection)");\n'

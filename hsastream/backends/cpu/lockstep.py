@@ -10,20 +10,26 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from hsastream.backends.cpu.checking.layout import SHARED_GAP
 from hsastream.backends.cpu.program import SHARED_BYTES
 from hsastream.backends.cpu.symbols import KernelSymbol, Symbols
 from hsastream.errors import CompileError
 
 _TRACED = ("-DHS_CPU_TRACED", "-fno-omit-frame-pointer", "-fno-lto")
 # Addresses must keep the order of the source, which allows little optimisation.
-_PATHS = {
+IN_ORDER = {
     "gcc": (
-        *("-fsanitize-coverage=trace-pc", "-Og", "-fno-reorder-blocks", "-fno-thread-jumps"),
+        *("-Og", "-fno-reorder-blocks", "-fno-thread-jumps"),
         *("-fno-guess-branch-probability", "-fno-shrink-wrap"),
     ),
-    "clang": ("-fsanitize-coverage=bb,no-prune,trace-pc", "-O0", "-fno-sanitize-link-runtime"),
+    "clang": ("-O0", "-fno-sanitize-link-runtime"),
 }
-_VOLATILE = {
+_PATHS = {
+    "gcc": "-fsanitize-coverage=trace-pc",
+    "clang": "-fsanitize-coverage=bb,no-prune,trace-pc",
+}
+# Each access then calls a function of `include/hs_cpu/hooks.hpp`.
+HOOKS = {
     "gcc": (
         "-Wp,-fsanitize=thread",  # hidden from the driver, which would link the library
         *("--param=tsan-distinguish-volatile=1", "--param=tsan-instrument-func-entry-exit=0"),
@@ -32,9 +38,9 @@ _VOLATILE = {
     "clang": (
         *("-fsanitize=thread", "-mllvm", "-tsan-distinguish-volatile"),
         *("-mllvm", "-tsan-instrument-func-entry-exit=0"),
-        *("-mllvm", "-tsan-instrument-memintrinsics=0"),
     ),
 }
+_ONLY_VOLATILE = {"gcc": (), "clang": ("-mllvm", "-tsan-instrument-memintrinsics=0")}
 _OUR_THREAD_LOCALS = 4096  # bytes, with room for padding
 # Comments, strings, and a kernel's parameters, which cannot point to shared memory.
 _IGNORED = re.compile(
@@ -57,16 +63,18 @@ def plan(
     headers: Sequence[str],
     version: str,
     first_pass: Callable[[Sequence[str]], Symbols],
+    *,
+    checked: bool,
 ) -> Tracing:
     """`headers` are the user's own, and `version` is the compiler's answer to `--version`.
 
-    `first_pass` compiles the source again, with more flags.
+    `first_pass` compiles the source again, with more flags. A `checked` module has its hooks already.
     """
     volatile = None
     if symbols.shared_bytes is not None:
         files = {"kernel.hip": source} | {name: Path(name).read_text("latin-1") for name in headers}
         volatile = _find_volatile(files)
-    family = _tracing_family(version)
+    family = tracing_family(version)
     if family is None:
         if volatile and not any("__syncwarp" in text for text in files.values()):
             raise CompileError(
@@ -75,14 +83,18 @@ def plan(
                 "environment variable, or put __syncwarp() between the steps"
             )
         return Tracing()
-    flags = [*_TRACED, *_PATHS[family]]
+    flags = [*_TRACED, _PATHS[family], *IN_ORDER[family]]
     traced = {kernel.symbol for kernel in symbols.kernels if kernel.uses_maskless}
     if volatile:
-        instrumented = first_pass(_VOLATILE[family]).kernels
+        instrumented = first_pass(HOOKS[family]).kernels
         sharing = {kernel.symbol for kernel in instrumented if kernel.shares_volatile}
         if sharing or symbols.has_function_pointers:
             span = (symbols.shared_bytes or 0) + SHARED_BYTES + _OUR_THREAD_LOCALS
-            flags += [*_VOLATILE[family], f"-DHS_CPU_SHARED_SPAN={span}"]
+            if checked:
+                span += 2 * SHARED_GAP * (len(symbols.static_shared) + 1)
+            else:
+                flags += [*HOOKS[family], *_ONLY_VOLATILE[family]]
+            flags.append(f"-DHS_CPU_SHARED_SPAN={span}")
             traced |= sharing
     # A function works only in its own library, which has its own `threadIdx`.
     if symbols.has_function_pointers:
@@ -90,7 +102,7 @@ def plan(
     if not traced:
         return Tracing()
     exempt = [k for k in symbols.kernels if k.symbol not in traced and not k.uses_private]
-    return Tracing(flags, exempt)
+    return Tracing(flags, () if checked else exempt)
 
 
 def _find_volatile(files: Mapping[str, str]) -> str | None:
@@ -103,7 +115,7 @@ def _find_volatile(files: Mapping[str, str]) -> str | None:
     return None
 
 
-def _tracing_family(version: str) -> str | None:
+def tracing_family(version: str) -> str | None:
     """None for a compiler that cannot exempt a function from instrumentation."""
     if clang := re.search(r"clang version (\d+)", version):
         return "clang" if int(clang[1]) >= 14 else None

@@ -18,13 +18,14 @@ from hsastream.abi.info import ArgInfo, KernelInfo
 from hsastream.abi.packet import Template, dispatch_template
 from hsastream.abi.references import References, placeholder
 from hsastream.backends.base import Entry, Global, Program, Rpc
+from hsastream.backends.cpu.checking.layout import NOTES_SECTION, Layout
 from hsastream.errors import LoadError
 from hsastream.native._cpu import ffi, lib
 
 MAX_GROUP = 1024
 WARP_SIZE = 32
 SHARED_BYTES = 64 * 1024
-TABLE = "hs_cpu_kernels_v4"  # the number changes with the structures of native/cpu/{api,work}.h
+TABLE = "hs_cpu_kernels_v5"  # the number changes with the structures of native/cpu/{api,work}.h
 REFERENCES = "hs_cpu_references"  # a string from `References.dumps`
 VARIABLE_PROBE = "hs_variable_probe"  # with a number, a function that gives a variable's type
 PLAIN_SECTION = ".hs_plain"  # a library of a traced module's other kernels; see lockstep.py
@@ -43,7 +44,10 @@ _loads = itertools.count()
 class HostEntry(Entry):
     partial_groups = True
 
-    def __init__(self, kernel: Any, references: References, places: dict[int, Global]) -> None:
+    def __init__(
+        self, kernel: Any, references: References, places: dict[int, Global], layout: Layout | None
+    ) -> None:
+        self.layout = layout  # of its module, if that was compiled for checking
         self._references, self._places = references, places
         self._address = int(ffi.cast("uintptr_t", kernel))
         self.probe: str = ffi.string(kernel.probe()).decode()
@@ -79,7 +83,9 @@ class HostProgram(Program):
         self._plain = None
         self._base = _table_address(self._library) - self._objects.pop(TABLE)[0]
         kernels = _kernels(self._library)
-        if plain := ELFFile(io.BytesIO(code)).get_section_by_name(PLAIN_SECTION):
+        elf = ELFFile(io.BytesIO(code))
+        layout = Layout(elf, self._base) if elf.has_section(NOTES_SECTION) else None
+        if plain := elf.get_section_by_name(PLAIN_SECTION):
             try:
                 self._plain = _open_library(plain.data())
             except LoadError:
@@ -93,7 +99,7 @@ class HostProgram(Program):
             node: Global(*self._place(variable.name), variable.writable)
             for node, variable in references.variables.items()
         }
-        self.entries = [HostEntry(kernel, references, places) for kernel in kernels.values()]
+        self.entries = [HostEntry(row, references, places, layout) for row in kernels.values()]
 
     def _share_variables(self, plain: bytes) -> None:
         """Points the plain library at the traced one's variables.

@@ -50,6 +50,7 @@ class KernelSymbol:
     uses_maskless: bool  # a warp operation that does not name its lanes
     shares_volatile: bool  # both shared memory and an instrumented volatile access
     uses_private: bool  # a variable that no other library can refer to
+    shared: tuple[str, ...]  # the symbols of its shared arrays
 
 
 class Symbols:
@@ -78,7 +79,16 @@ class Symbols:
     @property
     def dynamic_shared(self) -> list[str]:
         """The symbols of the `extern __shared__` arrays."""
-        return [symbol.name for symbol in self._defines["SHN_UNDEF"] if _is_shared(symbol)]
+        return [s.name for s in self._defines["SHN_UNDEF"] if _is_shared(s) and s.name != _TLS_BASE]
+
+    @property
+    def static_shared(self) -> list[str]:
+        return [s.name for s in self._symbols if _is_shared(s) and s["st_shndx"] != "SHN_UNDEF"]
+
+    @property
+    def variables(self) -> dict[str, bool]:
+        """Whether a kernel may write each of the source's variables."""
+        return {each.name: each.writable for _, each in self._variables()}
 
     @property
     def shared_bytes(self) -> int | None:
@@ -209,6 +219,7 @@ class Symbols:
             uses_maskless=_PATHS_MARK in names,
             shares_volatile=bool(shared) and any(n.startswith(_VOLATILE_HOOKS) for n in names),
             uses_private=not names.isdisjoint(self._private),
+            shared=tuple(sorted(s.name for s in used if _is_shared(s) and s.name != _TLS_BASE)),
         )
 
 

@@ -45,3 +45,66 @@ typedef struct {
     uint32_t rpc;               /* backends/base.py's Rpc */
     uint64_t group_nanoseconds; /* the device's note of the last launch; 0 before the first */
 } hs_cpu_kernel;
+
+/* A checked launch. Its packet's `completion_signal` points to an hs_check. */
+enum hs_region_flags {
+    HS_REGION_WRITABLE = 1,
+    HS_REGION_SHARED = 2, /* its address counts from the module's anchor until the launch starts */
+    HS_REGION_UNWATCHED = 4 /* the module's own tables and literals */
+};
+
+typedef struct {
+    uint64_t address, size;
+    uint64_t cell;    /* the number of its first word's shadow; regions that overlap share cells */
+    uint8_t *written; /* a byte for each of its own, or NULL if all count as written */
+    uint32_t flags;
+} hs_region;
+
+enum hs_event {
+    HS_READ = 0,
+    HS_WRITE = 1,
+    HS_STRONG = 2, /* volatile or atomic */
+    HS_INDIVISIBLE = 4,
+    HS_ADDS = 8,
+    HS_AT_BARRIER = 16,
+    HS_AT_WARP = 32,
+    HS_RETURNED = 64
+};
+
+enum hs_finding_kind {
+    HS_NOTHING,
+    HS_OUTSIDE,
+    HS_READ_ONLY,
+    HS_MISALIGNED,
+    HS_UNWRITTEN,
+    HS_RACE,
+    HS_DIVERGENT,
+    HS_ABSENT,
+    HS_STUCK
+};
+
+#define HS_MOST_CALLS 12
+
+typedef struct {
+    uint64_t calls[HS_MOST_CALLS]; /* return addresses, the innermost first */
+    uint64_t size, group;
+    uint32_t depth, event, item;
+} hs_witness;
+
+typedef struct {
+    uint32_t kind;
+    int32_t region; /* for HS_OUTSIDE, the one that the same code last used; -1 if none */
+    uint64_t address;
+    uint32_t alignment, mask, lanes; /* `lanes` are those that the mask is wrong about */
+    uint32_t witness_count;
+    hs_witness witnesses[2];
+} hs_finding;
+
+typedef struct {
+    hs_region *regions;
+    uint32_t region_count;
+    uint64_t cells;
+    uint64_t own_start, own_size; /* our thread-locals, counted from the module's anchor */
+    bool may_wait;                /* for the host, or for another launch */
+    hs_finding finding;
+} hs_check;

@@ -156,17 +156,25 @@ static void run_many(hs_pool *pool, hs_worker *worker, hs_job *job) {
     __atomic_store_n(note, pace, __ATOMIC_RELAXED);
 }
 
+static bool reserve_stacks(hs_worker *worker, hs_job *job) {
+    if (hs_worker_reserve(worker, fibers_needed(job), true)) return true;
+    strcpy(job->reason, "no memory for the stacks of a group's work-items");
+    return false;
+}
+
+bool hs_pool_run_alone(hs_pool *pool, hs_worker *worker, hs_job *job) {
+    if (!reserve_stacks(worker, job)) return false;
+    job->owner = worker;
+    run_share(pool, worker, job);
+    return !job->failed;
+}
+
 bool hs_pool_run(hs_pool *pool, hs_worker *worker, hs_job *job) {
-    if (!hs_worker_reserve(worker, fibers_needed(job), true)) {
-        strcpy(job->reason, "no memory for the stacks of a group's work-items");
-        return false;
-    }
+    if (pool->cores == 1 && job->groups > 1) return hs_pool_run_alone(pool, worker, job);
+    if (!reserve_stacks(worker, job)) return false;
     if (job->groups == 1) return run_groups(worker, job, 0, 1);
     job->owner = worker;
-    if (pool->cores == 1)
-        run_share(pool, worker, job);
-    else
-        run_many(pool, worker, job);
+    run_many(pool, worker, job);
     return !job->failed;
 }
 

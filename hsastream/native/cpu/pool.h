@@ -37,6 +37,8 @@ typedef struct {
 void hs_pool_init(hs_pool *pool, uint32_t cores);
 /* False if a group failed. Once the pool is stopping, groups may be left out. */
 bool hs_pool_run(hs_pool *pool, hs_worker *worker, hs_job *job);
+/* The same, with no helpers. */
+bool hs_pool_run_alone(hs_pool *pool, hs_worker *worker, hs_job *job);
 void hs_pool_stop(hs_pool *pool);
 /* After hs_pool_stop, when no job is running. */
 void hs_pool_join(hs_pool *pool);

@@ -3,6 +3,7 @@
  * The event loop publishes by storing `published`; the queue's thread answers by storing
  * `completed`. The ring bounds what is outstanding, so a queue is never full. */
 #include "core/mailbox.h"
+#include "detector.h"
 #include "pool.h"
 #include "transfer.h"
 #include <errno.h>
@@ -91,6 +92,18 @@ static void notify(hs_cpu_queue *queue) {
     pthread_mutex_unlock(&queue->device->lock);
 }
 
+/* The detector has no locks, so this thread runs all the groups, in order. */
+static bool run_checked(hs_cpu_queue *queue, hs_job *job, const hs_packet *packet) {
+    job->work.detector = hs_detector_open(packet, &job->work, job->groups);
+    if (!job->work.detector) {
+        strcpy(queue->reason, "no memory to check the launch");
+        return false;
+    }
+    job->work.calls = &hs_detector_entries;
+    bool succeeded = hs_pool_run_alone(&queue->device->pool, &queue->worker, job);
+    return hs_detector_close(job->work.detector) && succeeded;
+}
+
 static bool dispatch(hs_cpu_queue *queue, const hs_packet *packet) {
     hs_job job = {.kernel = (hs_cpu_kernel *)packet->kernel_object,
                   .work.kernarg = packet->kernarg,
@@ -106,6 +119,7 @@ static bool dispatch(hs_cpu_queue *queue, const hs_packet *packet) {
         job.work.groups[axis] = (packet->grid_size[axis] - 1) / packet->group_size[axis] + 1;
         job.groups *= job.work.groups[axis];
     }
+    if (packet->completion_signal) return run_checked(queue, &job, packet);
     return hs_pool_run(&queue->device->pool, &queue->worker, &job);
 }
 

@@ -24,4 +24,8 @@ struct hs_cpu_work {
     void (*sleep)(uint32_t nanoseconds);
     /* Set while a record is being sent, when the thread must not be stopped from outside. */
     volatile int *in_rpc;
+
+    /* NULL unless the launch is checked. See check.h. */
+    struct hs_detector *detector;
+    const struct hs_detector_calls *calls;
 };

@@ -38,6 +38,17 @@ struct Group {
 static __thread Group *group;
 static __thread Fiber *running;
 
+} // namespace hs_cpu
+
+#ifdef HS_CPU_CHECKED
+#include "checked.hpp"
+#define HS_IF_CHECKED(...) __VA_ARGS__
+#else
+#define HS_IF_CHECKED(...)
+#endif
+
+namespace hs_cpu {
+
 // Every register is declared lost, so the compiler saves only the live ones, and no return address
 // is left to be mispredicted. Returns `from` when it resumes. A new fiber gets `to` as its
 // argument.
@@ -110,7 +121,14 @@ HS_INLINE void become(Fiber *fiber) {
     threadIdx.z = fiber->index.z;
 }
 
-HS_INLINE void suspend(Fiber *fiber) {
+// A checked module calls this, as inlined it would be instrumented.
+#ifdef HS_CPU_CHECKED
+#define HS_UNCHECKED HS_UNTRACED __attribute__((noinline, unused)) static
+#else
+#define HS_UNCHECKED HS_INLINE
+#endif
+
+HS_UNCHECKED void suspend(Fiber *fiber) {
     // A large group's frames outgrow the first cache, so those that are due soon are fetched now.
     // Fetching more than a line of each costs more than it saves.
     __builtin_prefetch(fiber[look_ahead].stack);
@@ -190,10 +208,7 @@ HS_UNTRACED static inline unsigned choose_lanes(const Group &g, const Warp &warp
     return maskless ? hindmost(warp, maskless) : spinning ? spinning : incomplete;
 }
 
-// Runs a warp until each of its lanes is at a barrier or a warp operation, or has returned.
-HS_UNTRACED static inline void start_warp(Group &g, Warp &warp) {
-    g.live = warp.live;
-    run_lanes(g, warp, warp.live);
+HS_UNTRACED HS_INLINE void set_aside(Group &g, Warp &warp) {
     warp.live = g.live;
     warp.waiting = g.waiting;
     if (!g.waiting) return;
@@ -202,7 +217,15 @@ HS_UNTRACED static inline void start_warp(Group &g, Warp &warp) {
     g.waiting = g.offered_votes = 0;
 }
 
-// Runs a started warp until each of its lanes is at a barrier or has returned.
+// Runs a warp until each of its lanes is at a barrier or a warp operation, or has returned.
+HS_UNTRACED static inline void start_warp(Group &g, Warp &warp) {
+    g.live = warp.live;
+    run_lanes(g, warp, warp.live);
+    set_aside(g, warp);
+}
+
+// Runs a started warp until each of its lanes is at a barrier or has returned. A checked one also
+// stops when its lanes seem to wait for another warp.
 HS_UNTRACED static inline void finish_warp(Group &g, Warp &warp) {
     g.live = warp.live;
     g.waiting = warp.waiting;
@@ -214,12 +237,22 @@ HS_UNTRACED static inline void finish_warp(Group &g, Warp &warp) {
         g.waiting &= ~g.active;
         g.offered_votes &= ~g.active;
         __builtin_memcpy(g.values, g.offered, sizeof g.values);
+#ifdef HS_CPU_CHECKED
+        bool spinning = warp.lanes[__builtin_ctz(g.active)].site == spin_site;
+        if (pass_warp(warp.lanes, g.active))
+            run_lanes(g, warp, g.active);
+        else
+            g.live &= ~g.active;
+        if (spinning) break;
+#else
         run_lanes(g, warp, g.active);
+#endif
     }
-    warp.live = g.live;
+    set_aside(g, warp);
 }
 
-HS_UNTRACED static inline void run_group(Group &g, unsigned size) {
+// False if the check has abandoned some of its fibers.
+HS_UNTRACED static inline bool run_group(Group &g, unsigned size) {
     Warp warps[HS_CPU_MAX_GROUP / warpSize];
     unsigned count = 0;
     for (unsigned first = 0; first < size; first += warpSize) {
@@ -229,18 +262,23 @@ HS_UNTRACED static inline void run_group(Group &g, unsigned size) {
         warp.chained = 0;
     }
     for (bool unfinished = true; unfinished;) {
-        unfinished = false;
         g.counted = g.counting;
         g.counting = {};
         // A GPU's warps leave a barrier together, so all have read a shared value before any has
         // reduced and overwritten it. Published kernels that lack a second barrier count on that.
         for (unsigned i = 0; i < count; i++)
             if (warps[i].live) start_warp(g, warps[i]);
-        for (unsigned i = 0; i < count; i++) {
-            if (warps[i].live && warps[i].waiting) finish_warp(g, warps[i]);
-            unfinished |= warps[i].live != 0;
+        for (bool waiting = true; waiting;) {
+            waiting = unfinished = false;
+            for (unsigned i = 0; i < count; i++) {
+                if (warps[i].live && warps[i].waiting) finish_warp(g, warps[i]);
+                unfinished |= warps[i].live != 0;
+                HS_IF_CHECKED(waiting |= warps[i].waiting != 0);
+            }
         }
+        HS_IF_CHECKED(if (!pass_barrier()) return false);
     }
+    return true;
 }
 
 HS_UNTRACED static inline void create_fibers(Group &g, uint3 extent, void (*main)(Fiber *)) {
@@ -262,16 +300,21 @@ HS_UNTRACED static inline void create_fibers(Group &g, uint3 extent, void (*main
         g.fibers[i + spare].stack = work->stacks;
 }
 
+HS_INLINE void wait_at_barrier(Fiber *fiber) {
+    HS_IF_CHECKED(arrive(HS_AT_BARRIER));
+    suspend(fiber);
+}
+
 HS_INLINE Group::Tally count_at_barrier(bool predicate) {
     Fiber *fiber = this_fiber();
     (predicate ? group->counting.yes : group->counting.no)++;
-    suspend(fiber);
+    wait_at_barrier(fiber);
     return group->counted;
 }
 
 } // namespace hs_cpu
 
-HS_INLINE void __syncthreads() { hs_cpu::suspend(hs_cpu::this_fiber()); }
+HS_INLINE void __syncthreads() { hs_cpu::wait_at_barrier(hs_cpu::this_fiber()); }
 HS_INLINE int __syncthreads_count(int predicate) { return hs_cpu::count_at_barrier(predicate).yes; }
 HS_INLINE int __syncthreads_and(int predicate) { return !hs_cpu::count_at_barrier(predicate).no; }
 HS_INLINE int __syncthreads_or(int predicate) { return !!hs_cpu::count_at_barrier(predicate).yes; }

@@ -36,7 +36,11 @@
 // A group runs on one thread from start to end.
 #define __shared__ thread_local
 #define __forceinline__ inline __attribute__((always_inline))
+#if defined(HS_CPU_CHECKED) && !defined(__clang__)
+#define __noinline__ // GCC does not report the copy of a struct into or out of a call
+#else
 #define __noinline__ __attribute__((noinline))
+#endif
 #ifndef __clang__
 #define __builtin_assume(condition) ((void)0)
 #endif

@@ -1,8 +1,8 @@
 // Turns a kernel into the function that the device calls for a run of groups.
 #pragma once
 #include "fibers.hpp"
-#ifdef HS_CPU_SHARED_SPAN
-#include "volatile.hpp"
+#if defined(HS_CPU_SHARED_SPAN) || defined(HS_CPU_CHECKED)
+#include "hooks.hpp"
 #endif
 
 namespace hs_cpu {
@@ -39,6 +39,7 @@ template <size_t... Each> struct CountTo<0, Each...> {
 // vector registers behind the compiler's back. So it comes before anything is loaded.
 HS_INLINE void enter_module(const hs_cpu_work *launch) {
     work = launch;
+    HS_IF_CHECKED(running = nullptr, detector = launch->detector);
     asm volatile("" ::: "memory");
 }
 
@@ -68,8 +69,8 @@ HS_INLINE uint3 enter_group(uint3 &next) {
             extent_of(work->items[2], blockIdx.z, blockDim.z)};
 }
 
-__attribute__((noinline, unused)) static void run_fibers(const hs_cpu_work *launch, uint64_t first,
-                                                         uint64_t end, void (*main)(Fiber *)) {
+HS_UNTRACED __attribute__((noinline, unused)) static void
+run_fibers(const hs_cpu_work *launch, uint64_t first, uint64_t end, void (*main)(Fiber *)) {
     Group g;
     g.waiting = g.offered_votes = 0;
     g.counting = {};
@@ -80,8 +81,11 @@ __attribute__((noinline, unused)) static void run_fibers(const hs_cpu_work *laun
     uint3 next = enter_launch(launch, first), created = {};
     for (; first < end; first++) {
         uint3 extent = enter_group(next);
+        HS_IF_CHECKED(running = nullptr);
         if (extent != created) create_fibers(g, created = extent, main);
-        run_group(g, extent.x * extent.y * extent.z);
+        unsigned size = extent.x * extent.y * extent.z;
+        HS_IF_CHECKED(start_group(first, size));
+        if (!run_group(g, size)) created = {};
     }
 }
 
@@ -163,11 +167,12 @@ struct Runner<void (*)(Parameters...), Function, true, Indices<Each...>> {
     __attribute__((flatten)) static void main(Fiber *fiber) {
         for (become(fiber);; suspend(running)) {
             Function(HS_ARGUMENTS(work->kernarg));
+            HS_IF_CHECKED(arrive(HS_RETURNED));
             group->live &= ~(1u << running->lane);
         }
     }
 
-    static void run(const hs_cpu_work *launch, uint64_t first, uint64_t end) {
+    HS_UNTRACED static void run(const hs_cpu_work *launch, uint64_t first, uint64_t end) {
         enter_module(launch);
         run_fibers(launch, first, end, main);
     }
@@ -177,8 +182,8 @@ template <class Pointer, Pointer Function, bool Fibers>
 constexpr hs_cpu_kernel describe(const char *name, const char *(*probe)(), uint32_t shared_size,
                                  uint32_t max_group_size, uint32_t rpc) {
     using Type = Signature<Pointer>;
-#ifdef HS_CPU_SHARED_SPAN
-    constexpr bool fibers = true; // a volatile access waits for the warp
+#if defined(HS_CPU_SHARED_SPAN) || defined(HS_CPU_CHECKED)
+    constexpr bool fibers = true; // any access may have to wait for other work-items
 #else
     constexpr bool fibers = Fibers;
 #endif

@@ -5,12 +5,13 @@
 #pragma once
 #include "state.hpp"
 
-#if !defined(HS_CPU_TRACED)
+#if !defined(HS_CPU_TRACED) && !defined(HS_CPU_CHECKED)
 #define HS_UNTRACED
 #elif defined(__clang__)
-#define HS_UNTRACED __attribute__((no_sanitize("coverage"), disable_sanitizer_instrumentation))
+#define HS_UNTRACED                                                                                \
+    __attribute__((no_sanitize("coverage", "alignment"), disable_sanitizer_instrumentation))
 #else
-#define HS_UNTRACED __attribute__((no_sanitize_coverage, no_sanitize_thread))
+#define HS_UNTRACED __attribute__((no_sanitize_coverage, no_sanitize("thread", "alignment")))
 #endif
 
 namespace hs_cpu {

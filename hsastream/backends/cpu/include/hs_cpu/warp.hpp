@@ -12,6 +12,7 @@ HS_INLINE unsigned meet(unsigned mask, unsigned site, uint64_t value, bool vote)
     group->offered[fiber->lane] = value;
     group->offered_votes |= unsigned(vote) << fiber->lane;
     group->waiting |= 1u << fiber->lane;
+    HS_IF_CHECKED(if (site != spin_site) arrive(HS_AT_WARP));
     suspend(fiber);
     return running->lane;
 }
@@ -38,6 +39,7 @@ template <class T> HS_INLINE uint64_t widen(T value) {
 
 // A lane that takes no part gives 0, as on a GPU.
 template <class T> HS_INLINE T value_of(unsigned lane, T value) {
+    HS_IF_CHECKED(if (!(group->active >> lane & 1)) read_absent(lane));
     uint64_t bits = group->active >> lane & 1 ? group->values[lane] : 0;
     __builtin_memcpy((void *)&value, &bits, sizeof value);
     return value;

@@ -1,0 +1,87 @@
+// Shows a checked kernel's accesses to the detector, also those that the C library would make.
+#pragma once
+#include "warp.hpp"
+
+namespace hs_cpu {
+
+HS_UNTRACED __attribute__((noinline)) static void watch(const volatile void *address, size_t size,
+                                                        unsigned event, void *frame) {
+    if (!HS_WATCHING) return;
+    hs_verdict verdict;
+    while ((verdict = HS_TELL(access, HS_ITEM, (uintptr_t)address, size, event, frame)) == HS_YIELD)
+        meet(~0u, spin_site, 0, false);
+    if (verdict == HS_GO || obey(verdict)) return;
+    group->live &= ~(1u << running->lane);
+    suspend(running);
+}
+
+HS_UNTRACED static inline void watch_fence(bool whole_device) {
+    if (HS_WATCHING) HS_TELL(fence, HS_ITEM, whole_device);
+}
+
+// The start of what UndefinedBehaviorSanitizer says of a pointer's use.
+struct PointerUse {
+    const char *file;
+    uint32_t line, column;
+    const void *type;
+    unsigned char log_alignment;
+};
+
+} // namespace hs_cpu
+
+// The barrier keeps the call from being a jump, which would give up the frame.
+#define HS_WATCH(address, size, event)                                                             \
+    hs_cpu::watch(address, size, event, __builtin_frame_address(0));                               \
+    asm volatile("" ::: "memory")
+
+// Only this instrumentation knows the alignment of the type, such as 16 for a float4.
+HS_HOOK void __ubsan_handle_type_mismatch_v1(void *use, void *address) {
+    unsigned alignment = 1u << ((hs_cpu::PointerUse *)use)->log_alignment;
+    if (HS_WATCHING) HS_TELL(misaligned, HS_ITEM, (uintptr_t)address, alignment);
+}
+HS_HOOK void __ubsan_handle_alignment_assumption(void *, void *, void *, void *) {}
+
+// The linker sends the module's calls of `name` to `__wrap_name`. See checking/build.py.
+extern "C" {
+void *__real_memmove(void *, const void *, size_t);
+void *__real_memset(void *, int, size_t);
+void *__real_malloc(size_t);
+void __real_free(void *);
+}
+
+#define HS_COPY_HOOK(name)                                                                         \
+    HS_HOOK void *name(void *target, const void *source, size_t size) {                            \
+        HS_WATCH(source, size, HS_READ);                                                           \
+        HS_WATCH(target, size, HS_WRITE);                                                          \
+        return __real_memmove(target, source, size);                                               \
+    }
+#define HS_FILL_HOOK(name)                                                                         \
+    HS_HOOK void *name(void *target, int byte, size_t size) {                                      \
+        HS_WATCH(target, size, HS_WRITE);                                                          \
+        return __real_memset(target, byte, size);                                                  \
+    }
+#define HS_ALLOCATE_HOOK(name)                                                                     \
+    HS_HOOK void *name(size_t size) {                                                              \
+        return hs_cpu::detector ? hs_cpu::work->calls->allocate(size) : __real_malloc(size);       \
+    }
+#define HS_RELEASE_HOOK(name)                                                                      \
+    HS_HOOK void name(void *address) {                                                             \
+        if (!hs_cpu::detector) return __real_free(address);                                        \
+        if (address && !hs_cpu::work->calls->release(address))                                     \
+            hs_cpu::fail("a free of memory that is not allocated");                                \
+    }
+
+HS_COPY_HOOK(__wrap_memcpy)
+HS_COPY_HOOK(__wrap_memmove)
+HS_COPY_HOOK(__tsan_memcpy)
+HS_COPY_HOOK(__tsan_memmove)
+HS_FILL_HOOK(__wrap_memset)
+HS_FILL_HOOK(__tsan_memset)
+HS_ALLOCATE_HOOK(__wrap_malloc)
+HS_ALLOCATE_HOOK(__wrap__Znwm)
+HS_ALLOCATE_HOOK(__wrap__Znam)
+HS_RELEASE_HOOK(__wrap_free)
+HS_RELEASE_HOOK(__wrap__ZdlPv)
+HS_RELEASE_HOOK(__wrap__ZdaPv)
+HS_RELEASE_HOOK(__wrap__ZdlPvm)
+HS_RELEASE_HOOK(__wrap__ZdaPvm)

@@ -1,0 +1,180 @@
+/* The state of one checked launch. Only the thread that runs the launch touches it.
+ *
+ *   detector.c     sets it up, and keeps the finding
+ *   access.c       bounds, alignment, unwritten memory, and work-items that wait
+ *   shadow.c       remembers accesses, and finds races among them
+ *   order.c        which accesses happen before which
+ *   convergence.c  barriers and masks that miss some work-items
+ *   sites.c        numbers the places in the code
+ *   heap.c         what kernels have allocated */
+#pragma once
+#include "check.h"
+#include "core/packet.h"
+#include "facts.h"
+#include <stddef.h>
+
+enum {
+    HS_WARP = 32,
+    HS_POISON = 0xff, /* as in api/guards.py */
+    HS_SITE_BITS = 13,
+    HS_SITES = 1 << HS_SITE_BITS,
+    HS_STAMP_BITS = 43,
+    HS_RECENT = 4,
+    HS_ABANDONED = 128 /* a work-item's state, beside those of hs_event */
+};
+
+/* A place in the code, with the calls that led there. Site 0 is none. */
+typedef struct {
+    uint64_t hash;
+    hs_region *region; /* the last that it used */
+    uint64_t size;
+    uint32_t event, depth;
+    bool peeks; /* it reads a word only to decide on an atomic */
+    uint64_t calls[HS_MOST_CALLS];
+} hs_site;
+
+/* An access. From the top: 6 bits for shadow.c, its site, HS_STRONG and HS_WRITE, then its stamp.
+ * A stamp is a clock, a group and an item, in as many bits as the launch's geometry needs. */
+typedef uint64_t hs_record;
+
+/* The last plain write of some bytes, and two other accesses. */
+typedef struct {
+    hs_record records[3];
+} hs_cell;
+
+typedef struct {
+    uint64_t clock;
+    hs_facts known;        /* through flags that it has read */
+    hs_facts published[2]; /* by its last fence for the group, and its last for the device */
+    uint16_t place;        /* the site where it waits */
+    uint16_t furthest;     /* of its accesses, the site that comes last in the code */
+    uint8_t state;         /* 0 while it can run */
+    bool unfenced;         /* it has used global memory since its last fence for the device */
+    bool yielded, excused;
+    uint32_t looks; /* at the same few addresses, since it last changed anything */
+    uintptr_t watched[HS_RECENT];
+} hs_item;
+
+/* A word that was written atomically, or as volatile, after a fence. */
+typedef struct {
+    uintptr_t address;
+    uint64_t group;
+    hs_facts published[2]; /* for `group` alone, and for all */
+} hs_flag;
+
+typedef struct {
+    uintptr_t start, size;
+} hs_range;
+
+typedef struct {
+    uintptr_t address;
+    uint64_t size;
+    uint32_t event, site;
+    hs_region *region;
+} hs_access;
+
+struct hs_detector {
+    hs_check *check;
+    const hs_cpu_work *work;
+    uint64_t mapped, groups;
+    hs_range own, thread_stack, kernarg;
+    bool started;
+
+    /* The running group. */
+    uint64_t group;
+    uint32_t size, running;
+    bool has_abandoned, has_returned;
+    hs_item items[HS_CPU_MAX_GROUP];
+
+    /* order.c. Accesses with a clock below one of these bounds have been passed on. */
+    uint32_t item_bits, id_bits;
+    uint64_t barrier, warp_bounds[HS_CPU_MAX_GROUP / HS_WARP];
+    uint64_t lane_bounds[HS_CPU_MAX_GROUP][HS_WARP];
+    uint32_t parted_warps; /* those whose `lane_bounds` are in use */
+    bool fenced;
+    hs_facts known, published; /* by the whole group, since a barrier */
+    hs_fact_pool facts;
+    hs_flag *flags, other_flags;
+    uint64_t flag_count;
+
+    /* shadow.c */
+    hs_cell *cells, *byte_cells;
+    uint64_t byte_cells_used, byte_cell_count;
+    struct {
+        hs_access access; /* its size is 0 if there is none */
+        hs_record mine, other;
+        uintptr_t at;
+        uint64_t hash;
+    } store; /* one that races unless it leaves the value as it is */
+    struct {
+        uintptr_t address;
+        uint32_t site;
+    } reads[HS_RECENT]; /* the running work-item's latest */
+    uint32_t read_count, suspect;
+
+    /* access.c */
+    hs_range misaligned;
+    uintptr_t first_unwritten;
+    uint64_t idle, idle_since, grace;
+
+    uint32_t site_count;
+    uint16_t site_table[2 * HS_SITES];
+    hs_site sites[HS_SITES];
+};
+
+extern const hs_detector_calls hs_detector_entries;
+
+/* NULL if there is no memory. */
+hs_detector *hs_detector_open(const hs_packet *packet, const hs_cpu_work *work, uint64_t groups);
+/* False if it has found something. */
+bool hs_detector_close(hs_detector *d);
+
+/* Replaces the finding. */
+hs_finding *hs_find(hs_detector *d, uint32_t kind, const hs_region *region, uintptr_t address);
+void hs_add_witness(hs_detector *d, uint32_t site, uint64_t group, uint32_t item);
+static inline uint32_t hs_found(const hs_detector *d) { return d->check->finding.kind; }
+
+hs_verdict hs_access_check(hs_detector *d, uint32_t item, uintptr_t address, uint64_t size,
+                           uint32_t event, void *frame);
+void hs_access_changed(hs_detector *d);
+void hs_access_misaligned(hs_detector *d, uint32_t item, uintptr_t address, uint32_t alignment);
+/* Ends what is kept only for the running work-item's latest accesses. */
+void hs_access_turn_to(hs_detector *d, uint32_t item);
+
+void hs_shadow_note(hs_detector *d, const hs_access *access);
+/* Judges the last store, which has now been made. Call it before anything else is written. */
+void hs_shadow_settle(hs_detector *d);
+
+void hs_order_start_group(hs_detector *d);
+void hs_order_barrier(hs_detector *d);
+void hs_order_lanes(hs_detector *d, uint32_t first, uint32_t lanes);
+void hs_order_fence(hs_detector *d, uint32_t item, bool whole_device);
+/* For a volatile or atomic access: what it learns, before it is checked, and what it tells. */
+void hs_order_acquire(hs_detector *d, const hs_access *access);
+void hs_order_release(hs_detector *d, const hs_access *access);
+bool hs_order_knows(const hs_detector *d, uint64_t group, uint32_t item, uint64_t clock);
+
+void hs_arrive(hs_detector *d, uint32_t item, uint32_t event, void *frame);
+hs_verdict hs_pass_warp(hs_detector *d, uint32_t first, uint32_t lanes, uint32_t mask);
+hs_verdict hs_read_absent(hs_detector *d, uint32_t item, uint32_t lane, uint32_t mask);
+hs_verdict hs_pass_barrier(hs_detector *d);
+
+uint32_t hs_site_of(hs_detector *d, uint32_t event, void *frame);
+/* Whether `a` is known to come after `b` in the code. Every site comes after site 0. */
+bool hs_site_follows(const hs_detector *d, uint32_t a, uint32_t b);
+
+void *hs_heap_allocate(uint64_t size);
+bool hs_heap_release(void *address);
+bool hs_heap_holds(uintptr_t address, uint64_t size);
+
+static inline bool hs_within(hs_range range, uintptr_t address, uint64_t size) {
+    return address - range.start < range.size && size <= range.size - (address - range.start);
+}
+
+static inline hs_range hs_running_stack(const hs_detector *d, uint32_t item) {
+    return (hs_range){(uintptr_t)d->work->stacks + item * HS_CPU_STACK_SIZE, HS_CPU_STACK_SIZE};
+}
+
+#define HS_EACH_BIT(bit, bits)                                                                     \
+    for (uint32_t rest_ = (bits), bit; rest_ && (bit = __builtin_ctz(rest_), true);                \
+         rest_ &= rest_ - 1)
