@@ -23,6 +23,8 @@ _FLAGS = ("-std=gnu11", "-O2", "-Wall", "-Wextra", "-fvisibility=hidden")
 
 
 def _options(part: str, *flags: str) -> dict[str, Any]:
+    if part == "cpu":  # checking an access takes calls between several files
+        flags += ("-flto",)
     return {
         "sources": sorted(map(str, (NATIVE / part).glob("*.c"))),
         "depends": sorted(map(str, NATIVE.glob("*/*.h"))),

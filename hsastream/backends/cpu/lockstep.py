@@ -68,7 +68,7 @@ def plan(
 ) -> Tracing:
     """`headers` are the user's own, and `version` is the compiler's answer to `--version`.
 
-    `first_pass` compiles the source again, with more flags. A `checked` module has its hooks already.
+    `first_pass` compiles the source again, with more flags. A `checked` module has its own hooks.
     """
     volatile = None
     if symbols.shared_bytes is not None:

@@ -107,9 +107,9 @@ static hs_verdict check_watched(hs_detector *d, const hs_access *access) {
 
     bool flag = d->fenced && access->event & HS_STRONG;
     if (flag && reads) hs_order_acquire(d, access);
-    hs_shadow_note(d, access);
+    if (!(region->flags & HS_REGION_FIXED)) hs_shadow_note(d, access);
     if (flag && writes) hs_order_release(d, access);
-    if (!(region->flags & HS_REGION_SHARED)) item->unfenced = true;
+    if (!(region->flags & (HS_REGION_SHARED | HS_REGION_FIXED))) item->unfenced = true;
 
     if (region->written) {
         uint8_t *written = region->written + (access->address - region->address);
@@ -120,7 +120,7 @@ static hs_verdict check_watched(hs_detector *d, const hs_access *access) {
             d->has_abandoned = true;
             return HS_ABANDON;
         }
-        if (writes) memset(written, 1, access->size);
+        for (uint64_t i = 0; writes && i < access->size; i++) written[i] = 1;
     }
     return hs_found(d) == HS_RACE && ++d->grace > GRACE_ACCESSES ? HS_STOP : HS_GO;
 }

@@ -50,7 +50,10 @@ static void pool_facts(hs_detector *d) {
         hs_facts_add(&d->facts, &d->published, key_of(d->group, WHOLE_GROUP), d->barrier);
     }
     for (uint32_t i = 0; i < d->size; i++) {
-        if (!all_fenced) hs_facts_join(&d->facts, &d->published, d->items[i].published[FOR_DEVICE]);
+        hs_facts own = all_fenced ? 0 : d->items[i].published[FOR_DEVICE];
+        hs_facts_join(&d->facts, &d->published, own);
+        if (own && !d->items[i].unfenced)
+            hs_facts_add(&d->facts, &d->published, key_of(d->group, i), d->barrier);
         forget(d, &d->items[i]);
     }
 }

@@ -20,6 +20,9 @@ static uint32_t item_in(const hs_detector *d, hs_record record) {
 static uint64_t group_in(const hs_detector *d, hs_record record) {
     return (record & BELOW(d->id_bits)) >> d->item_bits;
 }
+static uint64_t clock_in(const hs_detector *d, hs_record record) {
+    return (record & BELOW(HS_STAMP_BITS)) >> d->id_bits;
+}
 static bool is_atomic(const hs_detector *d, hs_record record) {
     return d->sites[site_in(record)].event & HS_INDIVISIBLE;
 }
@@ -33,7 +36,7 @@ static hs_record record_of(const hs_detector *d, const hs_access *access) {
 
 /* Whether it happens before what the running work-item does now. */
 static inline bool ordered(const hs_detector *d, hs_record record) {
-    uint64_t group = group_in(d, record), clock = (record & BELOW(HS_STAMP_BITS)) >> d->id_bits;
+    uint64_t group = group_in(d, record), clock = clock_in(d, record);
     uint32_t item = item_in(d, record), warp = item / HS_WARP;
     if (group == d->group) {
         if (item == d->running || clock < d->barrier) return true;
@@ -78,11 +81,20 @@ void hs_shadow_settle(hs_detector *d) {
     d->store.access.size = 0;
 }
 
+/* The write that passes on a fence comes just after it, so the fence's facts do not cover it. Yet
+ * whoever has learnt them has seen that write, as the last group does before it resets a count. */
+static bool resets_flag(const hs_detector *d, hs_record mine, hs_record other) {
+    uint64_t clock = clock_in(d, other);
+    return event_in(mine) == HS_WRITE && event_in(other) & HS_STRONG && clock &&
+           hs_order_knows(d, group_in(d, other), item_in(d, other), clock - 1);
+}
+
 /* Two accesses that are not ordered, of which one writes and one is plain. Two uses are let pass:
  * stores of one value, and a plain read that only prepares an atomic, as in a loop of atomicCAS. */
 static void conflict(hs_detector *d, const hs_access *access, const hs_cell *cell, hs_record mine,
                      int slot, uintptr_t at) {
     hs_record other = cell->records[slot];
+    if (resets_flag(d, mine, other)) return;
     /* A plain write beyond the first slot stored the same value as the one in it. */
     bool many_stores = cell->records[0] && !ordered(d, cell->records[0]), follows_one = false;
     for (int i = 1; i < 3; i++) {

@@ -1,6 +1,8 @@
 """The record that a checked launch takes to the detector."""
 
-from collections.abc import Callable, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 
 from hsastream.abi.info import KernelInfo
 from hsastream.backends.base import Inspection, Reach
@@ -20,7 +22,7 @@ class HostInspection(Inspection):
         shared = layout.shared(kernel.name, dynamic)
         given = [_region(each) for each in reach if each.label]
         self._layout = layout
-        self._regions = [*shared, *given, *layout.variables, *layout.unwatched]
+        self._regions = [*shared, *_mark_fixed([*given, *layout.variables]), *layout.unwatched]
         cells, count = _assign_cells(self._regions)
         self._table = ffi.new(
             "hs_region[]",
@@ -55,11 +57,21 @@ def _region(reach: Reach) -> Region:
     return Region(reach.address, reach.size, flags, reach.label, reach.item_size, reach.written)
 
 
+def _mark_fixed(regions: Sequence[Region]) -> Iterator[Region]:
+    """Flags those that overlap nothing writable."""
+    writable = sorted(each for each in regions if each.flags & lib.HS_REGION_WRITABLE)
+    starts = [each.address for each in writable]
+    ends = [0, *accumulate((each.address + each.size for each in writable), max)]
+    for region in regions:
+        fixed = ends[bisect_left(starts, region.address + region.size)] <= region.address
+        yield region._replace(flags=region.flags | lib.HS_REGION_FIXED * fixed)
+
+
 def _assign_cells(regions: Sequence[Region]) -> tuple[list[int], int]:
     """Each region's first cell, and the number of cells. A word has one, however it is reached."""
     cells, count, end = [0] * len(regions), 0, None
     for index, region in sorted(enumerate(regions), key=lambda pair: pair[1].address):
-        if region.flags & lib.HS_REGION_UNWATCHED:
+        if region.flags & (lib.HS_REGION_UNWATCHED | lib.HS_REGION_FIXED):
             continue
         first, last = region.address // _WORD, -(-(region.address + region.size) // _WORD)
         end = first if end is None else max(end, first)
