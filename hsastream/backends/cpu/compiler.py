@@ -193,7 +193,15 @@ class HostCompiler(Compiler):
         """Stops at assembly, to put room around each variable."""
         compiling = [*flags, "-S", "-Wno-unused-command-line-argument"]
         assembly, output = folder / "module.s", folder / "module.so"
-        assembly.write_bytes(checking.spread(self._build(folder, text, compiling), symbols))
+        if lockstep.tracing_family(self.version) == "clang":
+            early = [*compiling, "-emit-llvm", "-Xclang", "-disable-llvm-passes"]
+            llvm_ir = folder / "module.ll"
+            llvm_ir.write_bytes(checking.align_copies(self._build(folder, text, early)))
+            self._run([*self._flags, str(llvm_ir), *compiling, "-o", str(assembly)], f"{folder}/")
+            code = assembly.read_bytes()
+        else:
+            code = self._build(folder, text, compiling)
+        assembly.write_bytes(checking.spread(code, symbols))
         linking = [*self._flags, str(assembly), *checking.link_flags(flags), *_LINK_FLAGS]
         self._run([*linking, "-o", str(output)], f"{folder}/")
         return output.read_bytes()

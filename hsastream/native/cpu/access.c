@@ -97,13 +97,17 @@ static hs_verdict check_watched(hs_detector *d, const hs_access *access) {
         hs_access_changed(d);
     } else if (item->yielded) {
         item->yielded = false;
-    } else if (waits(d, item, access)) {
+    } else if (!(region->flags & HS_REGION_FIXED) && waits(d, item, access)) {
         if (stuck(d)) return report(d, HS_STUCK, access), HS_STOP;
         item->yielded = true;
         return HS_YIELD;
     }
-    if (access->site != item->furthest && hs_site_follows(d, access->site, item->furthest))
-        item->furthest = access->site;
+    hs_site *site = &d->sites[access->site];
+    if (site->compared != item->furthest + 1u) {
+        site->compared = item->furthest + 1u;
+        site->follows = hs_site_follows(d, access->site, item->furthest);
+    }
+    if (site->follows) item->furthest = access->site;
 
     bool flag = d->fenced && access->event & HS_STRONG;
     if (flag && reads) hs_order_acquire(d, access);
@@ -120,13 +124,15 @@ static hs_verdict check_watched(hs_detector *d, const hs_access *access) {
             d->has_abandoned = true;
             return HS_ABANDON;
         }
-        for (uint64_t i = 0; writes && i < access->size; i++) written[i] = 1;
+        for (uint64_t i = 0; writes && i < access->size; i++)
+            written[i] = 1;
     }
     return hs_found(d) == HS_RACE && ++d->grace > GRACE_ACCESSES ? HS_STOP : HS_GO;
 }
 
-hs_verdict hs_access_check(hs_detector *d, uint32_t item, uintptr_t address, uint64_t size,
-                           uint32_t event, void *frame) {
+__attribute__((flatten)) hs_verdict hs_access_check(hs_detector *d, uint32_t item,
+                                                    uintptr_t address, uint64_t size,
+                                                    uint32_t event, void *frame) {
     if (hs_within(hs_running_stack(d, item), address, size) || hs_within(d->own, address, size) ||
         hs_within(d->thread_stack, address, size) || hs_within(d->kernarg, address, size) ||
         address == (uintptr_t)d->work->in_rpc || !size)

@@ -50,7 +50,7 @@ typedef struct {
 enum hs_region_flags {
     HS_REGION_WRITABLE = 1,
     HS_REGION_SHARED = 2, /* its address counts from the module's anchor until the launch starts */
-    HS_REGION_FIXED = 8, /* nothing in the launch may write it, so it needs no shadow */
+    HS_REGION_FIXED = 8,  /* nothing in the launch may write it, so it needs no shadow */
     HS_REGION_UNWATCHED = 4 /* the module's own tables and literals */
 };
 

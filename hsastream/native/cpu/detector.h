@@ -29,7 +29,9 @@ typedef struct {
     hs_region *region; /* the last that it used */
     uint64_t size;
     uint32_t event, depth;
-    bool peeks; /* it reads a word only to decide on an atomic */
+    uint32_t compared; /* one more than the site that it was last compared with */
+    bool follows;      /* that site, in the code */
+    bool peeks;        /* it reads a word only to decide on an atomic */
     uint64_t calls[HS_MOST_CALLS];
 } hs_site;
 

@@ -142,13 +142,13 @@ static hs_flag *flag_of(hs_detector *d, const hs_access *access, bool create) {
     return flag;
 }
 
-void hs_order_acquire(hs_detector *d, const hs_access *access) {
+__attribute__((noinline)) void hs_order_acquire(hs_detector *d, const hs_access *access) {
     const hs_flag *flag = flag_of(d, access, false);
     for (int scope = FOR_GROUP; flag && scope <= FOR_DEVICE; scope++)
         hs_facts_join(&d->facts, &d->items[d->running].known, flag->published[scope]);
 }
 
-void hs_order_release(hs_detector *d, const hs_access *access) {
+__attribute__((noinline)) void hs_order_release(hs_detector *d, const hs_access *access) {
     const hs_item *item = &d->items[d->running];
     hs_flag *flag = flag_of(d, access, item->published[FOR_GROUP] || d->published);
     if (!flag) return;

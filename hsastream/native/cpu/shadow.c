@@ -75,7 +75,7 @@ static uint64_t hash_of(const hs_access *access) {
     return hash;
 }
 
-void hs_shadow_settle(hs_detector *d) {
+__attribute__((noinline)) void hs_shadow_settle(hs_detector *d) {
     if (hash_of(&d->store.access) != d->store.hash)
         race(d, &d->store.access, d->store.mine, d->store.other, d->store.at);
     d->store.access.size = 0;
@@ -234,7 +234,7 @@ static void note_peeks(hs_detector *d, const hs_access *access) {
     }
 }
 
-void hs_shadow_note(hs_detector *d, const hs_access *access) {
+__attribute__((noinline)) void hs_shadow_note(hs_detector *d, const hs_access *access) {
     if (access->event == HS_READ) {
         d->reads[d->read_count % HS_RECENT].address = access->address;
         d->reads[d->read_count++ % HS_RECENT].site = access->site;

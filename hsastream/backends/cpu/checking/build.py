@@ -35,6 +35,8 @@ _DEFINITION = re.compile(
     rb"^([\w$.\x80-\xff]+):.*\n(?:(?!\s*\.(?:section|text|data|bss|ident)\b|[\w$.]+:).*\n)*",
     re.MULTILINE,
 )
+_COPY = re.compile(rb"^ +call void @llvm\.mem(?:cpy|move|set)\.(.*)(, !dbg !\d+).*\n", re.MULTILINE)
+_ALIGNED_POINTER = re.compile(rb"\bptr align (\d+) (%[\w.]+)")
 _OUR_THREAD_LOCAL = re.compile(rb"(\.section\s+\.tbss)\._ZZ?N6hs_cpu\w+")
 
 
@@ -53,6 +55,17 @@ def link_flags(compiling: Sequence[str]) -> list[str]:
     """Those of a compile's flags that the linker needs, and what checking adds."""
     wraps = (f"-Wl,--wrap={name}" for name in _WRAPPED.split())
     return [*(flag for flag in compiling if flag.startswith(_LINKER_OPTION)), *wraps, "-gdwarf-4"]
+
+
+def align_copies(llvm_ir: bytes) -> bytes:
+    """Checks the alignment of each copy of a struct, such as a float4, which Clang leaves out."""
+
+    def checked(copy: re.Match[bytes]) -> bytes:
+        call = b"  call void @hs_cpu_expect_alignment(ptr %s, i32 %s)%s\n"
+        pointers = _ALIGNED_POINTER.findall(copy[1])
+        return b"".join(call % (pointer, size, copy[2]) for size, pointer in pointers) + copy[0]
+
+    return _COPY.sub(checked, llvm_ir)
 
 
 def spread(assembly: bytes, symbols: Symbols) -> bytes:

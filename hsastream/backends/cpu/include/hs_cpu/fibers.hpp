@@ -113,20 +113,23 @@ HS_INLINE Fiber *this_fiber() {
     return running;
 }
 
-HS_INLINE void become(Fiber *fiber) {
-    if (!fiber) __builtin_unreachable(); // spares the later barriers this_fiber()'s test
-    running = fiber;
-    threadIdx.x = fiber->index.x;
-    threadIdx.y = fiber->index.y;
-    threadIdx.z = fiber->index.z;
-}
-
-// A checked module calls this, as inlined it would be instrumented.
+// A checked module calls these, as inlined they would be instrumented.
 #ifdef HS_CPU_CHECKED
 #define HS_UNCHECKED HS_UNTRACED __attribute__((noinline, unused)) static
 #else
 #define HS_UNCHECKED HS_INLINE
 #endif
+
+HS_UNCHECKED void leave_warp() { group->live &= ~(1u << running->lane); }
+
+HS_UNCHECKED void become(Fiber *fiber) {
+    if (!fiber) __builtin_unreachable(); // spares the later barriers this_fiber()'s test
+    HS_IF_CHECKED(watcher.item = fiber - group->fibers);
+    running = fiber;
+    threadIdx.x = fiber->index.x;
+    threadIdx.y = fiber->index.y;
+    threadIdx.z = fiber->index.z;
+}
 
 HS_UNCHECKED void suspend(Fiber *fiber) {
     // A large group's frames outgrow the first cache, so those that are due soon are fetched now.

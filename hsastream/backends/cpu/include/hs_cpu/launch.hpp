@@ -39,7 +39,7 @@ template <size_t... Each> struct CountTo<0, Each...> {
 // vector registers behind the compiler's back. So it comes before anything is loaded.
 HS_INLINE void enter_module(const hs_cpu_work *launch) {
     work = launch;
-    HS_IF_CHECKED(running = nullptr, detector = launch->detector);
+    HS_IF_CHECKED(watcher.work = nullptr, running = nullptr, detector = launch->detector);
     asm volatile("" ::: "memory");
 }
 
@@ -81,7 +81,7 @@ run_fibers(const hs_cpu_work *launch, uint64_t first, uint64_t end, void (*main)
     uint3 next = enter_launch(launch, first), created = {};
     for (; first < end; first++) {
         uint3 extent = enter_group(next);
-        HS_IF_CHECKED(running = nullptr);
+        HS_IF_CHECKED(watcher.work = nullptr);
         if (extent != created) create_fibers(g, created = extent, main);
         unsigned size = extent.x * extent.y * extent.z;
         HS_IF_CHECKED(start_group(first, size));
@@ -168,7 +168,7 @@ struct Runner<void (*)(Parameters...), Function, true, Indices<Each...>> {
         for (become(fiber);; suspend(running)) {
             Function(HS_ARGUMENTS(work->kernarg));
             HS_IF_CHECKED(arrive(HS_RETURNED));
-            group->live &= ~(1u << running->lane);
+            leave_warp();
         }
     }
 

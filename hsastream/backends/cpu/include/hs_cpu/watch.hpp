@@ -4,15 +4,23 @@
 
 namespace hs_cpu {
 
-HS_UNTRACED __attribute__((noinline)) static void watch(const volatile void *address, size_t size,
-                                                        unsigned event, void *frame) {
-    if (!HS_WATCHING) return;
-    hs_verdict verdict;
-    while ((verdict = HS_TELL(access, HS_ITEM, (uintptr_t)address, size, event, frame)) == HS_YIELD)
-        meet(~0u, spin_site, 0, false);
-    if (verdict == HS_GO || obey(verdict)) return;
-    group->live &= ~(1u << running->lane);
+// Returns only if the access is to be asked about again.
+HS_UNTRACED __attribute__((noinline)) static void hold_back(hs_verdict verdict) {
+    if (verdict == HS_YIELD) return (void)meet(~0u, spin_site, 0, false);
+    obey(verdict);
+    leave_warp();
     suspend(running);
+}
+
+HS_UNTRACED HS_INLINE void watch(const volatile void *address, size_t size, unsigned event,
+                                 void *frame) {
+    const Watcher *own = &watcher;
+    asm("" : "+r"(own)); // or its address would be sought for each member
+    const hs_cpu_work *launch = own->work;
+    if (!launch || *launch->in_rpc) return;
+    while (hs_verdict verdict = launch->calls->access(launch->detector, own->item,
+                                                      (uintptr_t)address, size, event, frame))
+        hold_back(verdict);
 }
 
 HS_UNTRACED static inline void watch_fence(bool whole_device) {
@@ -34,10 +42,14 @@ struct PointerUse {
     hs_cpu::watch(address, size, event, __builtin_frame_address(0));                               \
     asm volatile("" ::: "memory")
 
+HS_HOOK void hs_cpu_expect_alignment(void *address, unsigned alignment) {
+    if ((uintptr_t)address % alignment && HS_WATCHING)
+        HS_TELL(misaligned, HS_ITEM, (uintptr_t)address, alignment);
+}
+
 // Only this instrumentation knows the alignment of the type, such as 16 for a float4.
 HS_HOOK void __ubsan_handle_type_mismatch_v1(void *use, void *address) {
-    unsigned alignment = 1u << ((hs_cpu::PointerUse *)use)->log_alignment;
-    if (HS_WATCHING) HS_TELL(misaligned, HS_ITEM, (uintptr_t)address, alignment);
+    hs_cpu_expect_alignment(address, 1u << ((hs_cpu::PointerUse *)use)->log_alignment);
 }
 HS_HOOK void __ubsan_handle_alignment_assumption(void *, void *, void *, void *) {}
 
