@@ -152,7 +152,7 @@ async def test_volatile_shared_memory_keeps_a_warp_in_step(device, tmp_path):
 
 
 async def test_a_compiler_that_cannot_trace_gives_the_line(monkeypatch):
-    monkeypatch.setattr(lockstep, "_tracing_family", lambda version: None)
+    monkeypatch.setattr(lockstep, "tracing_family", lambda version: None)
     source = """__global__ void k(int* out) { // for a compiler that cannot trace
         if (threadIdx.x < 8) *out = __any(1);
         *out = __all(1);
