@@ -58,7 +58,7 @@ static bool report(hs_detector *d, uint32_t kind, const hs_access *access) {
 
 /* Whether no byte has been written. Fewer would blame a struct's padding, or a vector's unused
  * part. The poison must be there too, as the C library writes unseen, in sincos for one. */
-static bool unwritten(const hs_access *access, const uint8_t *written) {
+HS_AS_KERNEL static bool unwritten(const hs_access *access, const uint8_t *written) {
     for (uint64_t i = 0; i < access->size; i++)
         if (written[i] || ((const uint8_t *)access->address)[i] != HS_POISON) return false;
     return true;

@@ -177,6 +177,9 @@ static inline hs_range hs_running_stack(const hs_detector *d, uint32_t item) {
     return (hs_range){(uintptr_t)d->work->stacks + item * HS_CPU_STACK_SIZE, HS_CPU_STACK_SIZE};
 }
 
+/* For code that reads memory as the kernel does, which a sanitizer does not see either. */
+#define HS_AS_KERNEL __attribute__((no_sanitize_thread))
+
 #define HS_EACH_BIT(bit, bits)                                                                     \
     for (uint32_t rest_ = (bits), bit; rest_ && (bit = __builtin_ctz(rest_), true);                \
          rest_ &= rest_ - 1)

@@ -68,7 +68,7 @@ static void race(hs_detector *d, const hs_access *access, hs_record mine, hs_rec
     }
 }
 
-static uint64_t hash_of(const hs_access *access) {
+HS_AS_KERNEL static uint64_t hash_of(const hs_access *access) {
     uint64_t hash = 0;
     for (uint64_t i = 0; i < access->size; i++)
         hash = (hash ^ hash >> 29 ^ ((const uint8_t *)access->address)[i]) * 0x9e3779b97f4a7c15;
