@@ -25,8 +25,9 @@ class Lines:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._dwarf: Any = layout.elf.get_dwarf_info()
-        self._unit = next(self._dwarf.iter_CUs())
-        self._program: Any = self._dwarf.line_program_for_CU(self._unit)
+        self._unit: Any = next(self._dwarf.iter_CUs())
+        program: Any = self._dwarf.line_program_for_CU(self._unit)
+        self._program = program
         self._rows = [entry.state for entry in self._program.get_entries() if entry.state]
 
     def find(self, calls: Sequence[int]) -> Line | None:
