@@ -183,8 +183,8 @@ class _Launch:
         span, _, label = max(given, key=lambda each: each[1])  # one that it may write, if any
         offset, size = damage.address - span.address, span.dtype.itemsize
         return (
-            f"out-of-bounds write to {label}: index {offset // size} of {span.nbytes // size}, "
-            f"and {damage.nbytes} bytes in all {'before' if offset < 0 else 'after'} its buffer"
+            f"out-of-bounds write to {label}: index {offset // size} of {span.nbytes // size}; "
+            f"{damage.nbytes} bytes {'before' if offset < 0 else 'after'} its buffer have changed"
         )
 
 

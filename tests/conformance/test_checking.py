@@ -53,7 +53,7 @@ async def test_an_overrun_names_its_argument_and_its_launch(kit, module, memory,
             await stream.launch(module["poke"], other, y, 0, **ONE)
     report = str(caught.value)
     assert "out-of-bounds write" in report and "y (parameter 2)" in report
-    assert f"index {index} " in report and line in report
+    assert f"index {index} of" in report and line in report
     assert caught.value.candidates == (culprit,)
     with pytest.raises(hs.KernelFault):
         await y.download()
