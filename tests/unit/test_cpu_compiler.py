@@ -121,7 +121,7 @@ def test_each_kernel_is_described(compiler):
     image = compiler.compile(PORTABLE + GROUPS + WARPS + MATH + TYPES, [])
     first, second = HostProgram(image.code), HostProgram(image.code)
     infos = {entry.info.name: entry.info for entry in first.entries}
-    assert set(infos) == set(image.probes)
+    assert set(image.probes) == {*infos, "counter", "weights"}
     assert [(arg.offset, arg.size) for arg in infos["structs"].args] == [
         *[(0, 1), (8, 24), (64, 64), (128, 2), (136, 8)]
     ]
