@@ -31,7 +31,8 @@ _SHARED = f" .shared .align 16 .b8 hs_link[{LINK.size}];"
 _PROLOGUE = (
     " { .reg .b64 hs_box, hs_position; ld.param.b64 hs_box, [hs_link_parameter];"
     " ld.param.b64 hs_position, [hs_link_parameter+8];"
-    " st.shared.v2.b64 [hs_link], {hs_box, hs_position}; }"
+    " st.shared.v2.b64 [hs_link], {hs_box, hs_position};"
+    " bar.sync 0; }"  # without it, racecheck reports these equal stores as a race
 )
 _SOURCES = ("native/core/mailbox.h", "backends/include/hs_rpc.hpp", "backends/cuda/rpc.hpp")
 
