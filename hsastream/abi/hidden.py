@@ -1,6 +1,5 @@
 """What an AMDGPU launch supplies besides the user's arguments."""
 
-import re
 from collections.abc import Iterator
 from itertools import chain
 
@@ -9,16 +8,15 @@ from hsastream.abi.code_object import CodeObject
 from hsastream.abi.info import ArgInfo, KernelInfo
 from hsastream.abi.packet import Field, Quantity
 
-HEAP, HOSTCALL = "hidden_heap_v1", "hidden_hostcall_buffer"
+HEAP, HOSTCALL, PRINTF = "hidden_heap_v1", "hidden_hostcall_buffer", "hidden_printf_buffer"
+DEFAULT_QUEUE, COMPLETION_ACTION = "hidden_default_queue", "hidden_completion_action"
+MULTIGRID = "hidden_multigrid_sync_arg"  # always zero, since no launch is cooperative
 
-# These depend on the hardware queue, so native/hsa/queue.c writes them as it publishes.
+# These depend on the hardware queue, so native/hsa/packets.h writes them as it publishes.
 _QUEUE_KINDS = ("hidden_queue_ptr", "hidden_private_base", "hidden_shared_base")
 _PATCH_BITS = 21
 
 _HIP_STACK, _OTHER_STACK = 1 << 10, 16 << 10
-
-# Clang makes a kernel of each block given to enqueue_kernel, and a handle to enqueue it by.
-_ENQUEUE_HANDLE = re.compile(r"(.+)\.runtime[._]handle")
 
 
 def _hidden_args(kernel: KernelInfo) -> Iterator[ArgInfo]:
@@ -41,9 +39,7 @@ _QUANTITIES: dict[str, int] = {
 _KINDS = {
     *_QUANTITIES,
     *_QUEUE_KINDS,
-    *(HEAP, HOSTCALL, "hidden_printf_buffer"),
-    # Zero is right for these, since no launch is cooperative and no kernel enqueues another.
-    *("hidden_multigrid_sync_arg", "hidden_default_queue", "hidden_completion_action"),
+    *(HEAP, HOSTCALL, PRINTF, DEFAULT_QUEUE, COMPLETION_ACTION, MULTIGRID),
     "hidden_none",
 }
 
@@ -73,7 +69,7 @@ def queue_patches(kernel: KernelInfo) -> int:
     return sum(places.get(kind, 0) << i * _PATCH_BITS for i, kind in enumerate(_QUEUE_KINDS))
 
 
-def _is_opencl(code: CodeObject, kernel: KernelInfo) -> bool:
+def _is_opencl(code: CodeObject, kernel: KernelInfo, *, in_doubt: bool = False) -> bool:
     """HIP claims to be OpenCL C 2.0, but does not name the types of its parameters."""
     if code.marked_as_hip or kernel.language is None:
         return False
@@ -82,7 +78,7 @@ def _is_opencl(code: CodeObject, kernel: KernelInfo) -> bool:
     # One parameter settles it, so only a kernel that has none looks further.
     kernels = chain([kernel], code.kernels.values())
     first = next((arg for each in kernels for arg in each.args if not arg.hidden), None)
-    return bool(first and first.type_name)
+    return bool(first.type_name) if first else in_doubt
 
 
 def takes_offsets(code: CodeObject, kernel: KernelInfo) -> bool:
@@ -92,9 +88,14 @@ def takes_offsets(code: CodeObject, kernel: KernelInfo) -> bool:
     return listed and (unnamed or _is_opencl(code, kernel))
 
 
-def enqueued_kernels(code: CodeObject) -> list[str]:
-    """Those that other kernels launch. The two enqueue slots prove nothing: many list them."""
-    return sorted(found[1] for name in code.symbols if (found := _ENQUEUE_HANDLE.fullmatch(name)))
+def may_use_events(code: CodeObject, kernel: KernelInfo) -> bool:
+    """Whether its language has a device queue. Kernels of any language may list the slot."""
+    return (kernel.language_version or ()) >= (2, 0) and _is_opencl(code, kernel, in_doubt=True)
+
+
+def enqueue_handles(code: CodeObject) -> set[str]:
+    """Clang makes a kernel of each block given to enqueue_kernel, and a variable to name it by."""
+    return {name for kernel in code.kernels.values() if (name := kernel.device_enqueue_symbol)}
 
 
 def stack_size(code: CodeObject, kernel: KernelInfo) -> int:

@@ -1,10 +1,12 @@
 """Refuses code that ROCr would load, but that expects what we do not supply."""
 
 import re
+from collections.abc import Iterator
 
 from hsastream.abi import hidden, instructions, openmp
 from hsastream.abi.code_object import CodeObject
 from hsastream.abi.elf import Elf, reading
+from hsastream.abi.info import KernelInfo
 from hsastream.errors import LoadError
 
 # No metadata tells the two hostcall layouts apart. Only the newer one rings its doorbell by the
@@ -14,12 +16,18 @@ _NEW_HOSTCALL: tuple[instructions.Kind, ...] = ("clock", "swap64", "or32")
 _OLD_HOSTCALL_ADVICE = "Build it with ROCm device libraries that have USE_NEW_HOSTCALL_IMPL off."
 _SPANS = 8  # linkers write one section of zeroed data, and damage must not make the search long
 
+_HANDLE = re.compile(r".+\.runtime[._]handle(\.\d+)?")
+_HANDLE_BYTES = 16
+# By code object version, where enqueue_kernel expects the device queue among the hidden arguments.
+_QUEUE_OFFSETS = {4: 32, 5: 104, 6: 104}
+
 _COMPILER = re.compile(rb"[cf]lang version (\d{1,4})\.")
 
 
 def check(binary: bytes, code: CodeObject) -> None:
     """Raises `LoadError` with the cause. `code` is what `binary` parsed to."""
     _check_hidden_arguments(code)
+    _check_enqueue(code)
     with reading():
         _check_hostcall(binary, code)
         _check_openmp(binary, code)
@@ -32,6 +40,46 @@ def _check_hidden_arguments(code: CodeObject) -> None:
                 f"{kernel.name} takes {', '.join(kinds)}, which hsastream does not know how to "
                 "fill. Build it with an older compiler or code object version."
             )
+
+
+def _check_enqueue(code: CodeObject) -> None:
+    if difference := next(_enqueue_differences(code), None):
+        raise LoadError(
+            "the code object uses enqueue_kernel with a layout that hsastream does not know: "
+            f"{difference}. Build it as code object version 4 or 5, with ROCm 5 or 6's device "
+            "libraries."
+        )
+
+
+def _enqueue_differences(code: CodeObject) -> Iterator[str]:
+    """No version marks the device queue's layout, so this looks at all that a binary shows."""
+    handles = hidden.enqueue_handles(code)
+    for name in sorted(code.symbols.keys() - handles):
+        if _HANDLE.fullmatch(name):
+            yield f"no kernel has the handle {name}"
+    if not handles:
+        return
+    for name in sorted(handles):
+        if code.variables.get(name) != _HANDLE_BYTES:
+            yield f"the handle {name} is not an exported variable of {_HANDLE_BYTES} bytes"
+    if code.version not in _QUEUE_OFFSETS:
+        yield f"it is of version {code.version}"
+        return
+    for kernel in code.kernels.values():
+        if kernel.device_enqueue_symbol and not _takes_a_block(kernel):
+            yield f"{kernel.name} takes more than a block and local pointers"
+        end = max((arg.offset + arg.size for arg in kernel.explicit_args), default=0)
+        queue = end + -end % 8 + _QUEUE_OFFSETS[code.version]
+        for kind, offset in (hidden.DEFAULT_QUEUE, queue), (hidden.COMPLETION_ACTION, queue + 8):
+            if hidden.slot(kernel, kind) not in (None, offset):
+                yield f"{kernel.name} does not have {kind} at byte {offset}"
+
+
+def _takes_a_block(kernel: KernelInfo) -> bool:
+    args = kernel.explicit_args
+    return [(arg.value_kind, arg.offset) for arg in args[:1]] == [("by_value", 0)] and all(
+        (arg.value_kind, arg.size) == ("dynamic_shared_pointer", 4) for arg in args[1:]
+    )
 
 
 def _has_unnamed_variable(elf: Elf, code: CodeObject) -> bool:

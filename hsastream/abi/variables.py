@@ -29,9 +29,6 @@ _LIBC_CLIENT = "__llvm_libc_rpc_client"  # points to RPC state that may have any
 # The other nodes are addresses.
 _EVERYTHING, _ARRAYS, _FUNCTIONS, _ADDRESS_TAKEN = -1, -2, -3, -4
 _SCALAR_BYTES = 8
-# The compiler folds the constant of `a[i - 1]` into the distance, which may then point to a
-# neighbour of `a`. So nearby arrays count too, and more of them if no symbol starts at that place.
-_NEAR, _FAR = 16, 4096
 
 
 class _Region(NamedTuple):
@@ -47,6 +44,12 @@ def references(binary: bytes, code: CodeObject) -> References:
     """The node of a variable is its address in the file."""
     with reading():
         return _Graph(Elf(binary), code).references()
+
+
+def kernels_reaching(binary: bytes, code: CodeObject, kind: instructions.Kind) -> set[str]:
+    """Those that may run such an instruction, in their own code or in a function's."""
+    with reading():
+        return _Graph(Elf(binary), code).kernels_reaching(kind)
 
 
 class _Graph:
@@ -111,20 +114,18 @@ class _Graph:
         return self._starts[index] if inside else None
 
     def _targets(self, address: int) -> Iterator[int]:
-        """What a reference to this address may be meant for."""
+        """What a reference to this address may be meant for.
+
+        The compiler folds the constant of `a[i - 1024]` into the distance, which may then point
+        at any other variable. So a reference to one may be meant for any array.
+        """
         if (start := self._owner(address)) is None:
             yield _ARRAYS
             return
         yield start
         region = self._regions[start]
-        if region.writable and not region.name and not self._stripped:
+        if region.writable or start in self._variables or region.name.endswith(".kd"):
             yield _ARRAYS
-        elif region.writable or (start in self._variables and start != address):
-            reach = _NEAR if start == address else _FAR
-            after = bisect_right(self._arrays, address)
-            for at in self._arrays[max(after - 2, 0) : after + 2]:
-                if at - reach <= address < at + self._variables[at].size + reach:
-                    yield at
 
     def _is_code(self, node: int) -> bool:
         return node in self._regions and self._regions[node].is_code
@@ -162,6 +163,21 @@ class _Graph:
     def references(self) -> References:
         if not self._variables:
             return References({}, {}, {})
+        kernels = self._connect()
+        return References(self._uses, self._variables, kernels)
+
+    def kernels_reaching(self, kind: instructions.Kind) -> set[str]:
+        kernels, processor = self._connect(), self._code.target.processor
+        goals = {_EVERYTHING: Variable("", 0, writable=False)}
+        for start, region in self._regions.items():
+            if region.is_code:
+                data = self._elf.at(start, region.end - start) or b""
+                if instructions.contains(processor, data, kind) is not False:
+                    goals[start] = goals[_EVERYTHING]
+        return set(References(self._uses, goals, kernels).kernels)
+
+    def _connect(self) -> dict[str, int]:
+        """Fills in what uses what. Returns the node of each kernel."""
         kernels = {}
         for name, kernel in self._code.kernels.items():
             descriptor = self._code.symbols[kernel.symbol].address
@@ -176,4 +192,4 @@ class _Graph:
         self._uses[_FUNCTIONS] = functions.difference(named_kernels)
         self._uses[_ARRAYS] = set(self._arrays)
         self._uses[_EVERYTHING] = set(self._variables)
-        return References(self._uses, self._variables, kernels)
+        return kernels

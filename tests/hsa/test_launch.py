@@ -47,11 +47,6 @@ void mirror(global float *v, local char *marks, local float4 *wide, float2 line,
     at[0] = (uint)marks, at[1] = (uint)wide;
 }
 """
-ENQUEUE = """
-kernel void parent(global int *out) {
-    enqueue_kernel(get_default_queue(), CLK_ENQUEUE_FLAGS_NO_WAIT, ndrange_1D(1), ^{ *out = 1; });
-}
-"""
 HIP = """
 #define KERNEL extern "C" __global__ void
 #define ITEM __builtin_amdgcn_workitem_id_x()
@@ -161,16 +156,13 @@ async def check_opencl_1(device, binary: bytes) -> None:
 @with_binaries(
     **{f"old{v}": partial(toolchain.opencl, OPENCL, version=v) for v in (4, 5)},
     **{f"new{v}": partial(toolchain.opencl, OPENCL, version=v, standard="2.0") for v in (4, 5)},
-    enqueue=partial(toolchain.opencl, ENQUEUE, standard="2.0"),
 )
-async def test_opencl(old4, old5, new4, new5, enqueue):
+async def test_opencl(old4, old5, new4, new5):
     async with hs.open_device("hsa") as device:
         for binary in (old4, old5):
             await check_opencl_1(device, binary)
         for binary in (new4, new5):
             await check_ids(device, await device.load(binary), 10)
-        with pytest.raises(hs.LoadError, match=r"enqueues __parent_block_invoke\w* from the"):
-            await device.load(enqueue)
 
 
 @with_binaries(binary=partial(toolchain.opencl_v3, OPENCL))

@@ -137,9 +137,18 @@ class Allocator:
             "host": _choose(host, "host", _FINE, avoided=_KERNARG),
             "kernarg": _choose(host, "kernarg", _KERNARG),
         }
+        coarse = (pool for pool, flags in host.items() if flags & _COARSE)
+        self._cached_pool = next(coarse, self.pools["host"])  # an APU has none
         self.host_link = gpu.link_to(self.pools["host"])
 
     def allocate(self, size: int, memory: Memory) -> int:
+        return self._allocate(size, memory, self.pools[memory])
+
+    def allocate_cached(self, size: int) -> int:
+        """Host memory that is coherent only between kernels, but has atomics that PCIe lacks."""
+        return self._allocate(size, "host", self._cached_pool)
+
+    def _allocate(self, size: int, memory: Memory, pool: int) -> int:
         rocr = self._gpu.rocr
         refusal = (
             f'no room for {size:,} bytes of "{memory}" memory; drop buffers or use smaller ones'
@@ -147,7 +156,7 @@ class Allocator:
         if size >= 1 << 63 or (memory == "device" and not self._may_fit(size)):
             raise OutOfMemory(refusal)
         with reported_as(OutOfMemory, refusal):
-            address = rocr.get("hsa_amd_memory_pool_allocate", self.pools[memory], size, 0)
+            address = rocr.get("hsa_amd_memory_pool_allocate", pool, size, 0)
             if memory != "device":
                 self._share(address, self._gpu)
         return address

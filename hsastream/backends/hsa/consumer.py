@@ -106,7 +106,7 @@ class HsaConsumer(Consumer):
         ticks = ffi.new("uint64_t[2]")
         status = lib.hs_hsa_queue_ticks(self._native, position, ticks)
         self._rocr.check("hsa_amd_profiling_get_dispatch_time or _get_async_copy_time", status)
-        return self._rocr.seconds(*ticks)
+        return self._rocr.seconds(ticks[0], self._rpc.last_tick(position) or ticks[1])
 
     def connect(self, entry: Entry, position: int) -> Link:
         assert isinstance(entry, HsaEntry)

@@ -1,5 +1,6 @@
 """A loaded kernel: its packet, its hidden arguments, and what it may ask of the host."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from hsastream.abi import hidden, openmp
@@ -7,12 +8,17 @@ from hsastream.abi.code_object import CodeObject
 from hsastream.abi.info import KernelInfo
 from hsastream.abi.packet import Quantity, Template, dispatch_template
 from hsastream.abi.references import References
-from hsastream.backends.base import Entry, Global, Rpc
+from hsastream.backends.base import Entry, Global, Link, Rpc
 from hsastream.backends.hsa.offload import Region
 from hsastream.backends.hsa.ports import ProgramPorts
 from hsastream.rpc.buffered import Formats
 
 _CALL_MARKER = "hs_call_marker"  # from call.h
+_PARENT = 1 << 63  # marks a template for native/hsa/children.c
+_POINTERS = (
+    *(hidden.HOSTCALL, hidden.PRINTF, hidden.HEAP, hidden.MULTIGRID),
+    *(hidden.DEFAULT_QUEUE, hidden.COMPLETION_ACTION),
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,7 @@ class Services:
     ports: ProgramPorts | None
     heap: int  # the address of the device heap's control block, or 0 if no kernel lists it
     references: References
+    handles: set[str]  # the variables that only name a block, for enqueue_kernel
 
 
 class HsaEntry(Entry):
@@ -43,49 +50,72 @@ class HsaEntry(Entry):
             self.environment, self.wide_slots = region.environment, True
             launch = self.reduction.address if self.reduction else openmp.NO_LAUNCH_ENVIRONMENT
             self.supplied = (launch,)
-        self._kernel_object, self._heap = kernel_object, services.heap
-        self._references = services.references
+        self.kernel_object, self.heap = kernel_object, services.heap
+        self._references, self._handles = services.references, services.handles
         self._base = kernel_object - code.symbols[info.symbol].address  # where the file was loaded
         self._kernarg_size = descriptor.kernarg_size
-        self._static_lds = max(info.group_segment_fixed_size, descriptor.group_segment_fixed_size)
+        self.static_lds = max(info.group_segment_fixed_size, descriptor.group_segment_fixed_size)
         self._is_hip = code.marked_as_hip
-        self._stack = hidden.stack_size(code, info)
-        self._patches = hidden.queue_patches(info)
-        self.hostcall_slot = hidden.slot(info, hidden.HOSTCALL)
-        self.printf_slot = hidden.slot(info, "hidden_printf_buffer")
+        self.stack = hidden.stack_size(code, info)
+        self.patches = hidden.queue_patches(info)
+        self._slots = {k: at for k in _POINTERS if (at := hidden.slot(info, k)) is not None}
+        self.listed = set(self._slots)  # the kinds of hidden pointer that it or its blocks take
+        self.blocks: dict[int, HsaEntry] | None = None  # by kernel object, if it uses a queue
         silent = hidden.known_silent(code, info)
-        self.needs_host_atomics = self._is_hip and not silent and self.hostcall_slot is not None
-        self.formats = None if silent or self.printf_slot is None else services.formats
+        self.needs_host_atomics = self._is_hip and not silent and hidden.HOSTCALL in self.listed
+        self.formats = None if silent or hidden.PRINTF not in self.listed else services.formats
         self.ports = None if silent else services.ports
         self.rpc = self._find_rpc(may_call=not silent and _CALL_MARKER in code.symbols)
         self.links_each_launch = bool(self.ports or self.formats or self.reduction)
         if self.reduction:
             self.rpc |= Rpc.EXCLUSIVE
-        self.hidden_state = bool(self._references.variables or self.rpc or region or self._heap)
+        has_variables = len(self._references.variables) > len(self._handles)
+        self.hidden_state = bool(has_variables or self.rpc or region or self.heap)
+
+    def adopt(self, blocks: Collection["HsaEntry"]) -> None:
+        """It uses the device queue. What these blocks do counts as its own doing."""
+        self.blocks = {block.kernel_object: block for block in blocks}
+        for block in blocks:
+            self.listed |= block.listed
+            self.formats = self.formats or block.formats
+            self.rpc |= block.rpc
+        self.rpc |= Rpc.PRINTS | Rpc.CALLS
+        self.patches |= _PARENT
+        self.links_each_launch = self.hidden_state = True
+
+    def link(self, pointers: Mapping[str, int]) -> Link:
+        """Places those of these hidden pointers that it takes."""
+        return tuple((at, pointers[kind]) for kind, at in self._slots.items() if kind in pointers)
+
+    def variable_names(self) -> list[str]:
+        references = self._references
+        return [references.variables[node].name for node in references.reached(self.info.name)]
 
     def _find_rpc(self, *, may_call: bool) -> Rpc:
         if self.ports:
             return Rpc.PRINTS | Rpc.CALLS | Rpc.EXCLUSIVE
         # A printf buffer can overflow, which fails the launch.
-        if self.formats or (may_call and self.hostcall_slot is not None):
+        if self.formats or (may_call and hidden.HOSTCALL in self.listed):
             return Rpc.PRINTS | Rpc.CALLS
-        listed = self.hostcall_slot is not None or self.printf_slot is not None
-        return Rpc.PRINTS if listed else Rpc.NONE
+        return Rpc.PRINTS if self.listed & {hidden.HOSTCALL, hidden.PRINTF} else Rpc.NONE
 
     def globals(self) -> list[Global]:
         variables = self._references.variables
+        family = self, *(self.blocks or {}).values()
+        reached = {node for each in family for node in self._references.reached(each.info.name)}
         return [
             Global(self._base + address, variables[address].size, variables[address].writable)
-            for address in self._references.reached(self.info.name)
+            for address in sorted(reached)
+            if variables[address].name not in self._handles
         ]
 
     def template(self) -> Template:
         template = dispatch_template(
-            self._kernel_object,
-            hidden.kernarg_block(self.info, self._heap).ljust(self._kernarg_size, b"\0"),
-            group_segment=self._static_lds,
-            private_segment=self._stack,
-            signal=self._patches,  # `publish` reads these, and supplies the real signal
+            self.kernel_object,
+            hidden.kernarg_block(self.info, self.heap).ljust(self._kernarg_size, b"\0"),
+            group_segment=self.static_lds,
+            private_segment=self.stack,
+            signal=self.patches,  # `publish` reads these, and supplies the real signal
             hidden=hidden.geometry_fields(self.info),
         )
         # HIP's runtime always says three.

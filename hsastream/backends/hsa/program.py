@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from hsastream.abi import code_object, containers, copies, hidden, unsupported, variables
 from hsastream.abi.code_object import CodeObject
 from hsastream.backends.base import Program
-from hsastream.backends.hsa import offload
+from hsastream.backends.hsa import children, offload
 from hsastream.backends.hsa.agent import Agent, Allocator
 from hsastream.backends.hsa.caches import Caches
 from hsastream.backends.hsa.entry import HsaEntry, Services
@@ -23,14 +23,6 @@ from hsastream.rpc.buffered import Formats
 FINI_SECONDS = 10.0  # nothing else could end the wait: it may be the device's close that unloads
 
 _leaked: list[ExitStack] = []
-
-
-def _check_loadable(code: CodeObject) -> None:
-    if blocks := hidden.enqueued_kernels(code):
-        raise LoadError(
-            f"the code object enqueues {', '.join(blocks)} from the device (OpenCL's "
-            "enqueue_kernel), which hsastream does not support. Launch that work from the host."
-        )
 
 
 def _distinct(found: list[tuple[CodeObject, HsaEntry]]) -> list[HsaEntry]:
@@ -64,12 +56,12 @@ class HsaProgram(Program):
         self._caches = caches
         self._executables: list[Executable] = []
         self._finalisers: list[HsaEntry] = []
+        self._handles: set[str] = set()
         self._release = ExitStack()
         with reported_as(LoadError, "ROCr could not list what the device runs"):
             targets = gpu.targets()
         parts = [(part, code_object.parse(part)) for part in containers.select(binary, targets)]
         for part, code in parts:
-            _check_loadable(code)
             unsupported.check(part, code)
         try:
             found = [(code, entry) for part, code in parts for entry in self._start(part, code)]
@@ -103,12 +95,15 @@ class HsaProgram(Program):
             self._open_ports(code, executable),
             self._heap.control() if lists_heap else 0,
             variables.references(binary, code),
+            hidden.enqueue_handles(code),
         )
         regions = offload.prepare(self._gpu, self._allocator, code, executable, self._release)
-        return [
+        entries = [
             HsaEntry(code, info, executable.kernel_object(info.symbol), services, regions.get(name))
             for name, info in code.kernels.items()
         ]
+        self._handles |= services.handles
+        return children.prepare(self._gpu, binary, code, executable, entries)
 
     def _open_ports(self, code: CodeObject, executable: Executable) -> ProgramPorts | None:
         if (client := find_client(code)) is None:
@@ -123,6 +118,8 @@ class HsaProgram(Program):
         return ports
 
     def variable(self, name: str) -> tuple[int, int] | None:
+        if name in self._handles:
+            return None
         found = [place for part in self._executables if (place := part.variable(name))]
         if len(found) > 1:
             raise LoadError(

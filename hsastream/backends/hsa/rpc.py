@@ -1,4 +1,4 @@
-"""What one queue's kernels ask of the host, over all three protocols. For the event loop only.
+"""What one queue's kernels ask of the host, over every protocol. For the event loop only.
 
 Nothing is allocated until a kernel lists it. A ring runs one packet at a time, so what arrives
 while a wave waits is from the position after the last one completed.
@@ -9,8 +9,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from hsastream.abi import hidden
 from hsastream.backends.base import Link
 from hsastream.backends.hsa.agent import Agent, Allocator
+from hsastream.backends.hsa.children import Children
 from hsastream.backends.hsa.entry import HsaEntry
 from hsastream.backends.hsa.offload import Reduction
 from hsastream.backends.hsa.ports import ProgramPorts
@@ -34,6 +36,7 @@ class _Launch:
     reduction: Reduction | None
     buffer: PrintBuffer | None = None
     records: Iterator[Request] | None = None
+    parent: tuple[HsaEntry, dict[str, int]] | None = None  # with the pointers for its children
 
 
 class RpcServer:
@@ -41,6 +44,8 @@ class RpcServer:
         self._gpu, self._allocator, self._heap = gpu, allocator, heap
         self._ring, self._queue = ring, queue
         self._hostcall: hostcall.Hostcall | None = None
+        self._children: Children | None = None
+        self._stopped = False
         self._silent: PrintBuffer | None = None  # shared by the kernels known never to print
         self._spare: list[PrintBuffer] = []
         self._launches: dict[int, _Launch] = {}  # in order of position
@@ -56,17 +61,26 @@ class RpcServer:
                 "-mprintf-kind=buffered, or give the GPU a slot that has atomics."
             )
         addresses = {}
-        if entry.hostcall_slot is not None:
+        if hidden.HOSTCALL in entry.listed:
             self._hostcall = self._hostcall or self._make_hostcall()
-            addresses[entry.hostcall_slot] = self._hostcall.address
+            addresses[hidden.HOSTCALL] = self._hostcall.address
         launch = _Launch(entry.ports, entry.reduction)
-        if entry.printf_slot is not None:
-            addresses[entry.printf_slot] = self._lend_buffer(entry, position, launch).address
+        own = {}
+        if entry.blocks is not None:
+            self._children = self._children or self._make_children()
+            own = self._children.expect(position)
+            launch.parent = entry, addresses
+        if hidden.PRINTF in entry.listed:
+            addresses[hidden.PRINTF] = self._lend_buffer(entry, position, launch).address
         if launch.ports:
             launch.ports.begin(self._ring, position)
-        if launch.ports or launch.buffer or launch.reduction:
+        if launch.ports or launch.buffer or launch.reduction or launch.parent:
             self._launches[position] = launch
-        return tuple(addresses.items())
+        return entry.link(addresses | own)
+
+    def _make_children(self) -> Children:
+        capacity = lib.hs_hsa_ring_capacity(self._ring)
+        return Children(self._gpu, self._allocator, self._queue, capacity, self._release)
 
     def _make_hostcall(self) -> hostcall.Hostcall:
         rocr = self._gpu.rocr
@@ -112,7 +126,16 @@ class RpcServer:
                 self._end(position)
         if self._hostcall:
             self._hostcall.serve(running, batch)
+        # Last, since all that earlier launches asked must come before the parent's failure.
+        if self._children and not self._stopped and (position := self._children.due()):
+            parent = self._launches[position].parent
+            assert parent
+            self._children.advance(position, *parent, batch)
         return batch.requests
+
+    def last_tick(self, position: int) -> int | None:
+        """When the last descendant of the launch at this position ended, if it had any."""
+        return self._children.last_tick(position) if self._children else None
 
     def _end(self, position: int, *, trapped: bool = False) -> None:
         launch = self._launches.pop(position)
@@ -130,11 +153,14 @@ class RpcServer:
         """The launch at `position` trapped, and its waves are gone."""
         if self._hostcall:
             self._hostcall.reset()
+        if self._children:
+            self._children.reset()
         if position in self._launches:
             self._end(position, trapped=True)
 
     def stop_rpc(self) -> None:
         """Ends polling and ignores later answers. Frees nothing."""
+        self._stopped = True
         if self._hostcall:
             self._hostcall.close()
         for position, launch in self._launches.items():

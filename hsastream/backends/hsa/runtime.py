@@ -150,6 +150,9 @@ class Runtime:
         ticks, now = self._clocks
         return now + (start - ticks) / self._frequency, now + (end - ticks) / self._frequency
 
+    def nanoseconds(self, ticks: int) -> int:
+        return ticks * 10**9 // self._frequency
+
     def _system_info(self, attribute: Hsa, ctype: str = "uint64_t") -> int:
         return self.get("hsa_system_get_info", attribute, ctype=ctype)
 

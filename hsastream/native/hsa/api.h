@@ -92,6 +92,25 @@ hs_hsa_poller *hs_hsa_poller_create(uint64_t host_flags, uint64_t device_flags, 
 void hs_hsa_poller_watch(hs_hsa_poller *poller, uint64_t ring, uint64_t position);
 void hs_hsa_poller_destroy(hs_hsa_poller *poller);
 
+/* From now on, the end of each round lowers this signal and wakes the event loop. It starts at 0.
+ * Called once, before the others. */
+void hs_hsa_children_attach(hs_hsa_queue *queue, uint64_t signal);
+/* A kernel that enqueues others may be about to take this position. It is the first round. */
+void hs_hsa_children_expect(hs_hsa_queue *queue, uint64_t position);
+/* The position of the parent whose round has ended, or 0. It needs either `run` or `finish`. */
+uint64_t hs_hsa_children_due(hs_hsa_queue *queue);
+/* Sends a round, which may be empty. Each packet is as a template's, and gets one of `signals`. */
+void hs_hsa_children_run(hs_hsa_queue *queue, const char *packets, const uint64_t *signals,
+                         uint32_t count);
+/* Completes the parent's position, and sends what was held behind it. */
+void hs_hsa_children_finish(hs_hsa_queue *queue);
+/* Writes the start and end of the child that had this signal, in ticks. Returns a status. */
+int hs_hsa_children_ticks(hs_hsa_queue *queue, uint64_t signal, uint64_t *ticks);
+/* Whether ROCr knows the memory at both ends of this range. */
+bool hs_hsa_children_reach(hs_hsa_queue *queue, uint64_t address, uint64_t size);
+/* As hs_hsa_device_acquire, after the host has written device memory for a child. */
+void hs_hsa_children_acquire(hs_hsa_queue *queue);
+
 hs_hsa_fault hs_hsa_queue_fault(hs_hsa_queue *queue);
 /* The fault that lost this GPU to the process, if any. Any thread. */
 hs_hsa_fault hs_hsa_loss(uint64_t agent);

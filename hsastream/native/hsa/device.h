@@ -52,6 +52,14 @@ typedef struct {
     hs_peer *peers;          /* in the order of the device's queues */
 } hs_fences;
 
+typedef struct {
+    _Atomic uint64_t signal; /* falls by one as each round ends; 0 until a kernel needs one */
+    int64_t seen;            /* the watcher's own; the rest is the producer's */
+    int64_t due;             /* the signal's value once the last round sent has ended */
+    uint64_t parent;         /* the position that holds the hardware queue, or 0 */
+    uint64_t expected;       /* the last position that may have a parent */
+} hs_children;
+
 struct hs_hsa_queue {
     /* The producer's own. */
     hs_packet *packets;
@@ -80,6 +88,8 @@ struct hs_hsa_queue {
     _Atomic uint64_t hostcall_signal; /* 0 until a kernel needs one */
     int64_t hostcalls_seen;           /* the watcher's own */
     hs_hsa_fault fault;               /* under the fault lock */
+
+    hs_children children;
 };
 
 typedef enum { HS_AWAKE, HS_ON_TIMER, HS_ON_EVENTS } hs_sleep;
@@ -113,9 +123,14 @@ static inline uint64_t hs_slot_signal(const hs_hsa_queue *queue, uint64_t positi
     return queue->parts.slots[hs_slot_index(queue, position)];
 }
 
-/* queue.c. Asks for an interrupt after the last published position. False if it had been already.
- */
+/* queue.c. Asks for an interrupt after the last published position. False if it had been already,
+ * or if a parent holds the queue. */
 bool hs_add_bell(hs_hsa_queue *queue);
+/* A ring's `publish`, for positions that have no parent. */
+void hs_publish_plain(hs_ring *ring, uint64_t first, uint64_t last);
+
+/* children.c. Forgets the parent that was lost with a hardware queue. */
+void hs_children_restart(hs_hsa_queue *queue);
 
 /* waits.c */
 void hs_wait_any(hs_hsa_device *device); /* of its `waits` */

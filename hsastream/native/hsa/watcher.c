@@ -7,8 +7,8 @@
 #include <signal.h>
 #include <stdlib.h>
 
-/* The counter, a fill's round or a release, and the hostcall doorbell. */
-#define WAITS_PER_QUEUE 3
+/* The counter, a fill's round or a release, the hostcall doorbell, and a round of children. */
+#define WAITS_PER_QUEUE 4
 
 static void wait_for(hs_waits *waits, uint64_t signal, hs_condition until, int64_t value) {
     waits->list[waits->count++] = (hs_wait){signal, until, value, .herald = signal};
@@ -21,13 +21,12 @@ static void wait_for_position(const hs_hsa_queue *queue, hs_waits *waits, uint64
         (hs_wait){queue->parts.counter, HS_BELOW, before, .herald = rung ? queue->parts.bell : 0};
 }
 
-static void check_hostcalls(hs_hsa_queue *queue, hs_waits *waits) {
-    uint64_t signal = atomic_load(&queue->hostcall_signal);
+static void wake_on_change(hs_hsa_queue *queue, hs_waits *waits, uint64_t signal, int64_t *seen) {
     if (!signal) return;
-    int64_t calls = atomic_load(rocr_value(signal));
-    if (calls != queue->hostcalls_seen) eventfd_write(queue->ring->wake_fd, 1);
-    queue->hostcalls_seen = calls;
-    wait_for(waits, signal, HS_OTHER_THAN, calls);
+    int64_t value = atomic_load(rocr_value(signal));
+    if (value != *seen) eventfd_write(queue->ring->wake_fd, 1);
+    *seen = value;
+    wait_for(waits, signal, HS_OTHER_THAN, value);
 }
 
 static void serve(hs_hsa_queue *queue, hs_waits *waits) {
@@ -38,7 +37,8 @@ static void serve(hs_hsa_queue *queue, hs_waits *waits) {
     if (needs.round) wait_for(waits, queue->parts.round, HS_BELOW, 1);
     if (needs.release) wait_for(waits, needs.release, HS_BELOW, 2);
 
-    check_hostcalls(queue, waits);
+    wake_on_change(queue, waits, atomic_load(&queue->hostcall_signal), &queue->hostcalls_seen);
+    wake_on_change(queue, waits, atomic_load(&queue->children.signal), &queue->children.seen);
 
     hs_ring_notify(ring, hs_ring_completed(ring));
     uint64_t position = atomic_load(&ring->wake_at);
