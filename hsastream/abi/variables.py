@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from elftools.elf.constants import SH_FLAGS
 
-from hsastream.abi import instructions
+from hsastream.abi import hidden, instructions
 from hsastream.abi.code_object import CodeObject
 from hsastream.abi.elf import Elf, TableEntry, reading
 from hsastream.abi.references import References, Variable
@@ -69,7 +69,12 @@ class _Graph:
             for start, region in sorted(self._regions.items())
             if self._is_variable(region) and start not in clients
         }
-        self._arrays = [at for at, each in self._variables.items() if each.size > _SCALAR_BYTES]
+        handles = hidden.enqueue_handles(code)  # no code indexes these
+        self._arrays = [
+            at
+            for at, each in self._variables.items()
+            if each.size > _SCALAR_BYTES and each.name not in handles
+        ]
         self._uses: defaultdict[int, set[int]] = defaultdict(set)
 
     def _divide(self) -> Iterator[tuple[int, _Region]]:
@@ -124,7 +129,9 @@ class _Graph:
             return
         yield start
         region = self._regions[start]
-        if region.writable or start in self._variables or region.name.endswith(".kd"):
+        is_padding = region.end in self._variables and self._owner(start - 1) in self._variables
+        is_descriptor = region.name.endswith(".kd")
+        if region.writable or start in self._variables or is_padding or is_descriptor:
             yield _ARRAYS
 
     def _is_code(self, node: int) -> bool:

@@ -92,6 +92,23 @@ def test_an_amdgpu_address_that_lies_outside_its_array(index):
     assert "array" in used(of_amdgpu(toolchain.hip(source)), "k")
 
 
+def test_an_amdgpu_address_that_lies_in_a_distant_variable():
+    """Odd sizes keep the arrays from counting as pointers, which would tie them together."""
+    offsets = [
+        sign * 2049 * count - step for sign in (1, -1) for count in (1, 3) for step in (0, 9)
+    ]
+    source = "__device__ int scalar, a[2049], b[2049], c[2049], d[2049];"
+    source += "__constant__ int fixed[2049], more[2049];"
+    cases = [(array, offset) for array in ("a", "d", "more") for offset in offsets]
+    for index, (array, offset) in enumerate(cases):
+        body = f"*out = {array}[i + {offset}];"
+        source += f'extern "C" __global__ void k{index}(long i, int* out) {{ {body} }}'
+    references = of_amdgpu(toolchain.hiprtc(source))
+    assert [
+        case for at, case in enumerate(cases) if case[0] not in used(references, f"k{at}")
+    ] == []
+
+
 def test_an_amdgpu_constant_in_its_own_section_is_only_read():
     mark = f'__attribute__((section("{amdgpu.CONSTANT_SECTION}")))'
     references = of_amdgpu(toolchain.hiprtc(mark + CONSTANTS))
