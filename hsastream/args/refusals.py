@@ -1,5 +1,6 @@
 """The wording that refusals share."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +17,10 @@ class Mismatch(Exception):
 def describe(value: object) -> str:
     if isinstance(span := unwrap(value), Span):
         return f"a {span.dtype} buffer"
+    if inspect.iscoroutine(value):
+        return "a coroutine: an `await` is missing"
+    if isinstance(value, np.ndarray) and value.dtype.names and not value.ndim:
+        return "a NumPy array of no dimensions: `array[()]` gives its scalar"
     if isinstance(value, np.ndarray):
         return f"a NumPy array ({value.dtype}): upload it first, with `await device.upload(array)`"
     if isinstance(value, int) and value.bit_length() > 128:

@@ -13,6 +13,7 @@ from hsastream.abi import probe
 from hsastream.backends.base import Compiler, Image
 from hsastream.backends.headers import read_headers
 from hsastream.backends.options import Options
+from hsastream.backends.scopes import scoped_names, shadowed
 from hsastream.errors import CompileError
 
 _DECLARATIONS = """
@@ -113,7 +114,7 @@ class RtcCompiler(Compiler):
         version = ffi.new("int[2]")
         self._call("Version", version, version + 1)
         ours = (self.prelude, sorted(self.headers.items()), probe.PREAMBLE)
-        logic = [read_source(f"backends/{name}.py") for name in ("rtc", "options")]
+        logic = [read_source(f"backends/{name}.py") for name in ("rtc", "options", "scopes")]
         command = self.target_options(Options())
         return repr((self.library_path(), list(version), command, ours, logic))
 
@@ -127,10 +128,21 @@ class RtcCompiler(Compiler):
         # With -Werror, a warning about a probe would leave the arguments unchecked.
         quiet = command if "-w" in command else [*command, "-w"]
         run = partial(self._run, probed, command=quiet, headers=headers)
-        kernels = {name: probe.type_expression(name) for name in self.kernel_names(code)}
-        nameable = filter(probe.is_nameable, self.variable_names(code))
-        variables = {name: probe.variable_expression(name) for name in nameable}
-        return Image(code, _probe(run, kernels, variables))
+        kernels = self.kernel_names(code)
+        variables = list(filter(probe.is_nameable, self.variable_names(code)))
+
+        def ask(spellings: Mapping[str, str]) -> dict[str, str]:
+            return _probe(
+                run,
+                {k: probe.type_expression(spellings[k]) for k in kernels if k in spellings},
+                {v: probe.variable_expression(spellings[v]) for v in variables if v in spellings},
+            )
+
+        scoped = scoped_names({*kernels, *variables}, source, options.folder_flags())
+        bare = {name: name for name in {*kernels, *variables} - shadowed(kernels)}
+        probes = ask(bare | scoped)
+        probes |= ask({name: name for name in bare if name in scoped and name not in probes})
+        return Image(code, probes)
 
     @cached_property
     def _library(self) -> tuple[Any, Any]:

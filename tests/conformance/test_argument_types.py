@@ -182,3 +182,49 @@ async def test_a_c_kernel_goes_by_its_bare_name_and_by_its_namespace(device):
     async with device.open_stream() as stream:
         await stream.run(module["k"], out, **ONE)
     assert await out.download() == [1]
+
+
+SCOPED = r"""
+#define KERNEL extern "C" __global__ void
+__global__ void twin(int* out, int) { *out = -1; }
+namespace outer::inner {  // a stray }
+struct Unrelated { int twin; };
+extern "C" __global__ void twin(float* out, float value) { *out = value; }
+extern "C" { __global__ void block(float* out, float value) { *out = value; } }
+}
+namespace other { KERNEL made(float* out, float value) { *out = value; } }
+"""
+GUESSED_WRONG = """
+#ifdef WRAPPED
+namespace absent {
+#endif
+extern "C" __global__ void plain(float* out, float value) { *out = value; }
+#ifdef WRAPPED
+}
+#endif
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [(SCOPED, ["twin", "block", "made"]), (GUESSED_WRONG, ["plain"])],
+    ids=["scoped", "guessed wrong"],
+)
+async def test_a_c_kernel_in_a_namespace_is_checked(device, tmp_path, text, names):
+    (path := tmp_path / "kernels.cu").write_text(text)
+    module, out = await device.compile(path), device.zeros(1, np.float32)
+    async with device.open_stream() as stream:
+        for value, name in enumerate(names, 1):
+            await stream.run(module[name], out, value, **ONE)
+            assert await out.download() == [value]
+            with pytest.raises(hs.ArgumentError, match="expected a float32 buffer"):
+                await stream.launch(module[name], out.view(np.int32), value, **ONE)
+
+
+async def test_a_missing_await_and_an_array_for_a_struct_are_explained(device):
+    module = await device.compile("struct P { int n; float s; }; __global__ void k(int*, P) {}")
+    with pytest.raises(hs.ArgumentError, match=r"array\[\(\)\]"):
+        module["k"].bind(None, np.zeros((), PAIR), **ONE)
+    with pytest.raises(hs.ArgumentError, match="`await` is missing"):
+        module["k"].bind(upload := device.upload([1]), np.zeros((), PAIR)[()], **ONE)
+    upload.close()

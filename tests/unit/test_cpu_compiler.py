@@ -232,3 +232,12 @@ async def test_a_variable_that_cannot_be_named_leaves_the_others_checked(device)
     assert module.variable("Secret::kept", np.int32).shape == (1,)
     with pytest.raises(hs.ArgumentError, match="bare is declared as float"):
         module.variable("bare", np.int32)
+
+
+async def test_kernels_of_one_name_that_cannot_be_told_apart_are_refused(device):
+    with pytest.raises(hs.CompileError, match="both named k"):
+        await device.compile("""
+            #define OPEN namespace n {
+            __global__ void k(int*) {}
+            OPEN extern "C" __global__ void k(float*) {} }
+        """)

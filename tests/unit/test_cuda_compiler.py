@@ -206,9 +206,8 @@ def test_a_cubin_tells_what_the_driver_would_refuse_to(compiler):
     [
         ("#include <cooperative_groups.h>\n#include <cooperative_groups/reduce.h>", 2),
         (
-            "".join(
-                f'namespace n {{ extern "C" {{ __device__ int v{i}; }} }}\n' for i in range(64)
-            ),
+            "#define OPEN namespace n {\n"
+            + "".join(f'OPEN extern "C" {{ __device__ int v{i}; }} }}\n' for i in range(64)),
             20,
         ),
     ],
@@ -219,3 +218,10 @@ def test_many_variables_take_few_compiles(compiler, monkeypatch, opening, most):
     monkeypatch.setattr(rtc.RtcCompiler, "_run", lambda *a, **k: runs.append(0) or run(*a, **k))
     image = compiler.compile(opening + '\nextern "C" __global__ void k(int*) {}', [])
     assert "k" in image.probes and len(runs) <= most
+
+
+def test_c_names_in_a_namespace_have_their_own_types(compiler):
+    source = """__global__ void twin(int*) {}
+        namespace n { extern "C" { __device__ double v; __global__ void twin(float*) { v++; } } }"""
+    probes = compiler.compile(source, []).probes
+    assert [read_probe(probes[name])[0].dtype for name in ("twin", "v")] == ["float32", "float64"]

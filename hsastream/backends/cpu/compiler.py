@@ -35,6 +35,7 @@ from hsastream.backends.cpu.symbols import KernelSymbol, Symbols, annotated_boun
 from hsastream.backends.headers import COMMON, read_headers
 from hsastream.backends.includes import listed_headers
 from hsastream.backends.options import FOR_CLANG, Options, parse
+from hsastream.backends.scopes import scoped_names, shadowed
 from hsastream.backends.source import name_of
 from hsastream.errors import CompileError
 
@@ -93,7 +94,7 @@ class HostCompiler(Compiler):
         digest = hashlib.sha256(repr((self.command, self.version, host.model())).encode())
         digest.update(repr((read_headers(), read_headers(_INCLUDE))).encode())
         ours = [*_NATIVE.glob("*.h"), *_HERE.glob("*.py"), _NATIVE.parent / "core" / "mailbox.h"]
-        ours.append(_HERE.with_name("options.py"))
+        ours += map(_HERE.with_name, ("options.py", "scopes.py"))
         if self._checked:
             ours += _HERE.glob("checking/*.py")
         for path in [*sorted(ours), Path(probe.__file__), Path(references.__file__)]:
@@ -115,9 +116,9 @@ class HostCompiler(Compiler):
                 _write_shields(folder / "shields", parsed)
             rule = folder / "rule"
 
-            def first_pass(extra: Sequence[str]) -> Symbols:
+            def first_pass(extra: Sequence[str], ending: str = "") -> Symbols:
                 flags = [*options, *_FIRST_PASS_FLAGS, *extra, "-c"]
-                return Symbols(self._build(folder, language + opening, flags))
+                return Symbols(self._build(folder, language + opening + ending, flags))
 
             symbols = first_pass(["-MMD", f"-MF{rule}"])
             if symbols.runs_initialisers:
@@ -125,6 +126,7 @@ class HostCompiler(Compiler):
                     f"{name_of(source)}: a global variable needs code to initialise it, which a "
                     "device does not run; give it a constant initialiser, and leave out <iostream>"
                 )
+            scoped = _scoped_kernels(symbols, source, parsed, partial(first_pass, []))
             bounds = symbols.bounds
             if symbols.has_annotations:
                 flags = [*options, *_FIRST_PASS_FLAGS, "-S", "-emit-llvm"]
@@ -144,12 +146,12 @@ class HostCompiler(Compiler):
             names = [*variables, *(kernel.symbol for kernel in symbols.kernels)]
             closing = f'char {REFERENCES}[] = R"hs({symbols.references.dumps()})hs";\n'
             if tracing.exempt:
-                table = closing + _table(tracing.exempt, bounds)
+                table = closing + _table(tracing.exempt, bounds, scoped)
                 linking = _plain_link_flags(folder, variables)
                 build = partial(self._build, folder, flags=[*flags, *linking])
                 code, _ = _link(build, text, table, {}, names)
                 closing += _embed(PLAIN_SECTION, folder / "plain.so", code)
-            closing += _table(symbols.kernels, bounds)
+            closing += _table(symbols.kernels, bounds, scoped)
             flags += ["-Wl,-Bsymbolic", *tracing.flags, *watching, "-MD", f"-MF{rule}"]
             build = partial(self._build, folder, flags=flags)
             if self._checked:
@@ -255,6 +257,25 @@ def _link(
                 raise
 
 
+def _scoped_kernels(
+    symbols: Symbols, source: str, options: Options, compile_with: Callable[[str], object]
+) -> dict[str, str]:
+    """The full names of the `extern "C"` kernels in namespaces, once the compiler accepts them."""
+    kernels = [kernel.symbol for kernel in symbols.kernels]
+    if scoped := scoped_names(kernels, source, options.folder_flags()):
+        using = "".join(f"using ::{name};" for name in scoped.values())
+        try:
+            compile_with(f"\nnamespace hs_scoped {{ {using} }}\n")
+        except CompileError:
+            scoped = {}
+    if unclear := shadowed(kernels) - scoped.keys():
+        raise CompileError(
+            f'{name_of(source)}: an extern "C" kernel and a C++ kernel are both named '
+            f"{min(unclear)}, and cannot be told apart; rename one"
+        )
+    return scoped
+
+
 def _write_shields(folder: Path, options: Options) -> None:
     """Headers that stand before the built-in ones, and keep the user's macros from them."""
     for name in {*_STANDARD.split(), *read_headers(), *read_headers(_INCLUDE)}:
@@ -287,21 +308,20 @@ def _embed(section: str, file: Path, data: bytes) -> str:
     return f'asm(R"hs(.pushsection {section}\n.incbin {path}\n.popsection)hs");\n'
 
 
-def _table(kernels: Sequence[KernelSymbol], bounds: Mapping[str, int]) -> str:
-    probes = (
-        f"static const char *hs_probe_{index}() "
-        f"{{ return typeid({probe.type_expression(kernel.symbol)}).name(); }}"
-        for index, kernel in enumerate(kernels)
-    )
-    rows = (
-        _table_row(kernel, index, min(bounds.get(kernel.symbol) or MAX_GROUP, MAX_GROUP))
-        for index, kernel in enumerate(kernels)
-    )
+def _table(
+    kernels: Sequence[KernelSymbol], bounds: Mapping[str, int], scoped: Mapping[str, str]
+) -> str:
+    probes, rows = [], []
+    for index, kernel in enumerate(kernels):
+        name = scoped.get(kernel.symbol, kernel.symbol)
+        body = f"return typeid({probe.type_expression(name)}).name();"
+        probes.append(f"static const char *hs_probe_{index}() {{ {body} }}")
+        bound = min(bounds.get(kernel.symbol) or MAX_GROUP, MAX_GROUP)
+        rows.append(_table_row(kernel, probe.function_expression(name), index, bound))
     return "\n".join([*probes, f"hs_cpu_kernel {TABLE}[] = {{", *rows, "{}};", ""])
 
 
-def _table_row(kernel: KernelSymbol, index: int, bound: int) -> str:
-    function = probe.function_expression(kernel.symbol)
+def _table_row(kernel: KernelSymbol, function: str, index: int, bound: int) -> str:
     runner = f"decltype(hs_cpu::plain_type({function})), {function}, {int(kernel.uses_fibers)}"
     facts = (
         f'"{kernel.symbol}", hs_probe_{index}, {kernel.shared_bytes}, {bound}, {kernel.rpc.value}'
