@@ -86,8 +86,11 @@ class Interop:
         self._runtime.scheduler.check_open()
         self._runtime.engine.queues.reap()
         on_device = self.place(span)[0] != dlpack.CPU
+        # Work that runs outside the vendor's streams can leave its writes in a cache that only
+        # `prepare_export` empties. No wait of the consumer's would make up for that.
+        theirs = stream == dlpack.NO_ORDERING and (self._backend.shares_streams or not on_device)
         for task, kind in span.history.accesses(span):
-            ordered = stream == dlpack.NO_ORDERING or (on_device and _order_on_device(task, stream))
+            ordered = theirs or (on_device and _order_on_device(task, stream))
             if not ordered and task.failure is None:
                 self.block_until_finished(task)
             raise_if_spoiled(task, kind)

@@ -98,6 +98,19 @@ def test_shared_memory_is_fenced_at_system_scope(run, direction):
     run(share_and_count, direction)
 
 
+async def export_without_ordering():
+    async with open_kit("hsa") as kit, kit.device.open_stream() as stream:
+        ours, gate = await kit.ints(), await kit.hold(stream)
+        await kit.store(stream, ours, 21)
+        threading.Timer(0.2, gate.open).start()
+        ours.__dlpack__(stream=-1)
+        assert np.asarray(gate.flags)[0], "the cache was written back before the kernel had run"
+
+
+def test_an_export_follows_pending_work_even_if_the_consumer_asks_for_no_order(run):
+    run(export_without_ordering)
+
+
 async def both_ways(first, bundle=None):
     def start_hip():
         if bundle:
