@@ -100,7 +100,7 @@ class Rpc(IntFlag):
     """What a kernel may ask of the host. A kernel with none of these pays nothing for them."""
 
     NONE = 0
-    PRINTS = 1  # printf or assert, or a service that the backend answers by itself
+    PRINTS = 1  # printf or assert, or the backend's own services, such as enqueuing kernels
     # It can fail without halting its ring (`Call`, `Abort`), so what follows it waits on the host.
     CALLS = 2
     EXCLUSIVE = 4  # it must not run beside another such kernel of its program

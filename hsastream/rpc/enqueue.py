@@ -183,6 +183,7 @@ class Tree:
     def __init__(self, queue: DeviceQueue, capture: Callable[[int, bytes], None]) -> None:
         self._queue, self._capture = queue, capture
         self._known = 0  # a bit for each slot that has been read
+        self._used = 0  # how many slots were in use before the last round
         self._ready: deque[deque[Command]] = deque()  # by the round that readied them
         self._newest: deque[Command] = deque()
         self._ended: deque[Command] = deque()
@@ -220,14 +221,20 @@ class Tree:
             yield from self._end(self._ended.popleft())
 
     def _choose(self) -> list[Command]:
-        """The oldest, so that none starves. Then the newest, as depth first takes few slots."""
+        """The newest first, as depth first takes few slots.
+
+        Children that poll by enqueuing themselves could starve the one that they wait for. They
+        leave the queue as full as it was, so in that case the oldest gets a place too.
+        """
+        used = self._known.bit_count()
+        steady, self._used = used == self._used, used
         ready = self._ready
         if self._newest:
             ready.append(self._newest)
             self._newest = deque()
         children: list[Command] = []
         while ready and len(children) < ROUND:
-            end = -1 if children else 0
+            end = 0 if steady and not children else -1
             children.append(ready[end].popleft())
             if not ready[end]:
                 del ready[end]
