@@ -5,7 +5,7 @@ from functools import partial
 
 from hsastream.native._core import ffi, lib
 from hsastream.rpc import printf
-from hsastream.rpc.requests import Call, Print, Request
+from hsastream.rpc.requests import Abort, Call, Print, Request
 
 _STDERR, _CALL = 2, 3
 _HEAD = struct.Struct("<HH4xQ")
@@ -46,6 +46,8 @@ class Mailbox:
             body, at = data[at + _HEAD.size : at + 8 * words], at + 8 * words
             if kind != _CALL:
                 requests.append(Print(position, printf.render_message(body), kind == _STDERR))
+                if words == _BATCH_WORDS:
+                    requests.append(Abort(position, f"a printf was cut at {8 * words:,} bytes"))
             elif body:
                 slot, opcode, *arguments = struct.unpack(f"<II{words - 3}q", body)
                 answer = partial(self._answer, self._epoch, slot)

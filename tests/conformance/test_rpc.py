@@ -296,3 +296,20 @@ async def test_a_broken_stdout_is_one_error(kit, talkers):
             for tag in range(50):
                 await stream.launch(talkers["numbered"], tag, **ONE)
             gate.open()
+
+
+async def test_a_long_message_arrives_whole_or_fails_its_launch(device, backend):
+    module = await device.compile('__global__ void say(const char* text) { printf("%s", text); }')
+    messages = []
+
+    async def say(length):
+        text = await device.upload(np.frombuffer(b"x" * length + bytes(1), np.int8))
+        async with device.open_stream(on_print=messages.append) as stream:
+            await stream.run(module["say"], text, **ONE)
+        assert messages.pop().text == "x" * length
+
+    await say(1000 if backend == "hsa" else 65_000)
+    if backend != "hsa":  # whose limit is 1 MiB
+        with pytest.raises(hs.KernelFault, match="printf was cut at 65,536 bytes"):
+            await say(70_000)
+        assert len(messages[0].text) > 65_000
