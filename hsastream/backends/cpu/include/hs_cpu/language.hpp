@@ -36,11 +36,9 @@
 // A group runs on one thread from start to end.
 #define __shared__ thread_local
 #define __forceinline__ inline __attribute__((always_inline))
-#if defined(HS_CPU_CHECKED) && !defined(__clang__)
-#define __noinline__ // empty, as the C++ library also writes it inside __attribute__
-#else
-#define __noinline__ // empty, as the C++ library also writes it inside __attribute__
-#endif
+// It is empty, as the C++ library also writes it inside __attribute__. Checking needs that too:
+// GCC does not report the copy of a struct into or out of a call.
+#define __noinline__
 #ifndef __clang__
 #define __builtin_assume(condition) ((void)0)
 #endif
