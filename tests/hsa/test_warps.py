@@ -92,3 +92,27 @@ async def test_checking_mode_finds_calls_that_fail_to_meet(monkeypatch):
     fault = pytest.RaisesExc(hs.KernelFault, match="kernel.hip:2.*arms")
     with pytest.RaisesGroup(fault, allow_unwrapped=True, flatten_subgroups=True):
         await launch(kernel_of("if (t & 1) __syncwarp(); out[t] = t; __syncwarp();"))
+
+
+TILES = """#include <cooperative_groups.h>
+#include <cooperative_groups/reduce.h>
+namespace cg = cooperative_groups;
+"""
+TILE = "auto tile = cg::tiled_partition<16>(cg::this_thread_block());"
+
+
+@pytest.mark.parametrize(
+    "call", ["out[t] = tile.shfl(t, 0)", "out[t] = cg::reduce(tile, t, cg::plus<int>())"]
+)
+async def test_a_tile_that_is_split_by_a_branch_faults(call):
+    body = TILE + f"if (t & 1) {{ {call}; out[t]++; }} else {{ t += *out; {call}; }}"
+    fault = pytest.RaisesExc(hs.KernelFault, match="a tile.*arms")
+    with pytest.RaisesGroup(fault, allow_unwrapped=True, flatten_subgroups=True):
+        await launch(TILES + kernel_of(body))
+
+
+async def test_whole_tiles_may_take_different_arms():
+    body = TILE + "if (t & 16) out[t] = tile.shfl(t, 1); else out[t] = -tile.shfl_xor(t, 1);"
+    t = np.arange(64)
+    expected = np.where(t & 16, (t & -16) + 1, -(t ^ 1))
+    assert (await launch(TILES + kernel_of(body)) == expected).all()

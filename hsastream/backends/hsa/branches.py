@@ -9,6 +9,9 @@ from collections.abc import Iterator
 
 _COMMENT_OR_TEXT = re.compile(r"""//[^\n]*|/\*.*?\*/|"(\\.|[^"\\\n])*"|'(\\.|[^'\\\n])'""", re.S)
 _SYNC = re.compile(r"\b__(?:syncwarp|(?:shfl|ballot|any|all|uni|match|reduce)\w*_sync)\b")
+_TILE = re.compile(
+    r"\b(\w+)\s*=[\s\w:]*\btiled_partition|\bthread_block_tile\s*<[^<>]*>[\s&]*(\w+)"
+)
 _MACRO = re.compile(r"(?m)^[ \t]*#[ \t]*define[ \t]+(\w+)(.*)")
 _TOKEN = re.compile(r"\w+|::|\S")
 _CLOSERS = {"(": ")", "{": "}", "[": "]"}
@@ -23,6 +26,7 @@ def without_comments(source: str) -> str:
 
 def syncs_in_two_arms(text: str) -> bool:
     """`text` has no comments. A call of a function or macro that has a `_sync` counts as one."""
+    text = _tiles_as_syncs(text)
     if not _SYNC.search(text):
         return False
     code = _Code(text)
@@ -31,6 +35,15 @@ def syncs_in_two_arms(text: str) -> bool:
     while more := {name for name, body in bodies if callers.intersection(body)} - callers:
         callers |= more
     return any(sum(not callers.isdisjoint(arm) for arm in arms) > 1 for arms in code.branches())
+
+
+def _tiles_as_syncs(text: str) -> str:
+    """Each use of a cooperative group's tile that needs all its lanes becomes a `_sync` call."""
+    if not (tiles := "|".join({"".join(names) for names in _TILE.findall(text)})):
+        return text
+    method = rf"\b(?:{tiles})\s*\.\s*(?:sync|shfl\w*|ballot|any|all|match_\w+)\b"
+    function = rf"\b(?:sync|reduce|\w+_scan)(?=\s*\(\s*(?:{tiles})\b)"
+    return re.sub(f"{method}|{function}", "__syncwarp", text)
 
 
 class _Code:

@@ -16,17 +16,27 @@ __device__ inline unsigned threads_() { return blockDim.x * blockDim.y * blockDi
 /* What a tile of `Size_` lanes does. Bit 0 of a mask is the tile's first lane. */
 #ifdef __AMDGCN__
 constexpr unsigned widest_ = HS_WAVE_LANES;
-__device__ inline void sync_(unsigned) { hs_warp::syncwarp(); }
+__device__ inline void meet_([[maybe_unused]] unsigned size_) {
+#if HS_CHECK_WARPS
+    hs_warp::check_meeting(~0ull >> (64 - size_) << (hs_warp::lane() & -size_), {"a tile", 0});
+#endif
+}
+__device__ inline void sync_(unsigned size_) { meet_(size_), hs_warp::syncwarp(); }
 
 template <unsigned Size_> struct lanes_ {
     typedef decltype(__builtin_choose_expr(Size_ > 32, 0ull, 0u)) mask_;
     __device__ static void made_() { hs_warp::hint_at_32<Size_ == 32>(); }
-    __device__ static mask_ ballot_(int vote_) { return hs_warp::ballot<Size_>(vote_); }
+    __device__ static mask_ ballot_(int vote_) {
+        meet_(Size_);
+        return hs_warp::ballot<Size_>(vote_);
+    }
     template <class T_> __device__ static mask_ match_(T_ value_) {
+        meet_(Size_);
         return hs_warp::match<Size_>(value_);
     }
 #define HS_MOVE(name)                                                                              \
     template <class T_> __device__ static T_ name##_(T_ value_, unsigned by_) {                    \
+        meet_(Size_);                                                                              \
         return hs_warp::name(value_, by_, Size_);                                                  \
     }
 #else
