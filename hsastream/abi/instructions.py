@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-Kind = Literal["call", "atomic", "or32", "swap64", "clock"]
+Kind = Literal["call", "atomic", "cas32", "or32", "swap64", "clock"]
 
 
 class _Encoding(NamedTuple):
@@ -30,6 +30,7 @@ class _Generation(NamedTuple):
     opcode_shift: int
     opcode_mask: int
     atomics: Iterable[int]
+    cas32: int
     or32: int
     swap64: int
     jumps: tuple[int, ...]  # s_setpc, s_swappc and s_add_pc, which have the SOP1 format
@@ -44,6 +45,7 @@ _GFX9 = _Generation(
     opcode_shift=18,
     opcode_mask=0x7F,
     atomics=range(64, 109),
+    cas32=65,
     or32=73,
     swap64=96,
     jumps=(0x1D, 0x1E),
@@ -53,6 +55,7 @@ _GFX9 = _Generation(
 )
 _GFX10 = _GFX9._replace(
     atomics=range(48, 97),
+    cas32=49,
     or32=58,
     swap64=80,
     jumps=(0x20, 0x21),
@@ -62,6 +65,7 @@ _GFX10 = _GFX9._replace(
 )
 _GFX11 = _GFX9._replace(
     atomics=range(51, 87),
+    cas32=52,
     or32=61,
     swap64=65,
     jumps=(0x48, 0x49),
@@ -104,7 +108,7 @@ def _encodings(processor: str, kind: Kind) -> tuple[_Encoding, ...] | None:
         return _encoding(0xFF80FF00, jumps), _encoding(0xFF800000, [isa.call])
     if kind == "clock":
         return (_encoding(isa.clock[0], [isa.clock[1]]),)
-    opcodes = {"atomic": isa.atomics, "or32": [isa.or32], "swap64": [isa.swap64]}[kind]
+    opcodes = isa.atomics if kind == "atomic" else [getattr(isa, kind)]
     words = (first | opcode << isa.opcode_shift for first in isa.memory for opcode in opcodes)
     return (_encoding(isa.prefix_mask | isa.opcode_mask << isa.opcode_shift, words),)
 

@@ -44,7 +44,7 @@ def prepare(
 
     @cache
     def claimers() -> set[str]:
-        return variables.kernels_reaching(binary, code, "atomic")
+        return variables.kernels_reaching(binary, code, "cas32")
 
     kernels = [entry for entry in entries if not entry.info.device_enqueue_symbol]
     for entry in kernels:
@@ -55,7 +55,7 @@ def prepare(
         while newest:
             found |= newest
             newest = set().union(*map(enqueued_by, newest)) - found
-        # Markers and user events need no block, but each begins by claiming a bit of a mask.
+        # Markers and user events need no block, but each begins with a compare-and-swap.
         if found or (hidden.may_use_events(code, entry.info) and entry.info.name in claimers()):
             entry.adopt(found)
     return kernels
