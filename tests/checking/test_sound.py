@@ -10,6 +10,7 @@ SOURCE = r"""
 #include <cooperative_groups.h>
 #include <cooperative_groups/reduce.h>
 #include <cub/cub.cuh>
+#include <cuda_fp16.h>
 #include <hsastream/rpc.h>
 namespace cg = cooperative_groups;
 
@@ -203,6 +204,24 @@ KERNEL neighbours(int* y) {
     __syncthreads();
     y[INDEX] = next;
 }
+struct Constructed {
+    int value;
+    __device__ Constructed() {}
+};
+__shared__ Constructed outside[64];
+KERNEL shared_classes(const int* x, int* y) {
+    __shared__ Constructed inside[64];
+    int t = threadIdx.x;
+    inside[t].value = outside[t].value = x[INDEX];
+    __syncthreads();
+    y[INDEX] = inside[t ^ 1].value + outside[t].value;
+}
+KERNEL all_shared_memory_as_halves(int* y) {
+    __shared__ __half s[32768];
+    s[threadIdx.x] = float(INDEX);
+    __syncthreads();
+    y[INDEX] = float(s[threadIdx.x ^ 1]);
+}
 KERNEL talk(int* y) {
     printf("%s %d\n", "item", INDEX);
     y[INDEX] = hs_call(1, INDEX);
@@ -319,6 +338,13 @@ async def test_a_partial_group_has_fewer_to_wait_for(bench):
 async def test_a_barrier_orders_global_memory(bench):
     [y] = await bench.run("neighbours", X, **GROUPS)
     assert (y == np.roll(X.reshape(12, 64), -1, 1).ravel()).all()
+
+
+async def test_shared_arrays_with_constructors(bench):
+    _, y = await bench.run("shared_classes", X, 0 * X, **GROUPS)
+    assert (y == X + X[np.arange(len(X)) ^ 1]).all()
+    [y] = await bench.run("all_shared_memory_as_halves", ints(128), grid=2, block=64)
+    assert (y == np.arange(128) ^ 1).all()
 
 
 async def test_printf_and_host_calls(bench):

@@ -18,6 +18,9 @@ from elftools.elf.sections import Symbol, SymbolTableSection
 from hsastream.abi.references import References, Variable
 from hsastream.backends.base import Rpc
 
+# The compiler's own flags for whether a shared array of a class type has been constructed.
+GUARDS = ("_ZGV", "__tls_guard")
+
 _KERNEL_ALIGNMENT, _ANNOTATED_ALIGNMENT = 512, 1024
 _PADDED_FUNCTIONS = "__patchable_function_entries"
 _NOP_BYTES = {"EM_X86_64": 1, "EM_AARCH64": 4}
@@ -210,16 +213,16 @@ class Symbols:
         names, rpc = {symbol.name for symbol in used}, Rpc.NONE
         for name in names & _RPC.keys():
             rpc |= _RPC[name]
-        shared = [s["st_size"] for s in used if _is_shared(s) and s.name != _TLS_BASE]
+        shared = [s for s in used if _is_shared(s) and s.name != _TLS_BASE]
         return KernelSymbol(
             kernel.name,
             uses_fibers=_FIBER_MARK in names,
-            shared_bytes=sum(shared),
+            shared_bytes=sum(s["st_size"] for s in shared if not s.name.startswith(GUARDS)),
             rpc=rpc,
             uses_maskless=_PATHS_MARK in names,
             shares_volatile=bool(shared) and any(n.startswith(_VOLATILE_HOOKS) for n in names),
             uses_private=not names.isdisjoint(self._private),
-            shared=tuple(sorted(s.name for s in used if _is_shared(s) and s.name != _TLS_BASE)),
+            shared=tuple(sorted(s.name for s in shared)),
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from elftools.elf.elffile import ELFFile
 
 from hsastream.abi.demangle import demangle
+from hsastream.backends.cpu.symbols import GUARDS
 from hsastream.native._cpu import lib
 
 NOTES_SECTION = ".hs_checked"
@@ -77,8 +78,10 @@ class Layout:
         for name in filter(self._thread_locals.__contains__, self._shared[kernel]):
             offset, size = self._thread_locals[name]
             size = dynamic_bytes if name in self._dynamic else size
-            label = f"shared {_plain_name(name)}"
-            regions.setdefault(offset, Region(offset - self._anchor, size, flags, label))
+            region = Region(offset - self._anchor, size, flags, f"shared {_plain_name(name)}")
+            if name.startswith(GUARDS):
+                region = region._replace(flags=flags | lib.HS_REGION_UNWATCHED, label="")
+            regions.setdefault(offset, region)
         return list(regions.values())
 
 
