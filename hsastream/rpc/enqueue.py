@@ -144,8 +144,6 @@ class DeviceQueue:
             raise _damaged(f"a command in state {state}")
         if (wait_list, arguments) != self._presets(slot) or count > WAITS:
             raise _damaged("a command whose wait list or arguments are out of place")
-        if state == _MARKER and not count:
-            raise EnqueueError("it enqueued a marker with no wait list, which OpenCL forbids")
         dispatch = None
         if state == _READY and all(items):
             if dimensions not in (1, 2, 3):
@@ -159,6 +157,9 @@ class DeviceQueue:
             self._event(event) if event else None,
             [self._event(address) for address in waits],
         )
+
+    def is_marker(self, slot: int) -> bool:
+        return bool(_WRAP.unpack_from(self._memory, _WRAPS + _WRAP.size * slot)[0] == _MARKER)
 
     def free(self, slot: int) -> None:
         _WRAP_PRESETS.pack_into(self._memory, _WRAPS + _WRAP.size * slot, *self._presets(slot))
@@ -187,6 +188,7 @@ class Tree:
         self._ready: deque[deque[Command]] = deque()  # by the round that readied them
         self._newest: deque[Command] = deque()
         self._ended: deque[Command] = deque()
+        self._markers: deque[Command] = deque()  # with no wait list, so they follow all else
         self._waiters: dict[int, list[Command]] = {}  # by event
         self._awaited = np.zeros(EVENTS, bool)
         self._now = 0  # when the last child ended
@@ -202,7 +204,9 @@ class Tree:
                 if steps % STEPS == 0:
                     yield []
             if not (children := self._choose()):
-                break
+                if not self._markers:
+                    break
+                self._ended.append(self._markers.popleft())
             yield children
             self._ended += children
             parents = {child.slot: child.scope for child in children}
@@ -252,7 +256,9 @@ class Tree:
         for awaited in waits:
             self._waiters.setdefault(awaited, []).append(command)
             self._awaited[awaited] = True
-        if not waits:
+        if not waits and self._queue.is_marker(slot):
+            self._markers.append(command)
+        elif not waits:
             self._start(command)
 
     def _notify(self, event: int) -> Iterator[None]:

@@ -96,6 +96,17 @@ kernel void events(global int *out, int status) {
     release_event(second), release_event(marker);
 }
 
+kernel void bare_marker(global int *out) {
+    clk_event_t marker;
+    MUST(enqueue_kernel(QUEUE, NOW, ONE, ^{
+        DIGIT(1);
+        MUST(enqueue_kernel(QUEUE, NOW, ONE, ^{ DIGIT(2); }));
+    }));
+    MUST(enqueue_marker(QUEUE, 0, 0, &marker));
+    MUST(enqueue_kernel(QUEUE, NOW, ONE, 1, &marker, 0, ^{ DIGIT(3); }));
+    release_event(marker);
+}
+
 kernel void no_block(global int *out) {
     clk_event_t user = create_user_event(), marker;
     out[0] = is_valid_event(user);

@@ -137,6 +137,7 @@ async def profile(device, module) -> None:
 async def test_events(device, module):
     assert await result(device, module["events"], 1, 0) == [1234]
     assert await result(device, module["events"], 1, -1) == [1]
+    assert await result(device, module["bare_marker"], 1) == [123]
     assert await result(device, module["no_block"], 2) == [1, 5]
     await run(device, module["never_set"], fault="never_set .* wait for an event that nothing")
     await profile(device, module)

@@ -162,7 +162,6 @@ def test_a_failed_event_skips_all_that_waits_for_it(device):
     ("layout", "offset", "value", "message"),
     [
         ("I", 0, 4, "state 4"),
-        ("I", 0, MARKER, "marker with no wait list"),
         ("Q", 16, BASE, "in place of an event"),
         ("Q", 24, BASE + 65, "in place of a parent"),
         ("Q", 24, BASE + 64, "parent did not run"),
