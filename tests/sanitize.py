@@ -6,6 +6,7 @@ fails the run. Python, ROCr, the virtual GPU and kernels are not instrumented.
 """
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -57,6 +58,13 @@ SANITIZERS = {
         "address,undefined", "libasan.so", {"buffer-overflow": OVERFLOW, "misaligned": MISALIGNED}
     ),
 }
+
+# A kernel that fails on a fiber jumps back to its thread's stack. This says only that
+# AddressSanitizer does not know the fiber's, and any error that follows is still reported.
+LEFT_A_FIBER = re.compile(
+    r"==\d+==WARNING: ASan is ignoring requested __asan_handle_no_return.*\n"
+    r"False positive error reports may follow\nFor details see .*\n"
+)
 
 LEFT_OUT = {
     "test_footprint.py::test_waiting_and_idling_use_no_cpu": "measures CPU use",
@@ -126,7 +134,7 @@ def take_reports(copy: Path) -> str:
     for path in sorted((copy / "reports").iterdir()):
         texts.append(path.read_text(errors="replace"))
         path.unlink()
-    return "".join(texts)
+    return LEFT_A_FIBER.sub("", "".join(texts))
 
 
 def check_planted(sanitizer: Sanitizer, copy: Path, variables: dict[str, str]) -> None:

@@ -199,7 +199,9 @@ bool hs_worker_reserve(hs_worker *worker, uint32_t count, bool essential) {
     return true;
 }
 
-__attribute__((format(printf, 1, 2))) static void fail(const char *format, ...) {
+/* It may leave a fiber's stack, where AddressSanitizer could not clear this frame's red zones. */
+__attribute__((format(printf, 1, 2), no_sanitize_address)) static void fail(const char *format,
+                                                                            ...) {
     hs_worker *worker = pthread_getspecific(this_worker);
     va_list arguments;
     va_start(arguments, format);
