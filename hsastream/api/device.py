@@ -35,6 +35,7 @@ from hsastream.api.runtime import Runtime
 from hsastream.api.signal import Signal, signal_value
 from hsastream.api.staging import Array
 from hsastream.api.stream import Stream, open_stream
+from hsastream.api.switches import switched_on
 from hsastream.api.tensors import Tensors
 from hsastream.args.declaration import Declaration, from_triton, is_triton
 from hsastream.backends.base import Entry, Image, Limits
@@ -91,7 +92,7 @@ class DeviceState:
         self.stream_numbers = itertools.count(1)
         self.zeroing = self.engine.new_order()
         self.zeroing.limit = sys.maxsize  # `zeros` cannot wait for room
-        if launch_log.wanted():
+        if switched_on("HSASTREAM_TRACE"):
             self.scheduler.observers.append(launch_log.LaunchLog())
         self.guards = Guards(self.engine) if check else None
         if self.guards is not None:

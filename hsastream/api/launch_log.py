@@ -1,17 +1,12 @@
 """`HSASTREAM_TRACE=1`: an event for each launch, with the facts that explain its occupancy."""
 
 import math
-import os
 import sys
 
 import structlog
 
 from hsastream.engine.task import Task
 from hsastream.native._launch import Op
-
-
-def wanted() -> bool:
-    return os.environ.get("HSASTREAM_TRACE", "0") not in ("", "0")
 
 
 class LaunchLog:

@@ -1,7 +1,6 @@
 """Opening a device, serving it, and closing it."""
 
 import contextlib
-import os
 from collections.abc import AsyncIterator
 from functools import partial
 from threading import get_ident
@@ -11,6 +10,7 @@ from hsastream import loops
 from hsastream.api.device import Device, DeviceState
 from hsastream.api.future import future_of
 from hsastream.api.runtime import Runtime
+from hsastream.api.switches import switched_on
 from hsastream.engine.engine import Engine
 from hsastream.errors import ArgumentError
 from hsastream.log import logger
@@ -59,7 +59,7 @@ async def open_device(
     if not isinstance(grace, int | float) or not grace >= 0:
         raise ArgumentError(f"grace must be a number of seconds, not {grace!r}")
     if check is None:
-        check = os.environ.get("HSASTREAM_CHECK", "0") not in ("", "0")
+        check = switched_on("HSASTREAM_CHECK")
     elif not isinstance(check, bool):
         raise ArgumentError(f"check must be True or False, not {check!r}")
     await loop.checkpoint_if_cancelled()

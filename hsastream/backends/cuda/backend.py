@@ -57,7 +57,7 @@ class CudaBackend(Backend):
             self._engine = Engine(gpu, idle_stream, self._own_kernels(opened))
             opened.callback(self._engine.stop)
             self._engine.wait_started()
-            if not sanitizer.watching():  # it would shadow each of a thousand nodes
+            if not sanitizer.watching():  # batches only save time, and are untried under it
                 self._engine.build_graphs(idle_stream)
             self._allocator = Allocator(gpu, idle_stream, self._engine.pause)
             opened.callback(self._allocator.close)

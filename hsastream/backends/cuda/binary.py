@@ -13,7 +13,7 @@ from hsastream.errors import LoadError
 
 Format = Literal["cubin", "fatbin", "ptx"]
 
-_FATBIN_HEADER = struct.Struct("<4s2xHQ")
+FATBIN_HEADER = struct.Struct("<4s2xHQ")
 _FATBIN_MAGIC = b"\x50\xed\x55\xba"
 _AMD_BUNDLES = (b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB")
 _PARAMETER_BANK = ".nv.constant0."  # every kernel has such a section, and nothing else does
@@ -29,8 +29,8 @@ def identify(code: bytes) -> Format:
     if code.startswith(b"\x7fELF"):
         _cubin_sections(code)
         return "cubin"
-    if code.startswith(_FATBIN_MAGIC) and len(code) >= _FATBIN_HEADER.size:
-        _, header_size, body_size = _FATBIN_HEADER.unpack_from(code)
+    if code.startswith(_FATBIN_MAGIC) and len(code) >= FATBIN_HEADER.size:
+        _, header_size, body_size = FATBIN_HEADER.unpack_from(code)
         if header_size + body_size > len(code):
             raise _refusal(f"a fatbin cut to {len(code)} of its {header_size + body_size} bytes")
         return "fatbin"

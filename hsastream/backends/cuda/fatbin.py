@@ -7,9 +7,9 @@ from typing import NamedTuple
 import lz4.block
 import zstandard
 
+from hsastream.backends.cuda.binary import FATBIN_HEADER
 from hsastream.errors import LoadError
 
-_HEADER = struct.Struct("<6xHQ")
 _ENTRY = struct.Struct("<H2xIQI8xI8xQ8xQ")
 _PTX, _CUBIN = 1, 2
 _LZ4, _ZSTD = 0x2000, 0x8000
@@ -39,7 +39,7 @@ def code_for(fatbin: bytes, capability: int) -> list[bytes]:
 
 
 def _entries(fatbin: bytes) -> Iterator[tuple[_Entry, memoryview]]:
-    at, size = _HEADER.unpack_from(fatbin)
+    _, at, size = FATBIN_HEADER.unpack_from(fatbin)
     end = at + size
     while at + _ENTRY.size <= end:
         entry = _Entry(*_ENTRY.unpack_from(fatbin, at))
