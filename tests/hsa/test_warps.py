@@ -16,10 +16,17 @@ def kernel_of(body):
     return f"__global__ void k(int *out) {{ int t = threadIdx.x;\n{body} }}"
 
 
-async def launch(source, *options):
-    async with hs.open_device(require("hsa")) as device:
-        kernel = (await device.compile(source, options=options))["k"]
-        return (await run(device, kernel, np.zeros(64, np.int32), grid=1, block=64))[0]
+@pytest.fixture
+def launch():
+    """A fixture, so that a skip comes before the test and not inside its `RaisesGroup`."""
+    backend = require("hsa")
+
+    async def launch(source, *options):
+        async with hs.open_device(backend) as device:
+            kernel = (await device.compile(source, options=options))["k"]
+            return (await run(device, kernel, np.zeros(64, np.int32), grid=1, block=64))[0]
+
+    return launch
 
 
 @pytest.mark.parametrize(
@@ -57,7 +64,7 @@ def test_which_sources_get_the_check(body, expected):
         ("out[t] = __shfl_down_sync(~0u, t, WARP_SIZE / 2);", ["-DWARP_SIZE=64"], "pass ~0ull"),
     ],
 )
-async def test_what_only_a_run_can_tell_faults_with_its_line(body, options, words):
+async def test_what_only_a_run_can_tell_faults_with_its_line(launch, body, options, words):
     with pytest.RaisesGroup(
         pytest.RaisesExc(hs.KernelFault, match=rf"kernel.hip:2.*{words}"),
         allow_unwrapped=True,
@@ -66,7 +73,7 @@ async def test_what_only_a_run_can_tell_faults_with_its_line(body, options, word
         await launch(kernel_of(body), *options)
 
 
-async def test_a_ballot_in_a_header_counts(tmp_path):
+async def test_a_ballot_in_a_header_counts(launch, tmp_path):
     (tmp_path / "count.h").write_text("__device__ int count() { return __popc(__ballot(1)); }")
     source = '#include "count.h"\n' + kernel_of("out[t] = count() + warpSize;")
     assert (await launch(source, f"-I{tmp_path}") == 64).all()
@@ -87,7 +94,7 @@ def test_a_full_mask_needs_no_service_from_the_host(rocm):
     assert b"hidden_hostcall_buffer" not in toolchain.hiprtc(source)
 
 
-async def test_checking_mode_finds_calls_that_fail_to_meet(monkeypatch):
+async def test_checking_mode_finds_calls_that_fail_to_meet(launch, monkeypatch):
     monkeypatch.setenv("HSASTREAM_CHECK", "1")
     fault = pytest.RaisesExc(hs.KernelFault, match="kernel.hip:2.*arms")
     with pytest.RaisesGroup(fault, allow_unwrapped=True, flatten_subgroups=True):
@@ -104,14 +111,14 @@ TILE = "auto tile = cg::tiled_partition<16>(cg::this_thread_block());"
 @pytest.mark.parametrize(
     "call", ["out[t] = tile.shfl(t, 0)", "out[t] = cg::reduce(tile, t, cg::plus<int>())"]
 )
-async def test_a_tile_that_is_split_by_a_branch_faults(call):
+async def test_a_tile_that_is_split_by_a_branch_faults(launch, call):
     body = TILE + f"if (t & 1) {{ {call}; out[t]++; }} else {{ t += *out; {call}; }}"
     fault = pytest.RaisesExc(hs.KernelFault, match="a tile.*arms")
     with pytest.RaisesGroup(fault, allow_unwrapped=True, flatten_subgroups=True):
         await launch(TILES + kernel_of(body))
 
 
-async def test_whole_tiles_may_take_different_arms():
+async def test_whole_tiles_may_take_different_arms(launch):
     body = TILE + "if (t & 16) out[t] = tile.shfl(t, 1); else out[t] = -tile.shfl_xor(t, 1);"
     t = np.arange(64)
     expected = np.where(t & 16, (t & -16) + 1, -(t ^ 1))
