@@ -7,7 +7,7 @@ CONDA  ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $
 CREATE  = "$(or $(CONDA),$(error this needs micromamba, mamba or conda on the PATH))" \
           create -y -q --override-channels -c conda-forge -p
 NATIVE := $(wildcard hsastream/native/*/*.[ch])
-C_CODE  = $(NATIVE) $(shell find hsastream/backends tests benchmarks -name '*.[ch]' -o -name '*.hpp')
+C_CODE  = $(NATIVE) $(shell find hsastream/backends hsastream/compiler tests benchmarks -name '*.[ch]' -o -name '*.hpp')
 
 # A real AMD GPU if there is one, else the virtual GPU once `make rocm` has run.
 RIG = $(if $(wildcard /dev/kfd),,$(if $(wildcard $(ROCM)/lib),$(BIN)/python -m tests.vgpu --))

@@ -9,15 +9,11 @@ from hsastream.api.device import Device, DeviceStatistics
 from hsastream.api.external import External
 from hsastream.api.future import Future
 from hsastream.api.graph import Graph
-from hsastream.api.hooks import Message
 from hsastream.api.inspection import CodeObjectInfo, inspect
 from hsastream.api.kernel import Bound, Kernel
-from hsastream.api.lifetime import open_device
 from hsastream.api.module import Module
-from hsastream.api.placeholders import Placeholder, placeholder
 from hsastream.api.signal import Signal
 from hsastream.api.stream import Stream, StreamStatistics
-from hsastream.api.tensors import Strided, strided
 from hsastream.api.triton import TritonKernel, triton
 from hsastream.args.geometry import cover, exactly, teams
 from hsastream.backends import devices
@@ -36,7 +32,11 @@ from hsastream.errors import (
     OutOfMemory,
     WouldBlock,
 )
-from hsastream.loops.bridge import enter_from_asyncio, from_asyncio
+from hsastream.graphs.placeholders import Placeholder, placeholder
+from hsastream.interop.tensors import Strided, strided
+from hsastream.runtime.hooks import Message
+from hsastream.runtime.lifetime import open_device
+from hsastream.runtime.loops.bridge import enter_from_asyncio, from_asyncio
 
 if TYPE_CHECKING:
     from hsastream import bench

@@ -45,7 +45,7 @@ void __kmpc_parallel_60(void *place, int thread, int condition, int threads, int
 _HIPRTC = """
 import sys
 from pathlib import Path
-from hsastream.abi.target import Target
+from hsastream.amdgpu.target import Target
 from hsastream.backends.hsa.compiler import HiprtcCompiler
 
 source, output, arch, *options = sys.argv[1:]

@@ -1,1 +1,1 @@
-"""Binary formats, parameter types and launch geometry: pure functions that need no device."""
+"""The binary formats that all backends share: packets, ELF, DLPack, and what a kernel takes."""

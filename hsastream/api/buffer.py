@@ -8,14 +8,14 @@ from typing import Any, final
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from hsastream.api import copies
-from hsastream.api.interop import Interop, raise_if_spoiled
 from hsastream.api.public import Public
-from hsastream.api.runtime import Runtime
-from hsastream.api.staging import host_view
 from hsastream.errors import ArgumentError
-from hsastream.loops import protected
+from hsastream.interop.exports import Interop, raise_if_spoiled
 from hsastream.native._launch import Span, unwrap, wrap
+from hsastream.runtime.loops import protected
+from hsastream.runtime.runtime import Runtime
+from hsastream.transfers import copies
+from hsastream.transfers.staging import host_view
 
 Shape = int | Sequence[int]
 

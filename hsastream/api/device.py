@@ -15,40 +15,42 @@ from typing import Any, Literal, final
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from hsastream.abi.containers import as_bytes
-from hsastream.abi.instances import find_instances, instantiate, is_marker
-from hsastream.abi.names import Names
-from hsastream.api import copies, launch_log, staging, trace, transfers
+from hsastream.amdgpu.containers import as_bytes
 from hsastream.api.buffer import Buffer, Shape, check_dtype, check_shape
-from hsastream.api.checking import Checker
 from hsastream.api.external import Calls, External
-from hsastream.api.fills import fill_op
-from hsastream.api.foreign import ForeignStreams
 from hsastream.api.graph import Graph, make_graph
-from hsastream.api.guards import Guards
-from hsastream.api.hooks import Handler, PrintHook
-from hsastream.api.interop import Interop
 from hsastream.api.kernel import Bound
 from hsastream.api.module import LoadedCode, Module
 from hsastream.api.public import Public
-from hsastream.api.runtime import Runtime
 from hsastream.api.signal import Signal, signal_value
-from hsastream.api.staging import Array
 from hsastream.api.stream import Stream, open_stream
-from hsastream.api.switches import switched_on
-from hsastream.api.tensors import Tensors
 from hsastream.args.declaration import Declaration, from_triton, is_triton
 from hsastream.backends.base import Entry, Image, Limits
-from hsastream.backends.cache import compile_cached
-from hsastream.backends.source import read_file
+from hsastream.compiler.cache import compile_cached
+from hsastream.compiler.instances import find_instances, instantiate, is_marker
+from hsastream.compiler.names import Names
+from hsastream.compiler.source import read_file
+from hsastream.debug import launch_log, trace
+from hsastream.debug.checking import Checker
+from hsastream.debug.guards import Guards
 from hsastream.engine.counter import Counter
 from hsastream.engine.resources import BYTE, Code, new_span
 from hsastream.engine.task import WAITING
 from hsastream.errors import ArgumentError, CompileError, LoadError
+from hsastream.interop.exports import Interop
+from hsastream.interop.foreign import ForeignStreams
+from hsastream.interop.tensors import Tensors
 from hsastream.log import logger
-from hsastream.loops import protected
 from hsastream.native._core import lib
 from hsastream.native._launch import unwrap, wrap
+from hsastream.runtime.hooks import Handler, PrintHook
+from hsastream.runtime.loops import protected
+from hsastream.runtime.runtime import Runtime
+from hsastream.switches import switched_on
+from hsastream.transfers import bound as transfers
+from hsastream.transfers import copies, staging
+from hsastream.transfers.fills import fill_op
+from hsastream.transfers.staging import Array
 
 BufferMemory = Literal["device", "host"]
 

@@ -9,18 +9,18 @@ from typing import Any, final
 
 from hsastream.abi import dlpack
 from hsastream.api.buffer import Buffer
-from hsastream.api.foreign import empty_op, handed_over, submit_on
-from hsastream.api.interop import Interop, declared
 from hsastream.api.kernel import Prepared, launch_access, span_of
-from hsastream.api.libraries import CurrentStreams, Modes, thread_modes
 from hsastream.api.public import Public
-from hsastream.api.runtime import Runtime, hook_call
 from hsastream.args.refusals import describe, used_buffers
 from hsastream.engine.counter import Counter
 from hsastream.engine.order import Order, span_times
 from hsastream.engine.task import ON_HOST, QUEUED, Failure, Task
 from hsastream.errors import ArgumentError, Discarded
+from hsastream.interop.exports import Interop, declared
+from hsastream.interop.foreign import empty_op, handed_over, submit_on
+from hsastream.interop.libraries import CurrentStreams, Modes, thread_modes
 from hsastream.native._launch import Op, Span, unwrap, wrap
+from hsastream.runtime.runtime import Runtime, hook_call
 
 Function = Callable[[Any], object]
 

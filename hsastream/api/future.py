@@ -7,8 +7,8 @@ from hsastream.api.kernel import Kernel
 from hsastream.api.public import Public
 from hsastream.engine.blame import describe
 from hsastream.engine.task import Task
-from hsastream.loops import protected
 from hsastream.native._launch import wrap
+from hsastream.runtime.loops import protected
 
 
 @final

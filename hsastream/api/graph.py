@@ -5,15 +5,15 @@ from functools import partial
 from typing import Any, final
 
 from hsastream.api.external import External
-from hsastream.api.joining import dependencies
 from hsastream.api.kernel import Bound, Prepared, Unbound, refuse_unbound, with_accesses
-from hsastream.api.placeholders import Values
-from hsastream.api.plans import Plan, member_of
 from hsastream.api.public import Public
 from hsastream.args.refusals import describe
 from hsastream.engine.engine import Engine
 from hsastream.engine.task import FINISHED, QUEUED, Task
 from hsastream.errors import ArgumentError
+from hsastream.graphs.joining import dependencies
+from hsastream.graphs.placeholders import Values
+from hsastream.graphs.plans import Plan, member_of
 from hsastream.native._launch import Op, unwrap, wrap
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import final
 
-from hsastream.abi import containers
 from hsastream.abi.info import KernelInfo
+from hsastream.amdgpu import containers
 from hsastream.errors import LoadError
 
 

@@ -6,14 +6,14 @@ from typing import Any, NoReturn, final
 from hsastream.abi.info import KernelInfo
 from hsastream.abi.packet import EMPTY_PACKET, HOST_MEMORY, MAY_WAIT, PACKET_BYTES
 from hsastream.api.buffer import Buffer
-from hsastream.api.placeholders import Hole, Values, find_holes, names_in, substitute
 from hsastream.api.public import Public
-from hsastream.api.tensors import alias
 from hsastream.args.geometry import Grid, Size
 from hsastream.args.refusals import as_tuple, used_buffers
 from hsastream.args.signature import Signature
 from hsastream.engine.history import LAUNCH, UNORDERED, WRITES
 from hsastream.errors import ArgumentError
+from hsastream.graphs.placeholders import Hole, Values, find_holes, names_in, substitute
+from hsastream.interop.tensors import alias
 from hsastream.native._launch import Op, Span, unwrap, wrap
 
 NOTHING = ()  # the default of `after` and `uses`; comparing by identity suits any argument

@@ -8,10 +8,6 @@ from typing import Any, final
 
 from numpy.typing import DTypeLike
 
-from hsastream.abi.ctype import parse_signature
-from hsastream.abi.demangle import demangle, split_function
-from hsastream.abi.names import Names
-from hsastream.abi.probe import read_probe
 from hsastream.api.buffer import Buffer, check_dtype
 from hsastream.api.kernel import Kernel
 from hsastream.api.public import Public
@@ -22,6 +18,10 @@ from hsastream.args.refusals import Mismatch
 from hsastream.args.signature import Signature, SizedSignature
 from hsastream.args.variables import check_variable, linker_names
 from hsastream.backends.base import Entry, Program, Rpc
+from hsastream.compiler.ctype import parse_signature
+from hsastream.compiler.demangle import demangle, split_function
+from hsastream.compiler.names import Names
+from hsastream.compiler.probe import read_probe
 from hsastream.engine import queues
 from hsastream.engine.history import LAUNCH, TRANSFER, WRITES
 from hsastream.engine.memory import Allocation

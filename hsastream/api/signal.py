@@ -6,7 +6,7 @@ from typing import final
 from hsastream.api.public import Public
 from hsastream.engine.counter import Counter
 from hsastream.errors import ArgumentError
-from hsastream.loops import protected
+from hsastream.runtime.loops import protected
 
 
 def signal_value(value: int) -> int:

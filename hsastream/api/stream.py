@@ -6,19 +6,13 @@ from functools import cached_property
 from types import TracebackType
 from typing import Any, final
 
-from hsastream.api import copies
 from hsastream.api.buffer import Buffer
 from hsastream.api.external import External
-from hsastream.api.fills import fill_op, pattern_for
-from hsastream.api.foreign import ForeignStreams, empty_op
 from hsastream.api.future import Future
 from hsastream.api.graph import Graph
-from hsastream.api.hooks import Handler, PrintHook, StreamHooks
 from hsastream.api.kernel import NOTHING, Bound, Kernel
 from hsastream.api.public import Public
-from hsastream.api.runtime import Runtime
 from hsastream.api.signal import Signal
-from hsastream.api.tensors import Tensors, is_tensor
 from hsastream.api.triton import TritonKernel
 from hsastream.args.geometry import Grid, Size
 from hsastream.args.refusals import as_tuple, describe
@@ -26,9 +20,15 @@ from hsastream.engine.counter import Counter
 from hsastream.engine.order import Order
 from hsastream.engine.task import WAITING, Task
 from hsastream.errors import ArgumentError, WouldBlock
+from hsastream.interop.foreign import ForeignStreams, empty_op
+from hsastream.interop.tensors import Tensors, is_tensor
 from hsastream.log import logger
-from hsastream.loops import protected
 from hsastream.native._launch import Span, unwrap, wrap
+from hsastream.runtime.hooks import Handler, PrintHook, StreamHooks
+from hsastream.runtime.loops import protected
+from hsastream.runtime.runtime import Runtime
+from hsastream.transfers import copies
+from hsastream.transfers.fills import fill_op, pattern_for
 
 Launchable = Kernel | TritonKernel | Bound | Graph | External
 After = Iterable[Future | Signal] | Future | Signal

@@ -6,12 +6,12 @@ from typing import Any, final
 from hsastream.api.buffer import Buffer
 from hsastream.api.kernel import NOTHING, Bound
 from hsastream.api.public import Public
-from hsastream.api.triton_launch import Function, Launcher
 from hsastream.args.geometry import Grid
 from hsastream.args.refusals import as_tuple, describe
-from hsastream.args.triton_source import hashable
 from hsastream.errors import ArgumentError
 from hsastream.native._launch import unwrap, wrap
+from hsastream.triton_support.launch import Function, Launcher
+from hsastream.triton_support.source import hashable
 
 TritonGrid = Grid | Callable[[dict[str, Any]], Grid]
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hsastream.abi.ctype import CType, parse_signature, parse_type
 from hsastream.abi.info import KernelInfo
 from hsastream.args.geometry import Size
-from hsastream.args.triton_ir import Effects, find_effects
 from hsastream.backends.base import Image
+from hsastream.compiler.ctype import CType, parse_signature, parse_type
 from hsastream.errors import LoadError
+from hsastream.triton_support.ir import Effects, find_effects
 
 TRITON_ADVICE = (
     "If it is a Triton kernel, load what triton.compile returns, or give module.kernel its "

@@ -9,9 +9,9 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
-from hsastream.abi import openmp
-from hsastream.abi.openmp import Teams
 from hsastream.abi.packet import Geometry, Triple
+from hsastream.amdgpu import openmp
+from hsastream.amdgpu.openmp import Teams
 from hsastream.backends.base import Entry, Limits
 from hsastream.errors import GeometryError
 

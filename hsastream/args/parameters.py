@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hsastream.abi.ctype import CType, element_sizes, itemsize
 from hsastream.abi.info import ArgInfo
 from hsastream.args.declaration import TRITON_ADVICE, Declaration, scratch_pointers
 from hsastream.args.records import check_byte_order, check_fields, check_items
 from hsastream.args.refusals import Mismatch, describe
 from hsastream.args.scalars import FORMATS, pack
 from hsastream.backends.base import Entry
+from hsastream.compiler.ctype import CType, element_sizes, itemsize
 from hsastream.errors import LoadError
 from hsastream.native._launch import Span, unwrap
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from hsastream.abi.ctype import CType, Field, itemsize
 from hsastream.args.refusals import Mismatch
 from hsastream.args.scalars import needs_ml_dtypes
+from hsastream.compiler.ctype import CType, Field, itemsize
 
 _NOUNS = {"i": "int", "u": "uint", "f": "float"}
 _RAW_ADVICE = "to pass the bytes as they are, view them as"

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
-from hsastream.abi.ctype import parse_signature
-from hsastream.abi.demangle import split_function
 from hsastream.abi.packet import PACKET_BYTES, Geometry, Template
 from hsastream.args import geometry
 from hsastream.args.declaration import TRITON_ADVICE, Declaration, scratch_pointers
@@ -15,6 +13,8 @@ from hsastream.args.geometry import Cover, Exactly, Grid, Size
 from hsastream.args.parameters import Local, Pointer, Scratch, make_parameters, may_hide_addresses
 from hsastream.args.refusals import Mismatch, check_device, used_buffers
 from hsastream.backends.base import Entry, Limits
+from hsastream.compiler.ctype import parse_signature
+from hsastream.compiler.demangle import split_function
 from hsastream.errors import ArgumentError, GeometryError
 from hsastream.native._launch import Op, Span, Table, unwrap
 

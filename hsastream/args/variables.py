@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from hsastream.abi.probe import read_probe
 from hsastream.args.records import check_items, is_raw
 from hsastream.args.refusals import Mismatch
+from hsastream.compiler.probe import read_probe
 
 
 def linker_names(name: str) -> list[str]:

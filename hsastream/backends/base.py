@@ -17,8 +17,8 @@ from typing import Literal, NamedTuple, final
 
 from hsastream.abi import dlpack
 from hsastream.abi.info import KernelInfo
-from hsastream.abi.openmp import KernelEnvironment
 from hsastream.abi.packet import Template, Triple
+from hsastream.amdgpu.openmp import KernelEnvironment
 from hsastream.rpc.requests import Request
 
 # The host can read and write "host" and "kernarg" memory at the device's own addresses, and sees
@@ -79,7 +79,7 @@ rings_wanted = ContextVar("rings_wanted", default=DEFAULT_QUEUES + 1)
 
 @dataclass(frozen=True)
 class Image:
-    """Loadable code. `probes` has what `abi.probe` made of each kernel's and variable's type."""
+    """Loadable code. `probes` has what the probe made of each kernel's and variable's type."""
 
     code: bytes
     probes: Mapping[str, str] = field(default_factory=dict)

@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any
 
-from hsastream import ArgumentError, Bound, Buffer, Device, DeviceLost, External, OutOfMemory, loops
+from hsastream import ArgumentError, Bound, Buffer, Device, DeviceLost, External, OutOfMemory
 from hsastream.engine.history import WRITES
 from hsastream.engine.memory import Allocation
 from hsastream.native._launch import Span, unwrap, wrap
+from hsastream.runtime import loops
 
 _PATIENCE_SECONDS = 2.0  # for a case that was cancelled to end, so that its outputs are put back
 

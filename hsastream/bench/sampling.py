@@ -11,8 +11,9 @@ from typing import Literal
 
 import numpy as np
 
-from hsastream import ArgumentError, Bound, Buffer, Device, External, Graph, Kernel, Stream, loops
+from hsastream import ArgumentError, Bound, Buffer, Device, External, Graph, Kernel, Stream
 from hsastream.bench.result import Result
+from hsastream.runtime import loops
 
 Target = Bound | External | Graph
 

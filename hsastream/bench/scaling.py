@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from hsastream import ArgumentError, Device, Future, loops
+from hsastream import ArgumentError, Device, Future
 from hsastream.bench.report import Report
 from hsastream.bench.sampling import LEAST_ROUNDS, Target, blank_result
+from hsastream.runtime import loops
 
 _MOST_SAMPLES = 10_000
 

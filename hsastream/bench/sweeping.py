@@ -16,7 +16,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
-from hsastream import ArgumentError, Buffer, Device, loops
+from hsastream import ArgumentError, Buffer, Device
 from hsastream.bench.report import Report
 from hsastream.bench.restoring import as_buffer, distinct, restoring, tensors_of, writes_of
 from hsastream.bench.result import Result, plain
@@ -29,6 +29,7 @@ from hsastream.bench.sampling import (
     blank_result,
     launches_of,
 )
+from hsastream.runtime import loops
 
 MOST_CASES = 10_000
 _POISON = 0xFF  # NaN in every float type, and -1 or the largest value in an integer

@@ -5,11 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 
-from hsastream import Bound, Graph, Stream, loops
+from hsastream import Bound, Graph, Stream
 from hsastream.bench.chain import Chain
 from hsastream.bench.heats import Attempt, Heat, Peer, repeating
 from hsastream.bench.racing import Contender
 from hsastream.bench.workload import Workload
+from hsastream.runtime import loops
 
 MICROSECONDS = (0, 20, 100, 300, 1000, 5000, 10_000)
 GRAPH_LENGTH, GRAPH_MICROSECONDS = 58, 5

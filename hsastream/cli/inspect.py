@@ -10,8 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 import hsastream as hs
-from hsastream.abi.demangle import demangle, split_function
 from hsastream.cli import terminal
+from hsastream.compiler.demangle import demangle, split_function
 
 _RESOURCES = ("kernarg", "LDS", "stack", "group", "wave", "VGPR", "SGPR", "spills")
 

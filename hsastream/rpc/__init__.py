@@ -1,1 +1,1 @@
-"""What kernels ask of the host: printf's formatting, and the wire protocols that carry it."""
+"""What kernels ask of the host: the requests, printf's formatting, and our own mailbox."""

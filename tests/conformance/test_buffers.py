@@ -7,8 +7,8 @@ import pytest
 import trio
 
 import hsastream as hs
-from hsastream.api import copies, staging
 from hsastream.native._launch import unwrap
+from hsastream.transfers import copies, staging
 from tests.kit import ONE, open_kit
 
 

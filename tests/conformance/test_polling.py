@@ -5,9 +5,9 @@ import math
 import anyio
 import pytest
 
-from hsastream.api import polling
 from hsastream.backends.cpu.backend import HostBackend
 from hsastream.native._launch import unwrap
+from hsastream.runtime import polling
 from tests.kit import open_kit
 
 

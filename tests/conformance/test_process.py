@@ -281,7 +281,7 @@ def test_a_short_stress(backend, cores):
 def test_ctrl_c_while_the_device_opens(backend):
     script = """
     import signal, threading
-    from hsastream.api import lifetime
+    from hsastream.runtime import lifetime
 
     def interrupted(*arguments, real=lifetime.Engine):
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import trio
 
-from hsastream.api import copies, staging
 from hsastream.engine.history import History
 from hsastream.native._launch import Segment, unwrap
+from hsastream.transfers import copies, staging
 from tests.kit import ONE, open_kit
 
 LENGTH, BUFFERS, STREAMS, QUEUES, STEPS = 48, 3, 7, 3, 400

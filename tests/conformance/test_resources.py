@@ -12,8 +12,8 @@ import trio
 import trio.testing
 
 import hsastream as hs
-from hsastream.api import staging
 from hsastream.native._launch import unwrap
+from hsastream.transfers import staging
 from tests.conftest import require
 from tests.kit import ONE, open_kit, run_script, until
 

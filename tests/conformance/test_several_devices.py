@@ -5,7 +5,7 @@ import pytest
 import trio
 
 import hsastream as hs
-from hsastream.api import staging
+from hsastream.transfers import staging
 from tests.kit import ONE, open_kit
 
 

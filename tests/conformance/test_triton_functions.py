@@ -10,8 +10,8 @@ import trio
 import trio.testing
 
 import hsastream as hs
-from hsastream.args.triton_ir import find_effects
 from hsastream.native._launch import unwrap
+from hsastream.triton_support.ir import find_effects
 from tests.conftest import require
 
 if os.environ.get("CI") != "true":

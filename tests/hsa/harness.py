@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from hsastream.abi.packet import HOST_MEMORY, Geometry
-from hsastream.abi.target import Target
+from hsastream.amdgpu.target import Target
 from hsastream.backends import hsa
 from hsastream.backends.base import Image
 from hsastream.backends.hsa.compiler import HiprtcCompiler

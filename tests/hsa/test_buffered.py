@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 
-from hsastream.abi import code_object, hidden
+from hsastream.amdgpu import code_object, hidden
 from hsastream.backends.base import Rpc
 from hsastream.native._launch import unwrap
 from tests import toolchain

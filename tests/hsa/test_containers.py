@@ -11,7 +11,7 @@ import pytest
 from trio.lowlevel import start_thread_soon
 
 import hsastream as hs
-from hsastream.abi.target import Target
+from hsastream.amdgpu.target import Target
 from tests.conftest import require
 from tests.unit.binaries import adder, assembled, bundle, clang_bundle, code, compressed, host_file
 

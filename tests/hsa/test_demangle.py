@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from hsastream.abi import demangle
+from hsastream.compiler import demangle
 from tests import toolchain, vgpu
 from tests.kit import run_script
 

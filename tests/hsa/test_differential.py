@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from hsastream.abi import code_object
 from hsastream.abi.info import KernelInfo
+from hsastream.amdgpu import code_object
 from tests import toolchain, vgpu
 from tests.hsa import launches, workloads
 from tests.vgpu.control import Counts

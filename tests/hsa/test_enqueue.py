@@ -14,8 +14,8 @@ from structlog.testing import capture_logs
 
 import hsastream as hs
 from hsastream.backends.base import Rpc
+from hsastream.backends.hsa.protocols.enqueue import SLOTS
 from hsastream.native._launch import unwrap
-from hsastream.rpc.enqueue import SLOTS
 from tests import toolchain
 from tests.hsa.harness import Gpu
 from tests.hsa.running import on_gpu, run, with_binaries

@@ -86,7 +86,7 @@ def test_a_failed_open_names_the_shortage(rocm):
 
 
 COMPILE = """
-    from hsastream.abi.target import Target
+    from hsastream.amdgpu.target import Target
     from hsastream.backends.hsa.compiler import HiprtcCompiler
 
     compiler = HiprtcCompiler(Target({arch!r}))

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from structlog.testing import capture_logs
 
-from hsastream.abi.code_object import Target
+from hsastream.amdgpu.code_object import Target
 from hsastream.backends import hsa
 from hsastream.backends.base import Image
 from hsastream.backends.hsa import compiler, libraries, runtime

@@ -10,8 +10,8 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 import hsastream as hs
-from hsastream.abi import code_object
-from hsastream.backends.rtc import prelude_of, read_source
+from hsastream.amdgpu import code_object
+from hsastream.compiler.rtc import prelude_of, read_source
 from tests import toolchain, vgpu
 from tests.conformance.test_language import run
 from tests.conftest import require
@@ -66,7 +66,7 @@ def new_clang(rocm, tmp_path):
         (tmp_path / "in.hip").write_text(text)
         options = ["-O3", "-std=c++17", "-w", "-nogpuinc", "-D__HIPCC_RTC__", "--cuda-device-only"]
         options += ["--no-gpu-bundle-output", f"--offload-arch={arch}", "-S", "in.hip", "-o", "-"]
-        options.append(f"-I{files('hsastream.backends') / 'include'}")
+        options.append(f"-I{files('hsastream.compiler') / 'include'}")
         command = toolchain._clang(*options, *more, libraries=False, release=22)
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         return result.stdout.partition("\nwarp:")[2].partition("s_endpgm")[0] or result.stderr

@@ -6,8 +6,8 @@ import struct
 import numpy as np
 import pytest
 
-from hsastream.rpc import buffered, hostcall, libc, wire
-from hsastream.rpc.heap import Heap
+from hsastream.backends.hsa.protocols import buffered, hostcall, libc, wire
+from hsastream.backends.hsa.protocols.heap import Heap
 from hsastream.rpc.requests import Abort, Call, Print
 
 

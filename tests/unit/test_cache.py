@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hsastream.backends import cache
 from hsastream.backends.base import Compiler, Image
 from hsastream.backends.cpu.compiler import HostCompiler
+from hsastream.compiler import cache
 from tests.kit import script_command, script_options
 
 

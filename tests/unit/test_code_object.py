@@ -7,9 +7,9 @@ from contextlib import suppress
 
 import pytest
 
-from hsastream.abi import code_object, hidden
-from hsastream.abi.code_object import Target
 from hsastream.abi.packet import PACKET_BYTES, Geometry, dispatch_template
+from hsastream.amdgpu import code_object, hidden
+from hsastream.amdgpu.code_object import Target
 from hsastream.errors import LoadError
 from tests.hsa.conftest import kernels, rocm  # noqa: F401
 from tests.unit.binaries import assembled

@@ -14,9 +14,9 @@ import pytest
 import zstandard
 
 import hsastream as hs
-from hsastream.abi import bundles, code_object
-from hsastream.abi.containers import select
-from hsastream.abi.target import PROCESSORS, Target
+from hsastream.amdgpu import bundles, code_object
+from hsastream.amdgpu.containers import select
+from hsastream.amdgpu.target import PROCESSORS, Target
 from tests import toolchain
 from tests.unit.binaries import (
     adder,

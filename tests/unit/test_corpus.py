@@ -8,8 +8,8 @@ from dataclasses import asdict
 import pytest
 
 import hsastream as hs
-from hsastream.abi import code_object, containers
 from hsastream.abi.elf import Elf
+from hsastream.amdgpu import code_object, containers
 from tests.toolchain import corpus
 
 # Not in the binary, or (the metadata's own version) of no use to a launcher.

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import hsastream as hs
-from hsastream.abi.demangle import split_function
 from hsastream.backends.cpu import lockstep
 from hsastream.backends.cpu.compiler import HostCompiler
+from hsastream.compiler.demangle import split_function
 from hsastream.native._launch import unwrap
 from tests.conformance.test_language import run
 from tests.unit.test_cpu_compiler import compiler, device

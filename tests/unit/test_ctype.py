@@ -2,8 +2,8 @@
 
 import pytest
 
-from hsastream.abi.ctype import parse_signature, parse_type
-from hsastream.abi.demangle import split_function
+from hsastream.compiler.ctype import parse_signature, parse_type
+from hsastream.compiler.demangle import split_function
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,13 @@
 
 import pytest
 
-from hsastream.abi.probe import read_probe
-from hsastream.backends import rtc
 from hsastream.backends.cuda import binary, marks, repeat, sanitizer
 from hsastream.backends.cuda.backend import own_ptx
 from hsastream.backends.cuda.compiler import NvrtcCompiler
 from hsastream.backends.cuda.toolkit import find_toolkit
-from hsastream.backends.source import read_file
+from hsastream.compiler import rtc
+from hsastream.compiler.probe import read_probe
+from hsastream.compiler.source import read_file
 from hsastream.errors import CompileError, LoadError
 
 DRIVER = 13000

@@ -6,10 +6,18 @@ from functools import cache
 
 import pytest
 
-from hsastream.abi import code_object, unsupported
+from hsastream.amdgpu import code_object, unsupported
+from hsastream.backends.hsa.protocols import enqueue
+from hsastream.backends.hsa.protocols.enqueue import (
+    EVENTS,
+    ROUND,
+    SLOTS,
+    STEPS,
+    DeviceQueue,
+    EnqueueError,
+    Tree,
+)
 from hsastream.errors import LoadError
-from hsastream.rpc import enqueue
-from hsastream.rpc.enqueue import EVENTS, ROUND, SLOTS, STEPS, DeviceQueue, EnqueueError, Tree
 from tests import toolchain
 
 BASE = 1 << 40

@@ -11,8 +11,9 @@ from tests.kit import ROOT
 # From the top down. A part imports only from itself and from those after it; "" is `__init__.py`.
 LAYERS = [
     *("__main__", "pytest_plugin", "cli", "bench", ""),
-    *("api", "loops", "engine", "args", "backends", "rpc", "abi", "native"),
-    *("files", "log", "errors"),
+    *("api", "triton_support", "debug", "graphs", "interop", "transfers", "runtime"),
+    *("engine", "args", "backends", "amdgpu", "compiler", "rpc", "abi", "native"),
+    *("switches", "files", "log", "errors"),
 ]
 EVENT_LOOPS = {"trio", "asyncio", "anyio", "sniffio", "uvloop"}
 
@@ -133,4 +134,6 @@ def test_nothing_above_the_backends_names_one():
     assert [(a, b) for a, b in EDGES if part(a) in above and f"{b}.".startswith(packages)] == []
     constants = [(name, node) for name, node in nodes(*above) if isinstance(node, ast.Constant)]
     found = {name for name, node in constants if node.value in NAMES}
-    assert found == {"hsastream.api.libraries"}  # where they are PyTorch's names for its devices
+    assert found == {
+        "hsastream.interop.libraries"
+    }  # where they are PyTorch's names for its devices

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from hsastream.abi import code_object, copies
-from hsastream.abi.containers import as_bytes
-from hsastream.abi.names import Names
+from hsastream.amdgpu import code_object, copies
+from hsastream.amdgpu.containers import as_bytes
+from hsastream.compiler.names import Names
 from hsastream.errors import LoadError
 from tests.unit.binaries import code
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import hsastream as hs
-from hsastream.abi import openmp
-from hsastream.abi.openmp import KernelEnvironment
+from hsastream.amdgpu import openmp
+from hsastream.amdgpu.openmp import KernelEnvironment
 from hsastream.args import geometry
 from hsastream.backends.base import Limits
 

@@ -4,8 +4,8 @@ import dataclasses
 
 import pytest
 
-from hsastream.abi import code_object, hidden
-from hsastream.abi.target import Target
+from hsastream.amdgpu import code_object, hidden
+from hsastream.amdgpu.target import Target
 from tests import toolchain
 
 PROCESSORS = ["gfx90a", "gfx950", "gfx1010", "gfx1030", "gfx1100", "gfx1151", "gfx1201"]

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from hsastream.abi import code_object, unsupported
+from hsastream.amdgpu import code_object, unsupported
 from hsastream.errors import LoadError
 from tests import toolchain
 

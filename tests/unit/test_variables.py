@@ -7,8 +7,8 @@ import lz4.block
 import pytest
 import zstandard
 
-from hsastream.abi import code_object
-from hsastream.abi import variables as amdgpu
+from hsastream.amdgpu import code_object
+from hsastream.amdgpu import variables as amdgpu
 from hsastream.backends.cuda import fatbin
 from hsastream.backends.cuda import variables as cuda
 from hsastream.backends.cuda.compiler import NvrtcCompiler

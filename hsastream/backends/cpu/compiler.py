@@ -16,8 +16,7 @@ from functools import cached_property, partial
 from itertools import starmap
 from pathlib import Path
 
-from hsastream.abi import probe, references
-from hsastream.abi.demangle import split_function
+from hsastream.abi import references
 from hsastream.backends.base import Compiler, Image
 from hsastream.backends.cpu import host, lockstep
 from hsastream.backends.cpu.checking import build as checking
@@ -32,11 +31,13 @@ from hsastream.backends.cpu.program import (
     HostProgram,
 )
 from hsastream.backends.cpu.symbols import KernelSymbol, Symbols, annotated_bounds
-from hsastream.backends.headers import COMMON, read_headers
-from hsastream.backends.includes import listed_headers
-from hsastream.backends.options import FOR_CLANG, Options, parse
-from hsastream.backends.scopes import scoped_names, shadowed
-from hsastream.backends.source import name_of
+from hsastream.compiler import probe
+from hsastream.compiler.demangle import split_function
+from hsastream.compiler.headers import COMMON, read_headers
+from hsastream.compiler.includes import listed_headers
+from hsastream.compiler.options import FOR_CLANG, Options, parse
+from hsastream.compiler.scopes import scoped_names, shadowed
+from hsastream.compiler.source import name_of
 from hsastream.errors import CompileError
 
 _HERE = Path(__file__).parent
@@ -94,7 +95,7 @@ class HostCompiler(Compiler):
         digest = hashlib.sha256(repr((self.command, self.version, host.model())).encode())
         digest.update(repr((read_headers(), read_headers(_INCLUDE))).encode())
         ours = [*_NATIVE.glob("*.h"), *_HERE.glob("*.py"), _NATIVE.parent / "core" / "mailbox.h"]
-        ours += map(_HERE.with_name, ("options.py", "scopes.py"))
+        ours += map(Path(probe.__file__).with_name, ("options.py", "scopes.py"))
         if self._checked:
             ours += _HERE.glob("checking/*.py")
         for path in [*sorted(ours), Path(probe.__file__), Path(references.__file__)]:

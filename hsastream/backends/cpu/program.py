@@ -13,12 +13,12 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.relocation import RelocationSection
 from elftools.elf.sections import SymbolTableSection
 
-from hsastream.abi.demangle import demangle
 from hsastream.abi.info import ArgInfo, KernelInfo
 from hsastream.abi.packet import Template, dispatch_template
 from hsastream.abi.references import References, placeholder
 from hsastream.backends.base import Entry, Global, Program, Rpc
 from hsastream.backends.cpu.checking.layout import NOTES_SECTION, Layout
+from hsastream.compiler.demangle import demangle
 from hsastream.errors import LoadError
 from hsastream.native._cpu import ffi, lib
 

@@ -10,14 +10,14 @@ from functools import cached_property
 from pathlib import Path
 
 from hsastream.backends.base import Image
-from hsastream.backends.cache import compile_cached
 from hsastream.backends.cuda import binary, ptx, rpc
 from hsastream.backends.cuda.driver import DriverError
 from hsastream.backends.cuda.toolkit import Toolkit, find_toolkit
-from hsastream.backends.includes import Untraceable, reachable_headers
-from hsastream.backends.options import FOLDER_OPTIONS, FOR_NVRTC, Options, parse
-from hsastream.backends.rtc import RtcCompiler, all_headers, prelude_of, read_source
-from hsastream.backends.source import full_text
+from hsastream.compiler.cache import compile_cached
+from hsastream.compiler.includes import Untraceable, reachable_headers
+from hsastream.compiler.options import FOLDER_OPTIONS, FOR_NVRTC, Options, parse
+from hsastream.compiler.rtc import RtcCompiler, all_headers, prelude_of, read_source
+from hsastream.compiler.source import full_text
 from hsastream.errors import CompileError
 
 _ARCH_OPTIONS = ("-arch", "--gpu-architecture")

@@ -5,8 +5,8 @@ import ctypes
 from hsastream.backends.base import DEFAULT_QUEUES, DeviceInfo
 from hsastream.backends.cuda.driver import LIBRARY, Attribute, Driver, gpus
 from hsastream.backends.cuda.toolkit import find_toolkit
-from hsastream.backends.loader import loaded_path
 from hsastream.backends.report import Facts, attempt
+from hsastream.compiler.loader import loaded_path
 
 
 def software() -> Facts:

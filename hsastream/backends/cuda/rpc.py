@@ -13,7 +13,7 @@ from operator import or_
 
 from hsastream.backends.base import Rpc
 from hsastream.backends.cuda import ptx
-from hsastream.backends.rtc import read_source
+from hsastream.compiler.rtc import read_source
 
 LINK = struct.Struct("<QQ")  # the hidden parameter: the mailbox, and the launch's position
 # A global of this name and then the kernel's has as many bytes as the value of its `Rpc`.
@@ -34,7 +34,7 @@ _PROLOGUE = (
     " st.shared.v2.b64 [hs_link], {hs_box, hs_position};"
     " bar.sync 0; }"  # without it, racecheck reports these equal stores as a race
 )
-_SOURCES = ("native/core/mailbox.h", "backends/include/hs_rpc.hpp", "backends/cuda/rpc.hpp")
+_SOURCES = ("native/core/mailbox.h", "compiler/include/hs_rpc.hpp", "backends/cuda/rpc.hpp")
 
 Edit = tuple[int, int, str]  # a range of the text, and what takes its place
 

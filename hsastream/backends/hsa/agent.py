@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hsastream.abi.target import Target
+from hsastream.amdgpu.target import Target
 from hsastream.backends.base import Limits, Memory
 from hsastream.backends.hsa.declarations import (
     LINK_ATOMICS_WORD,

@@ -1,7 +1,7 @@
 """Runs the kernels that a kernel enqueues, in rounds, on that kernel's own hardware queue.
 
 The parent's position completes only after the last round, so to the core the whole tree is one
-launch. `rpc/enqueue.py` decides what runs, and `native/hsa/children.c` holds the queue.
+launch. `protocols/enqueue.py` decides what runs, and `native/hsa/children.c` holds the queue.
 """
 
 import math
@@ -11,17 +11,23 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
-from hsastream.abi import hidden, variables
-from hsastream.abi.code_object import CodeObject
 from hsastream.abi.packet import Geometry, Quantity
+from hsastream.amdgpu import hidden, variables
+from hsastream.amdgpu.code_object import CodeObject
 from hsastream.backends.hsa.agent import Agent, Allocator, limits
 from hsastream.backends.hsa.entry import HsaEntry
 from hsastream.backends.hsa.executable import Executable
+from hsastream.backends.hsa.protocols import enqueue, wire
+from hsastream.backends.hsa.protocols.enqueue import (
+    Command,
+    DeviceQueue,
+    Dispatch,
+    EnqueueError,
+    Tree,
+)
 from hsastream.backends.hsa.runtime import HsaError, reported_as
 from hsastream.errors import LoadError, OutOfMemory
 from hsastream.native._hsa import ffi, lib
-from hsastream.rpc import enqueue, wire
-from hsastream.rpc.enqueue import Command, DeviceQueue, Dispatch, EnqueueError, Tree
 from hsastream.rpc.requests import Abort
 
 _HANDLE = struct.Struct("<QII")  # a kernel object, and its private and shared bytes

@@ -13,9 +13,9 @@ from pathlib import Path
 from elftools.elf.dynamic import DynamicSegment
 from elftools.elf.elffile import ELFFile
 
-from hsastream.abi.target import Target
+from hsastream.amdgpu.target import Target
 from hsastream.backends.hsa.libraries import open_library
-from hsastream.backends.loader import load_file
+from hsastream.compiler.loader import load_file
 
 _PLAIN_NAME = "libamd_comgr.so"  # a PyTorch wheel has no other, so hiprtc cannot find it there
 

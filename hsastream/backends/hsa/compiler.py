@@ -8,18 +8,18 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from hsastream.abi import code_object
-from hsastream.abi.target import Target
+from hsastream.amdgpu import code_object
+from hsastream.amdgpu.target import Target
 from hsastream.backends.base import Image
 from hsastream.backends.hsa.comgr import known_processors, load_comgr
 from hsastream.backends.hsa.libraries import open_library
 from hsastream.backends.hsa.vectors import BUILT_IN_HEADER, amended_header
 from hsastream.backends.hsa.warps import compile_fitted
-from hsastream.backends.includes import listed_headers
-from hsastream.backends.loader import loaded_path
-from hsastream.backends.options import FOR_CLANG, Options, parse
-from hsastream.backends.rtc import RtcCompiler, all_headers, prelude_of, read_source
-from hsastream.backends.source import full_text
+from hsastream.compiler.includes import listed_headers
+from hsastream.compiler.loader import loaded_path
+from hsastream.compiler.options import FOR_CLANG, Options, parse
+from hsastream.compiler.rtc import RtcCompiler, all_headers, prelude_of, read_source
+from hsastream.compiler.source import full_text
 from hsastream.errors import CompileError, DeviceUnavailable
 
 LIBRARY_NAMES = ("libhiprtc.so", "libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so.5")

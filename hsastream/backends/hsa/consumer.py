@@ -7,12 +7,12 @@ from hsastream.backends.hsa.agent import Agent, Allocator
 from hsastream.backends.hsa.declarations import Hsa
 from hsastream.backends.hsa.entry import HsaEntry
 from hsastream.backends.hsa.kernargs import KernargPlace
+from hsastream.backends.hsa.protocols.heap import Heap
 from hsastream.backends.hsa.rpc import RpcServer
 from hsastream.backends.hsa.runtime import HsaError, native_address
 from hsastream.backends.hsa.watcher import Watcher, describe_fault
 from hsastream.errors import OutOfMemory
 from hsastream.native._hsa import ffi, lib
-from hsastream.rpc.heap import Heap
 from hsastream.rpc.requests import Request
 
 SEED_SIZE = 256 << 10  # a fill up to this size is one copy

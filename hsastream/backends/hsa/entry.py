@@ -3,15 +3,15 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from hsastream.abi import hidden, openmp
-from hsastream.abi.code_object import CodeObject
 from hsastream.abi.info import KernelInfo
 from hsastream.abi.packet import Quantity, Template, dispatch_template
 from hsastream.abi.references import References
+from hsastream.amdgpu import hidden, openmp
+from hsastream.amdgpu.code_object import CodeObject
 from hsastream.backends.base import Entry, Global, Link, Rpc
 from hsastream.backends.hsa.offload import Region
 from hsastream.backends.hsa.ports import ProgramPorts
-from hsastream.rpc.buffered import Formats
+from hsastream.backends.hsa.protocols.buffered import Formats
 
 _CALL_MARKER = "hs_call_marker"  # from call.h
 _PARENT = 1 << 63  # marks a template for native/hsa/children.c

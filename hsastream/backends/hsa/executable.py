@@ -2,8 +2,8 @@
 
 from contextlib import ExitStack
 
-from hsastream.abi import code_object
-from hsastream.abi.target import Target
+from hsastream.amdgpu import code_object
+from hsastream.amdgpu.target import Target
 from hsastream.backends.hsa.agent import Agent
 from hsastream.backends.hsa.declarations import Hsa
 from hsastream.backends.hsa.runtime import HsaError

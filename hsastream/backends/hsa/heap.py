@@ -9,7 +9,7 @@ import struct
 import threading
 
 from hsastream.backends.hsa.agent import Agent, Allocator
-from hsastream.rpc.heap import Heap
+from hsastream.backends.hsa.protocols.heap import Heap
 
 _CONTROL_BYTES = 128 << 10
 _SLAB_BYTES = 2 << 20  # `free` finds a block's slab by rounding its address down to this

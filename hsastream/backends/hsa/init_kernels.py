@@ -17,10 +17,10 @@ from hsastream.backends.base import Link
 from hsastream.backends.hsa.agent import Agent, Allocator
 from hsastream.backends.hsa.consumer import HsaConsumer
 from hsastream.backends.hsa.entry import HsaEntry
+from hsastream.backends.hsa.protocols.heap import Heap
 from hsastream.backends.hsa.watcher import Watcher, gpu_loss
 from hsastream.errors import LoadError, OutOfMemory
 from hsastream.native._core import ffi, lib
-from hsastream.rpc.heap import Heap
 from hsastream.rpc.requests import CALL_FAILED, Call, Print, Request
 
 _ONE_ITEM = Geometry((1, 1, 1), (1, 1, 1), 1)

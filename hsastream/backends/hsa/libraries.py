@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from hsastream.backends.loader import load_file
+from hsastream.compiler.loader import load_file
 from hsastream.errors import DeviceUnavailable
 from hsastream.log import logger
 

@@ -4,8 +4,8 @@ import os
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-from hsastream.abi import openmp
-from hsastream.abi.code_object import CodeObject
+from hsastream.amdgpu import openmp
+from hsastream.amdgpu.code_object import CodeObject
 from hsastream.backends.hsa.agent import Agent, Allocator, agents
 from hsastream.backends.hsa.declarations import Hsa
 from hsastream.backends.hsa.executable import Executable

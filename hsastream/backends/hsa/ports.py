@@ -5,12 +5,12 @@ import threading
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from hsastream.abi.code_object import CodeObject
+from hsastream.amdgpu.code_object import CodeObject
 from hsastream.backends.hsa.agent import Agent, Allocator
 from hsastream.backends.hsa.heap import slab_heap
+from hsastream.backends.hsa.protocols import libc, wire
 from hsastream.errors import LoadError
 from hsastream.native._hsa import ffi, lib
-from hsastream.rpc import libc, wire
 
 _POINTER, _STRUCT = "__llvm_libc_rpc_client", "__llvm_rpc_client"
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Hashable
 from contextlib import ExitStack
 
-from hsastream.abi import code_object, containers, copies, hidden, unsupported, variables
-from hsastream.abi.code_object import CodeObject
+from hsastream.amdgpu import code_object, containers, copies, hidden, unsupported, variables
+from hsastream.amdgpu.code_object import CodeObject
 from hsastream.backends.base import Program
 from hsastream.backends.hsa import children, offload
 from hsastream.backends.hsa.agent import Agent, Allocator
@@ -15,10 +15,10 @@ from hsastream.backends.hsa.executable import Executable
 from hsastream.backends.hsa.heap import DeviceHeap
 from hsastream.backends.hsa.init_kernels import InitKernelRunner, Stuck
 from hsastream.backends.hsa.ports import ProgramPorts, find_client
+from hsastream.backends.hsa.protocols.buffered import Formats
 from hsastream.backends.hsa.runtime import reported_as
 from hsastream.errors import Error, LoadError
 from hsastream.log import logger
-from hsastream.rpc.buffered import Formats
 
 FINI_SECONDS = 10.0  # nothing else could end the wait: it may be the device's close that unloads
 

@@ -6,7 +6,7 @@ import platform
 import struct
 from pathlib import Path
 
-from hsastream.abi.target import Target
+from hsastream.amdgpu.target import Target
 from hsastream.backends.base import DeviceInfo
 from hsastream.backends.hsa import runtime
 from hsastream.backends.hsa.compiler import HiprtcCompiler
@@ -15,8 +15,8 @@ from hsastream.backends.hsa.driver import DRIVER, check_driver
 from hsastream.backends.hsa.libraries import open_library
 from hsastream.backends.hsa.slots import default_queues, queue_slots
 from hsastream.backends.hsa.visibility import visible_gpus
-from hsastream.backends.loader import loaded_path
 from hsastream.backends.report import Facts, attempt
+from hsastream.compiler.loader import loaded_path
 
 _BUILD_VERSION = 0x200  # HSA_AMD_SYSTEM_INFO_BUILD_VERSION
 _GET_VERSION = 0x80084B01  # AMDKFD_IOC_GET_VERSION

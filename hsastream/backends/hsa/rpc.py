@@ -9,19 +9,19 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from hsastream.abi import hidden
+from hsastream.amdgpu import hidden
 from hsastream.backends.base import Link
 from hsastream.backends.hsa.agent import Agent, Allocator
 from hsastream.backends.hsa.children import Children
 from hsastream.backends.hsa.entry import HsaEntry
 from hsastream.backends.hsa.offload import Reduction
 from hsastream.backends.hsa.ports import ProgramPorts
+from hsastream.backends.hsa.protocols import buffered, hostcall, wire
+from hsastream.backends.hsa.protocols.buffered import PrintBuffer
+from hsastream.backends.hsa.protocols.heap import Heap
 from hsastream.backends.hsa.runtime import reported_as
 from hsastream.errors import DeviceUnavailable, OutOfMemory
 from hsastream.native._hsa import lib
-from hsastream.rpc import buffered, hostcall, wire
-from hsastream.rpc.buffered import PrintBuffer
-from hsastream.rpc.heap import Heap
 from hsastream.rpc.requests import Request
 
 _SPARE_BUFFERS = 4

@@ -13,7 +13,7 @@ from cffi import FFI
 from hsastream.backends.hsa import dumps
 from hsastream.backends.hsa.declarations import FUNCTIONS, Hsa
 from hsastream.backends.hsa.libraries import open_library
-from hsastream.backends.loader import dlopen_handle
+from hsastream.compiler.loader import dlopen_handle
 from hsastream.errors import DeviceUnavailable, Error
 from hsastream.native import _hsa
 

@@ -15,7 +15,7 @@
 
 enum {
     HS_WARP = 32,
-    HS_POISON = 0xff, /* as in api/guards.py */
+    HS_POISON = 0xff, /* as in debug/guards.py */
     HS_SITE_BITS = 13,
     HS_SITES = 1 << HS_SITE_BITS,
     HS_STAMP_BITS = 43,

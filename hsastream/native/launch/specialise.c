@@ -3,7 +3,7 @@
  * It is a tuple: one object for each argument, and then one byte of traits for each. */
 #include "launch.h"
 
-/* As `args.triton_arguments.Mode`. */
+/* As `triton_support.arguments.Mode`. */
 enum { TYPE_ONLY = 0, IF_ONE = 1, IF_ALIGNED = 2, BY_VALUE = 4 };
 
 enum { OTHER, POINTER, BOOLEAN, REAL, INT32, INT64, UINT64, TOO_LARGE };

@@ -16,7 +16,7 @@ from hsastream.backends.hsa.compiler import HiprtcCompiler
 
 COMPILE = """
 import pickle, sys
-from hsastream.backends.cache import compile_cached
+from hsastream.compiler.cache import compile_cached
 pickle.dump(compile_cached(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
 """
 

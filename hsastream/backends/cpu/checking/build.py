@@ -14,7 +14,7 @@ _FLAGS = (
     *("-DHS_CPU_CHECKED", "-fno-omit-frame-pointer", "-fno-optimize-sibling-calls", "-fno-lto"),
     *("-fsanitize=alignment", "-fdata-sections", "-g1", "-gdwarf-4"),
     *("-fno-builtin-memcpy", "-fno-builtin-memmove", "-fno-builtin-memset"),
-    f"-ffile-prefix-map={Path(__file__).parents[2]}={OUR_FOLDER}",
+    f"-ffile-prefix-map={Path(__file__).parents[3]}={OUR_FOLDER}",
 )
 # Every access must be made as it is written. GCC still has to inline, as it does not report the
 # copy of a struct into or out of a call.

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from elftools.elf.elffile import ELFFile
 
-from hsastream.abi.demangle import demangle
 from hsastream.backends.cpu.symbols import GUARDS
+from hsastream.compiler.demangle import demangle
 from hsastream.native._cpu import lib
 
 NOTES_SECTION = ".hs_checked"

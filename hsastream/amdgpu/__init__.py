@@ -1,0 +1,1 @@
+"""AMD's binary formats, as pure functions that need no device."""

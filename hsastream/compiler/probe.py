@@ -1,0 +1,226 @@
+"""Asks the compiler for a kernel's parameter types, which binaries do not record.
+
+`type_expression` is a C++ type whose mangled name spells each parameter with the size of what it
+points at. Enumerations become their underlying types.
+
+An aggregate's fields are found by initialising it, in a constant expression, from objects that note
+what they are converted to. Where that fails, or does not account for its size (bit-fields,
+packing), it has no known fields. Nor has a union, or a class with constructors.
+"""
+
+import re
+from dataclasses import replace
+
+from hsastream.compiler.ctype import CType, Field, element_sizes, parse_type
+from hsastream.compiler.demangle import (
+    demangle,
+    demangle_type,
+    split_function,
+    split_outside_brackets,
+)
+
+# Their headers define hundreds of variables, and many are private.
+_LIBRARIES = ("std", "cuda", "cub", "thrust", "nv", "nvcuda", "cooperative_groups")
+
+PREAMBLE = """
+#line 1 "<hsastream probe>"
+#ifdef __HIPCC_RTC__
+template <class, unsigned> struct HIP_vector_type;
+#endif
+#ifdef __CUDACC_RTC__
+#define HS_PROBE __device__ constexpr
+#else
+#define HS_PROBE constexpr
+#endif
+namespace hs_probe {
+template <class... P> struct list {};
+template <class T, unsigned long Size, unsigned long long... Runs> struct param {};
+template <class T, bool = __is_enum(T)> struct plain { typedef T type; };
+template <class T> struct plain<T, true> { typedef __underlying_type(T) type; };
+template <class T, class = void> struct size { static const unsigned long value = 0; };
+template <class T> struct size<T, decltype(void(sizeof(T)))> {
+    static const unsigned long value = sizeof(T);
+};
+template <class P, class T, class = void> struct detail { typedef param<P, size<T>::value> type; };
+#if __cplusplus >= 201703L
+template <unsigned... I> struct indices {
+    typedef indices<I..., (sizeof...(I) + I)...> even;
+    typedef indices<I..., (sizeof...(I) + I)..., 2 * sizeof...(I)> odd;
+};
+template <unsigned N, bool = N % 2> struct upto { typedef typename upto<N / 2>::type::even type; };
+template <unsigned N> struct upto<N, true> { typedef typename upto<N / 2>::type::odd type; };
+template <> struct upto<0, false> { typedef indices<> type; };
+template <class T> struct number { static const int kind = 0, lanes = 1; };
+template <class T> struct number<const T> : number<T> {};
+template <class T> struct number<volatile T> : number<T> {};
+template <class T> struct number<const volatile T> : number<T> {};
+template <class T> struct number<T*> { static const int kind = 'n', lanes = 1; };
+#define HS_NUMBER(T, K) template <> struct number<T> { static const int kind = K, lanes = 1; };
+HS_NUMBER(bool, 'b') HS_NUMBER(char, 'n') HS_NUMBER(float, 'f') HS_NUMBER(double, 'f')
+HS_NUMBER(signed char, 'i') HS_NUMBER(unsigned char, 'u') HS_NUMBER(short, 'i')
+HS_NUMBER(unsigned short, 'u') HS_NUMBER(int, 'i') HS_NUMBER(unsigned, 'u') HS_NUMBER(long, 'i')
+HS_NUMBER(unsigned long, 'u') HS_NUMBER(long long, 'i') HS_NUMBER(unsigned long long, 'u')
+#undef HS_NUMBER
+template <class T> struct lane { typedef T type; };
+#ifdef __HIPCC_RTC__
+template <class T, unsigned N> struct lane<HIP_vector_type<T, N>> { typedef T type; };
+template <class T, unsigned N> struct number<HIP_vector_type<T, N>> {
+    static const int kind = number<T>::kind, lanes = N;
+};
+#endif
+struct layout { unsigned long long end, count, runs[64]; };
+template <class T> HS_PROBE void add(layout& found);
+struct member {
+    layout* found;
+    template <class T, class = decltype(T())> HS_PROBE operator T() const {
+        add<T>(*found);
+        return T();
+    }
+};
+template <class T, class I, class = void> struct takes { static const bool value = false; };
+template <class T, unsigned... I>
+struct takes<T, indices<I...>, decltype(void(T{member{(layout*)0 + 0 * I}...}))> {
+    static const bool value = true;
+};
+template <class T, unsigned Low, unsigned High> HS_PROBE unsigned members() {
+    constexpr unsigned middle = (Low + High + 1) / 2;
+    if constexpr (Low == High) return Low;
+    else if constexpr (takes<T, typename upto<middle>::type>::value)
+        return members<T, middle, High>();
+    else return members<T, Low, middle - 1>();
+}
+template <class T, unsigned... I> HS_PROBE void visit(layout& found, indices<I...>) {
+    if constexpr (sizeof...(I) > 0) (void)T{member{&found + 0 * I}...};
+}
+template <class T> HS_PROBE void add(layout& found) {
+    const unsigned long long align = alignof(T), start = (found.end + align - 1) / align * align;
+    const unsigned long long kind = __is_enum(T) ? 'n' : number<T>::kind;
+    if constexpr (__is_enum(T) || number<T>::kind != 0) {
+        const unsigned long long width = sizeof(typename lane<T>::type), code = kind << 8 | width;
+        const unsigned long long last = found.count ? found.runs[found.count - 1] : 0;
+        const unsigned long long next = (last >> 40) + (last >> 16 & 0xffffff) * width;
+        if ((last & 0xffff) != code || next != start)
+            found.runs[found.count++] = start << 40 | code;
+        found.runs[found.count - 1] += number<T>::lanes << 16;
+    } else if constexpr (__is_class(T) && __is_aggregate(T) && sizeof(T) < 65536) {
+        const unsigned long long count = found.count, last = count ? found.runs[count - 1] : 0;
+        found.end = start;
+        constexpr unsigned most = sizeof(T) < 128 ? sizeof(T) : 128;
+        visit<T>(found, typename upto<members<T, 0, most>()>::type());
+        if ((found.end + align - 1) / align * align != start + sizeof(T)) {
+            found.count = count;
+            if (count) found.runs[count - 1] = last;
+        }
+    }
+    found.end = start + sizeof(T);
+}
+template <class T> HS_PROBE layout layout_of() {
+    layout found{};
+    add<T>(found);
+    return found;
+}
+template <class P, class T, unsigned... I>
+HS_PROBE param<P, sizeof(T), layout_of<T>().runs[I]...> spell(indices<I...>) { return {}; }
+template <bool> struct when {};
+template <> struct when<true> { typedef void type; };
+template <class T, class = void> struct whole {};
+template <class T>
+struct whole<T, typename when<(__is_class(T) || __is_enum(T)) && (size<T>::value > 0)>::type> {
+    typedef T type;
+};
+template <class P, class T>
+struct detail<P, T, typename when<(layout_of<typename whole<T>::type>().count > 0)>::type> {
+    typedef decltype(spell<P, T>(typename upto<layout_of<T>().count>::type())) type;
+};
+#endif
+#undef HS_PROBE
+template <class T> struct describe : detail<typename plain<T>::type, typename plain<T>::type> {};
+template <class T> struct describe<T*> : detail<T*, T> {};
+template <class T> struct describe<const T*> : detail<const T*, T> {};
+template <class T> struct item { typedef T type; };
+template <class T, decltype(sizeof 0) N> struct item<T[N]> : item<T> {};
+template <class F> struct of;
+template <class... A> struct of<void (*)(A...)> {
+    typedef list<typename describe<A>::type...> hs_type;  // used where the user's macros apply
+};
+template <class T> struct hs_variable : of<void (*)(typename item<T>::type*)> {};
+#if __cpp_noexcept_function_type
+template <class... A> struct of<void (*)(A...) noexcept> : of<void (*)(A...)> {};
+#endif
+}
+"""
+
+
+def function_expression(symbol: str) -> str:
+    """C++ for the address of the kernel with this linker name."""
+    name, parameters = split_function(symbol)
+    address = "&" + _as_source(name)
+    # Overloads need their parameters. A template's may be spelled in terms that only it can see.
+    if parameters is None or name.endswith(">"):
+        return address
+    parameters = parameters.replace("(anonymous namespace)::", "")
+    return f"static_cast<void (*)({parameters})>({address})"
+
+
+def type_expression(symbol: str) -> str:
+    name, parameters = split_function(symbol)
+    if parameters is None or name.endswith(">") or not _spellable(parameters):
+        return f"hs_probe::of<decltype(&{_as_source(name)})>::hs_type"
+    return f"hs_probe::of<void (*)({parameters.replace('(anonymous namespace)::', '')})>::hs_type"
+
+
+def is_nameable(variable: str) -> bool:
+    """False for a function's static, what the compiler made, and the constants of a library."""
+    name = demangle(variable).replace("(anonymous namespace)::", "")
+    if name.partition("::")[0] in _LIBRARIES and "::" in name:
+        return False
+    return re.fullmatch(r"(?!_[_A-Z])\w+(<[^()]*>|::\w+)*", name) is not None
+
+
+def variable_expression(symbol: str) -> str:
+    """A `type_expression` for one parameter, which points at the items of this variable."""
+    name = demangle(symbol).replace("(anonymous namespace)::", "")
+    return f"hs_probe::hs_variable<decltype(::{name})>::hs_type"
+
+
+def _as_source(name: str) -> str:
+    """A plain name as C++ would spell it: `apply<&twice>` for `apply<&(twice(float))>`."""
+    name = name.replace("(anonymous namespace)::", "")
+    for found in reversed(list(re.finditer(r"(?:<|, )&\(", name))):
+        start, depth = found.end() - 2, 0
+        for end in range(start + 1, len(name)):
+            depth += (name[end] == "(") - (name[end] == ")")
+            if depth == 0:
+                break
+        function = split_outside_brackets(name[start + 2 : end].partition("(")[0], " ")[-1]
+        name = f"{name[:start]}&{function}{name[end + 1 :]}"
+    return name
+
+
+def _spellable(parameters: str) -> bool:
+    """Whether the demangler's words for these types are also C++."""
+    words = parameters.replace("*", " ").replace(",", " ").split()
+    return "half" not in words and "__vector(" not in parameters
+
+
+def read_probe(mangled: str) -> tuple[CType, ...] | None:
+    """The types in any mangled name that holds a `type_expression`."""
+    text = demangle_type(mangled) or ""
+    if "hs_probe::list<" not in text:
+        return None
+    types = []
+    for rest in text.split("hs_probe::param<")[1:]:
+        spelling = split_outside_brackets(rest, ",")[0]
+        size, *runs = map(int, re.findall(r"\d+", rest[len(spelling) :].partition(">")[0]))
+        fields = tuple(field for run in runs for field in _fields(run))
+        ctype = replace(parse_type(spelling, size or None), fields=fields)
+        if size and ctype.dtype and size not in element_sizes(ctype):
+            ctype = replace(ctype, dtype=None, lanes=1)  # the user's own `float16`, say
+        types.append(ctype)
+    return tuple(types)
+
+
+def _fields(run: int) -> list[Field]:
+    """A run of like fields is an offset of 24 bits, a count of 24, a kind of 8 and a size of 8."""
+    offset, count, kind, size = run >> 40, run >> 16 & 0xFFFFFF, chr(run >> 8 & 0xFF), run & 0xFF
+    return [Field(offset + index * size, kind, size) for index in range(count)]

@@ -1,0 +1,197 @@
+"""Run-time compilation through hiprtc or NVRTC, whose interfaces differ only in their prefix."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from importlib.resources import files
+from typing import Any
+
+from cffi import FFI
+
+from hsastream.backends.base import Compiler, Image
+from hsastream.compiler import probe
+from hsastream.compiler.headers import read_headers
+from hsastream.compiler.options import Options
+from hsastream.compiler.scopes import scoped_names, shadowed
+from hsastream.errors import CompileError
+
+_DECLARATIONS = """
+int rtcVersion(int *major, int *minor);
+const char *rtcGetErrorString(int status);
+int rtcCreateProgram(void **program, const char *source, const char *name, int count,
+                     const char **headers, const char **names);
+int rtcDestroyProgram(void **program);
+int rtcAddNameExpression(void *program, const char *expression);
+int rtcCompileProgram(void *program, int count, const char **options);
+int rtcGetLoweredName(void *program, const char *expression, const char **name);
+"""
+_GETTER = "int rtcGet{0}Size(void *program, size_t *size); int rtcGet{0}(void *program, char *out);"
+_SIGNATURE_KERNEL = "template <class T> __global__ void hs_probe_signature() {}\n"
+
+_MOST_FAILED_PROBES = 8
+# Neither compiler has a standard library. They and the preludes declare what kernels use of these.
+_BUILT_IN = """
+    assert.h cassert float.h cfloat limits.h climits math.h cmath stddef.h cstddef stdio.h cstdio
+    stdbool.h stdlib.h cstdlib string.h cstring
+"""
+
+
+def read_source(path: str) -> str:
+    """One of the package's own files, by its path below `hsastream/`."""
+    return files("hsastream").joinpath(path).read_text(encoding="utf-8")
+
+
+def all_headers() -> dict[str, str]:
+    """What `#include` finds, by name."""
+    empty = dict.fromkeys(_BUILT_IN.split(), "\n")
+    return {**empty, "algorithm": "#include <hs_algorithm.hpp>\n", **read_headers()}
+
+
+def prelude_of(backend: str) -> str:
+    common = ("compiler/include/hs_macros.h", "compiler/include/hs_libc.h")
+    return "".join(map(read_source, (f"backends/{backend}/prelude.h", *common)))
+
+
+def _probe(
+    run: Callable[[list[str]], tuple[bytes, list[str]]],
+    kernels: dict[str, str],
+    variables: dict[str, str],
+) -> dict[str, str]:
+    """What C++ cannot name from outside, such as a private member, is left out.
+
+    It is found by halving, and each try is a compile. So the search among variables is cut short.
+    """
+    types, failures = kernels | variables, 0
+    found: dict[str, str] = {}
+    groups = [list(types)] if types else []
+    while groups:
+        names = groups.pop()
+        if names[0] in variables and failures >= _MOST_FAILED_PROBES:
+            continue
+        try:
+            probes = run([f"hs_probe_signature<{types[name]}>" for name in names])[1]
+            found.update(zip(names, probes, strict=True))
+        except CompileError:
+            failures += names[0] in variables
+            mixed = names[0] in kernels and names[-1] in variables
+            middle = len(kernels) if mixed else len(names) // 2
+            groups += [names[middle:], names[:middle]] if len(names) > 1 else []
+    return found
+
+
+class RtcCompiler(Compiler):
+    """Compiles once for the code and the kernels' names, then again with probes for their types."""
+
+    prefix: str  # "hiprtc" or "nvrtc"
+    output: str  # what follows "Get" in the call that returns the code: "Code", "CUBIN" or "PTX"
+    prelude: str = ""  # goes before the user's source
+
+    @property
+    @abstractmethod
+    def headers(self) -> Mapping[str, str]:
+        """What `#include` finds, by name."""
+
+    @abstractmethod
+    def library_path(self) -> str:
+        """What to `dlopen`. Raises `CompileError` with advice if there is nothing."""
+
+    @abstractmethod
+    def target_options(self, options: Options) -> list[str]:
+        """The whole command line, given the user's options."""
+
+    @abstractmethod
+    def kernel_names(self, code: bytes) -> list[str]:
+        """The linker names of the kernels in the compiler's output."""
+
+    @abstractmethod
+    def variable_names(self, code: bytes) -> list[str]:
+        """The linker names of its global variables."""
+
+    @property
+    def identity(self) -> str:
+        ffi, _ = self._library
+        version = ffi.new("int[2]")
+        self._call("Version", version, version + 1)
+        ours = (self.prelude, sorted(self.headers.items()), probe.PREAMBLE)
+        logic = [read_source(f"compiler/{name}.py") for name in ("rtc", "options", "scopes")]
+        command = self.target_options(Options())
+        return repr((self.library_path(), list(version), command, ours, logic))
+
+    def _compile(self, source: str, options: Options, headers: Mapping[str, str]) -> Image:
+        source = f'\n#line 1 "<options>"\n{options.opening}#line 1 "kernel.hip"\n{source}\n'
+        source += f"\n{options.closing}"
+        command = [*self.target_options(options), *(flag for flag, _ in options.settings)]
+        code, _ = self._run(self.prelude + source, [], command, headers)
+        # Ahead of the user's source, whose macros could break them.
+        probed = self.prelude + probe.PREAMBLE + _SIGNATURE_KERNEL + source
+        # With -Werror, a warning about a probe would leave the arguments unchecked.
+        quiet = command if "-w" in command else [*command, "-w"]
+        run = partial(self._run, probed, command=quiet, headers=headers)
+        kernels = self.kernel_names(code)
+        variables = list(filter(probe.is_nameable, self.variable_names(code)))
+
+        def ask(spellings: Mapping[str, str]) -> dict[str, str]:
+            return _probe(
+                run,
+                {k: probe.type_expression(spellings[k]) for k in kernels if k in spellings},
+                {v: probe.variable_expression(spellings[v]) for v in variables if v in spellings},
+            )
+
+        scoped = scoped_names({*kernels, *variables}, source, options.folder_flags())
+        bare = {name: name for name in {*kernels, *variables} - shadowed(kernels)}
+        probes = ask(bare | scoped)
+        probes |= ask({name: name for name in bare if name in scoped and name not in probes})
+        return Image(code, probes)
+
+    @cached_property
+    def _library(self) -> tuple[Any, Any]:
+        ffi = FFI()
+        getters = _GETTER.format("ProgramLog") + _GETTER.format(self.output)
+        ffi.cdef((_DECLARATIONS + getters).replace("rtc", self.prefix))
+        try:
+            return ffi, ffi.dlopen(self.library_path(), os.RTLD_NOW | os.RTLD_NODELETE)
+        except OSError as error:
+            raise CompileError(f"compiling for this device needs {self.prefix}: {error}") from None
+
+    def _function(self, name: str) -> Any:
+        return getattr(self._library[1], self.prefix + name)
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if status := self._function(name)(*arguments):
+            reason = self._library[0].string(self._function("GetErrorString")(status)).decode()
+            raise CompileError(f"{self.prefix}{name} failed: {reason}")
+
+    def _get(self, program: Any, what: str) -> bytes:
+        ffi, _ = self._library
+        size = ffi.new("size_t *")
+        self._call(f"Get{what}Size", program, size)
+        data = ffi.new("char[]", size[0] + 1)
+        if size[0]:
+            self._call(f"Get{what}", program, data)
+        return bytes(ffi.buffer(data, size[0]))
+
+    def _run(
+        self, source: str, expressions: list[str], command: list[str], headers: Mapping[str, str]
+    ) -> tuple[bytes, list[str]]:
+        """The code, and the mangled name of each expression."""
+        ffi, _ = self._library
+        texts, names, options = (
+            [ffi.new("char[]", text.encode(errors="surrogateescape")) for text in group]
+            for group in (headers.values(), headers, command)
+        )
+        handle, lowered = ffi.new("void **"), ffi.new("const char **")
+        self._call("CreateProgram", handle, source.encode(), b"main.hip", len(names), texts, names)
+        try:
+            for expression in dict.fromkeys(expressions):
+                self._call("AddNameExpression", handle[0], expression.encode())
+            if self._function("CompileProgram")(handle[0], len(options), options):
+                log = self._get(handle[0], "ProgramLog").decode(errors="replace").strip("\0\n")
+                raise CompileError(log or f"{self.prefix} refused the options {command}")
+            mangled = []
+            for expression in expressions:
+                self._call("GetLoweredName", handle[0], expression.encode(), lowered)
+                mangled.append(ffi.string(lowered[0]).decode())
+            return self._get(handle[0], self.output), mangled
+        finally:
+            self._call("DestroyProgram", handle)

@@ -1,0 +1,71 @@
+"""Guesses from a source's text which namespace holds each `extern "C"` name.
+
+A binary has only the bare name, by which C++ finds nothing outside the namespace, or a namesake.
+The text is not preprocessed, so a caller falls back on the bare name if a guess does not compile.
+"""
+
+import contextlib
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+
+from hsastream.compiler.demangle import split_function
+from hsastream.compiler.includes import Untraceable, reachable_headers
+
+_TOKEN = re.compile(
+    r"""//[^\n]*|/\*.*?\*/|^[ \t]*\#(?:\\\n|[^\n])*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'"""
+    r"|(\w+|::|\S)",
+    re.DOTALL | re.MULTILINE,
+)
+_OPENING = re.compile(r"\bnamespace((?: \w+| ::)*)$")
+_C_MACRO = re.compile(r'#[ \t]*define[ \t]+(\w+)(?:\\\n|.)*?\bextern\s*"C"')
+_C = '"C"'
+
+
+def scoped_names(symbols: Collection[str], source: str, options: Sequence[str]) -> dict[str, str]:
+    """*Blocking.* Such as {"k": "ns::k"}, for those that are declared only inside namespaces."""
+    texts = [source]
+    with contextlib.suppress(Untraceable):
+        texts += (data.decode("latin-1") for data in reachable_headers(source, options).values())
+    texts = [text for text in texts if _C in text or "namespace" in text]
+    marks = {_C, *(name for text in texts for name in _C_MACRO.findall(text))}
+    found: defaultdict[str, set[str]] = defaultdict(set)
+    for text in texts:
+        if "namespace" in text and any(symbol in text for symbol in symbols):
+            for path, word in _words_of_c_declarations(text, marks):
+                if word in symbols:
+                    found[word].add("::".join([*path, word]))
+    return {name: min(spellings) for name, spellings in found.items() if name not in spellings}
+
+
+def shadowed(kernels: Collection[str]) -> set[str]:
+    """The `extern "C"` kernels whose bare name is also that of a global C++ kernel."""
+    names = (name for name, parameters in map(split_function, kernels) if parameters is not None)
+    return {name.partition("<")[0] for name in names}.intersection(kernels)
+
+
+def _words_of_c_declarations(text: str, marks: set[str]) -> Iterator[tuple[list[str], str]]:
+    """Each with its namespaces. `marks` are the words that give a declaration C linkage."""
+    scopes: list[tuple[list[str], bool]] = [([], False)]  # each with whether its linkage is C
+    statement: list[str] = []
+    depth = 0  # of brackets other than those of scopes
+    for match in _TOKEN.finditer(text):
+        if not (token := _C if match[0] == _C else match[1]):
+            continue
+        path, is_c = scopes[-1]
+        if depth or token in "([":
+            depth += (token in "([{") - (token in ")]}")
+        elif token not in "{};":
+            if "=" not in statement and (is_c or not marks.isdisjoint(statement)):
+                yield path, token
+            statement.append(token)
+        else:
+            if token == "}":
+                scopes = scopes[:-1] or scopes
+            elif token == "{" and (opening := _OPENING.search(" ".join(statement))):
+                scopes.append(([*path, *re.findall(r"\w+", opening[1])], is_c))
+            elif token == "{" and statement and statement[-1] in marks:
+                scopes.append((path, True))
+            elif token == "{":
+                depth = 1
+            statement = []

@@ -1,0 +1,225 @@
+"""Checking mode: runs launches one at a time, and holds each back until it is known to be sound.
+
+A launch waits for one more fence, which completes when its turn has come. It then has a `Session`,
+as a kernel that prints does, so it cannot finish before the guards around its buffers are read.
+"""
+
+import linecache
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+from hsastream.api.kernel import with_accesses
+from hsastream.backends.base import Inspection, Reach, Rpc
+from hsastream.debug.guards import Damage, Guards, Reading
+from hsastream.engine.history import WRITES
+from hsastream.engine.rpc import Session
+from hsastream.engine.scheduler import Scheduler
+from hsastream.engine.task import ON_HOST, WAITING, Task
+from hsastream.errors import ClosedResourceError, DeviceLost, OutOfMemory
+from hsastream.native._launch import Op, Span
+
+_ROOMS = ("api", "debug", "engine", "graphs", "interop", "runtime", "transfers", "triton_support")
+_NOT_THE_USERS = (*(f"hsastream.{room}." for room in _ROOMS), "trio.", "asyncio.")
+
+
+def _caller() -> tuple[str, int]:
+    """The file and line of the user's call."""
+    frame: FrameType = sys._getframe()  # noqa: SLF001
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def _labelled(op: Op) -> Iterator[tuple[Span, bool, str]]:
+    """What a launch was given, with whether it may write that, and a name for a report."""
+    pointers = list(op.signature.pointers(op))
+    for span, kind in op.accesses:
+        writes = bool(kind & WRITES)
+        known = (each for each in pointers if each[0] == span.address and each[2] == writes)
+        if pointer := next(known, None):
+            pointers.remove(pointer)
+            yield span, writes, pointer[1]
+        elif any(span.address == each.address for each in op.signature.entry.globals()):
+            yield span, writes, ""
+        else:
+            yield span, writes, "a buffer in uses="
+
+
+def _may_wait(task: Task) -> bool:
+    """Whether the kernel may be waiting for another launch, which must then run beside it."""
+    shared = any(span.on_host or span.unordered for span, _ in task.op.accesses)
+    rpc = Rpc(task.op.rpc)
+    # A kernel that prints too fast waits for its hook, which may be feeding another stream.
+    return shared or Rpc.CALLS in rpc or (Rpc.PRINTS in rpc and task.order.hooked)
+
+
+class _Launch:
+    """Takes one launch through its turn and the reading of its guards.
+
+    Ctrl-C can interrupt `look` anywhere. It is then called again, so each step can be repeated.
+    """
+
+    def __init__(self, checker: "Checker", task: Task) -> None:
+        self._checker, self._scheduler, self._guards = checker, checker.scheduler, checker.guards
+        self._task, self.turn = task, self._scheduler.fence()
+        self._file, self._line = _caller()
+        self._buffers = list(self._guards.of(span for span, _ in task.op.accesses).values())
+        earlier = (task.previous, *(task.needs or ()), *(task.follows or ()))
+        self._earlier: list[Task] = [each for each in earlier if each is not None]
+        self.inspection: Inspection | None = None
+        self._shadows: list[object] = []  # the memory behind each `Reach.written`
+        self._reading: Reading | None = None
+        self._mending: Task | None = None
+        self._judged = False
+
+    def origin(self) -> str:
+        text = linecache.getline(self._file, self._line).strip()
+        return f"  launched at {self._file}:{self._line}" + (f"\n    {text}" if text else "")
+
+    def look(self) -> None:
+        task = self._task
+        if task.finished():
+            self._give_up_turn()
+            self._checker.launches.pop(task, None)
+            return
+        task.listen(self.look)
+        if task.state == WAITING and task.failure is not None:
+            task.session = None  # it will never run
+            self._give_up_turn()
+        elif not self.turn.finished():
+            if self._may_start():
+                self._start()
+        elif task.state == ON_HOST:
+            self._judge()
+
+    def _may_start(self) -> bool:
+        for buffer in self._buffers:
+            buffer.waiting.add(self._task.serial)
+        while self._earlier and self._earlier[-1].finished():
+            self._earlier.pop()
+        if self._earlier:
+            self._earlier[-1].listen(self.look)
+            return False
+        if _may_wait(self._task):
+            return True
+        self._checker.line[self] = None
+        return next(iter(self._checker.line)) is self
+
+    def _start(self) -> None:
+        task, op, scheduler = self._task, self._task.op, self._scheduler
+        for buffer in self._buffers:
+            buffer.catch_up(task.serial)
+        if self.inspection is None:
+            reach = [self._reach(*each) for each in _labelled(op)]
+            try:
+                self.inspection = scheduler.backend.inspect(op.signature.entry, op.image, reach)
+            except OutOfMemory as error:
+                task.order.fail(task, scheduler.new_failure(error))
+                return
+        if self.inspection is not None:
+            task.op = with_accesses(op, [], [], self.inspection.image)
+        (task.session or Session(scheduler, task)).undelivered = 1
+        self._end_wait()
+
+    def _reach(self, span: Span, writes: bool, label: str) -> Reach:
+        buffer, written = self._guards.buffers.get(span.allocation), 0
+        # Another library writes what it was lent without telling us.
+        if buffer is not None and buffer.written is not None and not span.allocation.exported:
+            self._shadows.append(buffer.written)
+            written = buffer.written.ctypes.data + span.address - buffer.address
+        size, concurrent = span.dtype.itemsize, span.on_host or span.unordered
+        return Reach(span.address, span.nbytes, size, writes, label, written, concurrent)
+
+    def _end_wait(self) -> None:
+        for buffer in self._buffers:
+            buffer.waiting.discard(self._task.serial)
+        if not self.turn.finished():
+            self._scheduler.complete(self.turn)
+
+    def _give_up_turn(self) -> None:
+        if self._earlier:
+            self._earlier[-1].unlisten(self.look)  # a signal may never come
+            self._earlier.clear()
+        self._end_wait()
+        line = self._checker.line
+        line.pop(self, None)
+        if line:
+            self._scheduler.soon(next(iter(line)).look)
+
+    def _judge(self) -> None:
+        """Lets the launch finish, once its guards have been read and are whole again."""
+        task, session = self._task, self._task.session
+        if session is not None and not self._judged:
+            try:
+                if (awaited := self._check_guards(session)) is not None and not awaited.finished():
+                    awaited.listen(self.look)
+                    return
+            except (ClosedResourceError, DeviceLost):
+                pass  # nothing can read what it wrote
+            except OutOfMemory as error:
+                session.fail(error)
+            # This is `session.delivered()`, with no call at which it could be lost or repeated.
+            self._judged = True
+            session.undelivered -= 1
+            self._scheduler.due.append(task)
+        self._give_up_turn()
+
+    def _check_guards(self, session: Session) -> Task | None:
+        """Goes as far as it can, and gives the Task that it has to wait for."""
+        if self._reading is None:
+            self._reading = self._guards.read(span for span, _ in self._task.op.accesses)
+        if (copying := self._reading.copying) is None or not copying.finished():
+            return copying
+        if self._mending is None and (damage := self._guards.damage(self._reading)):
+            # A launch that has failed keeps that reason, but the next must not take the blame.
+            if self._task.failure is None:
+                session.abort("\n".join(map(self._overrun, damage)))
+            self._mending = self._guards.mend(damage)
+        return self._mending
+
+    def _overrun(self, damage: Damage) -> str:
+        allocation = damage.guard.allocation
+        given = (each for each in _labelled(self._task.op) if each[0].allocation is allocation)
+        span, _, label = max(given, key=lambda each: each[1])  # one that it may write, if any
+        offset, size = damage.address - span.address, span.dtype.itemsize
+        return (
+            f"out-of-bounds write to {label}: index {offset // size} of {span.nbytes // size}; "
+            f"{damage.nbytes} bytes {'before' if offset < 0 else 'after'} its buffer have changed"
+        )
+
+
+class Checker:
+    """An observer of all that is submitted."""
+
+    def __init__(self, scheduler: Scheduler, guards: Guards) -> None:
+        self.scheduler, self.guards = scheduler, guards
+        self.launches: dict[Task, _Launch] = {}
+        self.line: dict[_Launch, None] = {}  # the first has its turn, and the rest wait only for it
+
+    def printed(self, task: Task, text: bytes) -> None:
+        pass
+
+    def submitted(self, task: Task) -> None:
+        op = task.op
+        if task.failure is not None:
+            return
+        if op.signature is None:
+            for span, kind in op.accesses:
+                if kind & WRITES and (buffer := self.guards.buffers.get(span.allocation)):
+                    buffer.will_write(task.serial, span)
+        elif op.size:
+            launch = _Launch(self, task)
+            # With no call among these, an interruption cannot hold back a launch for ever.
+            task.needs = [*(task.needs or ()), launch.turn]
+            task.settles_on_host = True
+            self.launches[task] = launch
+            self.scheduler.ready[launch.look] = None
+
+    def explain(self, suspects: list[Task], reason: str) -> str:
+        """A fault's reason, or what the backend found in its place, and where it was launched."""
+        launches = [self.launches[task] for task in suspects if task in self.launches]
+        for launch in launches:
+            if launch.inspection is not None:
+                reason = launch.inspection.finding(self.guards.describe) or reason
+        return "\n".join([reason, *(launch.origin() for launch in launches)])

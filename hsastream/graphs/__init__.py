@@ -1,0 +1,1 @@
+"""Joins bound work into what one launch replays."""

@@ -1,0 +1,1 @@
+"""Other libraries: their tensors, their streams and their calls."""

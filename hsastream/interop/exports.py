@@ -1,0 +1,131 @@
+"""Memory shared with other libraries through DLPack, and its order with our own work."""
+
+import weakref
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import Any
+
+from hsastream.abi import dlpack
+from hsastream.engine.history import WRITES, History
+from hsastream.engine.memory import Allocation
+from hsastream.engine.resources import Code
+from hsastream.engine.task import QUEUED, Task
+from hsastream.native._launch import Inbox, Segment, Span
+from hsastream.runtime.runtime import Runtime
+from hsastream.transfers.staging import host_view
+
+# What an external call said that it reads and writes. The list is emptied when its function
+# returns, as tasks that the function has started inherit this.
+declared: ContextVar[list[list[Span]] | None] = ContextVar("declared", default=None)
+
+
+def raise_if_spoiled(task: Task, kind: int) -> None:
+    """A failed write is raised to every reader. A failed read spoils nothing, so is raised once."""
+    if task.failure is not None and (kind & WRITES or not task.failure.raised):
+        task.failure.throw()
+
+
+class Interop:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._backend = runtime, runtime.engine.backend
+        # Two imports may overlap, so all share one history, by address.
+        self._foreign = History([Segment(0, 2**64 - 1)])
+        # Our own memory may come back as an import, and is then found among these.
+        self._lent_starts: list[int] = []
+        self._lent: dict[int, History] = {}
+        self._borrowers: dict[weakref.ref[Allocation], int] = {}
+        self._returned: Inbox[weakref.ref[Allocation]] = Inbox(-1)
+        self.on_lend: Callable[[], object] = lambda: None
+
+    def lend(self, span: Span) -> None:
+        """Keeps the memory valid for another library, even after the device has closed."""
+        allocation, history = span.allocation, span.history
+        if allocation.exported:
+            return
+        self._runtime.scheduler.check_open()
+        allocation.exported = True
+        self.on_lend()
+        if isinstance(allocation.owner, Code):
+            allocation.owner.exported = True
+        if history is not self._foreign and history[0].start not in self._forget_returned():
+            insort(self._lent_starts, start := history[0].start)
+            self._lent[start] = history
+            self._borrowers[weakref.ref(allocation, self._returned.put)] = start
+
+    def _forget_returned(self) -> dict[int, History]:
+        while self._returned.items:
+            start = self._borrowers.pop(self._returned.items.pop())
+            del self._lent[start], self._lent_starts[bisect_left(self._lent_starts, start)]
+        return self._lent
+
+    def history_of(self, address: int, size: int) -> History:
+        lent = self._forget_returned()
+        if index := bisect_right(self._lent_starts, address):
+            history = lent[self._lent_starts[index - 1]]
+            if address + size <= history[-1].end:
+                return history
+        return self._foreign
+
+    def forget_failures(self, spans: Iterable[Span]) -> None:
+        """Another library writes its memory without telling us, and hands it to new tensors."""
+        for span in spans:
+            if span.history is self._foreign:
+                self._foreign.forget_failures(span)
+
+    def place(self, span: Span) -> tuple[int, int]:
+        return (dlpack.CPU, 0) if span.allocation.memory == "host" else self._backend.dlpack_device
+
+    def export(self, span: Span, stream: int | None, version: tuple[int, int] | None) -> Any:
+        view = host_view(span, span.dtype, span.shape)
+        view.flags.writeable = not span.read_only
+        capsule = dlpack.write(view, self.place(span), version)
+        if running := declared.get():
+            _check_declared(span, running[0])
+            return capsule  # it is the call's turn, and the memory was lent beforehand
+        self._runtime.scheduler.check_open()
+        self._runtime.engine.queues.reap()
+        on_device = self.place(span)[0] != dlpack.CPU
+        # Work that runs outside the vendor's streams can leave its writes in a cache that only
+        # `prepare_export` empties. No wait of the consumer's would make up for that.
+        theirs = stream == dlpack.NO_ORDERING and (self._backend.shares_streams or not on_device)
+        for task, kind in span.history.accesses(span):
+            ordered = theirs or (on_device and _order_on_device(task, stream))
+            if not ordered and task.failure is None:
+                self.block_until_finished(task)
+            raise_if_spoiled(task, kind)
+            if not ordered:
+                self.block_until_finished(task)
+        if on_device:
+            self._backend.prepare_export()
+        self.lend(span)
+        return capsule
+
+    def block_until_finished(self, task: Task) -> None:
+        engine = self._runtime.engine
+
+        def needs_a_hook() -> bool:
+            running = (queue.task_at(0) for queue in engine.queues.all)
+            sessions = (each.session for each in (task, *running) if each is not None)
+            return bool(self._runtime.hook_tasks and any(sessions))
+
+        if not task.finished() and not engine.block_until_finished(task, needs_a_hook):
+            raise BufferError(
+                "the buffer's pending work is waiting for a signal, a hook or another task, "
+                "and an export cannot: `await buffer.wait_idle()` first"
+            )
+
+
+def _check_declared(span: Span, spans: list[Span]) -> None:
+    end = span.address + span.nbytes
+    if not any(
+        each.address <= span.address and end <= each.address + each.nbytes for each in spans
+    ):
+        raise BufferError("an external call can use only the buffers in its reads= and writes=")
+
+
+def _order_on_device(task: Task, stream: int | None) -> bool:
+    if task.state != QUEUED or task.settles_on_host:
+        return False
+    task.want()
+    return bool(task.queue.consumer.hold_foreign_stream(stream, task.position))

@@ -1,0 +1,174 @@
+"""Joins a device's engine to the event loop that opened it. Every wait goes through here."""
+
+import contextlib
+import math
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from typing import TypeVar
+
+from hsastream.backends.base import Memory
+from hsastream.engine.counter import Counter
+from hsastream.engine.engine import Engine
+from hsastream.engine.memory import Allocation
+from hsastream.engine.order import Order
+from hsastream.engine.task import FINISHED, QUEUED, Task
+from hsastream.engine.workers import Job
+from hsastream.errors import OutOfMemory, WouldBlock
+from hsastream.native._launch import Op
+from hsastream.runtime import loops
+from hsastream.runtime.loops import protected
+from hsastream.runtime.loops.base import Loop, Spawn
+from hsastream.runtime.polling import Poller
+
+T = TypeVar("T")
+
+LAUNCHES_PER_YIELD = 64
+_TICK_SECONDS = 0.1
+
+
+class HookCall:
+    """One call of a hook or a handler. The tasks that it starts inherit this."""
+
+    __slots__ = ("running", "runtime", "task")
+
+    def __init__(self, runtime: object, task: object) -> None:
+        self.runtime = runtime
+        self.task = task
+        self.running = True
+
+
+hook_call: ContextVar[HookCall | None] = ContextVar("hook_call", default=None)
+
+
+class Runtime:
+    spawn: Spawn
+
+    def __init__(self, engine: Engine, loop: Loop) -> None:
+        self.engine = engine
+        self.scheduler = engine.scheduler
+        self.scheduler.owner = self
+        self.loop = loop
+        self.hook_tasks = 0
+        self._asyncio_loop = loops.running_asyncio_loop()
+        self._budget = LAUNCHES_PER_YIELD
+        self._checkpoint_if_cancelled = loops.cancellation_check(loop)
+        self._poller = Poller(engine.backend.worth_polling)
+        self._ticking = False
+
+    def step(self) -> None:
+        self.engine.step()
+        if self.engine.queues.watched and not self._ticking and not self.scheduler.closed:
+            self._ticking = True
+            self.spawn(self._tick, self._stop_ticking)
+
+    async def _tick(self) -> None:
+        while self.engine.queues.watched:
+            await self.loop.sleep(_TICK_SECONDS)
+            self.engine.tick()
+
+    def _stop_ticking(self) -> None:
+        self._ticking = False
+        if self.engine.queues.watched:
+            self.scheduler.calls.wake()
+
+    def caller(self) -> Loop:
+        """The caller's loop, which must be one that also serves this device."""
+        self.scheduler.check_caller()
+        loop = loops.current()
+        if self._asyncio_loop is not None or loop is loops.ASYNCIO:
+            served = loops.running_asyncio_loop() is self._asyncio_loop
+            if not served and not self.scheduler.closed:
+                raise RuntimeError(
+                    "this device was opened on another event loop, which is not running: "
+                    "use it from that loop, or open another device on this one"
+                )
+        return loop
+
+    def check_not_in_hook(self) -> None:
+        call = hook_call.get() if self.hook_tasks else None
+        if call and call.running and call.runtime is self and self.loop.may_hold_up(call.task):
+            raise RuntimeError(
+                "a hook or handler cannot wait for this device's work, which may be waiting "
+                "for it: pass the job to another task, through a channel or a queue"
+            )
+
+    def pace(self) -> Awaitable[None]:
+        """Checks for cancellation. Letting other tasks run costs several launches, so is rarer."""
+        self._budget = budget = self._budget - 1
+        return self._checkpoint_if_cancelled() if budget > 0 else self._breathe()
+
+    async def _breathe(self) -> None:
+        loop = self.caller()
+        self._budget = LAUNCHES_PER_YIELD
+        self.engine.queues.reap()
+        await loop.checkpoint()
+
+    async def submit(
+        self, order: Order, op: Op, needs: list[Task] | None = None, signal: Counter | None = None
+    ) -> Task:
+        """As `Order.submit`, but it waits for room."""
+        while True:
+            try:
+                task: Task = order.submit(op, needs, signal)
+                return task
+            except WouldBlock:
+                self.check_not_in_hook()
+            await self.caller().park(order.room_maker())
+
+    @protected
+    async def wait(self, task: Task, future: object = None, raises: bool = True) -> None:
+        """Waits until the Task is resolved. It is always a checkpoint, and keeps `future` alive."""
+        loop = self.caller()
+        if self.hook_tasks:
+            self.check_not_in_hook()
+        self._budget = LAUNCHES_PER_YIELD
+        await self._poller.poll(loop, task)
+        while task.state != FINISHED and not task.resolved():
+            await loop.park(task)
+        self._poller.ended(task)
+        if raises and task.failure is not None:
+            task.failure.throw()
+
+    def wait_resolved(self, task: Task) -> Awaitable[None]:
+        return self.wait(task, raises=False)
+
+    @protected
+    async def wait_finished(self, task: Task) -> None:
+        """Until it has left the device, whether or not it failed. It may be no checkpoint."""
+        loop = self.caller()
+        if task.state == QUEUED:
+            self.engine.queues.reap()
+        while not task.finished():
+            await loop.park(task)
+
+    @protected
+    async def result(self, job: Job[T]) -> T:
+        await self.wait_finished(job)
+        return job.unwrap()
+
+    @protected
+    async def outlast(self, jobs: list[Job[None]]) -> None:
+        """They have all ended when this returns or raises."""
+        try:
+            for job in jobs:
+                await self.result(job)
+        finally:
+            while not all(job.finished() for job in jobs):
+                with contextlib.suppress(KeyboardInterrupt):  # an exception is already on its way
+                    for job in jobs:
+                        await self.caller().wait_finished(job, math.inf, shield=True)
+
+    def run_blocking(self, function: Callable[[], T], then: Callable[[T], object]) -> Awaitable[T]:
+        """Runs a call to the driver on a thread. The device outlasts it, and then calls `then`."""
+        return self.result(self.engine.driver_threads.start(function, then))
+
+    async def allocate(self, size: int, memory: Memory) -> tuple[Allocation, int]:
+        resources = self.engine.resources
+        while (block := resources.take(size, memory)) is None:
+            try:
+                await self.result(resources.grow(size, memory, evict=False))
+            except OutOfMemory:
+                if (block := resources.take(size, memory)) is not None:
+                    break
+                await self.result(resources.grow(size, memory, evict=True))
+        return block

@@ -1,0 +1,1 @@
+"""Copies and fills, eager or bound, and the staging of NumPy arrays."""
