@@ -33,6 +33,11 @@ def require(name):
     return name
 
 
+def pytest_itemcollected(item):
+    if {"backend", "surviving"} & set(item.fixturenames):
+        item.add_marker("conformance")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _compile_cache(pytestconfig):
     """Keeps the user's own cache out of it, yet lets a second run skip the compiles."""

@@ -67,15 +67,15 @@ LEFT_A_FIBER = re.compile(
 )
 
 LEFT_OUT = {
-    "test_footprint.py::test_waiting_and_idling_use_no_cpu": "measures CPU use",
-    "test_footprint.py::test_a_million_launches_do_not_grow_the_process": "measures memory",
-    "test_footprint.py::test_the_loop_keeps_running_through_slow_operations": "times a 1 GiB copy",
-    "test_process.py::test_a_short_stress": "measures memory",
-    "test_random_programs.py::test_the_random_programs_notice": "races on purpose",
-    "test_docs.py": "takes minutes, and reaches the native code only as other tests do",
-    "test_examples.py": "is slow in the same way",
-    "test_bench.py::test_the_command_reports_on_the_machine": "is mostly a run of HIP",
-    "test_triton.py": "spends its time in Triton's compiler",
+    "runtime/test_footprint.py::test_waiting_and_idling_use_no_cpu": "measures CPU use",
+    "runtime/test_footprint.py::test_a_million_launches_do_not_grow_the_process": "measures memory",
+    "runtime/test_footprint.py::test_the_loop_keeps_running_through_slow_operations": "times a 1 GiB copy",
+    "runtime/test_process.py::test_a_short_stress": "measures memory",
+    "engine/test_random_programs.py::test_the_random_programs_notice": "races on purpose",
+    "project/test_docs.py": "takes minutes, and reaches the native code only as other tests do",
+    "project/test_examples.py": "is slow in the same way",
+    "bench/test_bench.py::test_the_command_reports_on_the_machine": "is mostly a run of HIP",
+    "triton_support/test_binaries.py": "spends its time in Triton's compiler",
 }
 
 
@@ -155,8 +155,8 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 
 def run_shards(arguments: list[str], copy: Path, variables: dict[str, str]) -> bool:
     command = [sys.executable, "-m", "pytest", "-p", "tests.sanitize", "-k", "not cuda"]
-    command += ["-o", "testpaths=tests/conformance"]
-    command += [f"--deselect=tests/conformance/{name}" for name in LEFT_OUT]
+    command += ["-m", "conformance"]
+    command += [f"--deselect=tests/{name}" for name in LEFT_OUT]
     with ExitStack() as stack:
         runs = []
         for shard in range(SHARDS):

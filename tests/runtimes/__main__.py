@@ -24,16 +24,19 @@ LOADER = "ld-linux-x86-64.so.2"
 DEMO = ["-m", "hsastream", "demo", "--device", "hsa", "--tiles", "16", "--size", "128"]
 # HIP 6.3.3 takes no GPU with several ISAs, and a newer ROCr gives gfx942 a generic one too.
 WITH_HIP = [
-    "tests/conformance/test_external.py",
-    "tests/conformance/test_bench.py::test_copies_fills_and_external_calls_are_timed_as_kernels_are",
-    "tests/conformance/test_graph_values.py::test_an_external_call_takes_its_turn_in_each_replay",
+    "tests/interop/test_external.py",
+    "tests/bench/test_bench.py::test_copies_fills_and_external_calls_are_timed_as_kernels_are",
+    "tests/graphs/test_graph_values.py::test_an_external_call_takes_its_turn_in_each_replay",
 ]
 SUITES = [
-    "tests/conformance",
-    *(f"tests/hsa/test_{name}.py" for name in ("dumps", "faults", "rings", "slots", "waits")),
+    *("tests", "-m", "conformance"),
+    *(
+        f"tests/backends/hsa/test_{name}.py"
+        for name in ("dumps", "faults", "rings", "slots", "waits")
+    ),
     *(f"--deselect={test}" for test in WITH_HIP),
     # It races HIP, and the HIP of `make rocm` finds no device through a newer ROCr.
-    "--deselect=tests/conformance/test_bench.py::test_the_command_reports_on_the_machine",
+    "--deselect=tests/bench/test_bench.py::test_the_command_reports_on_the_machine",
 ]
 
 OVERFLOW = """
