@@ -1,0 +1,198 @@
+/* The device, its one context, and what begins each call. */
+#include "fake.h"
+#include <stdio.h>
+
+enum { VERSION = 12080, MOST_CALLS = 256, DEEPEST = 16 };
+
+pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+int sticky;
+
+static bool initialised, forked;
+static size_t stack_limit = 1024;
+static __thread void *contexts[DEEPEST];
+static __thread int depth, capture_mode;
+
+static struct {
+    const char *name;
+    uint64_t count;
+} calls[MOST_CALLS];
+static char refused[64];
+
+void *allocate(size_t size) {
+    void *memory = calloc(1, size ? size : 1);
+    if (!memory) abort();
+    return memory;
+}
+
+int enter(const char *name, needs needs) {
+    pthread_mutex_lock(&lock);
+    int index = 0;
+    while (calls[index].name && calls[index].name != name)
+        index++;
+    calls[index].name = name;
+    calls[index].count++;
+    if (!strcmp(name, refused)) return NOT_SUPPORTED;
+    if (needs == ALWAYS) return 0;
+    if (!initialised) return NOT_INITIALIZED;
+    return needs == CURRENT && !contexts[depth] ? INVALID_CONTEXT : sticky;
+}
+
+void leave(int *refusal) {
+    (void)refusal;
+    pthread_mutex_unlock(&lock);
+}
+
+/* For tests. False once `index` is past the calls that have been made. */
+API fake_call_count(int index, const char **name, uint64_t *count) {
+    pthread_mutex_lock(&lock);
+    *name = calls[index].name;
+    *count = calls[index].count;
+    pthread_mutex_unlock(&lock);
+    return *name != NULL;
+}
+
+/* For tests. The call of this name fails until another is named. */
+API fake_refuse(const char *name) {
+    pthread_mutex_lock(&lock);
+    snprintf(refused, sizeof refused, "%s", name);
+    pthread_mutex_unlock(&lock);
+    return 0;
+}
+
+static void before_fork(void) { pthread_mutex_lock(&lock); }
+static void in_parent(void) { pthread_mutex_unlock(&lock); }
+static void in_child(void) {
+    initialised = false, forked = true;
+    pthread_mutex_unlock(&lock);
+}
+
+API cuInit(unsigned flags) {
+    CALL(ALWAYS);
+    if (flags) return INVALID_VALUE;
+    if (forked) return NOT_INITIALIZED;
+    if (!initialised) pthread_atfork(before_fork, in_parent, in_child);
+    initialised = true;
+    return 0;
+}
+
+API cuDriverGetVersion(int *version) {
+    CALL(ALWAYS);
+    *version = VERSION;
+    return 0;
+}
+
+API cuGetErrorName(int status, const char **result) {
+#define NAME(name, number, text)                                                                   \
+    case number: *result = "CUDA_ERROR_" #name; return 0;
+    switch (status) { STATUSES(NAME) }
+    return INVALID_VALUE;
+}
+
+API cuGetErrorString(int status, const char **result) {
+#define TEXT(name, number, text)                                                                   \
+    case number: *result = text; return 0;
+    switch (status) { STATUSES(TEXT) }
+    return INVALID_VALUE;
+}
+
+API cuDeviceGetCount(int *count) {
+    CALL(ALWAYS);
+    *count = 1;
+    return initialised ? 0 : NOT_INITIALIZED;
+}
+
+API cuDeviceGet(int *device, int index) {
+    CALL(ALWAYS);
+    *device = index;
+    return index ? INVALID_DEVICE : 0;
+}
+
+API cuDeviceGetName(char *name, int size, int device) {
+    CALL(ALWAYS);
+    snprintf(name, size, "Fake NVIDIA GPU");
+    return device ? INVALID_DEVICE : 0;
+}
+
+API cuDeviceGetAttribute(int *value, int attribute, int device) {
+    CALL(ALWAYS);
+    static const int attributes[][2] = {
+        {2, HS_CPU_MAX_GROUP}, /* MAX_BLOCK_DIM_X */
+        {3, HS_CPU_MAX_GROUP},
+        {4, MOST_BLOCK_Z},
+        {5, MOST_GROUPS_X}, /* MAX_GRID_DIM_X */
+        {6, MOST_GROUPS_YZ},
+        {7, MOST_GROUPS_YZ},
+        {10, 32},           /* WARP_SIZE */
+        {16, 2},            /* MULTIPROCESSOR_COUNT */
+        {38, 1 << 20},      /* L2_CACHE_SIZE */
+        {75, 9},            /* COMPUTE_CAPABILITY_MAJOR */
+        {76, 0},            /* COMPUTE_CAPABILITY_MINOR */
+        {97, SHARED_BYTES}, /* MAX_SHARED_MEMORY_PER_BLOCK_OPTIN */
+        {115, 1},           /* MEMORY_POOLS_SUPPORTED */
+        {122, 1},           /* CAN_USE_64_BIT_STREAM_MEM_OPS */
+    };
+    if (device) return INVALID_DEVICE;
+    for (size_t i = 0; i < sizeof attributes / sizeof *attributes; i++)
+        if (attributes[i][0] == attribute) return *value = attributes[i][1], 0;
+    return INVALID_VALUE;
+}
+
+API cuDeviceTotalMem_v2(size_t *size, int device) {
+    CALL(ALWAYS);
+    *size = TOTAL_MEMORY;
+    return device ? INVALID_DEVICE : 0;
+}
+
+API cuDevicePrimaryCtxRetain(void **context, int device) {
+    CALL(SOUND);
+    *context = &initialised;
+    return device ? INVALID_DEVICE : 0;
+}
+
+API cuCtxSetCurrent(void *context) {
+    CALL(ALWAYS);
+    contexts[depth] = context;
+    return 0;
+}
+
+API cuCtxPushCurrent_v2(void *context) {
+    CALL(ALWAYS);
+    if (!initialised) return NOT_INITIALIZED;
+    if (context != &initialised || depth + 1 == DEEPEST) return INVALID_CONTEXT;
+    contexts[++depth] = context;
+    return 0;
+}
+
+API cuCtxPopCurrent_v2(void **context) {
+    CALL(ALWAYS);
+    if (!depth) return INVALID_CONTEXT;
+    *context = contexts[depth--];
+    return 0;
+}
+
+API cuThreadExchangeStreamCaptureMode(int *mode) {
+    CALL(ALWAYS);
+    int before = capture_mode;
+    capture_mode = *mode;
+    *mode = before;
+    return 0;
+}
+
+API cuCtxSynchronize(void) {
+    CALL(CURRENT);
+    return wait_for_device();
+}
+
+/* The only limit is the first, STACK_SIZE. */
+API cuCtxGetLimit(size_t *value, int limit) {
+    CALL(CURRENT);
+    *value = stack_limit;
+    return limit ? NOT_SUPPORTED : 0;
+}
+
+API cuCtxSetLimit(int limit, size_t value) {
+    CALL(CURRENT);
+    if (limit) return NOT_SUPPORTED;
+    stack_limit = value;
+    return wait_for_device();
+}

@@ -1,0 +1,26 @@
+"""Installs the fake once a program has imported the `cuda` backend, and imports nothing before."""
+
+import sys
+from contextlib import ExitStack
+from importlib.machinery import PathFinder, SourceFileLoader
+
+
+class Loader(SourceFileLoader):
+    def exec_module(self, module):
+        super().exec_module(module)
+        from tests.fake_cuda.launcher import install
+
+        install(ExitStack())
+
+
+class Finder:
+    @staticmethod
+    def find_spec(name, path, target=None):
+        if name != "hsastream.backends.cuda":
+            return None
+        spec = PathFinder.find_spec(name, path)
+        spec.loader = Loader(name, spec.origin)
+        return spec
+
+
+sys.meta_path.insert(0, Finder)
