@@ -11,7 +11,9 @@ from hsastream.api.future import Future
 from hsastream.api.graph import Graph
 from hsastream.api.inspection import CodeObjectInfo, inspect
 from hsastream.api.kernel import Bound, Kernel
+from hsastream.api.message import Message
 from hsastream.api.module import Module
+from hsastream.api.opening import open_device
 from hsastream.api.signal import Signal
 from hsastream.api.stream import Stream, StreamStatistics
 from hsastream.api.triton import TritonKernel, triton
@@ -34,8 +36,6 @@ from hsastream.errors import (
 )
 from hsastream.graphs.placeholders import Placeholder, placeholder
 from hsastream.interop.tensors import Strided, strided
-from hsastream.runtime.hooks import Message
-from hsastream.runtime.lifetime import open_device
 from hsastream.runtime.loops.bridge import enter_from_asyncio, from_asyncio
 
 if TYPE_CHECKING:

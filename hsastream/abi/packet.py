@@ -68,7 +68,7 @@ class Field(NamedTuple):
     size: int
 
 
-class Template(NamedTuple):
+class DispatchTemplate(NamedTuple):
     """A kernel's image before any launch: all but its geometry and its explicit arguments."""
 
     image: bytes
@@ -82,12 +82,14 @@ class Template(NamedTuple):
             image[offset : offset + size] = value.to_bytes(size, "little")
         return image
 
-    def fixing(self, quantity: Quantity, value: int) -> "Template":
+    def fixing(self, quantity: Quantity, value: int) -> "DispatchTemplate":
         """The same, but with one value for this quantity whatever the geometry."""
         image = bytearray(self.image)
         for _, offset, size in (field for field in self.fields if field.quantity == quantity):
             image[offset : offset + size] = value.to_bytes(size, "little")
-        return Template(bytes(image), tuple(f for f in self.fields if f.quantity != quantity))
+        return DispatchTemplate(
+            bytes(image), tuple(f for f in self.fields if f.quantity != quantity)
+        )
 
 
 def _packet_fields(grid: Quantity) -> Iterator[Field]:
@@ -107,12 +109,12 @@ def dispatch_template(
     signal: int = 0,
     grid: Quantity = Quantity.ITEMS,
     hidden: Iterable[Field] = (),
-) -> Template:
+) -> DispatchTemplate:
     """AQL's grid counts work-items. The offsets of `hidden` count from the start of `kernarg`."""
     sizes = (private_segment, group_segment, kernel_object, len(kernarg), signal)
     shifted = (Field(quantity, PACKET_BYTES + offset, size) for quantity, offset, size in hidden)
     packet = _DISPATCH.pack(_ORDERED | _KERNEL_DISPATCH, *sizes)
-    return Template(packet + kernarg, (*_packet_fields(grid), *shifted))
+    return DispatchTemplate(packet + kernarg, (*_packet_fields(grid), *shifted))
 
 
 def copy_image(target: int, source: int, size: int) -> bytes:

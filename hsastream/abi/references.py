@@ -3,22 +3,15 @@
 import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import count
 from typing import NamedTuple
 
 _POINTER_BYTES = 8
-_unused_addresses = count(2**62)
 
 
 class Variable(NamedTuple):
     name: str
     size: int
     writable: bool  # by a kernel
-
-
-def placeholder() -> tuple[int, int]:
-    """An address and size for a variable that has none that we can learn. No memory is there."""
-    return next(_unused_addresses), 1
 
 
 class References:

@@ -1,21 +1,27 @@
 """Typed, C-contiguous memory on a device."""
 
+from __future__ import annotations
+
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from hsastream.api.public import Public
+from hsastream.engine.order import Order
 from hsastream.errors import ArgumentError
-from hsastream.interop.exports import Interop, raise_if_spoiled
+from hsastream.interop.exports import Exports, raise_if_spoiled
 from hsastream.native._launch import Span, unwrap, wrap
+from hsastream.public import Public
 from hsastream.runtime.loops import protected
-from hsastream.runtime.runtime import Runtime
+from hsastream.runtime.runtime import Runtime, runtime_of
 from hsastream.transfers import copies
 from hsastream.transfers.staging import host_view
+
+if TYPE_CHECKING:
+    from hsastream.api.device import Device
 
 Shape = int | Sequence[int]
 
@@ -65,9 +71,10 @@ class Buffer(Public[Span]):
     __slots__ = ()
 
     @property
-    def device(self) -> Any:
+    def device(self) -> Device:
         """The `Device` that it belongs to."""
-        return self._owner
+        device: Device = self._owner
+        return device
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -107,20 +114,18 @@ class Buffer(Public[Span]):
 
     @property
     def _runtime(self) -> Runtime:
-        runtime: Runtime = self._inner.device.owner
-        return runtime
+        return runtime_of(self._inner.engine)
 
     @property
-    def _interop(self) -> Interop:
-        interop: Interop = unwrap(self._owner).interop
-        return interop
+    def _exports(self) -> Exports:
+        return self._runtime.part(Exports)
 
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a buffer with no dimensions has no length")
         return self.shape[0]
 
-    def __getitem__(self, index: int | slice) -> "Buffer":
+    def __getitem__(self, index: int | slice) -> Buffer:
         span = self._inner
         try:
             length = span.shape[0] if span.shape else len(self)
@@ -142,11 +147,11 @@ class Buffer(Public[Span]):
         part = span.derive(span.address + first * row_bytes, count * row_bytes, shape, span.dtype)
         return wrap(Buffer, part, self._owner)
 
-    def _recast(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> "Buffer":
+    def _recast(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
         span = self._inner
         return wrap(Buffer, span.derive(span.address, span.nbytes, shape, dtype), self._owner)
 
-    def reshape(self, shape: Shape, *more: int) -> "Buffer":
+    def reshape(self, shape: Shape, *more: int) -> Buffer:
         """A view with another shape, of which one size may be -1.
 
         Raises:
@@ -160,7 +165,7 @@ class Buffer(Public[Span]):
             raise ArgumentError(f"a buffer of shape {self.shape} cannot take the shape {sizes}")
         return self._recast(sizes, self.dtype)
 
-    def view(self, dtype: DTypeLike) -> "Buffer":
+    def view(self, dtype: DTypeLike) -> Buffer:
         """A view of the same bytes as another type. The last axis grows or shrinks to fit.
 
         Raises:
@@ -184,7 +189,7 @@ class Buffer(Public[Span]):
         """
         runtime, span = self._runtime, self._inner
         await runtime.caller().checkpoint_if_cancelled()
-        array, order = np.empty(span.shape, span.dtype), runtime.engine.new_order()
+        array, order = np.empty(span.shape, span.dtype), Order(runtime.engine)
         try:
             await copies.read(runtime, order, array, span)
         finally:
@@ -200,7 +205,7 @@ class Buffer(Public[Span]):
         """
         runtime, span = self._runtime, self._inner
         await runtime.caller().checkpoint()
-        runtime.scheduler.check_open()
+        runtime.engine.check_open()
         runtime.check_not_in_hook()
         for task, kind in span.history.accesses(span):
             if task.failure is None:
@@ -209,7 +214,7 @@ class Buffer(Public[Span]):
             await runtime.wait_finished(task)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._interop.place(self._inner)
+        return self._exports.place(self._inner)
 
     @protected
     def __dlpack__(
@@ -227,7 +232,7 @@ class Buffer(Public[Span]):
         """
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a buffer is shared in place; for a copy, `await buffer.download()`")
-        return self._interop.export(self._inner, stream, max_version)
+        return self._exports.export(self._inner, stream, max_version)
 
     @protected
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
@@ -237,9 +242,9 @@ class Buffer(Public[Span]):
                 "use `await buffer.download()`"
             )
         span = self._inner
-        self._interop.lend(span)
+        self._exports.lend(span)
         if (clearing := span.allocation.clearing) is not None:
-            self._interop.block_until_finished(clearing)
+            self._exports.block_until_finished(clearing)
             span.allocation.clearing = None
         return np.asarray(host_view(span, span.dtype, span.shape), dtype, copy=copy)
 

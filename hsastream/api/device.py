@@ -5,7 +5,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -17,15 +17,17 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from hsastream.amdgpu.containers import as_bytes
 from hsastream.api.buffer import Buffer, Shape, check_dtype, check_shape
-from hsastream.api.external import Calls, External
+from hsastream.api.external import External
 from hsastream.api.graph import Graph, make_graph
 from hsastream.api.kernel import Bound
+from hsastream.api.message import PrintHook
 from hsastream.api.module import LoadedCode, Module
-from hsastream.api.public import Public
 from hsastream.api.signal import Signal, signal_value
 from hsastream.api.stream import Stream, open_stream
-from hsastream.args.declaration import Declaration, from_triton, is_triton
-from hsastream.backends.base import Entry, Image, Limits
+from hsastream.args.declaration import Declaration
+from hsastream.args.refusals import as_tuple
+from hsastream.backends.base import Entry, Limits
+from hsastream.compiler.base import Image
 from hsastream.compiler.cache import compile_cached
 from hsastream.compiler.instances import find_instances, instantiate, is_marker
 from hsastream.compiler.names import Names
@@ -34,23 +36,28 @@ from hsastream.debug import launch_log, trace
 from hsastream.debug.checking import Checker
 from hsastream.debug.guards import Guards
 from hsastream.engine.counter import Counter
+from hsastream.engine.order import Order
 from hsastream.engine.resources import BYTE, Code, new_span
 from hsastream.engine.task import WAITING
 from hsastream.errors import ArgumentError, CompileError, LoadError
-from hsastream.interop.exports import Interop
+from hsastream.graphs.placeholders import Placeholder, names_in
+from hsastream.graphs.templates import Template, TransferTemplate
+from hsastream.interop.external import Calls
 from hsastream.interop.foreign import ForeignStreams
 from hsastream.interop.tensors import Tensors
 from hsastream.log import logger
 from hsastream.native._core import lib
-from hsastream.native._launch import unwrap, wrap
-from hsastream.runtime.hooks import Handler, PrintHook
+from hsastream.native._launch import Op, unwrap, wrap
+from hsastream.public import Public
+from hsastream.runtime.hooks import Handler
 from hsastream.runtime.loops import protected
 from hsastream.runtime.runtime import Runtime
 from hsastream.switches import switched_on
-from hsastream.transfers import bound as transfers
 from hsastream.transfers import copies, staging
+from hsastream.transfers.bound import bound_copy, bound_fill, memory_of
 from hsastream.transfers.fills import fill_op
 from hsastream.transfers.staging import Array
+from hsastream.triton_support.compiled import from_triton, is_triton
 
 BufferMemory = Literal["device", "host"]
 
@@ -81,27 +88,6 @@ class DeviceStatistics:
     pool_used_bytes: int
 
 
-class DeviceState:
-    def __init__(self, runtime: Runtime, *, check: bool) -> None:
-        self.runtime = runtime
-        self.engine = runtime.engine
-        self.scheduler = runtime.scheduler
-        self.interop = Interop(runtime)
-        self.tensors = Tensors(self.scheduler, self.interop)
-        self.scheduler.adopt = self.tensors.adopt
-        self.foreign = ForeignStreams(runtime, self.tensors, self.interop)
-        self.calls = Calls(runtime, self.interop)
-        self.stream_numbers = itertools.count(1)
-        self.zeroing = self.engine.new_order()
-        self.zeroing.limit = sys.maxsize  # `zeros` cannot wait for room
-        if switched_on("HSASTREAM_TRACE"):
-            self.scheduler.observers.append(launch_log.LaunchLog())
-        self.guards = Guards(self.engine) if check else None
-        if self.guards is not None:
-            self.scheduler.observers.append(checker := Checker(self.scheduler, self.guards))
-            self.scheduler.explain = checker.explain
-
-
 def _check(memory: BufferMemory) -> BufferMemory:
     if memory not in ("device", "host"):
         raise ArgumentError(f'memory must be "device" or "host", not {memory!r}')
@@ -129,14 +115,17 @@ def _name_kernels(
 
 
 @final
-class Device(Public[DeviceState]):
+class Device(Public[Runtime]):
     """An open GPU or CPU, made by `open_device`.
 
     Use it from the thread and the event loop that opened it. Once it has closed, its methods raise
     `ClosedResourceError`; after a fault that loses it, they raise `DeviceLost`.
     """
 
-    __slots__ = ()
+    __slots__ = ("_guards", "_stream_numbers", "_zeroing")
+    _guards: Guards | None
+    _stream_numbers: Iterator[int]
+    _zeroing: Order
 
     @property
     def backend(self) -> str:
@@ -166,7 +155,7 @@ class Device(Public[DeviceState]):
     @property
     def checking(self) -> bool:
         """Whether it looks for bugs in kernels: see `open_device`."""
-        return self._inner.guards is not None
+        return self._guards is not None
 
     @property
     def times_submission(self) -> bool:
@@ -192,8 +181,8 @@ class Device(Public[DeviceState]):
           CompileError: with the compiler's log, in which a file has its own name, and text is
             ``kernel.hip``.
         """
-        loop = self._inner.runtime.caller()
-        self._inner.scheduler.check_open()
+        loop = self._inner.caller()
+        self._inner.engine.check_open()
         options = _strings(options, "options", "-DN=4")
         if self.checking:
             options = (*self._inner.engine.backend.checking_options, *options)
@@ -224,8 +213,8 @@ class Device(Public[DeviceState]):
         Raises:
           LoadError: if it cannot be read, is damaged, or is for another device.
         """
-        loop = self._inner.runtime.caller()
-        self._inner.scheduler.check_open()
+        loop = self._inner.caller()
+        self._inner.engine.check_open()
         await loop.checkpoint()
         if is_triton(binary):
             image, declared = from_triton(binary)
@@ -249,8 +238,8 @@ class Device(Public[DeviceState]):
         declared: Mapping[str, Declaration],
         instances: Sequence[str] = (),
     ) -> Module:
-        runtime, engine = self._inner.runtime, self._inner.engine
-        engine.scheduler.check_open()
+        runtime, engine = self._inner, self._inner.engine
+        engine.check_open()
         runtime.check_not_in_hook()  # a driver may load code only between kernels
         code = await runtime.run_blocking(
             lambda: Code(engine.backend.load(image)), engine.resources.keep
@@ -258,7 +247,7 @@ class Device(Public[DeviceState]):
         naming = partial(_name_kernels, code.program.entries, image, instances)
         entries, names = await runtime.caller().run_in_thread(naming)
         logger().debug("module_loaded", kernels=len(entries), bytes=len(image.code))
-        loaded = LoadedCode(engine.scheduler, code, entries, names, image.probes, source, declared)
+        loaded = LoadedCode(engine, code, entries, names, image.probes, source, declared)
         return wrap(Module, loaded, self)
 
     @protected
@@ -279,12 +268,10 @@ class Device(Public[DeviceState]):
         """
         state, sizes, checked = self._inner, check_shape(shape), check_dtype(dtype)
         size = math.prod(sizes) * checked.itemsize
-        if state.guards is not None:
-            return wrap(Buffer, state.guards.allocate(size, _check(memory), sizes, checked), self)
+        if self._guards is not None:
+            return wrap(Buffer, self._guards.allocate(size, _check(memory), sizes, checked), self)
         allocation, address = state.engine.resources.allocate(size, _check(memory))
-        return wrap(
-            Buffer, new_span(state.scheduler, allocation, address, size, sizes, checked), self
-        )
+        return wrap(Buffer, new_span(state.engine, allocation, address, size, sizes, checked), self)
 
     def empty_like(self, other: Buffer | Array, memory: BufferMemory | None = None) -> Buffer:
         """`empty`, with the shape and dtype of a buffer or an array, and with a buffer's memory."""
@@ -305,7 +292,7 @@ class Device(Public[DeviceState]):
         if memory == "host" and span.nbytes <= staging.ON_LOOP_BYTES:
             staging.host_view(span, BYTE, (span.nbytes,)).fill(0)
         else:
-            fill = self._inner.zeroing.submit(fill_op(span, b"\0"))
+            fill = self._zeroing.submit(fill_op(span, b"\0"))
             span.allocation.clearing = fill if memory == "host" else None
         return buffer
 
@@ -320,19 +307,19 @@ class Device(Public[DeviceState]):
         Raises:
           OutOfMemory: if there is no room.
         """
-        runtime = self._inner.runtime
+        runtime = self._inner
         await runtime.caller().checkpoint_if_cancelled()
         if isinstance(array, Buffer):
             raise ArgumentError("upload takes an array: copy a buffer with `await stream.copy`")
         array = np.asarray(array)
         dtype = check_dtype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
         size, shape = array.nbytes, array.shape
-        if (guards := self._inner.guards) is not None:
+        if (guards := self._guards) is not None:
             span = guards.allocate(size, _check(memory), shape, dtype)
         else:
             allocation, address = await runtime.allocate(size, _check(memory))
-            span = new_span(runtime.scheduler, allocation, address, size, shape, dtype)
-        await copies.write_now(runtime, runtime.engine.new_order(), span, array)
+            span = new_span(runtime.engine, allocation, address, size, shape, dtype)
+        await copies.write_now(runtime, Order(runtime.engine), span, array)
         return wrap(Buffer, span, self)
 
     @protected
@@ -348,14 +335,14 @@ class Device(Public[DeviceState]):
         Raises:
           ArgumentError: if it is strided, on another device, or of a type that NumPy lacks.
         """
-        await self._inner.runtime.caller().checkpoint_if_cancelled()
-        self._inner.scheduler.check_open()
+        await self._inner.caller().checkpoint_if_cancelled()
+        self._inner.engine.check_open()
         if isinstance(tensor, Buffer):
             if tensor.device is self:
-                await self._inner.runtime.caller().checkpoint()
+                await self._inner.caller().checkpoint()
                 return tensor
             await tensor.wait_idle()
-        return wrap(Buffer, await self._inner.foreign.import_tensor(tensor), self)
+        return wrap(Buffer, await self._inner.part(ForeignStreams).import_tensor(tensor), self)
 
     @protected
     def external(
@@ -380,8 +367,15 @@ class Device(Public[DeviceState]):
             product = device.external(lambda native: torch.mm(a, b, out=c), [a, b], [c])
             await stream.launch(product)
         """
-        self._inner.scheduler.check_open()
-        return self._inner.calls.make(self, function, reads, writes)
+        self._inner.engine.check_open()
+        written = as_tuple(writes)
+        op = self._inner.part(Calls).make(function, reads, written)
+        buffers = tuple(each for each in written if type(each) is Buffer)
+        return wrap(
+            External,
+            Template(op, f"<External {op.subject.removeprefix('external ')}>", buffers),
+            self,
+        )
 
     @protected
     def bind_copy(self, target: Any, source: Any, /) -> Bound:
@@ -390,8 +384,8 @@ class Device(Public[DeviceState]):
         Raises:
           ArgumentError: as `Stream.copy` does.
         """
-        self._inner.scheduler.check_open()
-        return transfers.bind_copy(self, target, source)
+        self._inner.engine.check_open()
+        return self._bind("copy", bound_copy, (target, source), (target, source))
 
     @protected
     def bind_fill(self, buffer: Any, value: Any, /) -> Bound:
@@ -400,8 +394,19 @@ class Device(Public[DeviceState]):
         Raises:
           ArgumentError: as `Stream.fill` does.
         """
-        self._inner.scheduler.check_open()
-        return transfers.bind_fill(self, buffer, value)
+        self._inner.engine.check_open()
+        return self._bind("fill", bound_fill, (buffer, value), (buffer,))
+
+    def _bind(
+        self, name: str, make: Callable[..., Op], args: tuple[Any, ...], sides: tuple[Any, ...]
+    ) -> Bound:
+        engine = self._inner.engine
+        if not names_in(args):
+            return wrap(Bound, Template(make(engine, *args), f"<Bound {name}>", args), None)
+        for side in sides:
+            if type(side) is not Placeholder:
+                memory_of(engine, f"bind_{name}", side)
+        return wrap(Bound, TransferTemplate(engine, name, make, args), None)
 
     @protected
     def graph(self, launches: Iterable[Bound | External]) -> Graph:
@@ -410,8 +415,8 @@ class Device(Public[DeviceState]):
         Raises:
           ArgumentError: if any is no `Bound` or `External`, or is on another device.
         """
-        self._inner.scheduler.check_open()
-        return make_graph(self, self._inner.engine, launches)
+        self._inner.engine.check_open()
+        return make_graph(self._inner.engine, launches)
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
         """Writes a timeline for Perfetto, of the work that is queued and finishes in the ``with``.
@@ -440,22 +445,20 @@ class Device(Public[DeviceState]):
             or async. Both kinds of hook see the context variables of this call.
           timing: Whether its futures have a `Future.duration`.
         """
-        self._inner.scheduler.check_open()
-        name = name or f"stream-{next(self._inner.stream_numbers)}"
-        return open_stream(self, self._inner.runtime, name, on_print, handlers, timing)
+        self._inner.engine.check_open()
+        name = name or f"stream-{next(self._stream_numbers)}"
+        return open_stream(self, self._inner, name, on_print, handlers, timing)
 
     def signal(self, value: int = 1) -> Signal:
         """A new `Signal` with this value."""
-        state = self._inner
-        state.scheduler.check_open()
-        counter = Counter(state.scheduler, state.engine.queues, signal_value(value))
-        return wrap(Signal, counter, state.runtime)
+        self._inner.engine.check_open()
+        return wrap(Signal, Counter(self._inner.engine, signal_value(value)), self._inner)
 
     @protected
     def statistics(self) -> DeviceStatistics:
         """How much work has yet to finish, and how much memory is held."""
         engine = self._inner.engine
-        engine.scheduler.check_open(allow_lost=True)
+        engine.check_open(allow_lost=True)
         states = [task.state for task in engine.unfinished()]
         pool, queues = engine.resources.pool, engine.queues.all
         pool.collect()
@@ -471,4 +474,19 @@ class Device(Public[DeviceState]):
         )
 
     def __repr__(self) -> str:
-        return f"<Device {self.backend}:{self.index} {self.name}>"
+        return repr(self._inner.engine)
+
+
+def new_device(runtime: Runtime, *, check: bool) -> Device:
+    engine, device = runtime.engine, wrap(Device, runtime, None)
+    runtime.device = device
+    engine.adopt = runtime.part(Tensors).adopt
+    zeroing, guards = Order(engine), Guards(engine) if check else None
+    zeroing.limit = sys.maxsize  # `zeros` cannot wait for room
+    device._guards, device._zeroing = guards, zeroing  # noqa: SLF001
+    device._stream_numbers = itertools.count(1)  # noqa: SLF001
+    if switched_on("HSASTREAM_TRACE"):
+        engine.observers.append(launch_log.LaunchLog())
+    if guards is not None:
+        engine.observers.append(Checker(engine, guards))
+    return device

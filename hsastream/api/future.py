@@ -1,14 +1,19 @@
 """The handle to queued work."""
 
+from __future__ import annotations
+
 from collections.abc import Generator
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, final
 
 from hsastream.api.kernel import Kernel
-from hsastream.api.public import Public
 from hsastream.engine.blame import describe
 from hsastream.engine.task import Task
 from hsastream.native._launch import wrap
+from hsastream.public import Public
 from hsastream.runtime.loops import protected
+
+if TYPE_CHECKING:
+    from hsastream.api.stream import Stream
 
 
 @final
@@ -28,15 +33,16 @@ class Future(Public[Task]):
         return self._owner if isinstance(self._owner, Kernel) else None
 
     @property
-    def stream(self) -> Any:
+    def stream(self) -> Stream:
         """The `Stream` that the work was queued on."""
-        return self._inner.order.stream
+        stream: Stream = self._inner.order.stream
+        return stream
 
     @protected
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
         order = self._inner.order
-        order.device.check_caller()
+        order.engine.check_caller()
         if not self._inner.resolved():
             order.queues.reap()
         return self._inner.resolved()
@@ -56,7 +62,7 @@ class Future(Public[Task]):
 
     def __await__(self) -> Generator[Any, None, None]:
         task = self._inner
-        waiting: Generator[Any, None, None] = task.order.device.owner.wait(task, self).__await__()
+        waiting: Generator[Any, None, None] = task.order.engine.owner.wait(task, self).__await__()
         return waiting
 
     @property

@@ -1,41 +1,46 @@
 """Loaded code: its kernels and its global variables."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, final
+from typing import TYPE_CHECKING, final
 
 from numpy.typing import DTypeLike
 
 from hsastream.api.buffer import Buffer, check_dtype
 from hsastream.api.kernel import Kernel
-from hsastream.api.public import Public
 from hsastream.args.declaration import Declaration, declare, recorded_types
 from hsastream.args.geometry import Size
 from hsastream.args.parameters import make_parameters
 from hsastream.args.refusals import Mismatch
 from hsastream.args.signature import Signature, SizedSignature
 from hsastream.args.variables import check_variable, linker_names
-from hsastream.backends.base import Entry, Program, Rpc
+from hsastream.backends.base import Entry, Program, Rpc, Unplaced
 from hsastream.compiler.ctype import parse_signature
 from hsastream.compiler.demangle import demangle, split_function
 from hsastream.compiler.names import Names
 from hsastream.compiler.probe import read_probe
 from hsastream.engine import queues
+from hsastream.engine.engine import Engine
 from hsastream.engine.history import LAUNCH, TRANSFER, WRITES
 from hsastream.engine.memory import Allocation
 from hsastream.engine.resources import BYTE, Code, new_span
-from hsastream.engine.scheduler import Scheduler
 from hsastream.errors import ArgumentError, LoadError
 from hsastream.native._launch import Span, wrap
+from hsastream.public import Public
 
-_EXCLUSION = 0  # an address that no variable has, for the kernels that must take turns
+if TYPE_CHECKING:
+    from hsastream.api.device import Device
+
+_EXCLUSION = Unplaced()  # of a variable that the kernels which must take turns all write
 
 
 @dataclass
 class LoadedCode:
-    scheduler: Scheduler
+    engine: Engine
     code: Code[Program]
     entries: Sequence[Entry]  # those that the user wrote
     names: Names
@@ -43,7 +48,7 @@ class LoadedCode:
     source: str
     declared: Mapping[str, Declaration]
     kernels: dict[str | Entry, Kernel] = field(default_factory=dict)
-    variables: dict[int, Span] = field(default_factory=dict)
+    variables: dict[int | Unplaced, Span] = field(default_factory=dict)
 
     def find(self, name: str) -> Entry:
         if not isinstance(name, str):
@@ -77,10 +82,12 @@ class LoadedCode:
             return Declaration()
         return guess
 
-    def variable(self, address: int, size: int) -> Span:
+    def variable(self, address: int | Unplaced, size: int) -> Span:
+        """Each has a history of its own, so one with no known address can have any."""
         if address not in self.variables:
             allocation = Allocation("device", self.code)
-            span = new_span(self.scheduler, allocation, address, size, (size,), BYTE)
+            start = address if isinstance(address, int) else 0
+            span = new_span(self.engine, allocation, start, size, (size,), BYTE)
             self.variables[address] = span
         return self.variables[address]
 
@@ -102,9 +109,10 @@ class Module(Public[LoadedCode]):
     __slots__ = ()
 
     @property
-    def device(self) -> Any:
+    def device(self) -> Device:
         """The `Device` that it is loaded on."""
-        return self._owner
+        device: Device = self._owner
+        return device
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._inner.names)
@@ -156,8 +164,8 @@ class Module(Public[LoadedCode]):
             name = split_function(info.name)[0]
             raise LoadError(f"{name} takes {needed} bytes of arguments; the limit is {most}")
         kind = SizedSignature if SizedSignature.needed(entry, declaration) else Signature
-        implicit, limits = list(loaded.implicit_accesses(entry)), loaded.scheduler.backend.limits
-        signature = kind(loaded.scheduler, limits, entry, declaration, implicit, loaded.source)
+        implicit, limits = list(loaded.implicit_accesses(entry)), loaded.engine.backend.limits
+        signature = kind(loaded.engine, limits, entry, declaration, implicit, loaded.source)
         if isinstance(signature, SizedSignature):
             signature.allocate = partial(self._owner.empty, dtype=BYTE)
         signature.subject = kernel = wrap(Kernel, signature, self)
@@ -177,7 +185,7 @@ class Module(Public[LoadedCode]):
           ArgumentError: if its size is no multiple of the dtype's, or the source declares it with
             another type.
         """
-        self._inner.scheduler.check_open()
+        self._inner.engine.check_open()
         if not isinstance(name, str):
             raise ArgumentError(f"a variable's name is a str, but got {name!r}")
         checked, program = check_dtype(dtype), self._inner.code.program

@@ -3,9 +3,9 @@
 import operator
 from typing import final
 
-from hsastream.api.public import Public
 from hsastream.engine.counter import Counter
 from hsastream.errors import ArgumentError
+from hsastream.public import Public
 from hsastream.runtime.loops import protected
 
 
@@ -86,7 +86,7 @@ class Signal(Public[Counter]):
         if counter.counting:
             self._owner.check_not_in_hook()
         if counter.failure is None and not test(counter.value, bound):
-            counter.device.check_open()
+            counter.engine.check_open()
         watch = counter.watch(test, bound)
         try:
             await loop.checkpoint()

@@ -1,34 +1,43 @@
 """Streams: work that runs in the order it was queued."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from types import TracebackType
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, final
 
-from hsastream.api.buffer import Buffer
 from hsastream.api.external import External
 from hsastream.api.future import Future
 from hsastream.api.graph import Graph
-from hsastream.api.kernel import NOTHING, Bound, Kernel
-from hsastream.api.public import Public
+from hsastream.api.kernel import Bound, Kernel
+from hsastream.api.message import PrintHook, printer
 from hsastream.api.signal import Signal
 from hsastream.api.triton import TritonKernel
 from hsastream.args.geometry import Grid, Size
 from hsastream.args.refusals import as_tuple, describe
 from hsastream.engine.counter import Counter
+from hsastream.engine.ops import Kind, mark_op
 from hsastream.engine.order import Order
 from hsastream.engine.task import WAITING, Task
 from hsastream.errors import ArgumentError, WouldBlock
-from hsastream.interop.foreign import ForeignStreams, empty_op
+from hsastream.graphs.templates import NOTHING
+from hsastream.interop.foreign import ForeignStreams
 from hsastream.interop.tensors import Tensors, is_tensor
 from hsastream.log import logger
 from hsastream.native._launch import Span, unwrap, wrap
-from hsastream.runtime.hooks import Handler, PrintHook, StreamHooks
+from hsastream.public import Public
+from hsastream.runtime.hooks import Handler, StreamHooks
 from hsastream.runtime.loops import protected
 from hsastream.runtime.runtime import Runtime
 from hsastream.transfers import copies
 from hsastream.transfers.fills import fill_op, pattern_for
+
+if TYPE_CHECKING:
+    from hsastream.api.device import Device
+
+_PARTS = int(Kind.PARTS)  # an enum is slow to look up
 
 Launchable = Kernel | TritonKernel | Bound | Graph | External
 After = Iterable[Future | Signal] | Future | Signal
@@ -93,9 +102,10 @@ class Stream(Public[StreamOrder]):
         return self._inner.name
 
     @property
-    def device(self) -> Any:
+    def device(self) -> Device:
         """The `Device` that it runs on."""
-        return self._owner
+        device: Device = self._owner
+        return device
 
     @protected
     async def launch(
@@ -149,7 +159,7 @@ class Stream(Public[StreamOrder]):
         order = self._inner
         if type(kernel) is TritonKernel:
             inner = unwrap(kernel)
-            op = inner.prepare_on(order.device, args, grid, block, shared, uses)
+            op = inner.prepare_on(order.engine, args, grid, block, shared, uses)
             op = op or await inner.compile_and_prepare(self, args, grid, block, shared, uses)
         else:
             try:
@@ -169,6 +179,9 @@ class Stream(Public[StreamOrder]):
             needs, counter = _conditions(after, signal)
         if streams is not None:
             task = await order.foreign.submit(order, op, streams, needs, counter)
+            return wrap(Future, task, op.subject)
+        if op.kind >= _PARTS:
+            task = await order.foreign.submit_calls(order, op, needs, counter)
             return wrap(Future, task, op.subject)
         try:
             return wrap(Future, order.submit(op, needs, counter), op.subject)
@@ -198,7 +211,7 @@ class Stream(Public[StreamOrder]):
         """
         order = self._inner
         if type(kernel) is TritonKernel:
-            op = unwrap(kernel).prepare_on(order.device, args, grid, block, shared, uses)
+            op = unwrap(kernel).prepare_on(order.engine, args, grid, block, shared, uses)
             if op is None:
                 raise WouldBlock
         else:
@@ -241,12 +254,12 @@ class Stream(Public[StreamOrder]):
             given = target, source
             target, source = sides = [order.tensors.for_copy(side) for side in given]
             pairs = zip(given, sides, strict=True)
-            tensors = [each for each, side in pairs if side is not each and type(side) is Buffer]
+            tensors = [each for each, side in pairs if side is not each and type(side) is Span]
             streams = order.foreign.current(tensors)
         await runtime.pace()
         order.check_open()
         into, out_of = copies.check_pair(target, source)
-        ours = [isinstance(side, Span) and side.device is order.device for side in (into, out_of)]
+        ours = [isinstance(side, Span) and side.engine is order.engine for side in (into, out_of)]
         if not any(ours):
             raise ArgumentError("one side of a copy must be a Buffer on the stream's own device")
         if tensors and all(ours):
@@ -255,7 +268,7 @@ class Stream(Public[StreamOrder]):
             op.tensors = tensors
             return wrap(Future, await order.foreign.submit(order, op, streams), "copy")
         if tensors:  # the host has a part in this copy, so empty work on each side orders it
-            edge = empty_op(order.device, "wait for a tensor", [])
+            edge = mark_op(order.engine, "wait for a tensor", [])
             edge.tensors = tensors
             await order.foreign.submit(order, edge, streams)
             order.foreign.forget_raised(side for side in (into, out_of) if isinstance(side, Span))
@@ -288,9 +301,9 @@ class Stream(Public[StreamOrder]):
         order, span = self._inner, unwrap(buffer)
         streams = None
         if type(span) is not Span and is_tensor(buffer):
-            span, streams = unwrap(order.device.adopt(buffer)), order.foreign.current([buffer])
+            span, streams = order.engine.adopt(buffer), order.foreign.current([buffer])
         await order.runtime.pace()
-        if type(span) is not Span or span.device is not order.device or span.read_only:
+        if type(span) is not Span or span.engine is not order.engine or span.read_only:
             raise ArgumentError(f"fill takes a writable Buffer of its own device, not {buffer!r}")
         op = fill_op(span, pattern_for(value, span.dtype))
         if streams is not None:
@@ -323,12 +336,12 @@ class Stream(Public[StreamOrder]):
     def statistics(self) -> StreamStatistics:
         """How much of its work has yet to finish."""
         order = self._inner
-        order.device.check_caller()
+        order.engine.check_caller()
         order.queues.reap()
         backlog = sum(task.state == WAITING for task in order.backlog)
         return StreamStatistics(order.pending - backlog, backlog)
 
-    async def __aenter__(self) -> "Stream":
+    async def __aenter__(self) -> Stream:
         self._inner.runtime.caller()
         self._inner.check_open()
         return self
@@ -371,10 +384,10 @@ def open_stream(
     handlers: Mapping[int, Handler] | None,
     timing: bool,
 ) -> Stream:
-    order = StreamOrder(runtime.scheduler, runtime.engine.queues, name)
+    order = StreamOrder(runtime.engine, name)
     order.runtime, order.name = runtime, name
-    order.tensors, order.foreign = unwrap(device).tensors, unwrap(device).foreign
-    order.hooks = StreamHooks(runtime, on_print, handlers)
+    order.tensors, order.foreign = runtime.part(Tensors), runtime.part(ForeignStreams)
+    order.hooks = StreamHooks(runtime, None if on_print is None else printer(on_print), handlers)
     order.hooked, order.timed = on_print is not None, bool(timing)
     order.stream = stream = wrap(Stream, order, device)
     logger().debug("stream_opened", stream=name)

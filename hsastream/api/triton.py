@@ -1,17 +1,24 @@
 """Triton functions as kernels."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, final
 
 from hsastream.api.buffer import Buffer
-from hsastream.api.kernel import NOTHING, Bound
-from hsastream.api.public import Public
+from hsastream.api.kernel import Bound
 from hsastream.args.geometry import Grid
 from hsastream.args.refusals import as_tuple, describe
 from hsastream.errors import ArgumentError
+from hsastream.graphs.templates import NOTHING
 from hsastream.native._launch import unwrap, wrap
+from hsastream.public import Public
+from hsastream.runtime.runtime import Runtime
 from hsastream.triton_support.launch import Function, Launcher
 from hsastream.triton_support.source import hashable
+
+if TYPE_CHECKING:
+    from hsastream.api.device import Device
 
 TritonGrid = Grid | Callable[[dict[str, Any]], Grid]
 
@@ -33,7 +40,7 @@ class TritonKernel(Public[Launcher]):
 
     async def bind(
         self,
-        device: Any,
+        device: Device,
         /,
         *args: Any,
         grid: TritonGrid | None = None,
@@ -56,8 +63,8 @@ class TritonKernel(Public[Launcher]):
           CompileError: with Triton's message.
           LoadError: if the device cannot run it.
         """
-        runtime, used = getattr(unwrap(device), "runtime", None), as_tuple(uses)
-        if runtime is None or not hasattr(device, "open_stream"):
+        runtime, used = unwrap(device), as_tuple(uses)
+        if type(runtime) is not Runtime:
             raise ArgumentError(f"bind takes the device first, but got {describe(device)}")
         if not isinstance(examples, Mapping | None):
             raise ArgumentError(f"examples= takes a dict, but got {describe(examples)}")

@@ -40,20 +40,25 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if several else (value,)
 
 
-def check_device(device: object, buffer: Any) -> None:
-    if unwrap(buffer).device is not device:
-        raise Mismatch(f"the buffer is on another device ({buffer.device!r}): copy it over")
+def check_device(engine: object, buffer: Any) -> None:
+    if (other := unwrap(buffer).engine) is not engine:
+        raise Mismatch(f"the buffer is on another device ({other!r}): copy it over")
 
 
-def used_buffers(device: Any, uses: Any, option: str = "uses=") -> tuple[Any, ...]:
+def used_buffers(engine: Any, uses: Any, option: str = "uses=") -> tuple[Any, ...]:
     """Buffers and tensors of this device, as they were given."""
     buffers = as_tuple(uses)
     try:
         for buffer in buffers:
             if isinstance(unwrap(buffer), Span):
-                check_device(device, buffer)
-            elif device.adopt(buffer) is None:
+                check_device(engine, buffer)
+            elif engine.adopt(buffer) is None:
                 raise Mismatch(f"expected buffers, but got {describe(buffer)}")
     except (Mismatch, ArgumentError) as mismatch:
         raise ArgumentError(f"{option}: {mismatch}") from None
     return buffers
+
+
+def span_of(engine: Any, value: Any) -> Any:
+    """The Span of a buffer or a tensor, or else None."""
+    return span if type(span := unwrap(value)) is Span else engine.adopt(value)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
-from hsastream.abi.packet import PACKET_BYTES, Geometry, Template
+from hsastream.abi.packet import PACKET_BYTES, DispatchTemplate, Geometry
 from hsastream.args import geometry
 from hsastream.args.declaration import TRITON_ADVICE, Declaration, scratch_pointers
 from hsastream.args.geometry import Cover, Exactly, Grid, Size
@@ -21,7 +21,7 @@ from hsastream.native._launch import Op, Span, Table, unwrap
 _KERNARG_ALIGNMENT = 128  # two cache lines, as HIP's runtime gives
 
 
-def _template(entry: Entry) -> Template:
+def _template(entry: Entry) -> DispatchTemplate:
     """With room for every explicit argument, and with those that no user passes."""
     image, fields = entry.template()
     args = entry.info.explicit_args
@@ -31,7 +31,7 @@ def _template(entry: Entry) -> Template:
     for arg, value in zip(args, entry.supplied, strict=False):
         start = PACKET_BYTES + arg.offset
         filled[start : start + 8] = value.to_bytes(8, "little")
-    return Template(bytes(filled), fields)
+    return DispatchTemplate(bytes(filled), fields)
 
 
 class Signature(Table):
@@ -39,7 +39,7 @@ class Signature(Table):
 
     def __init__(
         self,
-        device: object,
+        engine: object,
         limits: Limits,
         entry: Entry,
         declaration: Declaration,
@@ -53,7 +53,7 @@ class Signature(Table):
         self._given = sum(not isinstance(each, Scratch) for each in self.parameters)
         image, fields = _template(entry)
         super().__init__(
-            device=device,
+            engine=engine,
             image=image,
             rows=tuple(parameter.row() for parameter in self.parameters),
             fields=fields,
@@ -106,16 +106,16 @@ class Signature(Table):
     def convert(self, index: int, value: Any) -> bytes:
         try:
             if isinstance(self.parameters[index], Pointer):
-                self.device.adopt(value)  # raises for a tensor that cannot be taken
+                self.engine.adopt(value)  # raises for a tensor that cannot be taken
             packed = self.parameters[index].convert(value)
             if type(unwrap(value)) is Span:
-                check_device(self.device, value)
+                check_device(self.engine, value)
         except (Mismatch, ArgumentError) as mismatch:
             raise ArgumentError(f"{self.name}, {self._label(index)}: {mismatch}") from None
         return packed
 
     def used(self, uses: Any) -> tuple[Any, ...]:
-        return used_buffers(self.device, uses)
+        return used_buffers(self.engine, uses)
 
     def refuse_count(self, given: int) -> NoReturn:
         wanted, untyped = self._given, self._declaration.types is None

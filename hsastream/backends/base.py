@@ -9,16 +9,17 @@ called on the event loop and never wait for a running kernel.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntFlag
 from typing import Literal, NamedTuple, final
 
 from hsastream.abi import dlpack
 from hsastream.abi.info import KernelInfo
-from hsastream.abi.packet import Template, Triple
+from hsastream.abi.packet import DispatchTemplate, Triple
 from hsastream.amdgpu.openmp import KernelEnvironment
+from hsastream.compiler.base import Compiler, Image
 from hsastream.rpc.requests import Request
 
 # The host can read and write "host" and "kernarg" memory at the device's own addresses, and sees
@@ -78,22 +79,12 @@ rings_wanted = ContextVar("rings_wanted", default=DEFAULT_QUEUES + 1)
 
 
 @dataclass(frozen=True)
-class Image:
-    """Loadable code. `probes` has what the probe made of each kernel's and variable's type."""
-
-    code: bytes
-    probes: Mapping[str, str] = field(default_factory=dict)
-    includes: Sequence[str] = field(default=(), compare=False)  # if the compiler lists the files
-
-
-@dataclass(frozen=True)
 class Fault:
     """Why a ring halted. A fatal fault loses the device, and halts every ring."""
 
     reason: str
     fatal: bool
     uncertain: int = 0  # how many positions after the first uncompleted one may be at fault instead
-    step: int | None = None  # of the `Replay` at the first uncompleted position, if known
 
 
 class Rpc(IntFlag):
@@ -111,23 +102,16 @@ Link = tuple[tuple[int, int], ...]
 POSITION = 2**64 - 1  # in a link, this word stands for the launch's position in the ring
 
 
+class Unplaced:
+    """Stands for the address of a variable that has none that we can learn."""
+
+
 class Global(NamedTuple):
     """A device variable that a kernel's code reaches without any argument."""
 
-    address: int  # as `Program.variable` gives it; for one that it cannot, any unique number
+    address: int | Unplaced  # as `Program.variable` gives it
     size: int
     writes: bool  # False only if the kernel cannot change it
-
-
-class Compiler(ABC):
-    @property
-    @abstractmethod
-    def identity(self) -> str:
-        """*Blocking.* Changes with all that shapes the output: compiler, target, our headers."""
-
-    @abstractmethod
-    def compile(self, source: str, options: Sequence[str]) -> Image:
-        """*Blocking.* Raises `CompileError`, whose log gives the user's own line numbers."""
 
 
 class Entry(ABC):
@@ -144,7 +128,7 @@ class Entry(ABC):
     wide_slots: bool = False  # whether a narrower scalar is passed in the low bytes of eight
 
     @abstractmethod
-    def template(self) -> Template:
+    def template(self) -> DispatchTemplate:
         """The dispatch packet and the whole kernarg block. The core adds the explicit arguments."""
 
     def globals(self) -> Sequence[Global]:

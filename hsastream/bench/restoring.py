@@ -7,6 +7,7 @@ from typing import Any
 from hsastream import ArgumentError, Bound, Buffer, Device, DeviceLost, External, OutOfMemory
 from hsastream.engine.history import WRITES
 from hsastream.engine.memory import Allocation
+from hsastream.engine.ops import parts_of
 from hsastream.native._launch import Span, unwrap, wrap
 from hsastream.runtime import loops
 
@@ -29,12 +30,12 @@ def as_buffer(launch: Bound | External, value: Any) -> Buffer:
     """A tensor's buffer keeps it alive, but is not ordered with its library's work."""
     if isinstance(value, Buffer):
         return value
-    if (adopted := unwrap(launch).op.device.adopt(value)) is None:
+    if (span := unwrap(launch).op.engine.adopt(value)) is None:
         raise ArgumentError(f"outputs are buffers or tensors, not {type(value).__name__}")
-    span, owner = unwrap(adopted), Allocation("device", value)
-    owning = Span(span.device, owner, span.history, *_range(adopted), span.shape, span.dtype)
+    owner, place = Allocation("device", value), (span.address, span.nbytes)
+    owning = Span(span.engine, owner, span.history, *place, span.shape, span.dtype)
     owning.read_only = span.read_only
-    return wrap(Buffer, owning, adopted.device)
+    return wrap(Buffer, owning, span.engine.owner.device)
 
 
 def writes_of(launch: Bound | External) -> list[Buffer]:
@@ -43,7 +44,7 @@ def writes_of(launch: Bound | External) -> list[Buffer]:
         return list(launch.writes)
     buffers = (as_buffer(launch, each) for each in (*launch.writes, *tensors))
     given, op = {_range(buffer): buffer for buffer in buffers}, unwrap(launch).op
-    accesses = (access for part in op.parts or (op,) for access in part.accesses)
+    accesses = (access for part in parts_of(op) for access in part.accesses)
     written = ((span.address, span.nbytes) for span, kind in accesses if kind & WRITES)
     return [given[each] for each in written if each in given]
 

@@ -18,8 +18,8 @@ from pathlib import Path
 import msgpack
 import platformdirs
 
-from hsastream.backends.base import Compiler, Image
 from hsastream.compiler.advice import explain
+from hsastream.compiler.base import Compiler, Image
 from hsastream.compiler.includes import Untraceable, reachable_headers
 from hsastream.errors import CompileError
 from hsastream.log import logger

@@ -9,8 +9,8 @@ from typing import Any
 
 from cffi import FFI
 
-from hsastream.backends.base import Compiler, Image
 from hsastream.compiler import probe
+from hsastream.compiler.base import Compiler, Image
 from hsastream.compiler.headers import read_headers
 from hsastream.compiler.options import Options
 from hsastream.compiler.scopes import scoped_names, shadowed

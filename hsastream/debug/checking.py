@@ -9,12 +9,14 @@ import sys
 from collections.abc import Iterator
 from types import FrameType
 
-from hsastream.api.kernel import with_accesses
 from hsastream.backends.base import Inspection, Reach, Rpc
 from hsastream.debug.guards import Damage, Guards, Reading
+from hsastream.engine.above import Observer
+from hsastream.engine.engine import Engine
 from hsastream.engine.history import WRITES
+from hsastream.engine.ops import Kind, with_accesses
+from hsastream.engine.resources import Code
 from hsastream.engine.rpc import Session
-from hsastream.engine.scheduler import Scheduler
 from hsastream.engine.task import ON_HOST, WAITING, Task
 from hsastream.errors import ClosedResourceError, DeviceLost, OutOfMemory
 from hsastream.native._launch import Op, Span
@@ -40,7 +42,7 @@ def _labelled(op: Op) -> Iterator[tuple[Span, bool, str]]:
         if pointer := next(known, None):
             pointers.remove(pointer)
             yield span, writes, pointer[1]
-        elif any(span.address == each.address for each in op.signature.entry.globals()):
+        elif isinstance(span.allocation.owner, Code):
             yield span, writes, ""
         else:
             yield span, writes, "a buffer in uses="
@@ -61,8 +63,8 @@ class _Launch:
     """
 
     def __init__(self, checker: "Checker", task: Task) -> None:
-        self._checker, self._scheduler, self._guards = checker, checker.scheduler, checker.guards
-        self._task, self.turn = task, self._scheduler.fence()
+        self._checker, self._engine, self._guards = checker, checker.engine, checker.guards
+        self._task, self.turn = task, self._engine.fence()
         self._file, self._line = _caller()
         self._buffers = list(self._guards.of(span for span, _ in task.op.accesses).values())
         earlier = (task.previous, *(task.needs or ()), *(task.follows or ()))
@@ -107,19 +109,19 @@ class _Launch:
         return next(iter(self._checker.line)) is self
 
     def _start(self) -> None:
-        task, op, scheduler = self._task, self._task.op, self._scheduler
+        task, op, engine = self._task, self._task.op, self._engine
         for buffer in self._buffers:
             buffer.catch_up(task.serial)
         if self.inspection is None:
             reach = [self._reach(*each) for each in _labelled(op)]
             try:
-                self.inspection = scheduler.backend.inspect(op.signature.entry, op.image, reach)
+                self.inspection = engine.backend.inspect(op.signature.entry, op.image, reach)
             except OutOfMemory as error:
-                task.order.fail(task, scheduler.new_failure(error))
+                task.order.fail(task, engine.new_failure(error))
                 return
         if self.inspection is not None:
             task.op = with_accesses(op, [], [], self.inspection.image)
-        (task.session or Session(scheduler, task)).undelivered = 1
+        (task.session or Session(engine, task)).undelivered = 1
         self._end_wait()
 
     def _reach(self, span: Span, writes: bool, label: str) -> Reach:
@@ -135,7 +137,7 @@ class _Launch:
         for buffer in self._buffers:
             buffer.waiting.discard(self._task.serial)
         if not self.turn.finished():
-            self._scheduler.complete(self.turn)
+            self._engine.complete(self.turn)
 
     def _give_up_turn(self) -> None:
         if self._earlier:
@@ -145,7 +147,7 @@ class _Launch:
         line = self._checker.line
         line.pop(self, None)
         if line:
-            self._scheduler.soon(next(iter(line)).look)
+            self._engine.soon(next(iter(line)).look)
 
     def _judge(self) -> None:
         """Lets the launch finish, once its guards have been read and are whole again."""
@@ -162,7 +164,7 @@ class _Launch:
             # This is `session.delivered()`, with no call at which it could be lost or repeated.
             self._judged = True
             session.undelivered -= 1
-            self._scheduler.due.append(task)
+            self._engine.due.append(task)
         self._give_up_turn()
 
     def _check_guards(self, session: Session) -> Task | None:
@@ -189,32 +191,27 @@ class _Launch:
         )
 
 
-class Checker:
-    """An observer of all that is submitted."""
-
-    def __init__(self, scheduler: Scheduler, guards: Guards) -> None:
-        self.scheduler, self.guards = scheduler, guards
+class Checker(Observer):
+    def __init__(self, engine: Engine, guards: Guards) -> None:
+        self.engine, self.guards = engine, guards
         self.launches: dict[Task, _Launch] = {}
         self.line: dict[_Launch, None] = {}  # the first has its turn, and the rest wait only for it
-
-    def printed(self, task: Task, text: bytes) -> None:
-        pass
 
     def submitted(self, task: Task) -> None:
         op = task.op
         if task.failure is not None:
             return
-        if op.signature is None:
+        if op.kind != Kind.KERNEL:
             for span, kind in op.accesses:
                 if kind & WRITES and (buffer := self.guards.buffers.get(span.allocation)):
                     buffer.will_write(task.serial, span)
-        elif op.size:
+        else:
             launch = _Launch(self, task)
             # With no call among these, an interruption cannot hold back a launch for ever.
             task.needs = [*(task.needs or ()), launch.turn]
             task.settles_on_host = True
             self.launches[task] = launch
-            self.scheduler.ready[launch.look] = None
+            self.engine.ready[launch.look] = None
 
     def explain(self, suspects: list[Task], reason: str) -> str:
         """A fault's reason, or what the backend found in its place, and where it was launched."""

@@ -11,6 +11,7 @@ import numpy as np
 from hsastream.backends.base import Memory
 from hsastream.engine.engine import Engine
 from hsastream.engine.memory import Allocation
+from hsastream.engine.order import Order
 from hsastream.engine.resources import BYTE, new_span
 from hsastream.engine.task import Task
 from hsastream.native._launch import Span
@@ -45,7 +46,7 @@ class Guarded:
         self.description = f"{span.dtype}{list(span.shape)}"
         self.waiting: set[int] = set()  # the serials of launches on it whose turn has yet to come
         # The host can write its own memory at any time. Untouched pages of this cost nothing.
-        tracked = span.allocation.memory == "device" and span.device.backend.unified_memory
+        tracked = span.allocation.memory == "device" and span.engine.backend.unified_memory
         self.written = np.zeros(self.size, BYTE) if tracked else None
         self._queued: deque[tuple[int, int, int]] = deque()
 
@@ -70,18 +71,18 @@ class Guarded:
 
 class Guards:
     def __init__(self, engine: Engine) -> None:
-        self._resources, self._scheduler = engine.resources, engine.scheduler
+        self._resources, self._engine = engine.resources, engine
         self._size = engine.backend.guard_bytes
         self._exact = engine.backend.isolates_buffers
         self.buffers: weakref.WeakKeyDictionary[Allocation, Guarded] = weakref.WeakKeyDictionary()
-        self._order = engine.new_order()
+        self._order = Order(engine)
         self._order.limit, self._order.traceable = sys.maxsize, False
 
     def allocate(
         self, size: int, memory: Memory, shape: tuple[int, ...], dtype: np.dtype[Any]
     ) -> Span:
         allocation, start = self._resources.allocate(size + 2 * self._size, memory, self._exact)
-        span = new_span(self._scheduler, allocation, start + self._size, size, shape, dtype)
+        span = new_span(self._engine, allocation, start + self._size, size, shape, dtype)
         guarded = Guarded(span)
         if self._size:  # or else a vendor's tool is watching, and poison would look like data
             for guard in self._guards(allocation, guarded):
@@ -93,7 +94,7 @@ class Guards:
 
     def _guards(self, allocation: Allocation, buffer: Guarded) -> list[Span]:
         starts = buffer.address - self._size, buffer.address + buffer.size
-        return [Span(self._scheduler, allocation, None, at, self._size, (), BYTE) for at in starts]
+        return [Span(self._engine, allocation, None, at, self._size, (), BYTE) for at in starts]
 
     def _fill(self, span: Span, byte: int) -> None:
         if span.allocation.memory == "host":  # the program may take a view of it at once
@@ -121,7 +122,7 @@ class Guards:
         if not (size := len(guards) * self._size):
             return Reading([])
         allocation, address = self._resources.allocate(size, "host")
-        copies = Span(self._scheduler, allocation, None, address, size, (), BYTE)
+        copies = Span(self._engine, allocation, None, address, size, (), BYTE)
         for index, guard in enumerate(guards):
             copy = copies.derive(address + index * self._size, self._size, (), BYTE)
             last: Task = self._order.submit(copy_op(copy, guard))
@@ -129,7 +130,7 @@ class Guards:
 
     def damage(self, reading: Reading) -> list[Damage]:
         """What a finished reading shows."""
-        self._scheduler.check_open()
+        self._engine.check_open()
         guards, copies, copying = reading
         if copies is None or copying is None or copying.failure is not None:
             return []

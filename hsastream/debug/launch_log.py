@@ -5,17 +5,16 @@ import sys
 
 import structlog
 
+from hsastream.engine.above import Observer
+from hsastream.engine.ops import Kind
 from hsastream.engine.task import Task
 from hsastream.native._launch import Op
 
 
-class LaunchLog:
+class LaunchLog(Observer):
     def submitted(self, task: Task) -> None:
-        if task.op.signature is not None:
+        if task.op.kind == Kind.KERNEL:
             _record(task.op, task.order.stream.name)
-
-    def printed(self, task: Task, text: bytes) -> None:
-        pass
 
 
 def _record(op: Op, stream: str) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any, NamedTuple
 
+from hsastream.engine.above import Observer
 from hsastream.engine.engine import Engine
 from hsastream.engine.task import Task
 from hsastream.files import replacing
@@ -26,7 +27,7 @@ class _Submission(NamedTuple):
     causes: list[Task]  # what it comes after, on other streams
 
 
-class Recorder:
+class Recorder(Observer):
     def __init__(self, title: str) -> None:
         self._title, self._origin = title, time.monotonic()
         self._works: dict[Task, _Submission] = {}
@@ -35,7 +36,7 @@ class Recorder:
         self._busy_until: dict[int, float] = {}
 
     def submitted(self, task: Task) -> None:
-        if task.order.traced and (task.op.size or task.op.fence):
+        if task.order.traced:
             subject = task.op.subject
             name, kind = (subject, "copy") if type(subject) is str else (subject.name, "kernel")
             causes = [each for each in task.needs or () if each.order is not task.order]
@@ -111,21 +112,20 @@ class Recorder:
 
 @contextlib.contextmanager
 def record(engine: Engine, path: str | os.PathLike[str], title: str) -> Iterator[None]:
-    scheduler = engine.scheduler
-    scheduler.check_open()
-    if scheduler.traced:
+    engine.check_open()
+    if engine.traced:
         raise RuntimeError("this device is already being traced")
     error: BaseException | None = None
     with replacing(path) as file:  # opened first, so that a wrong path wastes no run
-        scheduler.observers.append(recorder := Recorder(title))
-        scheduler.traced = True
+        engine.observers.append(recorder := Recorder(title))
+        engine.traced = True
         engine.queues.update()
         try:
             yield
         except BaseException as raised:  # the trace of a run that failed is worth the most
             error = raised
-        scheduler.observers.remove(recorder)
-        scheduler.traced = False
+        engine.observers.remove(recorder)
+        engine.traced = False
         engine.queues.update()
         engine.queues.reap()
         json.dump(recorder.document(), file)

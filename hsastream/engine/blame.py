@@ -1,12 +1,15 @@
 """Says which work a fault is put down to."""
 
-from typing import Any
+from __future__ import annotations
 
-from hsastream.abi.packet import PACKET_BYTES
-from hsastream.engine.scheduler import Scheduler
+from typing import TYPE_CHECKING, Any
+
 from hsastream.engine.task import Task
 from hsastream.errors import KernelFault
 from hsastream.log import logger
+
+if TYPE_CHECKING:
+    from hsastream.engine.engine import Engine
 
 
 def running_kernels(task: Task) -> list[Any]:
@@ -14,11 +17,10 @@ def running_kernels(task: Task) -> list[Any]:
     op = task.op
     if op.steps is None:
         return [] if isinstance(op.subject, str) else [op.subject]
-    steps = op.steps
+    steps = op.steps()
     # A graph of one packet is the backend's own, and reports no progress between its kernels.
-    if op.size > PACKET_BYTES and 0 <= (done := task.queue.completed() + 1 - task.first) < len(
-        steps
-    ):
+    done = task.queue.completed() + 1 - task.first if task.position > task.first else -1
+    if 0 <= done < len(steps):
         steps = steps[done : done + 1]
     return list(dict.fromkeys(step.subject for step in steps if not isinstance(step.subject, str)))
 
@@ -33,12 +35,13 @@ def describe_running(task: Task) -> str:
     return describe(running_kernels(task), task.order.stream)
 
 
-def kernel_fault(scheduler: Scheduler, suspects: list[Task], reason: str) -> KernelFault:
+def kernel_fault(engine: Engine, suspects: list[Task], reason: str) -> KernelFault:
     launches = [task for task in suspects if running_kernels(task)] or suspects
     who = " or ".join(dict.fromkeys(map(describe_running, launches))) or "the device"
-    reason = scheduler.explain(launches, reason)
+    for observer in engine.observers:
+        reason = observer.explain(launches, reason)
     fault = KernelFault(f"{who} failed: {reason}")
-    fault.candidates = tuple(map(scheduler.future_of, launches))
+    fault.candidates = tuple(map(engine.owner.future_of, launches))
     kernels = {kernel for task in launches for kernel in running_kernels(task)}
     streams = {task.order.stream for task in launches}
     fault.kernel = kernels.pop() if len(kernels) == 1 else None

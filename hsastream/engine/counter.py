@@ -1,15 +1,19 @@
 """The integer behind a signal, and the fences that wait for it to meet a condition."""
 
+from __future__ import annotations
+
 import operator
 import weakref
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
-from hsastream.engine.queues import QueuePool
-from hsastream.engine.scheduler import Scheduler
 from hsastream.engine.task import FINISHED, ON_HOST, Failure, Task
 from hsastream.errors import Discarded
+
+if TYPE_CHECKING:
+    from hsastream.engine.engine import Engine
 
 Test = Callable[[int, int], bool]
 
@@ -25,20 +29,20 @@ class Watch(Task):
 class Counter:
     """A change costs time only for the conditions that it meets."""
 
-    def __init__(self, scheduler: Scheduler, queues: QueuePool, value: int) -> None:
-        self.device = scheduler
+    def __init__(self, engine: Engine, value: int) -> None:
+        self.engine = engine
         self.value = value
         self.failure: Failure | None = None
         self.counting: dict[Task, None] = {}  # launches that have yet to take 1 off
         self._unwanted: dict[Task, None] = {}  # those whose end would not wake the event loop
-        self._pools = weakref.WeakSet([queues])  # of the devices that they are on
-        self._last_pool = queues
+        self._pools = weakref.WeakSet([engine.queues])  # of the devices that they are on
+        self._last_pool = engine.queues
         self._watches: dict[tuple[Test, int], Watch] = {}
         self._bounds: dict[Test, list[int]] = {operator.lt: [], operator.ge: [], operator.ne: []}
 
     def refresh(self) -> None:
         """Counts the launches that have ended by now."""
-        self.device.check_caller()
+        self.engine.check_caller()
         if self.counting:
             for queues in self._pools:
                 queues.reap()
@@ -75,7 +79,7 @@ class Counter:
         if watch is None:
             watch = Watch()
             watch.counter = self
-            watch.due = self.device.due
+            watch.due = self.engine.due
             watch.move(ON_HOST)
             if self.failure is not None or test(self.value, bound):
                 self._release(watch)
@@ -83,11 +87,11 @@ class Counter:
             self._watches[test, bound] = watch
             if test in self._bounds:
                 insort(self._bounds[test], bound)
-            self.device.counters.add(self)
+            self.engine.counters.add(self)
         watch.users += 1
         while self._unwanted:
             self._unwanted.popitem()[0].want()
-        if self.device.closed or self.device.lost:
+        if self.engine.closed or self.engine.lost:
             self.abandon(Failure.known(Discarded("the signal's device closed before it was set")))
         return watch
 
@@ -122,7 +126,7 @@ class Counter:
         self._release_all(operator.ge, above, slice(bisect_right(above, value)))
         if (unlike := self._bounds[operator.ne]) != [value]:
             self._release_all(operator.ne, unlike, slice(None))
-        self.device.settle()
+        self.engine.settle()
 
     def _release_all(self, test: Test, bounds: list[int], met: slice) -> None:
         for bound in bounds[met]:

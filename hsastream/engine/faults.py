@@ -1,13 +1,18 @@
 """Turns a halted ring into failed work, and saves what did not depend on it."""
 
+from __future__ import annotations
+
 from operator import attrgetter
+from typing import TYPE_CHECKING
 
 from hsastream.engine import blame
 from hsastream.engine.queues import Queue, QueuePool
-from hsastream.engine.scheduler import Scheduler
 from hsastream.engine.task import ON_HOST, Failure, Task
 from hsastream.errors import DeviceLost, Error, KernelFault
 from hsastream.native._core import lib
+
+if TYPE_CHECKING:
+    from hsastream.engine.engine import Engine
 
 _leaked: list[object] = []  # what kernels that never finished may still be using
 
@@ -19,7 +24,7 @@ def started(queue: Queue) -> list[Task]:
     return [task for task in queue.tasks() if task.first <= reach]
 
 
-def _investigate(scheduler: Scheduler, queues: list[Queue], reason: str) -> KernelFault:
+def _investigate(engine: Engine, queues: list[Queue], reason: str) -> KernelFault:
     for queue in queues:
         if queue.rpc_until > queue.retired:
             queue.take_requests(queue.rpc_until)
@@ -31,24 +36,25 @@ def _investigate(scheduler: Scheduler, queues: list[Queue], reason: str) -> Kern
     }
     asserted = [task for task, text in complaints.items() if "assert" in text.lower()]
     reason = "\n".join([reason, *complaints.values()])
-    return blame.kernel_fault(scheduler, asserted or suspects, reason)
+    return blame.kernel_fault(engine, asserted or suspects, reason)
 
 
-def handle_halt(scheduler: Scheduler, queues: QueuePool, queue: Queue) -> None:
+def handle_halt(engine: Engine, queue: Queue) -> None:
+    queues = engine.queues
     for each in queues.all:
         each.reap()
     fault, culprit = queue.consumer.fault(), queue.task_at(0)
     if fault.fatal or culprit is None:
-        _lose(scheduler, queues, _investigate(scheduler, queues.all, fault.reason), fault.reason)
+        _lose(engine, _investigate(engine, queues.all, fault.reason), fault.reason)
         return
     culprit.order.broken = culprit.order.stream is not None
-    failure = scheduler.new_failure(_investigate(scheduler, [queue], fault.reason))
+    failure = engine.new_failure(_investigate(engine, [queue], fault.reason))
     _cancel_dependents(queues, culprit, failure)
     try:
         queue.consumer.restart()
     except Error as error:
         reason = f"its queue could not be replaced after a fault: {error}"
-        _lose(scheduler, queues, DeviceLost(f"the device is lost: {reason}"), reason)
+        _lose(engine, DeviceLost(f"the device is lost: {reason}"), reason)
 
 
 def _in_flight(queues: QueuePool) -> list[Task]:
@@ -69,13 +75,14 @@ def _cancel_dependents(queues: QueuePool, culprit: Task, failure: Failure) -> No
             doomed[task] = doomed[task.order] = task.failure or cause
 
 
-def _lose(scheduler: Scheduler, queues: QueuePool, error: BaseException, reason: str) -> None:
-    scheduler.lost = reason
-    fail_everything(scheduler, queues, scheduler.new_failure(error))
+def _lose(engine: Engine, error: BaseException, reason: str) -> None:
+    engine.lost = reason
+    fail_everything(engine, engine.new_failure(error))
 
 
-def fail_everything(scheduler: Scheduler, queues: QueuePool, failure: Failure) -> None:
+def fail_everything(engine: Engine, failure: Failure) -> None:
     """Counts all as retired without touching the rings, and keeps its memory for ever."""
+    queues = engine.queues
     queues.update()
     for task in _in_flight(queues):
         _leaked.append(task.op)
@@ -83,12 +90,12 @@ def fail_everything(scheduler: Scheduler, queues: QueuePool, failure: Failure) -
     for queue in queues.all:
         queue.dead = True
         queue.retire(2**63)
-    for task in scheduler.on_host:
+    for task in engine.on_host:
         if task.state == ON_HOST and task.order is not None and task.session is None:
             task.order.fail(task, failure)
-    for order in list(scheduler.backlogged):
+    for order in list(engine.backlogged):
         if waiting := next((task for task in order.backlog if task.failure is None), None):
             order.fail(waiting, failure)
-    for counter in scheduler.counters:
+    for counter in engine.counters:
         counter.abandon(failure)
-    scheduler.settle()
+    engine.settle()

@@ -4,18 +4,23 @@ Only work that is sure to be able to run enters a ring. Work that waits for some
 holds no slot, slab block or queue; otherwise streams that share queues could deadlock.
 """
 
+from __future__ import annotations
+
 from collections import deque
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from hsastream.engine.counter import Counter
-from hsastream.engine.queues import Queue, QueuePool
+from hsastream.engine.ops import Kind
+from hsastream.engine.queues import Queue
 from hsastream.engine.rpc import Hooks
-from hsastream.engine.scheduler import Scheduler
 from hsastream.engine.task import FINISHED, ON_HOST, QUEUED, WAITING, Failure, Task
 from hsastream.errors import ArgumentError, ClosedResourceError, Discarded, Error, WouldBlock
 from hsastream.native import _launch
 from hsastream.native._launch import Op
+
+if TYPE_CHECKING:
+    from hsastream.engine.engine import Engine
 
 PENDING_LIMIT = 1024
 
@@ -23,7 +28,7 @@ PENDING_LIMIT = 1024
 class Order(_launch.Order):
     """Without a `stream` it is the device's own, for an upload, a download or a `zeros`."""
 
-    device: Scheduler
+    engine: Engine
     queue: Queue
     last: Task | None
     backlog: deque[Task]
@@ -36,17 +41,17 @@ class Order(_launch.Order):
     _watched: Task | None = None  # the Task whose needs will tell us if they fail
     _has_turn = False
 
-    def __init__(self, scheduler: Scheduler, queues: QueuePool, stream: Any = None) -> None:
-        self.device = scheduler
-        self.queues = queues
+    def __init__(self, engine: Engine, stream: Any = None) -> None:
+        self.engine = engine
+        self.queues = queues = engine.queues
         self.stream = stream
         self.queue = queues.transfers if stream is None else queues.for_streams[0]
         self._transfers = stream is None  # whether it uses the queue that those share
         self.backlog = deque()
-        self.due = scheduler.due
+        self.due = engine.due
         self.task_type = Task
         self.limit = PENDING_LIMIT
-        self.thread = scheduler.thread
+        self.thread = engine.thread
         self.open = True
 
     def leave_transfers(self) -> None:
@@ -56,22 +61,23 @@ class Order(_launch.Order):
     def screen(self, op: Op, needs: list[Task] | None, signal: Counter | None) -> Task | None:
         """Raises if `submit` must refuse. Work in several parts is submitted here, one by one."""
         self.check_open()
-        if op.device is not self.device:
+        if op.engine is not self.engine:
             raise ArgumentError(f"{op.subject!r} is on another device than {self.stream!r}")
         if self.full():
             raise WouldBlock
         if self.failure is not None and self.failure.raised:
             self.failure = self._take_on(self.failure) if self.broken else None
-        self.traced = self.device.traced and self.traceable
+        self.traced = self.engine.traced and self.traceable
         self.open = self.failure is None and not self.traced
-        if op.call is not None:
+        if op.kind == Kind.CALL:
             return op.call(self, op, needs, signal)  # type: ignore[no-any-return]
-        parts = (self.device.observers and op.steps) or op.parts
-        return self._submit_parts(parts, needs, signal) if parts else None
+        if self.engine.observers and op.steps is not None:
+            return self._submit_parts(op.steps(), needs, signal)
+        return self._submit_parts(op.parts, needs, signal) if op.kind == Kind.PARTS else None
 
     def check_open(self) -> None:
         # A stream that has yet to hear why the device was lost learns it from its futures.
-        self.device.check_open(allow_lost=self.failure is not None and not self.failure.raised)
+        self.engine.check_open(allow_lost=self.failure is not None and not self.failure.raised)
         if self.closed:
             raise ClosedResourceError(f"{self.stream!r} is closed: open another")
 
@@ -87,7 +93,7 @@ class Order(_launch.Order):
         return tasks[len(tasks) // 4] if tasks else _unfinished_before(first)
 
     def _submit_parts(
-        self, parts: tuple[Op, ...], needs: list[Task] | None, signal: Counter | None
+        self, parts: Sequence[Op], needs: list[Task] | None, signal: Counter | None
     ) -> Task:
         """A graph is accepted whole, even if that takes the stream past its limit."""
         limit = self.limit
@@ -105,21 +111,21 @@ class Order(_launch.Order):
 
     def held(self, task: Task) -> None:
         """A Task has joined the backlog, from which it may well start at once."""
-        scheduler = self.device
-        scheduler.backlogged[self] = None
-        for observer in scheduler.observers:
+        engine = self.engine
+        engine.backlogged[self] = None
+        for observer in engine.observers:
             observer.submitted(task)
         if task.failure is not None:
             self._fail_waiting(task, task.failure)
         if self.backlog[0] is task:
-            scheduler.ready[self._advance] = None
-        scheduler.settle()
+            engine.ready[self._advance] = None
+        engine.settle()
 
     def _take_on(self, cause: Failure) -> Failure:
         if self.failure is None or self.failure.raised or self.failure.error is not cause.error:
             self.failure, self.open = cause.spread(), False
-            if self.stream is not None and not (self.closed or self.device.closed):
-                self.device.remember(self.failure)  # for a stream that is never closed
+            if self.stream is not None and not (self.closed or self.engine.closed):
+                self.engine.remember(self.failure)  # for a stream that is never closed
         return self.failure
 
     def fail(self, task: Task, cause: Failure) -> None:
@@ -158,10 +164,10 @@ class Order(_launch.Order):
         if discard and self.backlog:
             who = "the device" if self.stream is None else repr(self.stream)
             self._fail_backlog(Failure.known(Discarded(f"{who} closed before this could start")))
-        self.device.settle()
+        self.engine.settle()
 
     def wake(self) -> None:
-        self.device.soon(self._advance)
+        self.engine.soon(self._advance)
 
     def _take_turn(self) -> None:
         try:
@@ -180,23 +186,23 @@ class Order(_launch.Order):
         while self.backlog:
             task = self.backlog[0]
             if task.state == WAITING and not self._start(task):
-                self.device.backlogged[self] = None
+                self.engine.backlogged[self] = None
                 return
             self.backlog.popleft()
         self._stop_watching()
-        self.device.backlogged.pop(self, None)
+        self.engine.backlogged.pop(self, None)
         self.queues.waiting.pop(self._take_turn, None)
 
     def _start(self, task: Task) -> bool:
         """Takes the Task out of the backlog's hands, or arranges to be woken when that may work."""
         may_publish = self._has_turn or not self.queues.waiting or self._transfers
-        runs = task.failure is None and task.op.size
+        runs = task.failure is None and task.op.kind != Kind.FENCE
         if runs and may_publish and not task.op.rpc and self.queue.publish(task, False):
             return True
         self._watch_needs(task)
         if (earlier := _last_unfinished(task)) is None:
             self._check_needs()
-        if task.failure is None and task.op.size:
+        if task.failure is None and task.op.kind != Kind.FENCE:
             if may_publish and self._publish(task, earlier):
                 return True
             if task.failure is not None or (earlier is not None and earlier.finished()):
@@ -209,11 +215,10 @@ class Order(_launch.Order):
         if earlier is not None:
             self._obstacle = earlier
             earlier.listen(self.wake)
-        elif task.failure is None and task.op.fence:
-            self.device.on_host[task] = None
+        elif task.failure is None:
+            self.engine.on_host[task] = None
             task.move(ON_HOST)
         else:
-            task.times = (0.0, 0.0) if task.timed and task.failure is None else None
             task.move(FINISHED)
         return earlier is None
 
@@ -235,7 +240,7 @@ class Order(_launch.Order):
                 if queue.publish(task, may_wait):
                     return True
         except Error as error:
-            self.fail(task, self.device.new_failure(error))
+            self.fail(task, self.engine.new_failure(error))
         return False
 
     def _routes(self, task: Task, earlier: Task | None) -> Iterator[tuple[Queue, bool]]:

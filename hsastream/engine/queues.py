@@ -1,15 +1,21 @@
 """A device's rings: a few, made when first needed, that serve any number of streams."""
 
+from __future__ import annotations
+
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from hsastream.engine import rpc
-from hsastream.engine.scheduler import Scheduler
+from hsastream.engine.ops import Kind
 from hsastream.engine.task import Task
 from hsastream.errors import DeviceUnavailable, OutOfMemory
 from hsastream.log import logger
 from hsastream.native import _launch
 from hsastream.native._core import ffi, lib
+
+if TYPE_CHECKING:
+    from hsastream.engine.engine import Engine
 
 RING_CAPACITY = 1024
 SLAB_BYTES = 512 << 10
@@ -18,15 +24,15 @@ SLAB_BYTES = 512 << 10
 class Queue(_launch.Queue):
     """A ring with its own part of the kernarg slab, and the Tasks that are in flight on it."""
 
-    def __init__(self, scheduler: Scheduler, slab: int, index: int) -> None:
-        self._scheduler = scheduler
-        self.ring = lib.hs_ring_create(RING_CAPACITY, slab, SLAB_BYTES, scheduler.calls.wake_fd)
+    def __init__(self, engine: Engine, slab: int, index: int) -> None:
+        self._engine = engine
+        self.ring = lib.hs_ring_create(RING_CAPACITY, slab, SLAB_BYTES, engine.calls.wake_fd)
         if not self.ring:
             raise MemoryError("no memory for a ring")
         try:
             address = int(ffi.cast("uintptr_t", self.ring))
             super().__init__(address, index)
-            self.consumer = scheduler.backend.consume(address)
+            self.consumer = engine.backend.consume(address)
         except BaseException:
             lib.hs_ring_destroy(self.ring)
             raise
@@ -43,9 +49,9 @@ class Queue(_launch.Queue):
         """Takes a batch, and goes on while more may come from launches up to `position`."""
         while requests := self.consumer.take():
             for request in requests:
-                rpc.route(self._scheduler, self.task_at(request.position), request)
+                rpc.route(self._engine, self.task_at(request.position), request)
             if max(request.position for request in requests) > position:
-                self._scheduler.calls.wake()  # the backend wakes us only after it has run dry
+                self._engine.calls.wake()  # the backend wakes us only after it has run dry
                 return
 
     def serve_rpc(self) -> None:
@@ -63,10 +69,12 @@ class Queue(_launch.Queue):
         elif self not in signature.links:
             signature.links[self] = self.consumer.connect(signature.entry, 0)
 
-    def read_times(self, first: int, last: int) -> tuple[float, float]:
+    def read_times(self, task: Task) -> tuple[float, float]:
         """Called as a timed Task is retired, before its slots are reused."""
-        start, end = self.consumer.times(first)
-        return start, end if last == first else self.consumer.times(last)[1]
+        start, end = self.consumer.times(task.first)
+        if task.position != task.first:
+            end = self.consumer.times(task.position)[1]
+        return end if task.op.kind == Kind.MARK else start, end
 
     def halted(self) -> bool:
         return not self.dead and lib.hs_halted(self.ring)
@@ -75,16 +83,16 @@ class Queue(_launch.Queue):
 class QueuePool:
     """A stream holds a queue while it has work there. When all are held, the others take turns."""
 
-    def __init__(self, scheduler: Scheduler, limit: int) -> None:
+    def __init__(self, engine: Engine, limit: int) -> None:
         """Blocking. Takes the whole slab now, as pinning memory may wait for running kernels."""
-        self._scheduler, self._limit = scheduler, limit
+        self._engine, self._limit = engine, limit
         self.slab_bytes = -(-(limit + 1) * SLAB_BYTES // 65536) * 65536
         self.slab = 0
         self.all: list[Queue] = []
         self.watched = False  # whether the engine's timer is running
         self.waiting: OrderedDict[Callable[[], object], None] = OrderedDict()  # for an idle queue
         try:
-            self.slab = scheduler.backend.allocate(self.slab_bytes, "kernarg")
+            self.slab = engine.backend.allocate(self.slab_bytes, "kernarg")
             self.transfers = self._make()
             self.transfers.shared = True
             self.for_streams = [self._make()]
@@ -94,13 +102,13 @@ class QueuePool:
 
     def _make(self) -> Queue:
         index = len(self.all)
-        self.all.append(Queue(self._scheduler, self.slab + index * SLAB_BYTES, index))
+        self.all.append(Queue(self._engine, self.slab + index * SLAB_BYTES, index))
         return self.all[-1]
 
     def update(self) -> None:
         """Decides whether streams may publish with no further checks."""
-        scheduler = self._scheduler
-        special = scheduler.closed or scheduler.lost or scheduler.forked or scheduler.observers
+        engine = self._engine
+        special = engine.closed or engine.lost or engine.forked or engine.observers
         for queue in self.all:
             queue.direct = self.watched and not special and (queue.shared or not self.waiting)
 
@@ -108,7 +116,7 @@ class QueuePool:
         """Has the engine's owner start its timer."""
         self.watched = True
         self.update()
-        self._scheduler.calls.wake()
+        self._engine.calls.wake()
 
     def find_idle(self) -> Queue | None:
         for queue in self.for_streams:
@@ -135,14 +143,14 @@ class QueuePool:
         busy = [queue for queue in self.for_streams if not queue.idle()]
         waiting = sum(queue.waits_until > queue.retired for queue in busy)
         enough = self._limit - len(busy) >= spare and waiting < self._limit // 2
-        return self._scheduler.backend.waits_on_device and enough
+        return self._engine.backend.waits_on_device and enough
 
     def wait_for_idle(self, take_turn: Callable[[], object]) -> None:
         """No stream adds to a queue meanwhile, so each one drains unless its kernel never ends."""
         self.waiting[take_turn] = None
         if len(self.waiting) == 1:
             self.update()
-        self._scheduler.soon(self._hand_out)
+        self._engine.soon(self._hand_out)
 
     def _hand_out(self) -> None:
         while self.waiting and self.find_idle() is not None:
@@ -161,19 +169,19 @@ class QueuePool:
                 last.listen(self._hand_out_soon)
 
     def _hand_out_soon(self) -> None:
-        self._scheduler.soon(self._hand_out)
+        self._engine.soon(self._hand_out)
 
     def reap(self) -> None:
         for queue in self.all:
             queue.reap()
-        self._scheduler.settle()
+        self._engine.settle()
 
     def busy(self) -> bool:
         return any(queue.last is not None for queue in self.all)
 
     def close(self, *, stuck: bool) -> None:
         """Blocking. Closes the backend too: its threads read the rings until then."""
-        backend = self._scheduler.backend
+        backend = self._engine.backend
         backend.close(stuck=stuck)
         for queue in self.all:
             queue.dead = True

@@ -1,9 +1,11 @@
 """A device's memory and code: taken from the backend, and given back off the event loop."""
 
+from __future__ import annotations
+
 import threading
 import weakref
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
@@ -17,12 +19,13 @@ from hsastream.engine.memory import (
     free_later,
     size_class,
 )
-from hsastream.engine.queues import QueuePool
-from hsastream.engine.scheduler import Scheduler
-from hsastream.engine.workers import Job, Workers
+from hsastream.engine.workers import Job
 from hsastream.errors import OutOfMemory
 from hsastream.log import logger
 from hsastream.native._launch import Inbox, Segment, Span
+
+if TYPE_CHECKING:
+    from hsastream.engine.engine import Engine
 
 T = TypeVar("T", bound=Loaded)
 
@@ -38,7 +41,7 @@ class Code(Generic[T]):
 
 
 def new_span(
-    scheduler: Scheduler,
+    engine: Engine,
     allocation: Allocation,
     address: int,
     nbytes: int,
@@ -47,24 +50,24 @@ def new_span(
 ) -> Span:
     """The whole of an allocation, with a history of its own."""
     segments = [Segment(address, address + nbytes)]
-    span = Span(scheduler, allocation, History(segments), address, nbytes, shape, dtype)
+    span = Span(engine, allocation, History(segments), address, nbytes, shape, dtype)
     span.segments = segments
     span.on_host = allocation.memory == "host"
     return span
 
 
 class Resources:
-    def __init__(self, scheduler: Scheduler, queues: QueuePool, workers: Workers) -> None:
-        self._scheduler, self._queues, self._workers = scheduler, queues, workers
-        self.pool = MemoryPool(scheduler.backend, scheduler.calls.wake_fd)
-        self.dropped: Inbox[weakref.ref[Code[Any]]] = Inbox(scheduler.calls.wake_fd)
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._queues, self._workers = engine, engine.queues, engine.driver_threads
+        self.pool = MemoryPool(engine.backend, engine.calls.wake_fd)
+        self.dropped: Inbox[weakref.ref[Code[Any]]] = Inbox(engine.calls.wake_fd)
         self._programs: dict[weakref.ref[Code[Any]], Loaded] = {}
         self._growing: dict[SizeClass, Job[Region]] = {}
         self._releasing: dict[Memory, tuple[Job[None], threading.Event]] = {}
 
     def take(self, size: int, memory: Memory, exact: bool = False) -> tuple[Allocation, int] | None:
         """A block and its address, unless the pool has to grow first."""
-        self._scheduler.check_open()
+        self._engine.check_open()
         wanted = size_class(size, memory, exact)
         if (block := self.pool.take(wanted)) is None:
             self._queues.reap()  # finished work may be all that holds one
@@ -98,7 +101,7 @@ class Resources:
 
     def _releasable(self) -> tuple[Memory, ...]:
         """Some drivers unpin memory, and unload code, only between kernels."""
-        stalls = self._scheduler.backend.releases_when_idle and self._queues.busy()
+        stalls = self._engine.backend.releases_when_idle and self._queues.busy()
         return ("device",) if stalls else ("device", "host")
 
     def _evict_all(self, *, blocking: bool) -> tuple[list[Region], list[threading.Event]]:
@@ -115,7 +118,7 @@ class Resources:
             for freed in evicted[1]:
                 freed.wait()
         logger().debug("pool_grows", bytes=wanted[1], memory=wanted[0])
-        return Region(self._scheduler.backend, wanted)
+        return Region(self._engine.backend, wanted)
 
     def keep(self, code: Code[T]) -> Code[T]:
         self._programs[weakref.ref(code, self.dropped.put)] = code.program
@@ -147,7 +150,7 @@ class Resources:
 
     def _report(self, job: Job[None]) -> None:
         if (error := getattr(job.result, "error", None)) is not None:
-            self._scheduler.new_failure(error)
+            self._engine.new_failure(error)
 
     def close(self) -> None:
         """Blocking. Nothing is in flight."""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from hsastream.engine import blame
-from hsastream.engine.scheduler import Scheduler
 from hsastream.engine.task import QUEUED, Failure, Task
 from hsastream.rpc.requests import CALL_FAILED, Abort, Call, Print, Request
+
+if TYPE_CHECKING:
+    from hsastream.engine.engine import Engine
 
 _STDERR_KEPT = 3
 
@@ -34,13 +36,13 @@ class Session:
     The launch finishes only once its kernel has ended and all its messages have been delivered.
     """
 
-    def __init__(self, scheduler: Scheduler, task: Task) -> None:
+    def __init__(self, engine: Engine, task: Task) -> None:
         self.task = task
         self.kernel = task.op.subject
         self.hooks: Hooks = task.order.hooks
         self.undelivered = 0
         self.stderr: deque[bytes] = deque(maxlen=_STDERR_KEPT)  # for the text of a fault
-        self._scheduler = scheduler
+        self._engine = engine
         self._failure: Failure | None = None
         self._ended = False
         task.listen(self._look)
@@ -49,12 +51,12 @@ class Session:
     def fail(self, error: BaseException | Failure) -> Failure:
         """Takes effect as the launch finishes. If it never does, the device's close raises it."""
         if self._failure is None:
-            new_failure = self._scheduler.new_failure
+            new_failure = self._engine.new_failure
             self._failure = error if isinstance(error, Failure) else new_failure(error)
         return self._failure
 
     def abort(self, reason: str) -> None:
-        self.fail(blame.kernel_fault(self._scheduler, [self.task], reason))
+        self.fail(blame.kernel_fault(self._engine, [self.task], reason))
 
     def delivered(self) -> None:
         self.undelivered -= 1
@@ -66,26 +68,26 @@ class Session:
         if task.state <= QUEUED or task.finished():
             return
         if not self._ended:
-            self._scheduler.on_host[task] = None
+            self._engine.on_host[task] = None
             self.hooks.kernel_ended(self)
             self._ended = True
         if not self.undelivered:
             if self._failure is not None:
                 task.order.fail(task, self._failure)
             task.session = None
-            self._scheduler.complete(task)
+            self._engine.complete(task)
 
 
-def route(scheduler: Scheduler, task: Task | None, request: Request) -> None:
+def route(engine: Engine, task: Task | None, request: Request) -> None:
     """Hands a request to its launch, which is the Task in flight at its position."""
     if task is None or task.position != request.position or not task.op.rpc:
         # A kernel has written over the protocol's memory.
         if isinstance(request, Call):
             request.answer(CALL_FAILED % 2**64)
         return
-    session: Session = task.session or Session(scheduler, task)
+    session: Session = task.session or Session(engine, task)
     if isinstance(request, Print):
-        for observer in scheduler.observers:
+        for observer in engine.observers:
             observer.printed(task, request.text)
         if request.stderr:
             session.stderr.append(request.text)

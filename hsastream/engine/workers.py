@@ -1,14 +1,18 @@
 """Runs what would block the event loop on other threads."""
 
+from __future__ import annotations
+
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import outcome
 
-from hsastream.engine.scheduler import Scheduler
 from hsastream.engine.task import ON_HOST, Task
+
+if TYPE_CHECKING:
+    from hsastream.engine.engine import Engine
 
 T = TypeVar("T")
 
@@ -29,8 +33,8 @@ class Job(Task, Generic[T]):
 
 
 class Workers:
-    def __init__(self, scheduler: Scheduler, start_thread: StartThread, most: int) -> None:
-        self._scheduler, self._start_thread = scheduler, start_thread
+    def __init__(self, engine: Engine, start_thread: StartThread, most: int) -> None:
+        self._engine, self._start_thread = engine, start_thread
         self._spare = most
         self.jobs: dict[Job[Any], None] = {}  # that have not finished
         self._waiting: deque[Callable[[], object]] = deque()
@@ -38,15 +42,15 @@ class Workers:
     def start(self, function: Callable[[], T], then: Callable[[T], object] | None = None) -> Job[T]:
         """`then` gets the result on the event loop, whether or not anyone still waits for it."""
         job: Job[T] = Job()
-        job.due = self._scheduler.due
+        job.due = self._engine.due
         job.move(ON_HOST)
 
         def deliver(result: outcome.Outcome[T]) -> None:
-            self._scheduler.calls.put(partial(self._finish, job, result, then))
-            self._scheduler.calls.wake()
+            self._engine.calls.put(partial(self._finish, job, result, then))
+            self._engine.calls.wake()
 
         self._waiting.append(partial(self._start_thread, function, deliver))
-        self._scheduler.on_host[job] = self.jobs[job] = None
+        self._engine.on_host[job] = self.jobs[job] = None
         self._start_waiting()
         return job
 
@@ -65,7 +69,7 @@ class Workers:
             if then is not None and isinstance(result, outcome.Value):
                 then(result.value)
         self._start_waiting()
-        self._scheduler.complete(job)
+        self._engine.complete(job)
 
     def abandon(self, error: BaseException) -> None:
         """Fails the jobs that are left, so that nobody waits for them."""
@@ -73,4 +77,4 @@ class Workers:
         while self.jobs:
             job = self.jobs.popitem()[0]
             job.result = outcome.Error(error)
-            self._scheduler.complete(job)
+            self._engine.complete(job)

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, final
 import numpy as np
 
 from hsastream.abi.packet import PACKET_BYTES
-from hsastream.api.public import Public
 from hsastream.args.parameters import Local, Number, Parameter, Pointer
 from hsastream.args.refusals import describe
 from hsastream.args.signature import Signature
 from hsastream.errors import ArgumentError
 from hsastream.native._launch import unwrap, wrap
+from hsastream.public import Public
 
 Values = Mapping[str, Any]
 
@@ -62,13 +62,16 @@ class Hole(NamedTuple):
     rule: Hashable  # equal for parameters that accept the same values, as the same bytes
     convert: Callable[[Any], bytes]
 
+    def pack(self, value: Any) -> bytes:
+        try:
+            packed = b"" if value is None and self.writes is not None else self.convert(value)
+        except ArgumentError as error:
+            raise ArgumentError(f"{self.name}=: {error}") from None
+        return packed.ljust(self.size, b"\0")
+
 
 def names_in(args: tuple[Any, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(unwrap(arg) for arg in args if type(arg) is Placeholder))
-
-
-def substitute(args: tuple[Any, ...], values: Values) -> tuple[Any, ...]:
-    return tuple(values[unwrap(arg)] if type(arg) is Placeholder else arg for arg in args)
 
 
 def _zero(parameter: Parameter) -> Any:

@@ -26,7 +26,7 @@ def raise_if_spoiled(task: Task, kind: int) -> None:
         task.failure.throw()
 
 
-class Interop:
+class Exports:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._backend = runtime, runtime.engine.backend
         # Two imports may overlap, so all share one history, by address.
@@ -43,7 +43,7 @@ class Interop:
         allocation, history = span.allocation, span.history
         if allocation.exported:
             return
-        self._runtime.scheduler.check_open()
+        self._runtime.engine.check_open()
         allocation.exported = True
         self.on_lend()
         if isinstance(allocation.owner, Code):
@@ -83,7 +83,7 @@ class Interop:
         if running := declared.get():
             _check_declared(span, running[0])
             return capsule  # it is the call's turn, and the memory was lent beforehand
-        self._runtime.scheduler.check_open()
+        self._runtime.engine.check_open()
         self._runtime.engine.queues.reap()
         on_device = self.place(span)[0] != dlpack.CPU
         # Work that runs outside the vendor's streams can leave its writes in a cache that only

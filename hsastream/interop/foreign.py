@@ -12,14 +12,14 @@ from functools import partial
 from typing import Any
 
 from hsastream.abi import dlpack
-from hsastream.abi.packet import EMPTY_PACKET
 from hsastream.engine.counter import Counter
 from hsastream.engine.history import TRANSFER, WRITES
 from hsastream.engine.memory import Allocation
+from hsastream.engine.ops import Kind, mark_op, parts_of
 from hsastream.engine.order import Order
 from hsastream.engine.task import FINISHED, QUEUED, Task
 from hsastream.errors import ArgumentError, WouldBlock
-from hsastream.interop.exports import Interop
+from hsastream.interop.exports import Exports
 from hsastream.interop.tensors import Argument, Strided, Tensors, is_tensor
 from hsastream.native._launch import Op, Span, unwrap
 from hsastream.runtime.loops import protected
@@ -27,11 +27,6 @@ from hsastream.runtime.runtime import Runtime
 
 _GLANCE_SECONDS = 0.001
 _PATIENCE_SECONDS = 0.05  # that an external call waits for room, before it joins the backlog
-
-
-def empty_op(device: object, label: str, accesses: list[tuple[Span, int]]) -> Op:
-    """Runs nothing, but takes a position in a ring."""
-    return Op(device, label, EMPTY_PACKET, accesses)
 
 
 def submit_on(
@@ -65,8 +60,9 @@ class Streams:
 
 
 class ForeignStreams:
-    def __init__(self, runtime: Runtime, tensors: Tensors, interop: Interop) -> None:
-        self._runtime, self._tensors, self._interop = runtime, tensors, interop
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._tensors, self._exports = runtime.part(Tensors), runtime.part(Exports)
         self._backend = backend = runtime.engine.backend
         self._on_host = backend.dlpack_device[0] == dlpack.CPU
         self._markers: dict[int, Order] = {}  # by the stream that they run on
@@ -100,11 +96,11 @@ class ForeignStreams:
         if (order := self._markers.get(stream)) is None:
             self._markers = {key: each for key, each in self._markers.items() if each.pending}
             order = self._markers[stream] = self._new_order()
-        op = empty_op(order.device, "wait for a tensor", accesses)
+        op = mark_op(order.engine, "wait for a tensor", accesses)
         return submit_on(stream, order, op, None, None)
 
     def _new_order(self) -> Order:
-        order = self._runtime.engine.new_order()
+        order = Order(self._runtime.engine)
         order.limit, order.traceable = sys.maxsize, False
         order.leave_transfers()
         return order
@@ -121,12 +117,12 @@ class ForeignStreams:
                 task.failure is None or task.failure.raised
                 for task, _ in span.history.accesses(span)
             ):
-                self._interop.forget_failures([span])
+                self._exports.forget_failures([span])
 
     def _obstacle(self, order: Order, op: Op, needs: list[Task] | None) -> Task | None:
         """What has to finish before the work is sure to go straight to the device."""
         shares = self._backend.shares_streams
-        for part in op.parts or (op,):
+        for part in parts_of(op):
             plan = order.plan(part, needs)
             for earlier in (plan.previous, *(plan.needs or ()), *(plan.follows or ())):
                 if earlier is None:
@@ -184,8 +180,6 @@ class ForeignStreams:
     ) -> Task:
         """As `Order.submit`, for an Op with `tensors`. Once it has submitted, it is shielded."""
         runtime = self._runtime
-        if not op.tensors:
-            return await self._submit_call(order, op, needs, counter)
         order.check_open()
         on = streams
         if not self._backend.shares_streams:
@@ -216,11 +210,12 @@ class ForeignStreams:
             task.failure.throw()  # the library would go on to read what was not written
         return task
 
-    async def _submit_call(
+    async def submit_calls(
         self, order: Order, op: Op, needs: list[Task] | None, counter: Counter | None
     ) -> Task:
         """An external call that finds no room costs the device a pause, so it waits a little."""
-        if not order.backlog and (crowding := self._crowding(order)) is not None:
+        calls = any(part.kind == Kind.CALL for part in parts_of(op))
+        if calls and not order.backlog and (crowding := self._crowding(order)) is not None:
             loop = self._runtime.caller()
             await loop.wait_finished(crowding, _PATIENCE_SECONDS)
         return await self._runtime.submit(order, op, needs, counter)
@@ -230,7 +225,7 @@ class ForeignStreams:
     ) -> Task:
         order.check_open()
         streams = self.current(op.tensors or ())
-        on_host = any(part.rpc or part.call for part in op.parts or (op,))
+        on_host = any(part.rpc or part.kind == Kind.CALL for part in parts_of(op))
         if not self._backend.shares_streams or streams.hidden or on_host:
             raise ArgumentError("this work on tensors may have to be waited for: `await` a launch")
         needs = self._with_markers(needs, streams)
@@ -256,7 +251,7 @@ class ForeignStreams:
         span = tensors.span(
             dlpack.read(capsule).contiguous(), tensors.library(tensor), capsule, Allocation
         )
-        self._interop.forget_failures([span])
+        self._exports.forget_failures([span])
         earlier = span.history.accesses(span)
         if not self._backend.shares_streams or any(task.failure for task, _ in earlier):
             await self.wait_on_host(streams)
@@ -271,6 +266,6 @@ class ForeignStreams:
         writes = [(span, TRANSFER | WRITES)]
         marker = self._mark(stream, [] if used else writes)
         if used:  # the write waits for our earlier work, which the library's stream must not
-            self._new_order().submit(empty_op(span.device, "import", writes), [marker], None)
+            self._new_order().submit(mark_op(span.engine, "import", writes), [marker], None)
         while not handed_over(marker):
             await self._runtime.caller().wait_finished(marker, _GLANCE_SECONDS, shield=True)

@@ -7,14 +7,13 @@ from typing import Any, final
 import numpy as np
 
 from hsastream.abi import dlpack
-from hsastream.api.buffer import Buffer
-from hsastream.api.public import Public
 from hsastream.engine.memory import Allocation
-from hsastream.engine.scheduler import Scheduler
 from hsastream.errors import ArgumentError
-from hsastream.interop.exports import Interop
+from hsastream.interop.exports import Exports
 from hsastream.interop.libraries import Library, library_of
 from hsastream.native._launch import Span, recall_tensor, unwrap, wrap
+from hsastream.public import Public
+from hsastream.runtime.runtime import Runtime
 from hsastream.transfers.staging import Array, host_view
 
 _MOST_KNOWN = 4096  # tensors whose checks are remembered
@@ -27,7 +26,7 @@ class Argument(Allocation):
 
 
 def is_tensor(value: object) -> bool:
-    return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray | Buffer)
+    return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray | Public)
 
 
 @final
@@ -72,18 +71,17 @@ def _check_plain(library: Library, tensor: object) -> None:
 class Tensors:
     """A device's view of tensors. Nothing here orders anything: see `ForeignStreams`."""
 
-    device: object  # the public one
-
-    def __init__(self, scheduler: Scheduler, interop: Interop) -> None:
-        self._scheduler, self._interop = scheduler, interop
-        self._place = scheduler.backend.dlpack_device
+    def __init__(self, runtime: Runtime) -> None:
+        self._engine = engine = runtime.engine
+        self._exports = runtime.part(Exports)
+        self._place = engine.backend.dlpack_device
         self._libraries: dict[type, Library] = {}
         # These hold no tensor, so each serves whichever tensor next has its address and layout.
-        self._known: dict[Hashable, Buffer] = {}
+        self._known: dict[Hashable, Span] = {}
         self._tables: dict[type, object] = {}  # of the types that C can look up by itself
-        # None if it is no tensor. Whoever uses the buffer has to keep the tensor alive.
+        # None if it is no tensor. Whoever uses the Span has to keep the tensor alive.
         self.adopt = partial(recall_tensor, self._tables, self._known, self._adopt)
-        interop.on_lend = self._known.clear  # an address may have become ours
+        self._exports.on_lend = self._known.clear  # an address may have become ours
 
     def library(self, tensor: object) -> Library:
         if (library := self._libraries.get(type(tensor))) is None:
@@ -92,7 +90,7 @@ class Tensors:
                 self._tables[type(tensor)] = library.table
         return library
 
-    def _adopt(self, value: Any) -> Buffer | None:
+    def _adopt(self, value: Any) -> Span | None:
         library = self._libraries.get(type(value))
         if library is None:
             if type(value) is Strided:
@@ -106,7 +104,7 @@ class Tensors:
             return self._inspect(value, None)  # which says what is wrong
         return known if (known := self._known.get(key)) is not None else self._inspect(value, key)
 
-    def _inspect(self, tensor: Any, key: Hashable, *, any_strides: bool = False) -> Buffer:
+    def _inspect(self, tensor: Any, key: Hashable, *, any_strides: bool = False) -> Span:
         library, capsule = self.library(tensor), None
         try:
             shown = key if key is not None or library.key is None else library.key(tensor)
@@ -120,18 +118,18 @@ class Tensors:
             found = dlpack.read(capsule := self.export(tensor))
         _check_plain(library, tensor)
         found = found.extent() if any_strides else found.contiguous()
-        buffer = wrap(Buffer, self.span(found, library, None if shown else capsule), self.device)
+        span = self.span(found, library, None if shown else capsule)
         # DLPack does not show whether a complex tensor is conjugated.
         if key is not None and found.dtype.kind != "c":
             if len(self._known) >= _MOST_KNOWN:
                 self._known.clear()
-            self._known[key] = buffer
-        return buffer
+            self._known[key] = span
+        return span
 
     def _check_place(self, place: tuple[int, int]) -> None:
         if place != self._place:
             raise ArgumentError(
-                f"{self.device!r} is DLPack device {self._place}, but the tensor "
+                f"{self._engine!r} is DLPack device {self._place}, but the tensor "
                 f"is on {place}: move it there, or use device.upload for one on the host"
             )
 
@@ -139,7 +137,7 @@ class Tensors:
         """A capsule. If its library hides its stream, the import stream now follows its work."""
         kind, number = map(int, tensor.__dlpack_device__())
         self._check_place((kind, number))
-        library, stream = self.library(tensor), self._scheduler.backend.import_stream()
+        library, stream = self.library(tensor), self._engine.backend.import_stream()
         _check_plain(library, tensor)
         unordered = stream is not None and library.shows_stream
         return library.export(tensor, dlpack.NO_ORDERING if unordered else stream)
@@ -154,25 +152,24 @@ class Tensors:
         if found.nbytes and not found.address:
             raise ArgumentError("the tensor has no memory of its own: pass a plain, dense tensor")
         place = found.address, found.nbytes
-        history, allocation = self._interop.history_of(*place), kind("device", owner)
-        span = Span(self._scheduler, allocation, history, *place, found.shape, found.dtype)
+        history, allocation = self._exports.history_of(*place), kind("device", owner)
+        span = Span(self._engine, allocation, history, *place, found.shape, found.dtype)
         span.read_only = found.read_only or library.immutable
         return span
 
-    def for_copy(self, value: Any) -> Buffer | Array:
-        """A buffer if it can be one, or an array if it is on the host. Either keeps the tensor."""
+    def for_copy(self, value: Any) -> Span | Array:
+        """A Span if it can be one, or an array if it is on the host. Either keeps the tensor."""
         if not is_tensor(value):
             return value  # type: ignore[no-any-return]
         library = self.library(value)
         if int(value.__dlpack_device__()[0]) not in dlpack.HOST_KINDS:
             capsule = self.export(value)
-            span = self.span(dlpack.read(capsule).contiguous(), library, capsule)
-            return wrap(Buffer, span, self.device)
+            return self.span(dlpack.read(capsule).contiguous(), library, capsule)
         _check_plain(library, value)
         found = dlpack.read(capsule := library.export(value, None))
         whole = found.extent()
         if found.device == self._place and found.is_contiguous:
-            return wrap(Buffer, self.span(found, library, capsule), self.device)
+            return self.span(found, library, capsule)
         memory = host_view(self.span(whole, library, capsule), found.dtype, whole.shape)
         strides = [stride * found.dtype.itemsize for stride in found.strides]
         array = np.ndarray(found.shape, found.dtype, memory, 0, strides if memory.size else None)

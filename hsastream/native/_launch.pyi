@@ -21,7 +21,7 @@ def wrap(kind: type[_Public], inner: object, owner: object, /) -> _Public: ...
 def unwrap(public: Handle[_Inner], /) -> _Inner: ...
 @overload
 def unwrap(public: object, /) -> Any:
-    """What a public object stands for, or None for anything else."""
+    """What a public object stands for, or None for anything else. A Span stands for itself."""
 
 def specialisation(
     args: tuple[Any, ...], modes: bytes, adopt: Any, simplify: Any, /
@@ -69,7 +69,7 @@ class Segment:
 class Span:
     """A typed range of an allocation. Without a `history`, work keeps it alive but ignores it."""
 
-    device: Any
+    engine: Any
     allocation: Any
     history: Any
     address: int
@@ -82,7 +82,7 @@ class Span:
     on_host: bool
     def __init__(
         self,
-        device: object,
+        engine: object,
         allocation: object,
         history: object,
         address: int,
@@ -98,32 +98,38 @@ class Span:
 class Op:
     """The one record of work: a launch, a copy, a fill, a graph, or a step that the host takes."""
 
-    device: Any
+    engine: Any
+    kind: int  # an `engine.ops.Kind`
     subject: Any  # the kernel as users know it, or else a label
-    image: bytes  # its packets and their arguments; without any, it only takes its turn
+    image: bytes  # its packets and their arguments
     size: int
     alignment: int
     accesses: list[tuple[Span, int]]
     rpc: int
     flags: int  # more for each of its packets: see `core/packet.h`
-    fence: bool  # whether the host finishes it, once its turn has come
     signature: Any  # of a launch, with the geometry as it was asked for
     grid: Any
     block: Any
     shared: int
-    steps: tuple[Op, ...] | None  # of a graph: its launches
-    parts: tuple[Op, ...] | None  # of a graph that one submission cannot hold: what is submitted
+    steps: Callable[[], list[Op]] | None  # of a graph: gives its launches, one by one
+    parts: tuple[Op, ...]  # of PARTS: what is submitted in its place
     keeps: object
     tensors: list[Any] | None  # other libraries', whose streams it is ordered with
-    call: Any  # of an external call: submits it in place of `Order.submit`
+    call: Any  # of a CALL: submits it, given what `Order.submit` takes
     def __init__(
-        self, device: object, subject: object, image: bytes, accesses: list[tuple[Span, int]], /
+        self,
+        engine: object,
+        kind: int,
+        subject: object,
+        image: bytes,
+        accesses: list[tuple[Span, int]],
+        /,
     ) -> None: ...
 
 class Table:
     """A kernel's parameters and limits. A subclass converts or refuses whatever is unusual."""
 
-    device: Any
+    engine: Any
     subject: Any
     links: dict[Any, Any]  # by queue
     def __init__(self, **settings: Any) -> None: ...
@@ -159,7 +165,7 @@ class Task:
         """Has the event loop woken when its packets complete."""
 
 class Order:
-    device: Any
+    engine: Any
     queue: Any  # the last that it used
     last: Any | None
     backlog: deque[Any]

@@ -8,10 +8,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import Context, copy_context
 from functools import partial
-from typing import Any, NamedTuple, final
+from typing import Any
 
-from hsastream.api.future import Future
-from hsastream.api.kernel import Kernel
 from hsastream.engine.rpc import Session
 from hsastream.engine.task import Failure
 from hsastream.errors import ArgumentError, Discarded
@@ -23,24 +21,8 @@ _MOST_UNHEARD, _MOST_UNHEARD_BYTES = 4096, 1 << 20  # beyond either, the kernel 
 _SECONDS_A_TURN = 0.001
 
 
-@final
-class Message(NamedTuple):
-    """One printf call of one work-item, as a stream's ``on_print`` gets it.
-
-    Attributes:
-      text: What was printed, decoded as UTF-8.
-      stream: The `Stream` that launched the kernel.
-      kernel: The kernel that printed it.
-      stderr: Whether it was meant for standard error, as a failed ``assert`` is.
-    """
-
-    text: str
-    stream: Any
-    kernel: Kernel
-    stderr: bool
-
-
-PrintHook = Callable[[Message], object]
+# It takes the text, the stream, the kernel, and whether the text is for standard error.
+Printer = Callable[[str, Any, Any, bool], object]
 Handler = Callable[..., int | Awaitable[int | None] | None]
 
 
@@ -89,10 +71,8 @@ class StreamHooks:
     """Messages reach the hook one at a time and in order. Each call gets a task of its own."""
 
     def __init__(
-        self, runtime: Runtime, on_print: PrintHook | None, handlers: Mapping[int, Handler] | None
+        self, runtime: Runtime, on_print: Printer | None, handlers: Mapping[int, Handler] | None
     ) -> None:
-        if on_print is not None and not callable(on_print):
-            raise ArgumentError(f"on_print must be a function of one message, not {on_print!r}")
         if handlers is not None and not isinstance(handlers, Mapping):
             raise ArgumentError(f"handlers must map opcodes to functions, not be {handlers!r}")
         for opcode, handler in (handlers or {}).items():
@@ -132,7 +112,7 @@ class StreamHooks:
         session, request = self._inbox.popleft()
         self._inbox_bytes -= len(request.text)
         if was_behind and not self.behind():
-            self._runtime.scheduler.calls.wake()
+            self._runtime.engine.calls.wake()
         return session, request
 
     async def _deliver(self, caller: _Caller) -> None:
@@ -141,14 +121,8 @@ class StreamHooks:
             session, request = self._next()
             text, call = request.text.decode(errors="replace"), caller.enter()
             try:
-                result = hook(
-                    Message(text, session.task.order.stream, session.kernel, request.stderr)
-                )
-                if (
-                    result is not None
-                    and inspect.isawaitable(result)
-                    and type(result) is not Future
-                ):
+                result = hook(text, session.task.order.stream, session.kernel, request.stderr)
+                if result is not None and inspect.isawaitable(result):
                     await result
             except BaseException as error:
                 caller.report(error, session)
@@ -204,7 +178,7 @@ class StreamHooks:
             call.running = False
 
     def _answer(self, request: Call, caller: _Caller) -> None:
-        if not caller.answered and self._runtime.scheduler.calls.wake_fd >= 0:
+        if not caller.answered and self._runtime.engine.calls.wake_fd >= 0:
             caller.answered = True
             request.answer(caller.answer % 2**64)
 

@@ -1,100 +1,61 @@
 """Opening a device, serving it, and closing it."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from threading import get_ident
 from typing import Any
 
-from hsastream.api.device import Device, DeviceState
-from hsastream.api.future import future_of
 from hsastream.engine.engine import Engine
-from hsastream.errors import ArgumentError
+from hsastream.engine.task import Task
 from hsastream.log import logger
-from hsastream.native._launch import wrap
 from hsastream.runtime import loops
 from hsastream.runtime.loops import protected
 from hsastream.runtime.runtime import Runtime
-from hsastream.switches import switched_on
-
-MOST_QUEUES = 64
 
 
 @contextlib.asynccontextmanager
 @protected
-async def open_device(
-    name: str | None = None,
-    *,
-    queues: int | None = None,
-    grace: float = 2,
-    check: bool | None = None,
-) -> AsyncIterator[Device]:
-    """Opens a device, for ``async with``, under trio or asyncio.
-
-    Leaving the block normally waits for streams that are still open. Any failure that nothing has
-    raised is raised here. A lone exception leaves the block unwrapped.
-
-    Args:
-      name: ``"hsa"``, ``"cuda"`` or ``"cpu"``, perhaps with an index, as in ``"hsa:1"``. The
-        default is ``$HSASTREAM_DEVICE``, else an AMD GPU, else an NVIDIA one, else the CPU.
-      queues: How many queues its streams share, from 1 to 64. The default is 8, or fewer if the GPU
-        runs fewer at once.
-      grace: On closing, the seconds that work gets to finish if its stream left it behind. After
-        that it is logged as ``kernel_stuck``, and its memory is leaked rather than freed.
-      check: Whether to look for bugs in kernels, such as overruns and races, and raise them as
-        `KernelFault`. It is slow. The default is False, unless ``HSASTREAM_CHECK=1`` is set.
-
-    Raises:
-      DeviceUnavailable: if there is no such device, or it cannot be used.
-
-    Example::
-
-        async with hs.open_device() as device, device.open_stream() as stream:
-            module = await device.compile(source)
-            await stream.launch(module["step"], grid=1, block=64)
-    """
+async def running(
+    name: str | None,
+    queues: int | None,
+    grace: float,
+    check: bool,
+    future_of: Callable[[Task], object],
+) -> AsyncIterator[Runtime]:
+    """Any failure that nothing has raised is raised on leaving. A lone one is not wrapped."""
     loop = loops.current()
-    if queues is not None and not (isinstance(queues, int) and 1 <= queues <= MOST_QUEUES):
-        raise ArgumentError(f"queues must be from 1 to {MOST_QUEUES}, not {queues!r}")
-    if not isinstance(grace, int | float) or not grace >= 0:
-        raise ArgumentError(f"grace must be a number of seconds, not {grace!r}")
-    if check is None:
-        check = switched_on("HSASTREAM_CHECK")
-    elif not isinstance(check, bool):
-        raise ArgumentError(f"check must be True or False, not {check!r}")
     await loop.checkpoint_if_cancelled()
-    start = partial(Engine, name, queues, check, get_ident(), loops.start_thread, future_of)
+    start = partial(Engine, name, queues, check, get_ident(), loops.start_thread)
     engine = await loop.run_in_thread(start, shield=True)
-    runtime = Runtime(engine, loop)
-    device = wrap(Device, state := DeviceState(runtime, check=check), None)
-    state.tensors.device = device
+    runtime = Runtime(engine, loop, future_of)
     errors: list[BaseException] = []  # raised at the end, where no nursery can wrap them
     stuck = True
     with _Collecting(errors):
         async with loop.serve(engine.wake_fd, runtime.step) as runtime.spawn:
             with _Collecting(errors):
-                logger().debug("device_opened", device=repr(device))
+                logger().debug("device_opened", device=repr(engine))
                 await loop.checkpoint_if_cancelled()
-                yield device
+                yield runtime
                 await _wait_for_open_streams(runtime)
             with _Collecting(errors):
-                if not engine.scheduler.forked:
+                if not engine.forked:
                     await loop.wait_finished(engine.begin_closing(), grace, shield=True)
-            if not engine.scheduler.forked:
+            if not engine.forked:
                 while engine.copy_threads.jobs:  # these always end, and their callers insist on it
                     with _Collecting(errors):
                         job = next(iter(engine.copy_threads.jobs))
                         await loop.wait_finished(job, 1, shield=True)
                         engine.step()
                 stuck = engine.give_up(grace)
-    engine.scheduler.closed = True
+    engine.closed = True
     with _Collecting(errors):
-        if not engine.scheduler.forked:
+        if not engine.forked:
             await _release(runtime, stuck, errors)
-            logger().debug("device_closed", device=repr(device))
+            logger().debug("device_closed", device=repr(engine))
         if loop is loops.ASYNCIO:  # a cancellation that came meanwhile has been kept for now
             await loop.checkpoint_if_cancelled()
-    _raise_all(errors, engine.scheduler.unraised(), loop.cancelled)
+    _raise_all(errors, engine.unraised(), loop.cancelled)
 
 
 class _Collecting:
@@ -115,7 +76,7 @@ class _Collecting:
 
 async def _wait_for_open_streams(runtime: Runtime) -> None:
     """Streams that were used without `async with` close as if normally."""
-    runtime.scheduler.check_caller()
+    runtime.engine.check_caller()
     for task in runtime.engine.unfinished():
         if not task.order.closed:
             await runtime.wait_finished(task)

@@ -45,11 +45,11 @@ class Poller:
         if waits == self._waits and not self._active and queue.completed() < task.position:
             await self._stay_awake(loop, task, start)
         queue.reap()
-        task.order.device.settle()
+        task.order.engine.settle()
 
     async def _stay_awake(self, loop: Loop, task: Task, start: float) -> None:
         op, yielded = task.op, perf_counter() - start
-        key = id(op.steps or op.signature) if type(op.subject) is not str else op.subject
+        key = id(op.signature or op.keeps) if type(op.subject) is not str else op.subject
         expected = self._durations.get(key, 0) if self._worth_polling else 0
         self._measuring = task, key, start
         if (sleep := expected - min(expected / 20, _MOST_EARLY) - _TIMER_ERROR) > 0:
@@ -57,7 +57,7 @@ class Poller:
             if self._active:
                 return
         task.queue.reap()  # what has ended so far is cleared away while there is time
-        task.order.device.settle()
+        task.order.engine.settle()
         try:
             self._active = True
             deadline = start + expected + min(expected / 4, _MOST_LATE) + _SLACK

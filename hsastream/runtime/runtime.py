@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from hsastream.backends.base import Memory
 from hsastream.engine.counter import Counter
@@ -41,12 +41,15 @@ hook_call: ContextVar[HookCall | None] = ContextVar("hook_call", default=None)
 
 
 class Runtime:
+    """An open device, with its event loop. It is the engine's `Owner`."""
+
+    device: object
     spawn: Spawn
 
-    def __init__(self, engine: Engine, loop: Loop) -> None:
-        self.engine = engine
-        self.scheduler = engine.scheduler
-        self.scheduler.owner = self
+    def __init__(self, engine: Engine, loop: Loop, future_of: Callable[[Task], object]) -> None:
+        self.engine, self.future_of = engine, future_of
+        engine.owner = self
+        self._parts: dict[object, Any] = {}
         self.loop = loop
         self.hook_tasks = 0
         self._asyncio_loop = loops.running_asyncio_loop()
@@ -55,9 +58,15 @@ class Runtime:
         self._poller = Poller(engine.backend.worth_polling)
         self._ticking = False
 
+    def part(self, kind: Callable[["Runtime"], T]) -> T:
+        """The device's one object of a class from a layer above, which is made on first use."""
+        if (part := self._parts.get(kind)) is None:
+            part = self._parts[kind] = kind(self)
+        return cast(T, part)
+
     def step(self) -> None:
         self.engine.step()
-        if self.engine.queues.watched and not self._ticking and not self.scheduler.closed:
+        if self.engine.queues.watched and not self._ticking and not self.engine.closed:
             self._ticking = True
             self.spawn(self._tick, self._stop_ticking)
 
@@ -69,15 +78,15 @@ class Runtime:
     def _stop_ticking(self) -> None:
         self._ticking = False
         if self.engine.queues.watched:
-            self.scheduler.calls.wake()
+            self.engine.calls.wake()
 
     def caller(self) -> Loop:
         """The caller's loop, which must be one that also serves this device."""
-        self.scheduler.check_caller()
+        self.engine.check_caller()
         loop = loops.current()
         if self._asyncio_loop is not None or loop is loops.ASYNCIO:
             served = loops.running_asyncio_loop() is self._asyncio_loop
-            if not served and not self.scheduler.closed:
+            if not served and not self.engine.closed:
                 raise RuntimeError(
                     "this device was opened on another event loop, which is not running: "
                     "use it from that loop, or open another device on this one"
@@ -172,3 +181,7 @@ class Runtime:
                     break
                 await self.result(resources.grow(size, memory, evict=True))
         return block
+
+
+def runtime_of(engine: Engine) -> Runtime:
+    return cast(Runtime, engine.owner)

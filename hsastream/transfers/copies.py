@@ -7,12 +7,13 @@ from functools import partial
 
 import numpy as np
 
+from hsastream.engine.ops import parts_op
 from hsastream.engine.order import Order
 from hsastream.engine.resources import BYTE
 from hsastream.engine.task import WAITING, Failure, Task
 from hsastream.errors import ArgumentError, ClosedResourceError, Discarded, Error
 from hsastream.native._launch import Op, Span, unwrap
-from hsastream.runtime.runtime import Runtime, hook_call
+from hsastream.runtime.runtime import Runtime, hook_call, runtime_of
 from hsastream.transfers import staging
 from hsastream.transfers.staging import Array, HostCopy, assign, copy_op, temporary
 
@@ -52,9 +53,7 @@ async def within_device(runtime: Runtime, target: Span, source: Span) -> Op:
     if abs(target.address - source.address) >= source.nbytes:
         return copy_op(target, source)
     between = await temporary(runtime, source.nbytes, "device")
-    op = Op(target.device, "copy", b"", [])
-    op.parts = copy_op(between, source), copy_op(target, between)
-    return op
+    return parts_op(target.engine, "copy", [copy_op(between, source), copy_op(target, between)])
 
 
 async def _stage(runtime: Runtime, target: Span, source: Array, label: str | None = None) -> Op:
@@ -148,18 +147,18 @@ class Writer:
 
 async def between_devices(runtime: Runtime, order: Order, target: Span, source: Span) -> Task:
     """The caller waits for neither device. Each has a fence, and the host relays the bytes."""
-    inward = target.device is order.device
+    inward = target.engine is order.engine
     far = source if inward else target
-    other: Runtime = far.device.owner
+    other = runtime_of(far.engine)
     other.caller()
-    other.scheduler.check_open()
+    other.engine.check_open()
     labels = ("copy to another device", "copy from another device")
     near_copy = await _host_copy(
         runtime, order, labels[inward], target if inward else source, writes=inward
     )
     with contextlib.ExitStack() as undo:
         undo.push(near_copy)
-        far_order = other.engine.new_order()
+        far_order = Order(other.engine)
         far_copy = await _host_copy(other, far_order, labels[not inward], far, writes=not inward)
         undo.pop_all()
     into, out_of = (near_copy, far_copy) if inward else (far_copy, near_copy)
@@ -179,7 +178,7 @@ def _in_background(
     runtime: Runtime, copies: list[HostCopy], transfer: Callable[[], Awaitable[None]]
 ) -> None:
     """Runs `transfer` once it is the turn of all these copies. They fail together."""
-    tasks, decided = [copy.task for copy in copies], runtime.scheduler.fence()
+    tasks, decided = [copy.task for copy in copies], runtime.engine.fence()
     failure: Failure | None = Failure.known(Discarded("a device closed during a copy"))
 
     def first_failure() -> Failure | None:
@@ -188,7 +187,7 @@ def _in_background(
     def look() -> None:
         # After a failure of one, the turn of another may never come.
         if first_failure() or all(task.state != WAITING for task in tasks):
-            runtime.scheduler.complete(decided)
+            runtime.engine.complete(decided)
 
     async def run() -> None:
         nonlocal failure
@@ -206,7 +205,7 @@ def _in_background(
         except ClosedResourceError:
             pass  # the program closed the device itself, so the copy is merely discarded
         except Error as error:
-            failure = first_failure() or runtime.scheduler.new_failure(error)
+            failure = first_failure() or runtime.engine.new_failure(error)
 
     def done() -> None:
         if (cause := first_failure() or failure) is not None:

@@ -8,6 +8,7 @@ import numpy as np
 from hsastream.abi.packet import fill_image
 from hsastream.args.scalars import as_number, convert, from_ml_dtypes
 from hsastream.engine.history import TRANSFER, WRITES
+from hsastream.engine.ops import Kind
 from hsastream.errors import ArgumentError
 from hsastream.native._launch import Op, Span
 
@@ -73,4 +74,4 @@ def pattern_for(value: Any, dtype: np.dtype[Any]) -> bytes:
 
 def fill_op(span: Span, pattern: bytes) -> Op:
     image = fill_image(span.address, span.nbytes, pattern)
-    return Op(span.device, "fill", image, [(span, TRANSFER | WRITES)])
+    return Op(span.engine, Kind.TRANSFER, "fill", image, [(span, TRANSFER | WRITES)])

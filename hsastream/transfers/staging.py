@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from hsastream.abi.packet import copy_image
 from hsastream.backends.base import Memory
 from hsastream.engine.history import TRANSFER, WRITES
+from hsastream.engine.ops import Kind
 from hsastream.engine.order import Order
 from hsastream.engine.resources import BYTE
 from hsastream.engine.task import WAITING, Task
@@ -54,7 +55,8 @@ def _window(span: Span, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
 def copy_op(target: Span, source: Span, label: str | None = None) -> Op:
     label = label or f"copy {source.allocation.memory} to {target.allocation.memory}"
     image = copy_image(target.address, source.address, source.nbytes)
-    return Op(target.device, label, image, [(source, TRANSFER), (target, TRANSFER | WRITES)])
+    accesses = [(source, TRANSFER), (target, TRANSFER | WRITES)]
+    return Op(target.engine, Kind.TRANSFER, label, image, accesses)
 
 
 def pieces(array: Array, limit: int) -> Iterator[Array]:
@@ -73,23 +75,23 @@ def pieces(array: Array, limit: int) -> Iterator[Array]:
 def _chunks(array: Array, span: Span) -> Iterator[tuple[Array, Span]]:
     address = span.address
     for piece in pieces(array, CHUNK_BYTES):
-        yield piece, Span(span.device, span.allocation, None, address, piece.nbytes, (), BYTE)
+        yield piece, Span(span.engine, span.allocation, None, address, piece.nbytes, (), BYTE)
         address += piece.nbytes
 
 
 def host_reaches(span: Span) -> bool:
-    return bool(span.allocation.memory == "host" or span.device.backend.unified_memory)
+    return bool(span.allocation.memory == "host" or span.engine.backend.unified_memory)
 
 
 async def temporary(runtime: Runtime, size: int, memory: Memory = "host") -> Span:
     allocation, address = await runtime.allocate(size, memory)
-    return Span(runtime.scheduler, allocation, None, address, size, (), BYTE)
+    return Span(runtime.engine, allocation, None, address, size, (), BYTE)
 
 
 @protected
 async def assign(runtime: Runtime, target: Array, source: Array) -> None:
     """`target[...] = source`, of which no part is still running when this returns or raises."""
-    runtime.scheduler.check_open()
+    runtime.engine.check_open()
     if source.nbytes <= ON_LOOP_BYTES:
         np.copyto(target, source)
         return
@@ -97,7 +99,7 @@ async def assign(runtime: Runtime, target: Array, source: Array) -> None:
     pairs = zip(pieces(target, share), pieces(source, share), strict=True)
     while turn := list(itertools.islice(pairs, _COPY_THREADS)):
         await runtime.caller().checkpoint_if_cancelled()
-        runtime.scheduler.check_open()
+        runtime.engine.check_open()
         jobs = []
         try:
             for pair in turn:
@@ -128,9 +130,7 @@ class HostCopy:
 
     @staticmethod
     def op(label: str, span: Span, *, writes: bool) -> Op:
-        op = Op(span.device, label, b"", [(span, TRANSFER | writes * WRITES)])
-        op.fence = True
-        return op
+        return Op(span.engine, Kind.FENCE, label, b"", [(span, TRANSFER | writes * WRITES)])
 
     def __enter__(self) -> "HostCopy":
         return self
@@ -145,21 +145,21 @@ class HostCopy:
 
     @protected
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
-        task, scheduler = self.task, self._runtime.scheduler
+        task, engine = self.task, self._runtime.engine
         if kind is not None:
             self._order.withdraw(task, "a copy was cancelled or failed before it had finished")
         elif self._started is not None and task.timed:
             task.times = (self._started, time.monotonic())
         if task.state == WAITING:  # it has failed, and finishes in its turn
-            scheduler.settle()
+            engine.settle()
         elif self._chunks is not None and self._chunks.last is not None:
-            self._chunks.last.when_finished(partial(scheduler.complete, task))
+            self._chunks.last.when_finished(partial(engine.complete, task))
         else:
-            scheduler.complete(task)
+            engine.complete(task)
 
     async def _submit(self, target: Span, source: Span) -> Task:
         if self._chunks is None:
-            self._chunks = self._runtime.engine.new_order()
+            self._chunks = Order(self._runtime.engine)
             self._chunks.traceable = False
         return await self._runtime.submit(self._chunks, copy_op(target, source))
 

@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from hsastream.args.refusals import as_tuple, describe
-from hsastream.engine.scheduler import Scheduler
+from hsastream.engine.engine import Engine
 from hsastream.errors import ArgumentError
 from hsastream.graphs.placeholders import Placeholder
 from hsastream.interop.foreign import ForeignStreams, Streams
 from hsastream.interop.tensors import Strided, is_tensor
 from hsastream.native._launch import Op, specialisation, unwrap
-from hsastream.triton_support import tuning as triton_tuning
+from hsastream.triton_support import tuning
 from hsastream.triton_support.arguments import Mode, Pointer, generalise, mode_of
 from hsastream.triton_support.source import Source, hashable, is_tuner
 from hsastream.triton_support.variants import Meta, Variant, Variants
@@ -24,13 +24,13 @@ T = TypeVar("T")
 _MOST_LAUNCHERS = 256  # for one function. Forgetting one loses no compiled code
 
 
-class _PerDevice(dict[Scheduler, T]):
+class _PerDevice(dict[Engine, T]):
     """A function outlives its devices, so each new device clears out those that have closed."""
 
-    def __init__(self, make: Callable[[Scheduler], T]) -> None:
+    def __init__(self, make: Callable[[Engine], T]) -> None:
         self._make = make
 
-    def __missing__(self, device: Scheduler) -> T:
+    def __missing__(self, device: Engine) -> T:
         device.check_open()
         for other in list(self):
             if other.closed:
@@ -108,7 +108,7 @@ class Launcher:
 
     def prepare_on(
         self,
-        device: Scheduler,
+        device: Engine,
         args: tuple[Any, ...],
         grid: Any,
         block: Any,
@@ -139,7 +139,7 @@ class Launcher:
 
     def _prepare_unplanned(
         self,
-        device: Scheduler,
+        device: Engine,
         args: tuple[Any, ...],
         grid: Any,
         block: Any,
@@ -169,7 +169,7 @@ class Launcher:
         variant, meta = await self.resolve(device, args, grid, used, None)
         # The launch follows the streams that are current now, and another task may have set those.
         if _current_streams(device, (*args, *used)).shown != at_the_call.shown:
-            await unwrap(device).foreign.wait_on_host(at_the_call)
+            await unwrap(device).part(ForeignStreams).wait_on_host(at_the_call)
         return self._prepare(variant, meta, grid, block, shared, used)
 
     async def resolve(
@@ -181,7 +181,7 @@ class Launcher:
         examples: Mapping[str, Any] | None,
     ) -> tuple[Variant, Meta]:
         """Compiles and tunes as needed. Placeholders stay in the `Meta` that it returns."""
-        variants, meta = self._variants[unwrap(device).scheduler], self._name(args)
+        variants, meta = self._variants[unwrap(device).engine], self._name(args)
         request = _Request(device, variants, self._names[: len(args)], grid, uses)
         for name, value in meta.items():
             if isinstance(value, Placeholder):
@@ -266,16 +266,16 @@ class Launcher:
                 for name, value in sample.items()
                 if name not in positional and (name in self.constants or name not in self._base)
             }
-            configs = triton_tuning.prune(tuner, positional, named)
+            configs = tuning.prune(tuner, positional, named)
 
-        async def make(config: Any) -> triton_tuning.Candidate:
+        async def make(config: Any) -> tuning.Candidate:
             variant, whole = await self._descend(request, meta | config.all_kwargs(), depth)
             return variant, whole | request.examples
 
-        candidates = await triton_tuning.compile_all(request.device, configs, make)
+        candidates = await tuning.compile_all(request.device, configs, make)
         if len(candidates) > 1:
-            await unwrap(request.device).foreign.wait_on_host(request.streams)
-        trials = triton_tuning.Trials(request.device, tuner, request.grid, request.uses)
+            await unwrap(request.device).part(ForeignStreams).wait_on_host(request.streams)
+        trials = tuning.Trials(request.device, tuner, request.grid, request.uses)
         tuner.best_config = await trials.fastest(candidates)
         return tuner.best_config
 
@@ -288,7 +288,7 @@ class Launcher:
 
 
 def _current_streams(device: Any, values: Iterable[Any]) -> Streams:
-    foreign: ForeignStreams = unwrap(device).foreign
+    foreign: ForeignStreams = unwrap(device).part(ForeignStreams)
     return foreign.current(each for each in values if type(each) is Strided or is_tensor(each))
 
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hsastream.args.declaration import triton_effects
 from hsastream.args.refusals import describe
 from hsastream.errors import ArgumentError, CompileError, LoadError
 from hsastream.triton_support.arguments import Pointer, mode_of
+from hsastream.triton_support.compiled import triton_effects
 
 Target = tuple[str, int | str, int]
 

@@ -1,7 +1,7 @@
 """Chooses among an autotuner's configs, by timing each on copies of what it writes."""
 
 import statistics
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from hsastream.api.kernel import Bound
 from hsastream.args.refusals import as_tuple
 from hsastream.errors import ArgumentError
 from hsastream.log import logger
-from hsastream.native._launch import unwrap
+from hsastream.native._launch import unwrap, wrap
 from hsastream.triton_support.source import rules_out_config
 from hsastream.triton_support.variants import Meta, Variant
 
@@ -50,7 +50,7 @@ async def compile_all(
                 if not rules_out_config(error):
                     return
 
-    await unwrap(device).runtime.caller().run_all([work] * _COMPILERS)
+    await unwrap(device).caller().run_all([work] * _COMPILERS)
     for index in sorted(errors):
         if not made or not rules_out_config(errors[index]):
             raise errors[index]
@@ -99,7 +99,8 @@ class Trials:
     def _buffer(self, value: Any) -> Any:
         if isinstance(value, Buffer | int | float | np.generic):
             return value
-        return unwrap(self._device).scheduler.adopt(value)
+        span = unwrap(self._device).engine.adopt(value)
+        return span and wrap(Buffer, span, self._device)
 
     def _copy_of(self, buffer: Buffer) -> tuple[Buffer, Buffer]:
         """The bytes of a copy, and the buffer's. An argument that is passed twice has one copy."""
@@ -112,7 +113,8 @@ class Trials:
 
     async def _time(self, stream: Any, variant: Variant, meta: Meta) -> float:
         buffers = {name: self._buffer(meta[name]) for name in variant.passed}
-        zeroed, types = self._tuner.reset_to_zero, unwrap(variant.kernel.module).declared
+        zeroed = self._tuner.reset_to_zero
+        types: Mapping[str, Any] = unwrap(variant.kernel.module).declared
         [declaration] = types.values()
         pairs = {
             each.name: self._copy_of(buffers[each.name])

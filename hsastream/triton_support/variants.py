@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from hsastream.api.kernel import Kernel
 from hsastream.api.signal import Signal
-from hsastream.engine.scheduler import Scheduler
+from hsastream.engine.engine import Engine
 from hsastream.errors import ClosedResourceError, CompileError, DeviceLost, LoadError
 from hsastream.native._launch import specialisation, unwrap
 from hsastream.triton_support.arguments import simplifier
@@ -62,10 +62,10 @@ class Variant:
 
 
 class Variants:
-    def __init__(self, source: Source, scheduler: Scheduler) -> None:
-        backend = scheduler.backend
+    def __init__(self, source: Source, engine: Engine) -> None:
+        backend = engine.backend
         self.source = source
-        self.adopt, self.simplify = scheduler.adopt, simplifier(scheduler.adopt)
+        self.adopt, self.simplify = engine.adopt, simplifier(engine.adopt)
         self.configs: Once[Any] = Once()  # the autotuners' choices
         self._target = target_of(backend.info.backend, backend.info.arch, backend.limits.warp_size)
         self._variants: Once[Variant] = Once()
@@ -104,7 +104,7 @@ class Variants:
     async def _make(
         self, device: Any, key: Hashable, values: tuple[Any, ...], options: Mapping[str, Any]
     ) -> Variant:
-        runtime, name = unwrap(device).runtime, self.source.name
+        runtime, name = unwrap(device), self.source.name
         runtime.check_not_in_hook()
         compiler = _shared(partial(self.source.compile, self._target, values, options))
         compiled = await runtime.caller().run_in_thread(self._compilers.setdefault(key, compiler))

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hsastream.backends.base import Compiler, Image
 from hsastream.backends.cpu.compiler import HostCompiler
 from hsastream.compiler import cache
+from hsastream.compiler.base import Compiler, Image
 from tests.kit import script_command, script_options
 
 

@@ -12,6 +12,7 @@ import trio
 import trio.testing
 
 import hsastream as hs
+from hsastream.interop.foreign import ForeignStreams
 from hsastream.native._launch import unwrap
 from tests.conftest import require
 from tests.kit import ONE
@@ -164,7 +165,7 @@ async def test_a_failed_call_on_a_tensor_is_raised_at_once_and_then_forgotten(ki
 
 
 async def test_the_stream_is_noted_before_another_task_runs(kit, ints, monkeypatch):
-    foreign, tensor, turns, seen = unwrap(kit.device).foreign, ints(4), [], []
+    foreign, tensor, turns, seen = unwrap(kit.device).part(ForeignStreams), ints(4), [], []
     current = foreign.current
     monkeypatch.setattr(foreign, "current", lambda each: seen.append(len(turns)) or current(each))
 

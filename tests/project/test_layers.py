@@ -1,4 +1,4 @@
-"""The package's structure. Every import counts, under `TYPE_CHECKING` or in a function too."""
+"""The package's structure. Imports in a function count, and for layers so do those of types."""
 
 import ast
 import graphlib
@@ -11,10 +11,12 @@ from tests.kit import ROOT
 # From the top down. A part imports only from itself and from those after it; "" is `__init__.py`.
 LAYERS = [
     *("__main__", "pytest_plugin", "cli", "bench", ""),
-    *("api", "triton_support", "debug", "graphs", "interop", "transfers", "runtime"),
-    *("engine", "args", "backends", "amdgpu", "compiler", "rpc", "abi", "native"),
+    *("api", "debug", "graphs", "interop", "transfers", "runtime", "engine", "args"),
+    *("backends", "amdgpu", "compiler", "rpc", "abi", "public", "native"),
     *("switches", "files", "log", "errors"),
 ]
+# A Triton function is launched as a kernel is, and is compiled and tuned through a `Device`.
+PART_OF = {"triton_support": "api"}
 EVENT_LOOPS = {"trio", "asyncio", "anyio", "sniffio", "uvloop"}
 
 
@@ -28,12 +30,20 @@ def parse(package):
     return found
 
 
-def imports(modules):
+def executed(node):
+    """The nodes below it, but for those under `if TYPE_CHECKING:`."""
+    yield node
+    for_types = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+    for child in node.orelse if for_types else ast.iter_child_nodes(node):
+        yield from executed(child)
+
+
+def imports(modules, walk=ast.walk):
     """By module, those that it imports."""
     graph = {}
     for name, (tree, package) in modules.items():
         used = graph[name] = set()
-        for node in ast.walk(tree):
+        for node in walk(tree):
             if isinstance(node, ast.Import):
                 used.update(alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
@@ -53,7 +63,8 @@ def circle(graph):
 
 
 def part(name):
-    return [*name.split("."), ""][1]
+    folder = [*name.split("."), ""][1]
+    return PART_OF.get(folder, folder)
 
 
 def nodes(*parts):
@@ -80,7 +91,8 @@ def test_imports_point_down():
 
 
 def test_no_files_import_one_another_in_a_circle():
-    assert circle(IMPORTS) is None
+    """Types may: a buffer has a device, which makes buffers."""
+    assert circle(imports(MODULES, executed)) is None
 
 
 @pytest.mark.parametrize(
@@ -89,7 +101,7 @@ def test_no_files_import_one_another_in_a_circle():
         "import sample.a",
         "from sample import a",
         "from . import a",
-        "if TYPE_CHECKING:\n    from sample.a import A",
+        "if TYPE_CHECKING:\n    pass\nelse:\n    from sample.a import A",
         "def late():\n    from .a import A",
     ],
 )
@@ -98,9 +110,9 @@ def test_a_circle_is_found(tmp_path, back):
     sources = {"__init__": "", "a": "from sample.b import B", "b": "import sample.c", "c": ""}
     for name, source in sources.items():
         (package / f"{name}.py").write_text(source)
-    assert circle(imports(parse(package))) is None
+    assert circle(imports(parse(package), executed)) is None
     (package / "c.py").write_text(back)
-    assert set(circle(imports(parse(package)))) == {"sample.a", "sample.b", "sample.c"}
+    assert set(circle(imports(parse(package), executed))) == {"sample.a", "sample.b", "sample.c"}
 
 
 def test_no_private_name_is_imported():

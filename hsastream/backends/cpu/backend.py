@@ -11,7 +11,6 @@ from hsastream.backends.base import (
     DeviceInfo,
     Entry,
     Fault,
-    Image,
     Inspection,
     Limits,
     Link,
@@ -28,6 +27,7 @@ from hsastream.backends.cpu.program import (
     HostEntry,
     HostProgram,
 )
+from hsastream.compiler.base import Image
 from hsastream.errors import DeviceUnavailable, OutOfMemory
 from hsastream.native._cpu import ffi, lib
 from hsastream.rpc.mailbox import Mailbox, mailbox_bytes, senders_bytes

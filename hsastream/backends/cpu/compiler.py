@@ -17,7 +17,6 @@ from itertools import starmap
 from pathlib import Path
 
 from hsastream.abi import references
-from hsastream.backends.base import Compiler, Image
 from hsastream.backends.cpu import host, lockstep
 from hsastream.backends.cpu.checking import build as checking
 from hsastream.backends.cpu.checking.layout import NOTES_SECTION, SHARED_GAP
@@ -32,6 +31,7 @@ from hsastream.backends.cpu.program import (
 )
 from hsastream.backends.cpu.symbols import KernelSymbol, Symbols, annotated_bounds
 from hsastream.compiler import probe
+from hsastream.compiler.base import Compiler, Image
 from hsastream.compiler.demangle import split_function
 from hsastream.compiler.headers import COMMON, read_headers
 from hsastream.compiler.includes import listed_headers

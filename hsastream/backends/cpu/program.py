@@ -14,9 +14,9 @@ from elftools.elf.relocation import RelocationSection
 from elftools.elf.sections import SymbolTableSection
 
 from hsastream.abi.info import ArgInfo, KernelInfo
-from hsastream.abi.packet import Template, dispatch_template
-from hsastream.abi.references import References, placeholder
-from hsastream.backends.base import Entry, Global, Program, Rpc
+from hsastream.abi.packet import DispatchTemplate, dispatch_template
+from hsastream.abi.references import References
+from hsastream.backends.base import Entry, Global, Program, Rpc, Unplaced
 from hsastream.backends.cpu.checking.layout import NOTES_SECTION, Layout
 from hsastream.compiler.demangle import demangle
 from hsastream.errors import LoadError
@@ -69,7 +69,7 @@ class HostEntry(Entry):
     def globals(self) -> list[Global]:
         return [self._places[node] for node in self._references.reached(self.info.name)]
 
-    def template(self) -> Template:
+    def template(self) -> DispatchTemplate:
         kernarg, shared = bytes(self.info.kernarg_segment_size), self.info.group_segment_fixed_size
         return dispatch_template(self._address, kernarg, group_segment=shared)
 
@@ -96,8 +96,8 @@ class HostProgram(Program):
         text = ffi.cast("char *", self._base + self._objects.pop(REFERENCES)[0])
         references = References.loads(ffi.string(text))
         places = {
-            node: Global(*self._place(variable.name), variable.writable)
-            for node, variable in references.variables.items()
+            node: Global(*self._place_or_stand_in(each.name), each.writable)
+            for node, each in references.variables.items()
         }
         self.entries = [HostEntry(row, references, places, layout) for row in kernels.values()]
 
@@ -113,7 +113,7 @@ class HostProgram(Program):
             for relocation in table.iter_relocations():
                 name = symbols.get_symbol(relocation["r_info_sym"]).name
                 if name in own:
-                    target = self._place(name)[0] if name in self._objects else base + own[name][0]
+                    target = place[0] if (place := self._place(name)) else base + own[name][0]
                     slot = ffi.cast("uint64_t *", base + relocation["r_offset"])
                     slot[0] = target + relocation["r_addend"]
 
@@ -121,11 +121,14 @@ class HostProgram(Program):
         address = lib.hs_cpu_symbol(self._library, f"{VARIABLE_PROBE}{index}".encode())
         return str(ffi.string(ffi.cast("const char *(*)(void)", address)()).decode())
 
-    def _place(self, symbol: str) -> tuple[int, int]:
+    def _place(self, symbol: str) -> tuple[int, int] | None:
         if symbol not in self._objects:
-            return placeholder()
+            return None
         offset, size = self._objects[symbol]
         return self._base + offset, size
+
+    def _place_or_stand_in(self, symbol: str) -> tuple[int | Unplaced, int]:
+        return self._place(symbol) or (Unplaced(), 1)
 
     def variable(self, name: str) -> tuple[int, int] | None:
         for symbol in self._objects:

@@ -11,7 +11,6 @@ from hsastream.backends.base import (
     Backend,
     Consumer,
     DeviceInfo,
-    Image,
     Limits,
     Memory,
     Program,
@@ -26,6 +25,7 @@ from hsastream.backends.cuda.engine import Engine
 from hsastream.backends.cuda.memory import Allocator
 from hsastream.backends.cuda.program import CudaProgram, assemble
 from hsastream.backends.cuda.replay import CudaReplay
+from hsastream.compiler.base import Image
 from hsastream.errors import ArgumentError, CompileError, DeviceLost, DeviceUnavailable, LoadError
 
 _STREAM_NON_BLOCKING = 1

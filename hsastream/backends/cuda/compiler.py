@@ -9,10 +9,10 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from hsastream.backends.base import Image
 from hsastream.backends.cuda import binary, ptx, rpc
 from hsastream.backends.cuda.driver import DriverError
 from hsastream.backends.cuda.toolkit import Toolkit, find_toolkit
+from hsastream.compiler.base import Image
 from hsastream.compiler.cache import compile_cached
 from hsastream.compiler.includes import Untraceable, reachable_headers
 from hsastream.compiler.options import FOLDER_OPTIONS, FOR_NVRTC, Options, parse

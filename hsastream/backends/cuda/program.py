@@ -9,9 +9,9 @@ from typing import Any
 
 from hsastream.abi.elf import reading
 from hsastream.abi.info import ArgInfo, KernelInfo
-from hsastream.abi.packet import Quantity, Template, dispatch_template
-from hsastream.abi.references import References, placeholder
-from hsastream.backends.base import Entry, Global, Loaded, Program, Rpc
+from hsastream.abi.packet import DispatchTemplate, Quantity, dispatch_template
+from hsastream.abi.references import References
+from hsastream.backends.base import Entry, Global, Loaded, Program, Rpc, Unplaced
 from hsastream.backends.cuda import binary, fatbin, rpc, sanitizer, variables
 from hsastream.backends.cuda.driver import Attribute, Driver, DriverError, Gpu, Status
 from hsastream.errors import DeviceLost, LoadError
@@ -38,7 +38,7 @@ class _Property(IntEnum):
 
 class CudaEntry(Entry):
     references: Sequence[References]
-    places: Mapping[str, tuple[int, int]]  # the address and size of each variable
+    places: Mapping[str, tuple[int | Unplaced, int]]  # the address and size of each variable
 
     def __init__(self, gpu: Gpu, function: Any, find: Find, counts: Mapping[str, int]) -> None:
         """The context is current, and the device idle."""
@@ -72,7 +72,7 @@ class CudaEntry(Entry):
         }
         return [Global(*self.places[name], writes) for name, writes in used.items()]
 
-    def template(self) -> Template:
+    def template(self) -> DispatchTemplate:
         """Only `native/cuda` reads the packet, and it wants what `cuLaunchKernel` does."""
         size = self.info.kernarg_segment_size
         image, fields = dispatch_template(
@@ -80,7 +80,7 @@ class CudaEntry(Entry):
         )
         if self._unbatched:
             image = image[:_UNBATCHED_AT] + b"\1" + image[_UNBATCHED_AT + 1 :]
-        return Template(image, fields)
+        return DispatchTemplate(image, fields)
 
 
 class CudaProgram(Program):
@@ -118,7 +118,7 @@ class CudaProgram(Program):
             entries = (CudaEntry(self._gpu, each, self._find, counts) for each in functions)
             self.entries = [entry for entry in entries if entry.info.name != rpc.HIDDEN_KERNEL]
             names = {variable.name for each in references for variable in each.variables.values()}
-            places = {n: self._find(n) or placeholder() for n in names}
+            places = {n: self._find(n) or (Unplaced(), 1) for n in names}
             for entry in self.entries:
                 entry.references, entry.places = references, places
                 _reserve_stack(driver, entry.info)

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from hsastream.abi import dlpack
-from hsastream.backends.base import Backend, Consumer, DeviceInfo, Image, Memory, Program
+from hsastream.backends.base import Backend, Consumer, DeviceInfo, Memory, Program
 from hsastream.backends.hsa.agent import Agent, Allocator, limits
 from hsastream.backends.hsa.caches import Caches, least_scope
 from hsastream.backends.hsa.compiler import HiprtcCompiler
@@ -17,6 +17,7 @@ from hsastream.backends.hsa.program import HsaProgram
 from hsastream.backends.hsa.runtime import HsaError
 from hsastream.backends.hsa.slots import default_queues
 from hsastream.backends.hsa.watcher import Watcher, gpu_loss
+from hsastream.compiler.base import Image
 from hsastream.errors import DeviceUnavailable, Error, OutOfMemory
 
 _QUEUE_MEMORY: tuple[Memory, ...] = ("host", "device")

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from hsastream.amdgpu import code_object
 from hsastream.amdgpu.target import Target
-from hsastream.backends.base import Image
 from hsastream.backends.hsa.comgr import known_processors, load_comgr
 from hsastream.backends.hsa.libraries import open_library
 from hsastream.backends.hsa.vectors import BUILT_IN_HEADER, amended_header
 from hsastream.backends.hsa.warps import compile_fitted
+from hsastream.compiler.base import Image
 from hsastream.compiler.includes import listed_headers
 from hsastream.compiler.loader import loaded_path
 from hsastream.compiler.options import FOR_CLANG, Options, parse

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from hsastream.abi.info import KernelInfo
-from hsastream.abi.packet import Quantity, Template, dispatch_template
+from hsastream.abi.packet import DispatchTemplate, Quantity, dispatch_template
 from hsastream.abi.references import References
 from hsastream.amdgpu import hidden, openmp
 from hsastream.amdgpu.code_object import CodeObject
@@ -109,7 +109,7 @@ class HsaEntry(Entry):
             if variables[address].name not in self._handles
         ]
 
-    def template(self) -> Template:
+    def template(self) -> DispatchTemplate:
         template = dispatch_template(
             self.kernel_object,
             hidden.kernarg_block(self.info, self.heap).ljust(self._kernarg_size, b"\0"),

@@ -10,8 +10,8 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from hsastream.backends.base import Image
 from hsastream.backends.hsa.branches import syncs_in_two_arms, without_comments
+from hsastream.compiler.base import Image
 from hsastream.errors import CompileError
 
 _Compile = Callable[[Sequence[str]], Image]

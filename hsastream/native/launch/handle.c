@@ -42,7 +42,7 @@ PyObject *wrap(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t co
 }
 
 PyObject *unwrap(PyObject *Py_UNUSED(module), PyObject *object) {
-    PyObject *inner = is_public(object) ? ((Handle *)object)->inner : NULL;
+    PyObject *inner = is_public(object) ? ((Handle *)object)->inner : (PyObject *)span_of(object);
     return Py_NewRef(inner ? inner : Py_None);
 }
 

@@ -46,7 +46,7 @@ typedef struct {
 
 typedef struct {
     PyObject base;
-    REFERENCES(device, *allocation, *history, *shape, *dtype, *segments);
+    REFERENCES(engine, *allocation, *history, *shape, *dtype, *segments);
     uint64_t address, nbytes;
     char unordered, read_only, on_host;
 } Span;
@@ -56,9 +56,12 @@ typedef struct {
     int kind;
 } Access;
 
+/* As `engine.ops.Kind`. Those before OP_FENCE have packets, and those after it are never Tasks. */
+enum { OP_KERNEL, OP_TRANSFER, OP_REPLAY, OP_MARK, OP_FENCE, OP_PARTS, OP_CALL };
+
 typedef struct {
     PyObject base;
-    REFERENCES(device, *subject, *signature, *grid, *block, *steps, *parts, *keeps, *tensors,
+    REFERENCES(engine, *subject, *signature, *grid, *block, *steps, *parts, *keeps, *tensors,
                *call);
     Access *accesses; /* one allocation, with the image after them */
     char *image;
@@ -66,8 +69,7 @@ typedef struct {
     uint64_t alignment, shared;
     const hs_ring *last_ring; /* where its arguments were last put */
     uint64_t last_block;
-    int rpc, flags; /* the flags are for each of its packets */
-    char fence;
+    int kind, rpc, flags; /* the flags are for each of its packets */
 } Op;
 
 /* The flags of `backends.base.Rpc`. */
@@ -88,7 +90,7 @@ typedef struct {
 
 typedef struct {
     PyObject base;
-    REFERENCES(device, *queue, *last, *backlog, *due, *task_type, *failure);
+    REFERENCES(engine, *queue, *last, *backlog, *due, *task_type, *failure);
     Py_ssize_t pending, limit;
     uint64_t thread, foreign_stream;
     char open, timed, traced, hooked;
@@ -138,11 +140,10 @@ static inline bool is_public(PyObject *object) {
     return false;
 }
 
-/* What a public object stands for, if that is of this type. */
-static inline void *inside(PyObject *object, PyTypeObject *type) {
-    if (!is_public(object)) return NULL;
-    PyObject *inner = ((Handle *)object)->inner;
-    return inner && Py_IS_TYPE(inner, type) ? inner : NULL;
+/* The memory of a buffer. A Span, as of a tensor, stands for itself. */
+static inline Span *span_of(PyObject *object) {
+    if (is_public(object)) object = ((Handle *)object)->inner;
+    return object && Py_IS_TYPE(object, SpanType) ? (Span *)object : NULL;
 }
 
 /* module.c */
@@ -173,7 +174,7 @@ PyObject *wrap(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *unwrap(PyObject *module, PyObject *object);
 
 /* op.c */
-Op *new_op(PyObject *device, PyObject *subject, Py_ssize_t accesses, Py_ssize_t size);
+Op *new_op(PyObject *engine, int kind, PyObject *subject, Py_ssize_t accesses, Py_ssize_t size);
 static inline void add_access(Op *op, Span *span, int kind) {
     op->accesses[op->access_count++] = (Access){(Span *)Py_NewRef((PyObject *)span), kind};
 }

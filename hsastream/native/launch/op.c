@@ -5,13 +5,13 @@ DEFINE_COLLECTION(span, Span)
 DEFINE_DEALLOC(span)
 
 /* Takes the address, the size, the shape and the dtype. */
-static PyObject *make_span(PyObject *device, PyObject *allocation, PyObject *history,
+static PyObject *make_span(PyObject *engine, PyObject *allocation, PyObject *history,
                            PyObject *const *place) {
     uint64_t address = PyLong_AsUnsignedLongLong(place[0]);
     uint64_t nbytes = PyLong_AsUnsignedLongLong(place[1]);
     Span *self = PyErr_Occurred() ? NULL : (Span *)PyType_GenericAlloc(SpanType, 0);
     if (!self) return NULL;
-    self->device = Py_NewRef(device);
+    self->engine = Py_NewRef(engine);
     self->allocation = Py_NewRef(allocation);
     self->history = Py_XNewRef(history);
     self->address = address;
@@ -23,16 +23,16 @@ static PyObject *make_span(PyObject *device, PyObject *allocation, PyObject *his
 
 static PyObject *span_new(PyTypeObject *Py_UNUSED(type), PyObject *args,
                           PyObject *Py_UNUSED(keywords)) {
-    PyObject *device, *allocation, *history, *place[4];
-    if (!PyArg_UnpackTuple(args, "Span", 7, 7, &device, &allocation, &history, &place[0], &place[1],
+    PyObject *engine, *allocation, *history, *place[4];
+    if (!PyArg_UnpackTuple(args, "Span", 7, 7, &engine, &allocation, &history, &place[0], &place[1],
                            &place[2], &place[3]))
         return NULL;
-    return make_span(device, allocation, history, place);
+    return make_span(engine, allocation, history, place);
 }
 
 static PyObject *span_derive(Span *self, PyObject *const *args, Py_ssize_t count) {
     if (!expect_count(count, 4)) return NULL;
-    Span *other = (Span *)make_span(self->device, self->allocation, self->history, args);
+    Span *other = (Span *)make_span(self->engine, self->allocation, self->history, args);
     if (!other) return NULL;
     other->unordered = self->unordered;
     other->read_only = self->read_only;
@@ -43,7 +43,7 @@ static PyObject *span_derive(Span *self, PyObject *const *args, Py_ssize_t count
 }
 
 static PyMemberDef span_members[] = {
-    READ_ONLY(Span, device, T_OBJECT_EX),  READ_ONLY(Span, allocation, T_OBJECT_EX),
+    READ_ONLY(Span, engine, T_OBJECT_EX),  READ_ONLY(Span, allocation, T_OBJECT_EX),
     MEMBER(Span, history, T_OBJECT_EX),    READ_ONLY(Span, shape, T_OBJECT_EX),
     READ_ONLY(Span, dtype, T_OBJECT_EX),   MEMBER(Span, segments, T_OBJECT),
     READ_ONLY(Span, address, T_ULONGLONG), READ_ONLY(Span, nbytes, T_ULONGLONG),
@@ -80,7 +80,7 @@ static void op_dealloc(Op *self) {
 }
 
 /* With room for so many accesses, and an image of this size that the caller fills. */
-Op *new_op(PyObject *device, PyObject *subject, Py_ssize_t accesses, Py_ssize_t size) {
+Op *new_op(PyObject *engine, int kind, PyObject *subject, Py_ssize_t accesses, Py_ssize_t size) {
     Op *self = (Op *)PyType_GenericAlloc(OpType, 0);
     if (!self) return NULL;
     if (!(self->accesses = PyMem_Malloc(accesses * sizeof(Access) + size))) {
@@ -88,21 +88,23 @@ Op *new_op(PyObject *device, PyObject *subject, Py_ssize_t accesses, Py_ssize_t 
         return (Op *)PyErr_NoMemory();
     }
     self->image = (char *)(self->accesses + accesses);
+    self->kind = kind;
     self->size = size;
     self->alignment = 16;
-    self->device = Py_NewRef(device);
+    self->engine = Py_NewRef(engine);
     self->subject = Py_NewRef(subject);
     return self;
 }
 
 static PyObject *op_new(PyTypeObject *Py_UNUSED(type), PyObject *args,
                         PyObject *Py_UNUSED(keywords)) {
-    PyObject *device, *subject, *image, *accesses;
-    if (!PyArg_UnpackTuple(args, "Op", 4, 4, &device, &subject, &image, &accesses) ||
-        !expect_type(image, &PyBytes_Type) || !expect_type(accesses, &PyList_Type))
+    PyObject *engine, *subject, *image, *accesses;
+    int op_kind;
+    if (!PyArg_ParseTuple(args, "OiOSO!", &engine, &op_kind, &subject, &image, &PyList_Type,
+                          &accesses))
         return NULL;
     Py_ssize_t count = PyList_Size(accesses);
-    Op *self = new_op(device, subject, count, PyBytes_Size(image));
+    Op *self = new_op(engine, op_kind, subject, count, PyBytes_Size(image));
     if (self) memcpy(self->image, PyBytes_AsString(image), self->size);
     for (Py_ssize_t index = 0; self && index < count; index++) {
         PyObject *access = PyList_GetItem(accesses, index), *span;
@@ -129,7 +131,7 @@ static PyObject *op_accesses(Op *self, void *Py_UNUSED(closure)) {
     return list;
 }
 
-static PyMemberDef op_members[] = {READ_ONLY(Op, device, T_OBJECT_EX),
+static PyMemberDef op_members[] = {READ_ONLY(Op, engine, T_OBJECT_EX),
                                    READ_ONLY(Op, subject, T_OBJECT_EX),
                                    MEMBER(Op, signature, T_OBJECT),
                                    MEMBER(Op, grid, T_OBJECT),
@@ -144,7 +146,7 @@ static PyMemberDef op_members[] = {READ_ONLY(Op, device, T_OBJECT_EX),
                                    MEMBER(Op, shared, T_ULONGLONG),
                                    MEMBER(Op, rpc, T_INT),
                                    MEMBER(Op, flags, T_INT),
-                                   MEMBER(Op, fence, T_BOOL),
+                                   READ_ONLY(Op, kind, T_INT),
                                    {0}};
 static PyGetSetDef op_properties[] = {{"image", (getter)op_image, NULL, NULL, NULL},
                                       {"accesses", (getter)op_accesses, NULL, NULL, NULL},

@@ -41,7 +41,7 @@ typedef struct {
 
 typedef struct {
     PyObject base;
-    REFERENCES(device, *subject, *links, *row_objects, *image, *implicit, *cover_type,
+    REFERENCES(engine, *subject, *links, *row_objects, *image, *implicit, *cover_type,
                *exactly_type);
     Row *rows;
     Field *fields;
@@ -153,7 +153,7 @@ static inline void store(char *place, uint64_t value, Py_ssize_t size) {
 static bool accepts(const Row *row, void *key) { return PySet_Contains(row->accepted, key) == 1; }
 
 static bool pack_pointer(const Table *table, const Row *row, const Span *span, char *place) {
-    if (span->device != table->device || (row->writes && span->read_only) ||
+    if (span->engine != table->engine || (row->writes && span->read_only) ||
         span->address & (row->multiple - 1) || !accepts(row, span->dtype))
         return false;
     store(place, span->address, 8);
@@ -203,9 +203,9 @@ static int launch_access(const Span *span, bool writes) {
     return (span->unordered ? UNORDERED : LAUNCH) | (writes ? WRITES : 0);
 }
 
-/* A buffer on a tensor's memory, or None for any other value. The Op keeps the tensor. */
+/* The Span of a tensor's memory, or None for any other value. The Op keeps the tensor. */
 static PyObject *adopt(Table *table, Op *op, PyObject *value) {
-    PyObject *buffer = PyObject_CallMethodObjArgs(table->device, names.adopt, value, NULL);
+    PyObject *buffer = PyObject_CallMethodObjArgs(table->engine, names.adopt, value, NULL);
     if (!buffer || buffer == Py_None) return buffer;
     if (!op->tensors) op->tensors = PyList_New(0);
     if (!op->tensors || PyList_Append(op->tensors, value)) Py_CLEAR(buffer);
@@ -229,7 +229,7 @@ static bool pack(Table *table, Op *op, Py_ssize_t index, PyObject *value) {
     bool packed = false;
     if (row->kind == POINTER) {
         if (value == Py_None) return true;
-        Span *span = inside(value, SpanType);
+        Span *span = span_of(value);
         if (!span) return pack_tensor(table, op, index, value, place);
         add_access(op, span, launch_access(span, row->writes));
         packed = pack_pointer(table, row, span, place);
@@ -246,8 +246,8 @@ static PyObject *used_buffers(Table *table, PyObject *uses) {
     bool plain = PyTuple_CheckExact(uses) || PyList_CheckExact(uses);
     PyObject *buffers = plain ? PySequence_Tuple(uses) : NULL;
     for (Py_ssize_t index = 0; buffers && index < Py_SIZE(buffers); index++) {
-        Span *span = inside(PyTuple_GetItem(buffers, index), SpanType);
-        if (!span || span->device != table->device) Py_CLEAR(buffers);
+        Span *span = span_of(PyTuple_GetItem(buffers, index));
+        if (!span || span->engine != table->engine) Py_CLEAR(buffers);
     }
     if (buffers || PyErr_Occurred()) return buffers;
     buffers = PyObject_CallMethod((PyObject *)table, "used", "(O)", uses);
@@ -288,9 +288,9 @@ static bool fill_op(Table *table, Op *op, PyObject *const *args, PyObject *uses)
     }
     for (Py_ssize_t index = 0; index < Py_SIZE(uses); index++) {
         PyObject *used = PyTuple_GetItem(uses, index);
-        PyObject *buffer = inside(used, SpanType) ? Py_NewRef(used) : adopt(table, op, used);
+        PyObject *buffer = span_of(used) ? Py_NewRef(used) : adopt(table, op, used);
         if (!buffer) return false;
-        Span *span = inside(buffer, SpanType);
+        Span *span = span_of(buffer);
         if (span) add_access(op, span, launch_access(span, !span->read_only));
         Py_DECREF(buffer);
     }
@@ -320,7 +320,8 @@ static PyObject *table_prepare(Table *table, PyObject *const *args, Py_ssize_t c
     PyObject *uses = none ? Py_NewRef(args[4]) : used_buffers(table, args[4]);
     if (!uses) return NULL;
     Py_ssize_t accesses = table->pointer_count + Py_SIZE(uses) + Py_SIZE(table->implicit);
-    Op *op = new_op(table->device, table->subject ?: Py_None, accesses, Py_SIZE(table->image));
+    Op *op = new_op(table->engine, OP_KERNEL, table->subject ?: Py_None, accesses,
+                    Py_SIZE(table->image));
     if (op && !fill_op(table, op, args, uses)) Py_CLEAR(op);
     Py_DECREF(uses);
     return (PyObject *)op;
@@ -364,20 +365,20 @@ static bool read_tables(Table *self, PyObject *image, PyObject *rows, PyObject *
 }
 
 static int table_init(Table *self, PyObject *args, PyObject *keywords) {
-    static char *keys[] = {"device",          "image",        "rows",
+    static char *keys[] = {"engine",          "image",        "rows",
                            "fields",          "implicit",     "grid_types",
                            "most_block",      "most_groups",  "most_items",
                            "default_blocks",  "fixed_block",  "partial_groups",
                            "most_group_size", "least_shared", "most_shared",
                            "alignment",       "rpc",          NULL};
-    PyObject *device, *image, *rows, *fields, *implicit, *cover, *exactly;
+    PyObject *engine, *image, *rows, *fields, *implicit, *cover, *exactly;
     Sizes *blocks = self->default_blocks;
     if (self->rows) {
         PyErr_SetString(PyExc_TypeError, "a table is made once");
         return -1;
     }
     if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "OSO!O!O!(OO)O&O&O&(O&O&O&)ppKKKKi", keys, &device, &image,
+            args, keywords, "OSO!O!O!(OO)O&O&O&(O&O&O&)ppKKKKi", keys, &engine, &image,
             &PyTuple_Type, &rows, &PyTuple_Type, &fields, &PyTuple_Type, &implicit, &cover,
             &exactly, sizes_converter, &self->most_block, sizes_converter, &self->most_groups,
             sizes_converter, &self->most_items, sizes_converter, &blocks[0], sizes_converter,
@@ -386,7 +387,7 @@ static int table_init(Table *self, PyObject *args, PyObject *keywords) {
             &self->rpc) ||
         !read_tables(self, image, rows, fields) || !(self->links = PyDict_New()))
         return -1;
-    self->device = Py_NewRef(device);
+    self->engine = Py_NewRef(engine);
     self->row_objects = Py_NewRef(rows);
     self->implicit = Py_NewRef(implicit);
     self->cover_type = Py_NewRef(cover);
@@ -403,7 +404,7 @@ static void table_dealloc(Table *self) {
     free_object(self, table_clear);
 }
 
-static PyMemberDef members[] = {READ_ONLY(Table, device, T_OBJECT_EX),
+static PyMemberDef members[] = {READ_ONLY(Table, engine, T_OBJECT_EX),
                                 MEMBER(Table, subject, T_OBJECT_EX),
                                 READ_ONLY(Table, links, T_OBJECT_EX),
                                 {0}};

@@ -148,7 +148,8 @@ static void ring_doorbell(hs_ring *ring, const Task *task) {
 /* 1 if it has started the Task, 0 if it did nothing, and -1 with an exception. `may_wait` lets it
  * put a wait for another queue into one that has none yet. */
 int publish(Queue *self, Task *task, bool may_wait) {
-    if (self->dead || task->state != WAITING || !present(task->op) || !((Op *)task->op)->size)
+    if (self->dead || task->state != WAITING || !present(task->op) ||
+        ((Op *)task->op)->kind >= OP_FENCE)
         return 0;
     Route route;
     route.queue = self;
@@ -186,8 +187,7 @@ static PyObject *queue_publish(Queue *self, PyObject *const *args, Py_ssize_t co
 
 static bool read_times(Queue *self, Task *task) {
     if (!task->timed || present(task->failure) || self->dead) return true;
-    PyObject *times =
-        PyObject_CallMethod((PyObject *)self, "read_times", "KK", task->first, task->position);
+    PyObject *times = PyObject_CallMethod((PyObject *)self, "read_times", "(O)", task);
     replace(&task->times, times);
     Py_XDECREF(times);
     return times;

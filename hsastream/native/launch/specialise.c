@@ -31,12 +31,12 @@ static PyObject *real_bits(PyObject *value) {
 }
 
 static bool is_plain(PyObject *value) {
-    return inside(value, SpanType) || PyLong_CheckExact(value) || PyFloat_CheckExact(value) ||
+    return span_of(value) || PyLong_CheckExact(value) || PyFloat_CheckExact(value) ||
            PyBool_Check(value) || value == Py_None;
 }
 
 static PyObject *classify(PyObject *value, int mode, char *traits) {
-    Span *span = inside(value, SpanType);
+    Span *span = span_of(value);
     if (span) {
         *traits = POINTER | (mode & IF_ALIGNED && span->address % 16 == 0 ? ALIGNED : 0) |
                   (span->nbytes <= INT32_MAX ? SMALL : 0);
@@ -73,16 +73,16 @@ static PyObject *make_key(PyObject *values, const char *modes) {
     return key;
 }
 
-/* A tensor becomes a buffer, and joins `tensors`. Anything else that is unusual is simplified. */
+/* A tensor becomes a Span, and joins `tensors`. Anything else that is unusual is simplified. */
 static PyObject *make_plain(PyObject *value, PyObject *const *converters, PyObject *tensors) {
     if (is_plain(value)) return Py_NewRef(value);
-    PyObject *buffer = PyObject_CallFunctionObjArgs(converters[0], value, NULL);
-    if (buffer == Py_None) {
-        Py_DECREF(buffer);
+    PyObject *span = PyObject_CallFunctionObjArgs(converters[0], value, NULL);
+    if (span == Py_None) {
+        Py_DECREF(span);
         return PyObject_CallFunctionObjArgs(converters[1], value, NULL);
     }
-    if (buffer && PyList_Append(tensors, value)) Py_CLEAR(buffer);
-    return buffer;
+    if (span && PyList_Append(tensors, value)) Py_CLEAR(span);
+    return span;
 }
 
 static PyObject *make_all_plain(PyObject *given, PyObject *const *converters, PyObject *tensors) {

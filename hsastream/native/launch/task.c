@@ -94,8 +94,8 @@ DEFINE_DEALLOC(order)
 
 /* Whether there is nothing to check, and nothing special to do. */
 static bool admits(const Order *self, const Op *op) {
-    return self->open && self->pending < self->limit && op->device == self->device &&
-           !present(op->parts) && !present(op->call) && self->thread == (uint64_t)pthread_self() &&
+    return self->open && self->pending < self->limit && op->engine == self->engine &&
+           op->kind <= OP_FENCE && self->thread == (uint64_t)pthread_self() &&
            present(self->queue) && ((Queue *)self->queue)->direct;
 }
 
@@ -124,7 +124,8 @@ static PyObject *order_plan(Order *self, PyObject *const *args, Py_ssize_t count
     task->foreign_stream = self->foreign_stream;
     task->timed = self->timed || self->traced;
     /* What the host can fail, or must hear out first, holds back all that comes after it. */
-    task->settles_on_host = !op->size || (op->rpc && (op->rpc != RPC_PRINTS || self->hooked));
+    task->settles_on_host =
+        op->kind == OP_FENCE || (op->rpc && (op->rpc != RPC_PRINTS || self->hooked));
     task->wanted = task->settles_on_host;
     if (!find_hazards(task) || !add_needs(task, args[1])) Py_CLEAR(task);
     return (PyObject *)task;
@@ -195,7 +196,7 @@ static PyObject *order_submit(Order *self, PyObject *const *args, Py_ssize_t cou
     return (PyObject *)task;
 }
 
-static PyMemberDef order_members[] = {MEMBER(Order, device, T_OBJECT_EX),
+static PyMemberDef order_members[] = {MEMBER(Order, engine, T_OBJECT_EX),
                                       MEMBER(Order, queue, T_OBJECT_EX),
                                       READ_ONLY(Order, last, T_OBJECT),
                                       MEMBER(Order, backlog, T_OBJECT_EX),

@@ -10,10 +10,10 @@ import pytest
 
 import hsastream as hs
 from hsastream.backends import cpu
-from hsastream.backends.base import Image
 from hsastream.backends.cpu.compiler import HostCompiler
 from hsastream.backends.cpu.program import HostProgram
 from hsastream.bench.overhead import SAXPY
+from hsastream.compiler.base import Image
 from tests.compiler.test_language import GROUPS, MATH, ONE, PORTABLE, TYPES, WARPS, run
 
 SOURCE = r"""

@@ -14,8 +14,8 @@ import pytest
 
 from hsastream.abi.packet import Geometry
 from hsastream.backends import cpu
-from hsastream.backends.base import Image
 from hsastream.backends.cpu.compiler import HostCompiler
+from hsastream.compiler.base import Image
 from tests.rings import BareRing, launch_image
 
 SOURCE = r"""

@@ -15,8 +15,8 @@ import numpy as np
 from hsastream.abi.packet import HOST_MEMORY, Geometry
 from hsastream.amdgpu.target import Target
 from hsastream.backends import hsa
-from hsastream.backends.base import Image
 from hsastream.backends.hsa.compiler import HiprtcCompiler
+from hsastream.compiler.base import Image
 from tests import vgpu
 from tests.rings import ONE_ITEM, BareRing, launch_image
 

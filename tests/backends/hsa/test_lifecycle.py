@@ -12,8 +12,8 @@ from structlog.testing import capture_logs
 
 from hsastream.amdgpu.code_object import Target
 from hsastream.backends import hsa
-from hsastream.backends.base import Image
 from hsastream.backends.hsa import compiler, libraries, runtime
+from hsastream.compiler.base import Image
 from hsastream.errors import CompileError, DeviceUnavailable, LoadError, OutOfMemory
 from tests import vgpu
 from tests.backends.hsa.harness import Gpu, code, eventually, isolated

@@ -1,0 +1,25 @@
+"""What a backend's compiler supplies."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Image:
+    """Loadable code. `probes` has what the probe made of each kernel's and variable's type."""
+
+    code: bytes
+    probes: Mapping[str, str] = field(default_factory=dict)
+    includes: Sequence[str] = field(default=(), compare=False)  # if the compiler lists the files
+
+
+class Compiler(ABC):
+    @property
+    @abstractmethod
+    def identity(self) -> str:
+        """*Blocking.* Changes with all that shapes the output: compiler, target, our headers."""
+
+    @abstractmethod
+    def compile(self, source: str, options: Sequence[str]) -> Image:
+        """*Blocking.* Raises `CompileError`, whose log gives the user's own line numbers."""

@@ -1,0 +1,68 @@
+"""The kinds of Op, and ways to make one from another."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any
+
+from hsastream.abi.packet import EMPTY_PACKET, HOST_MEMORY, MAY_WAIT
+from hsastream.engine.history import LAUNCH, UNORDERED, WRITES
+from hsastream.native._launch import Op, Span
+
+Access = tuple[Span, int]
+
+
+class Kind(IntEnum):
+    """Those before FENCE have packets. Those after it are never Tasks themselves."""
+
+    KERNEL = 0  # a launch, which has a `signature`
+    TRANSFER = 1  # a copy or a fill
+    REPLAY = 2  # steps of a graph, at one position or in a row
+    MARK = 3  # runs nothing, but takes a position in a ring
+    FENCE = 4  # the host finishes it, once its turn has come
+    PARTS = 5  # its `parts` are submitted, one after another
+    CALL = 6  # an external call, whose `call` submits it
+
+
+def mark_op(engine: object, label: object, accesses: list[Access]) -> Op:
+    return Op(engine, Kind.MARK, label, EMPTY_PACKET, accesses)
+
+
+def parts_op(engine: object, label: object, ops: Sequence[Op]) -> Op:
+    """One Op that means these in order."""
+    if len(ops) < 2:
+        return ops[0] if ops else mark_op(engine, label, [])
+    op = Op(engine, Kind.PARTS, label, b"", [])
+    op.parts = tuple(part for each in ops for part in parts_of(each))
+    op.tensors = tensors_of(ops) or None
+    return op
+
+
+def parts_of(op: Op) -> tuple[Op, ...]:
+    return op.parts if op.kind == Kind.PARTS else (op,)
+
+
+def tensors_of(ops: Sequence[Op]) -> list[Any]:
+    return list({id(each): each for op in ops for each in op.tensors or ()}.values())
+
+
+def launch_access(span: Span, *, writes: bool) -> int:
+    return (UNORDERED if span.unordered else LAUNCH) | writes * WRITES
+
+
+def packet_flags(span: Span) -> int:
+    return HOST_MEMORY | MAY_WAIT if span.on_host else MAY_WAIT * span.unordered
+
+
+def with_accesses(op: Op, more: list[Access], tensors: list[Any], image: bytes = b"") -> Op:
+    other = Op(op.engine, op.kind, op.subject, image or op.image, op.accesses + more)
+    other.alignment, other.rpc, other.keeps = op.alignment, op.rpc, op
+    other.call, other.flags, other.signature = op.call, op.flags, op.signature
+    other.grid, other.block, other.shared = op.grid, op.block, op.shared
+    other.tensors = [*(op.tensors or ()), *tensors] if tensors else op.tensors
+    if op.kind == Kind.PARTS:
+        other.parts = tuple(with_accesses(part, more, tensors) for part in op.parts)
+    if (steps := op.steps) is not None:
+        other.steps = lambda: [with_accesses(step, more, tensors) for step in steps()]
+    for span, _ in more:
+        other.flags |= packet_flags(span)
+    return other
