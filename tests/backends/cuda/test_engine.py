@@ -221,6 +221,17 @@ def test_a_fault_lists_just_its_batch_even_if_the_kernels_run_past_it(rig, ran):
     assert (rig.completed(1), lib.hs_cuda_uncertain(rig.channels[1])) == (32, 15)
 
 
+@pytest.mark.parametrize(("nanoseconds", "batch"), [(1, range(65, 129)), (10**6, range(101, 102))])
+def test_a_fault_lists_its_batch_when_no_packet_near_it_is_observed(rig, nanoseconds, batch):
+    rig.learn(1, nanoseconds=nanoseconds)
+    rig.ends(1, rig.publish(1, map(image, range(200)), observed=[200]))
+    rig.driver.allow(1, 100)
+    rig.driver.status = MISALIGNED_ADDRESS
+    eventually(rig.rings[1].halted)
+    first = rig.completed(1) + 1
+    assert range(first, first + 1 + lib.hs_cuda_uncertain(rig.channels[1])) == batch
+
+
 def test_no_stream_is_made_to_wait_for_a_mark_that_the_driver_refused(rig):
     rig.learn(1)
     rig.driver.store_status = INVALID_VALUE
