@@ -1,9 +1,10 @@
-"""`python -m tests.check_install PYTHON...`: each way to install gives a demo that runs."""
+"""`python -m tests.check_install PYTHON NEWEST`: each way to install gives a demo that runs."""
 
 import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -17,24 +18,30 @@ def run(*command, cwd):
     return result.stdout
 
 
-def main(pythons):
-    with tempfile.TemporaryDirectory() as name:
+def check(python, sources, folder):
+    scripts = folder / "an environment" / "bin"
+    folder.mkdir()
+    run(python, "-m", "venv", scripts.parent, cwd=folder)
+    pip = [scripts / "python", "-m", "pip"]
+    for source in sources:
+        run(*pip, "uninstall", "-y", "hsastream", cwd=folder)
+        run(*pip, "install", "--no-compile", source, cwd=folder)
+        with tempfile.TemporaryDirectory() as cache:  # so that the headers are needed
+            demo = [scripts / "hsastream", "demo", "--device=cpu", "--tiles=4"]
+            output = run("env", f"HSASTREAM_CACHE_DIR={cache}", *demo, cwd=folder)
+        assert "matches NumPy" in output, output
+        print(f"{run(python, '-V', cwd=folder).strip()}: {Path(source).name} runs the demo")
+
+
+def main(usual, newest):
+    """The wheel is built from the sdist by the usual Python, so only the newest builds it again."""
+    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor() as pool:
         folder = Path(name)
         run(sys.executable, "-m", "build", "--outdir", folder / "dist", ROOT, cwd=folder)
         sdist, wheel = (next(folder.glob(f"dist/*{suffix}")) for suffix in (".tar.gz", ".whl"))
-        for number, python in enumerate(pythons):
-            scripts = folder / f"environment {number}" / "bin"
-            run(python, "-m", "venv", scripts.parent, cwd=folder)
-            pip = [scripts / "python", "-m", "pip"]
-            for source in (wheel, sdist, f"git+{ROOT.as_uri()}"):
-                run(*pip, "uninstall", "-y", "hsastream", cwd=folder)
-                run(*pip, "install", source, cwd=folder)
-                with tempfile.TemporaryDirectory() as cache:  # so that the headers are needed
-                    demo = [scripts / "hsastream", "demo", "--device=cpu", "--tiles=4"]
-                    output = run("env", f"HSASTREAM_CACHE_DIR={cache}", *demo, cwd=folder)
-                assert "matches NumPy" in output, output
-                print(f"{run(python, '-V', cwd=folder).strip()}: {Path(source).name} runs the demo")
+        sources = [wheel, f"git+{ROOT.as_uri()}"], [wheel, sdist]
+        list(pool.map(check, (usual, newest), sources, (folder / "usual", folder / "newest")))
 
 
 if __name__ == "__main__":
-    main([os.path.abspath(python) for python in sys.argv[1:]])  # noqa: PTH100 (links stay)
+    main(*map(os.path.abspath, sys.argv[1:]))  # which, unlike resolving, keeps links

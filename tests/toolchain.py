@@ -47,9 +47,10 @@ import sys
 from pathlib import Path
 from hsastream.amdgpu.target import Target
 from hsastream.backends.hsa.compiler import HiprtcCompiler
+from hsastream.compiler.cache import compile_cached
 
 source, output, arch, *options = sys.argv[1:]
-image = HiprtcCompiler(Target(arch)).compile(Path(source).read_text(), options)
+image = compile_cached(HiprtcCompiler(Target(arch)), Path(source).read_text(), options)
 Path(output).write_bytes(image.code)
 """
 _TRITON = """
@@ -74,15 +75,20 @@ def corpus(name: str) -> bytes:
     return Path(folder, name).read_bytes()
 
 
+_built: dict[str, bytes] = {}
+
+
 def _build(name: str, source: str, *commands: list[str], env: dict | None = None) -> bytes:
     """Runs the commands beside the source, and returns the file `out` that they leave."""
+    if (key := repr((name, source, commands))) in _built:
+        return _built[key]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, name).write_text(source, encoding="utf-8")
         env = dict(env or os.environ, PYTHONPATH=str(ROOT), TRITON_CACHE_DIR=folder)
         for command in commands:
             result = subprocess.run(command, cwd=folder, env=env, capture_output=True, timeout=100)
             assert result.returncode == 0, result.stderr.decode(errors="replace")
-        return Path(folder, "out").read_bytes()
+        return _built.setdefault(key, Path(folder, "out").read_bytes())
 
 
 def _clang(*options: str, libraries: bool = True, release: int = 19) -> list[str]:

@@ -11,6 +11,8 @@ import pytest
 
 import hsastream as hs
 from hsastream import cli
+from tests import vgpu
+from tests.conftest import require
 from tests.kit import ROOT, run_script
 from tests.optional import needs
 
@@ -53,10 +55,13 @@ def server():
     return importlib.import_module("examples.decode_server")
 
 
-@pytest.fixture
-def torch_backend(backend):
-    """PyTorch has no tensors on the virtual GPU, so `cpu` stands in where it sees no GPU."""
-    return backend if needs("torch").cuda.is_available() else "cpu"
+# PyTorch has no tensors on the virtual GPU.
+@pytest.fixture(params=["cpu", "cuda"] if vgpu.active() else ["cpu", "hsa", "cuda"])
+def torch_backend(request):
+    require(request.param)
+    if not needs("torch").cuda.is_available() and request.param != "cpu":
+        pytest.skip("this PyTorch sees no GPU")
+    return request.param
 
 
 def plain_torch_answer(model, prompt, count):
@@ -162,6 +167,6 @@ def test_the_torchrun_example(torch_backend):
 
 
 def test_every_example_is_run():
-    elsewhere = {"aiohttp_server.py", "sweep_saxpy.py", "mpi_tiles.py"}  # the last in integration/
+    elsewhere = {"aiohttp_server.py", "sweep_saxpy.py", "mpi_tiles.py"}  # the last in test_mpi.py
     elsewhere |= {"decode_server.py", "torchrun_all_reduce.py"}
     assert {path.name for path in (ROOT / "examples").glob("*.py")} == {*EXPECTED, *elsewhere}

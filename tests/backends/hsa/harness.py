@@ -17,6 +17,7 @@ from hsastream.amdgpu.target import Target
 from hsastream.backends import hsa
 from hsastream.backends.hsa.compiler import HiprtcCompiler
 from hsastream.compiler.base import Image
+from hsastream.compiler.cache import compile_cached
 from tests import vgpu
 from tests.rings import ONE_ITEM, BareRing, launch_image
 
@@ -52,7 +53,7 @@ def build_kernels() -> None:
     source = Path(__file__).with_name("kernels.hip").read_text()
     for version in (4, 5):
         options = [f"-mcode-object-version={version}"]
-        image = HiprtcCompiler(Target("gfx942")).compile(source, options)
+        image = compile_cached(HiprtcCompiler(Target("gfx942")), source, options)
         Path(sys.argv[1], f"v{version}.co").write_bytes(image.code)
 
 
