@@ -1,6 +1,7 @@
 """`backend` and `device` run a test on every backend."""
 
 import functools
+import inspect
 import os
 import signal
 
@@ -8,7 +9,7 @@ import pytest
 
 import hsastream as hs
 from hsastream import backends
-from tests import vgpu
+from tests import loops, vgpu
 from tests.kit import Kit
 from tests.vgpu.plugin import (  # noqa: F401
     pytest_configure,
@@ -33,17 +34,50 @@ def require(name):
     return name
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    return min(len(os.sched_getaffinity(0)), 5)  # they may all share one GPU
+
+
 def pytest_itemcollected(item):
     if {"backend", "surviving"} & set(item.fixturenames):
         item.add_marker("conformance")
 
 
+def pytest_generate_tests(metafunc):
+    """A whole file's `loops` mark is for its async tests."""
+    test = metafunc.definition
+    own = any(mark.name == "loops" for mark in test.own_markers)
+    mark = test.get_closest_marker("loops")
+    if own or (mark and inspect.iscoroutinefunction(metafunc.function)):
+        metafunc.parametrize("_loop", mark.args, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def _loop(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if name := getattr(request, "param", None):
+            patch.setenv(loops.VARIABLE, name)
+        yield name
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    test, values = getattr(pyfuncitem.module, pyfuncitem.originalname), pyfuncitem.funcargs
+    if values["_loop"] in (None, "trio") or not inspect.iscoroutinefunction(test):
+        return None
+    wanted = {name: values[name] for name in inspect.signature(test).parameters if name in values}
+    loops.run(loops.call_with_fixtures, test, wanted)
+    return True
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _compile_cache(pytestconfig):
+def _environment(pytestconfig):
     """Keeps the user's own cache out of it, yet lets a second run skip the compiles."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HSASTREAM_CACHE_DIR", str(pytestconfig.rootpath / "build" / "test-cache"))
         patch.delenv("HSASTREAM_DEVICE", raising=False)
+        patch.setenv("OPENBLAS_NUM_THREADS", "1")  # or each subprocess starts a pool that spins
         yield
 
 

@@ -133,6 +133,7 @@ PRELUDE = """\
 import os, sys
 import numpy as np, trio
 import hsastream as hs
+from tests import loops
 from tests.kit import ONE, Kit, open_kit
 """
 

@@ -9,10 +9,11 @@ import random
 import time
 from pathlib import Path
 
+import anyio
 import numpy as np
-import trio
 
 import hsastream as hs
+from tests import loops
 from tests.kit import ONE, open_kit, thread_names
 
 ALLOWED_GROWTH = 10 << 20
@@ -31,12 +32,12 @@ async def _launcher(kit, counts, accepted, numbers, chance):
     tally, device = kit["tally"], kit.device
     while share := list(itertools.islice(numbers, 500)):
         futures = []
-        with trio.CancelScope() as whole:
+        async with loops.cancel_scope() as whole:
             async with device.open_stream() as stream:
                 for number in share:
-                    with trio.CancelScope() as scope:
+                    async with loops.cancel_scope() as scope:
                         if (roll := chance.random()) < 0.05:
-                            scope.deadline = trio.current_time() + (roll - 0.01) / 100
+                            scope.deadline = anyio.current_time() + (roll - 0.01) / 100
                         after = [device.signal(1)] if roll > 0.9999 else ()
                         future = await stream.launch(tally, counts, number, **ONE, after=after)
                         futures.append((number, future))
@@ -58,13 +59,13 @@ async def launches(backend, total, tasks, seed):
     accepted = np.zeros(total, np.int32)
     async with open_kit(backend) as kit:
         counts = await kit.ints(total)
-        async with trio.open_nursery() as nursery:
+        async with loops.task_group() as group:
             for task in range(tasks):
                 numbers, chance = (
                     iter(range(task, total, tasks)),
                     random.Random(seed * tasks + task),
                 )
-                nursery.start_soon(_launcher, kit, hs.unordered(counts), accepted, numbers, chance)
+                group.start_soon(_launcher, kit, hs.unordered(counts), accepted, numbers, chance)
         async with kit.device.open_stream() as stream:
             await kit.add(stream, counts, 0)  # or the discarded launches would fail the download
         wrong = np.flatnonzero(await counts.download() != accepted)
@@ -101,7 +102,9 @@ def main():
     parser.add_argument("--opens", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--one-core", action="store_true")
+    parser.add_argument("--loop", choices=loops.NAMES, default=os.getenv(loops.VARIABLE, "trio"))
     options = parser.parse_args()
+    os.environ[loops.VARIABLE] = options.loop
     if options.one_core:
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     for part, *arguments in [
@@ -109,7 +112,7 @@ def main():
         (launches, options.launches, options.tasks, options.seed),
     ]:
         start = time.monotonic()
-        summary = trio.run(part, options.device, *arguments)
+        summary = loops.run(part, options.device, *arguments)
         print(f"{summary} ({time.monotonic() - start:.0f} s)", flush=True)
 
 

@@ -10,7 +10,10 @@ import trio.testing
 
 import hsastream as hs
 from hsastream.engine import order, queues
+from tests import loops
 from tests.kit import ONE, open_kit
+
+pytestmark = pytest.mark.loops("trio", "asyncio")
 
 
 async def test_the_readme_pipeline(kit, n=3000):
@@ -58,6 +61,7 @@ async def test_streams_and_transfers_pass_a_held_stream(backend):
                 gate.open()
 
 
+@loops.each
 async def test_many_tasks_wait_on_one_future(kit):
     woken = []
 
@@ -69,13 +73,14 @@ async def test_many_tasks_wait_on_one_future(kit):
         gate = await kit.hold(stream)
         for _ in range(5):
             group.start_soon(wait, gate.future)
-        with anyio.move_on_after(0.01):
+        async with loops.cancel_scope(0.01):
             await gate.future
         assert woken == []
         gate.open()
     assert woken == [True] * 5
 
 
+@loops.each
 @pytest.mark.parametrize("hazard", ["read after write", "write after read", "write after write"])
 async def test_work_on_the_same_bytes_runs_in_the_order_queued(kit, hazard):
     x, y = await kit.ints(8), await kit.ints(4)
@@ -87,7 +92,7 @@ async def test_work_on_the_same_bytes_runs_in_the_order_queued(kit, hazard):
         gate = await kit.hold(one)
         await (read(one) if hazard == "write after read" else kit.store(one, x[:4], 1))
         later = await (read(two) if hazard == "read after write" else kit.store(two, x[3:], 2))
-        with anyio.move_on_after(0.02):
+        async with loops.cancel_scope(0.02):
             await later
         assert not later.done()
         gate.open()
@@ -176,6 +181,7 @@ async def test_a_thousand_streams_share_a_few_queues(kit):
     )
 
 
+@loops.each
 @pytest.mark.parametrize("limit", ["ring", "slab", "backlog"])
 async def test_a_full_stream_parks_the_task_and_cancelling_it_queues_nothing(
     backend, limit, monkeypatch
@@ -191,11 +197,11 @@ async def test_a_full_stream_parks_the_task_and_cancelling_it_queues_nothing(
             for _ in range(100):
                 stream.launch_nowait(kit["tally"], count, 0, **ONE)
                 accepted += 1
-        async with anyio.create_task_group() as group:
+        async with loops.task_group() as group:
             group.start_soon(lambda: stream.launch(kit["tally"], count, 0, **ONE))
             await anyio.wait_all_tasks_blocked()
-            group.cancel_scope.cancel()
-        async with anyio.create_task_group() as group:
+            group.cancel()
+        async with loops.task_group() as group:
             group.start_soon(lambda: stream.launch(kit["tally"], count, 0, **ONE))
             await anyio.wait_all_tasks_blocked()
             gate.open()
@@ -203,6 +209,7 @@ async def test_a_full_stream_parks_the_task_and_cancelling_it_queues_nothing(
         assert await count.download() == [accepted + 1]
 
 
+@loops.each
 async def test_each_accepted_launch_runs_once_under_random_cancellation(backend, monkeypatch):
     monkeypatch.setattr(queues, "RING_CAPACITY", 64)
     monkeypatch.setattr(queues, "SLAB_BYTES", 8192)
@@ -213,7 +220,7 @@ async def test_each_accepted_launch_runs_once_under_random_cancellation(backend,
         chance = random.Random(first)
         async with kit.device.open_stream() as stream:
             for number in range(first, total, tasks):
-                with anyio.CancelScope() as scope:
+                async with loops.cancel_scope() as scope:
                     roll = chance.random()
                     if roll < 0.1:
                         scope.deadline = anyio.current_time() + (roll - 0.02) / 1000
@@ -231,6 +238,7 @@ async def test_each_accepted_launch_runs_once_under_random_cancellation(backend,
         assert np.array_equal(await counts.download(), accepted)
 
 
+@loops.each
 async def test_launch_always_checks_for_cancellation_and_yields_on_a_budget(kit):
     count, turns = await kit.ints(), []
 
@@ -239,19 +247,20 @@ async def test_launch_always_checks_for_cancellation_and_yields_on_a_budget(kit)
             turns.append(None)
             await anyio.lowlevel.checkpoint()
 
-    async with kit.device.open_stream() as stream, anyio.create_task_group() as group:
+    async with kit.device.open_stream() as stream, loops.task_group() as group:
         await stream.run(kit["tally"], count, 0, **ONE)
-        with anyio.CancelScope() as scope:
-            scope.cancel()
+        async with loops.cancel_scope() as scope:
+            await loops.cancel_now(scope)
             await stream.launch(kit["tally"], count, 0, **ONE)
         group.start_soon(bystander)
         for _ in range(640):
             await stream.launch(kit["tally"], count, 0, **ONE)
-        group.cancel_scope.cancel()
+        group.cancel()
     assert len(turns) >= 9
     assert await count.download() == [641]
 
 
+@pytest.mark.loops("trio")
 async def test_everything_else_is_a_checkpoint(kit):
     device, buffer = kit.device, await kit.ints()
     async with device.open_stream() as stream:
@@ -270,10 +279,11 @@ async def test_everything_else_is_a_checkpoint(kit):
                 await call()
 
 
+@loops.each
 @pytest.mark.parametrize("how", ["cancelled", "exception", "cancelled while closing"])
 async def test_an_interrupted_stream_closes_at_once_and_discards_its_backlog(kit, how):
     out, signal = await kit.ints(), kit.device.signal(1)
-    with anyio.CancelScope() as scope:
+    async with loops.cancel_scope() as scope:
         try:
             async with kit.device.open_stream() as stream:
                 gate = await kit.hold(stream)
@@ -298,11 +308,12 @@ async def test_an_interrupted_stream_closes_at_once_and_discards_its_backlog(kit
     assert await out.download() == [32]
 
 
+@loops.each
 async def test_work_that_needs_discarded_work_fails(kit):
     out = await kit.ints()
     with pytest.raises(hs.Discarded):
         async with kit.device.open_stream() as consumer:
-            with anyio.CancelScope() as scope:
+            async with loops.cancel_scope() as scope:
                 async with kit.device.open_stream() as producer:
                     await kit.store(producer, out, 1, after=[kit.device.signal(1)])
                     await kit.add(consumer, out, 1)
@@ -328,13 +339,15 @@ async def test_the_device_waits_for_streams_that_were_never_closed(backend):
     assert view[0] == 200
 
 
+@loops.each
 async def test_a_stuck_kernel_is_logged_and_its_memory_left_alone(backend):
-    with structlog.testing.capture_logs() as events, anyio.CancelScope() as scope:
-        async with open_kit(backend, grace=0.05) as kit, kit.device.open_stream("s") as stream:
-            gate = await kit.hold(stream)
-            kit._gates.clear()
-            await gate.reached()
-            scope.cancel()
+    with structlog.testing.capture_logs() as events:
+        async with loops.cancel_scope() as scope, open_kit(backend, grace=0.05) as kit:
+            async with kit.device.open_stream("s") as stream:
+                gate = await kit.hold(stream)
+                kit._gates.clear()
+                await gate.reached()
+                scope.cancel()
     structlog.reset_defaults()
     gate.open()
     assert [event["work"] for event in events if event["event"] == "kernel_stuck"] == [
@@ -380,9 +393,10 @@ async def test_a_ring_full_of_waits_wakes_the_launcher(kit, padding):
     assert await x.download() == [3000]
 
 
+@loops.each
 async def test_an_abandoned_download_does_not_keep_the_device_open(backend):
     async with open_kit(backend, grace=0) as kit:
-        with anyio.move_on_after(0.1):
+        async with loops.cancel_scope(0.1):
             async with kit.device.open_stream() as stream:
                 gate = await kit.hold(stream)
                 kit._gates.clear()
@@ -392,11 +406,12 @@ async def test_an_abandoned_download_does_not_keep_the_device_open(backend):
         await gate.future
 
 
+@loops.each
 async def test_the_device_reports_skipped_work_of_a_stream_that_was_never_closed(backend):
     with pytest.raises(hs.Discarded):
         async with open_kit(backend) as kit:
             x, bare = await kit.ints(), kit.device.open_stream()
-            with anyio.CancelScope() as scope:
+            async with loops.cancel_scope() as scope:
                 async with kit.device.open_stream() as stream:
                     await kit.store(stream, x, 1, after=kit.device.signal(1))
                     await kit.add(bare, x, 1)

@@ -4,10 +4,10 @@ import random
 
 import numpy as np
 import pytest
-import trio
 
 import hsastream as hs
 from hsastream.engine import queues
+from tests import loops
 from tests.kit import ONE, open_kit
 
 
@@ -97,13 +97,14 @@ async def test_a_shared_block_survives_a_trap_on_its_queue(surviving):
         assert await count.download() == [4]
 
 
+@loops.each
 async def test_a_cancelled_bound_launch_queues_nothing(kit):
     count = await kit.ints()
     bound = kit["tally"].bind(count, 0, **ONE)
     async with kit.device.open_stream() as stream:
         for _ in range(3):
             await stream.launch(bound)
-        with trio.CancelScope() as scope:
-            scope.cancel()
+        async with loops.cancel_scope() as scope:
+            await loops.cancel_now(scope)
             await stream.launch(bound)
     assert await count.download() == [3]

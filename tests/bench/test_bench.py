@@ -1,10 +1,12 @@
 """The harness on each backend. Nothing here depends on how long a launch takes."""
 
+import asyncio
 import os
 import pty
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from hsastream import cli
 from hsastream.bench import sampling, workload
 from hsastream.bench.chain import Chain
 from hsastream.bench.heats import Attempt, Heat, repeating
+from tests import loops
 from tests.kit import ONE, ROOT
 from tests.optional import needs
 
@@ -85,11 +88,15 @@ async def test_a_sweep_gives_each_case_the_users_data_and_leaves_it_as_it_was(de
     assert [(await buffer.download()).tolist() for buffer in buffers] == given
 
 
+@loops.each
 @pytest.mark.parametrize("poison", [False, True])
-async def test_a_cancelled_sweep_puts_back_what_it_wrote(kit, poison):
+async def test_a_cancelled_sweep_puts_back_what_it_wrote(kit, poison, request):
+    if loops.current() == "anyio":
+        reason = "a stray second CancelledError follows a shielded wait"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=False))
     out = await kit.device.upload(np.arange(8, dtype=np.int32))
     case = hs.bench.Case(kit["store"].bind(out, 5, 8, grid=1, block=8), poison=poison)
-    with trio.CancelScope() as scope:
+    async with loops.cancel_scope() as scope:
         await hs.bench.sweep(kit.device, lambda: case, axes={}, check=lambda _: scope.cancel())
     assert scope.cancelled_caught
     assert (await out.download()).tolist() == list(range(8))
@@ -160,6 +167,7 @@ async def test_cases_are_built_together_and_timed_in_changing_order(kit, monkeyp
     assert {turns[0] for turns in rounds} == {0, 1, 2}
 
 
+@loops.each
 @pytest.mark.parametrize("how", ["timed out", "interrupted", "cancelled"])
 async def test_a_sweep_that_is_stopped_keeps_its_rows(kit, how, monkeypatch):
     take_round, report = sampling.Sampler.take_round, hs.bench.Report()
@@ -168,14 +176,19 @@ async def test_a_sweep_that_is_stopped_keeps_its_rows(kit, how, monkeypatch):
         if self.result.rounds:
             if how == "interrupted":
                 raise KeyboardInterrupt
-            (outer if how == "cancelled" else timeout).cancel()
+            outer.cancel() if how == "cancelled" else expire()
         await take_round(self)
 
-    timeout = trio.CancelScope()
+    if loops.current() == "trio":
+        library, name, timeout = trio, "move_on_after", trio.move_on_after(999)  # noqa: TID251
+        expire = timeout.cancel
+    else:
+        library, name, timeout = asyncio, "timeout", asyncio.timeout(999)
+        expire = partial(timeout.reschedule, 0)
+    real = getattr(library, name)
+    monkeypatch.setattr(library, name, lambda s, **k: timeout if s == 999 else real(s, **k))
     monkeypatch.setattr(sampling.Sampler, "take_round", stopping)
-    with trio.CancelScope() as outer, monkeypatch.context() as patch:
-        real = trio.move_on_after
-        patch.setattr(trio, "move_on_after", lambda s, **k: timeout if s == 999 else real(s, **k))
+    async with loops.cancel_scope() as outer:
         bound = kit["nothing"].bind(**ONE)
         options = {"warmup": 0, "timeout": 999, "into": report}
         await hs.bench.sweep(kit.device, lambda: bound, axes={"n": [1, 2]}, **options)

@@ -8,6 +8,7 @@ import pytest
 import trio
 
 import hsastream as hs
+from tests import loops
 from tests.engine.test_interruptions import interrupted
 from tests.kit import ONE, open_kit, run_script
 
@@ -132,9 +133,10 @@ async def test_a_launch_that_waits_for_a_signal_holds_no_turn(kit):
     assert await y.download() == 1
 
 
+@loops.each
 async def test_discarded_launches_give_up_their_turn(kit):
     y, lost = await kit.ints(), await kit.ints()
-    with trio.CancelScope() as scope:
+    async with loops.cancel_scope() as scope:
         async with kit.device.open_stream() as stream:
             for _ in range(3):
                 await kit.add(stream, lost, 1, after=kit.device.signal())

@@ -9,10 +9,14 @@ import pytest
 
 import hsastream as hs
 from hsastream.engine.order import Order
+from tests import loops
 from tests.conftest import require
 from tests.kit import ONE, open_kit, run_script
 
+pytestmark = pytest.mark.loops("trio", "asyncio")
 
+
+@loops.each
 @pytest.mark.parametrize("awaited", ["last", "none", "none, and the stream is cancelled"])
 def test_good_faulting_good(backend, awaited):
     script = f"""
@@ -21,7 +25,7 @@ def test_good_faulting_good(backend, awaited):
             async with open_kit(None, grace=60) as kit:  # a busy GPU is slow to report a trap
                 out = kit.device.zeros(1, np.int32, memory="host")
                 view, trap = np.asarray(out), kit["trap"]
-                with trio.CancelScope() as scope:
+                async with loops.cancel_scope() as scope:
                     async with kit.device.open_stream() as stream:
                         await kit.add(stream, out, 1)
                         faulting = await stream.launch(trap, **ONE)
@@ -36,7 +40,7 @@ def test_good_faulting_good(backend, awaited):
             assert fault.candidates == (faulting,) and "trap" in str(fault)
             print(view[0])
 
-    trio.run(main)
+    loops.run(main)
     """
     assert run_script(backend, script).stdout == "1\n"
 

@@ -8,7 +8,10 @@ import pytest
 
 import hsastream as hs
 from hsastream.engine import order
+from tests import loops
 from tests.kit import ONE, open_kit, until
+
+pytestmark = pytest.mark.loops("trio", "asyncio")
 
 WORKER = r"""
 #include <hsastream/rpc.h>
@@ -110,6 +113,7 @@ async def test_a_signal_of_a_closed_device_discards_what_it_holds(kit, closed):
             await out.download()
 
 
+@loops.each
 @pytest.mark.parametrize("kind", ["on_print", "handlers"])
 @pytest.mark.parametrize("leaving", ["cancelled", "exception"])
 async def test_a_hook_with_tasks_of_its_own_is_stopped_quietly(backend, kind, leaving):
@@ -127,8 +131,8 @@ async def test_a_hook_with_tasks_of_its_own_is_stopped_quietly(backend, kind, le
     async with hs.open_device(backend, grace=60) as device:
         kernel = (await device.compile(WORKER))["say" if kind == "on_print" else "worker"]
         hooks = {kind: hook if kind == "on_print" else {1: hook}}
-        with contextlib.suppress(KeyError), anyio.CancelScope() as scope:
-            async with device.open_stream(**hooks) as stream:
+        with contextlib.suppress(KeyError):
+            async with loops.cancel_scope() as scope, device.open_stream(**hooks) as stream:
                 await stream.launch(kernel, **ONE)
                 await started.wait()
                 if leaving == "exception":
@@ -137,6 +141,7 @@ async def test_a_hook_with_tasks_of_its_own_is_stopped_quietly(backend, kind, le
         await until(lambda: stopped)
 
 
+@loops.each
 async def test_fills_and_copies_yield_on_a_budget(kit):
     x, y, turns = await kit.ints(), await kit.ints(), []
 
@@ -145,7 +150,7 @@ async def test_fills_and_copies_yield_on_a_budget(kit):
             turns.append(None)
             await anyio.lowlevel.checkpoint()
 
-    async with kit.device.open_stream() as stream, anyio.create_task_group() as group:
+    async with kit.device.open_stream() as stream, loops.task_group() as group:
         group.start_soon(bystander)
         for queue in (lambda: stream.fill(x, 1), lambda: stream.copy(y, x)):
             await stream.wait_idle()
@@ -153,4 +158,4 @@ async def test_fills_and_copies_yield_on_a_budget(kit):
             for _ in range(320):
                 await queue()
             assert 4 <= len(turns) < 100
-        group.cancel_scope.cancel()
+        group.cancel()

@@ -16,6 +16,7 @@ import pytest
 
 import hsastream as hs
 from hsastream.engine.history import History
+from tests import loops
 from tests.kit import open_kit
 
 EXTRA = r"""
@@ -120,7 +121,7 @@ class Program:
         self.log.append(Work(future, writes, lambda _: value, kind="transfer"))
 
     async def time_out(self, stream):
-        with anyio.move_on_after(0):
+        async with loops.cancel_scope(0):
             async with stream:
                 await anyio.sleep_forever()
         self.timed_out[stream] = len(self.log)
@@ -207,11 +208,13 @@ async def play(backend, seed):
     return program.outcomes
 
 
+@loops.each
 @pytest.mark.parametrize("seed", range(6))
 async def test_random_programs_with_failures(backend, seed):
     assert await play(backend, seed), "nothing failed, so the seed tests too little"
 
 
+@loops.each
 async def test_the_model_notices_a_failure_that_is_forgotten(monkeypatch):
     locate = History.locate
 

@@ -4,11 +4,11 @@ import random
 
 import numpy as np
 import pytest
-import trio
 
 from hsastream.engine.history import History
 from hsastream.native._launch import Segment, unwrap
 from hsastream.transfers import copies, staging
+from tests import loops
 from tests.kit import ONE, open_kit
 
 LENGTH, BUFFERS, STREAMS, QUEUES, STEPS = 48, 3, 7, 3, 400
@@ -60,9 +60,9 @@ class Program:
     async def launch(self, stream):
         args, apply = self.draw_launch()
         for _ in range(self.chance.randint(1, 3)):
-            with trio.CancelScope() as scope:
+            async with loops.cancel_scope() as scope:
                 if self.chance.random() < 0.1:
-                    scope.cancel()
+                    await loops.cancel_now(scope)
                 launch = stream.launch(self.kit["mix"], *args, grid=1, block=64, **self.options())
                 self.futures.append(await launch)
                 apply()
@@ -93,7 +93,7 @@ class Program:
 
     async def read(self, stream):
         _, source, model = self.view(self.length())
-        with trio.move_on_after(0.001):  # it may be held, and is then abandoned
+        async with loops.cancel_scope(0.001):  # it may be held, and is then abandoned
             await stream.copy(np.empty_like(model), source)
         await self.release(stream)
         assert np.array_equal(await source.download(), model)
@@ -109,7 +109,7 @@ class Program:
             self.gates.pop().open()
 
     async def wait(self, _):
-        with trio.move_on_after(0.0005):
+        async with loops.cancel_scope(0.0005):
             await self.chance.choice(self.futures or [self.kit.device.signal(0)]).wait()
 
     async def run(self):
@@ -123,6 +123,7 @@ class Program:
         assert np.array_equal([await buffer.download() for buffer in self.buffers], self.model)
 
 
+@loops.each
 @pytest.mark.parametrize("seed", range(6))
 async def test_random_programs(backend, seed, monkeypatch):
     monkeypatch.setattr(staging, "CHUNK_BYTES", 64)
@@ -131,6 +132,7 @@ async def test_random_programs(backend, seed, monkeypatch):
         await Program(kit, seed).run()
 
 
+@loops.each
 async def test_the_random_programs_notice_a_missing_dependency(monkeypatch):
     monkeypatch.setattr(History, "locate", lambda *_: [Segment(0, 1)])
     async with open_kit("cpu", queues=QUEUES) as kit:

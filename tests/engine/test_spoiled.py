@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 import hsastream as hs
+from tests import loops
 from tests.kit import ONE, open_kit
+
+pytestmark = pytest.mark.loops("trio", "asyncio")
 
 WRITERS = r"""
 #include <hsastream/rpc.h>
@@ -23,14 +26,15 @@ ERRORS = {
 }
 
 
-each_cause = pytest.mark.parametrize("cause", ERRORS)
+def each_cause(test):
+    return loops.each(pytest.mark.parametrize("cause", ERRORS)(test))
 
 
 async def spoil(kit, cause, buffer):
     """The program has heard of the failure by the time this returns."""
     if ERRORS[cause] is hs.Discarded:
-        with contextlib.suppress(KeyError), anyio.CancelScope() as scope:
-            async with kit.device.open_stream() as stream:
+        with contextlib.suppress(KeyError):
+            async with loops.cancel_scope() as scope, kit.device.open_stream() as stream:
                 await kit.store(stream, buffer, 42, after=kit.device.signal(1))
                 if cause == "exception":
                     raise KeyError
@@ -181,6 +185,7 @@ async def test_an_unordered_launch_heals_nothing(kit, cause):
         await x.download()
 
 
+@loops.each
 async def test_an_unordered_launch_that_is_dropped_spoils_its_bytes(kit):
     x = await kit.ints()
     await spoil(kit, "timeout", hs.unordered(x))

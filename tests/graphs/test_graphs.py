@@ -4,11 +4,11 @@ import gc
 
 import numpy as np
 import pytest
-import trio
 
 import hsastream as hs
 from hsastream.engine import queues
 from hsastream.native._launch import unwrap
+from tests import loops
 from tests.kit import ONE, SOURCE, open_kit, run_script
 from tests.runtime.test_rpc import TALKERS
 
@@ -84,6 +84,7 @@ async def test_launches_that_share_a_global_or_a_table_stay_in_order(device):
     assert list(await out.download()) == [6, 4]
 
 
+@loops.each
 async def test_a_graph_is_ordered_against_other_streams(kit):
     x, y = await kit.ints(), await kit.ints()
     graph = kit.device.graph([kit["mix"].bind(y, x, 0, 1, **ONE)] * 2)
@@ -92,7 +93,7 @@ async def test_a_graph_is_ordered_against_other_streams(kit):
         await kit.store(one, x, 1)
         replay = await two.launch(graph)
         await kit.store(one, x, 100)
-        with trio.move_on_after(0.02):
+        async with loops.cancel_scope(0.02):
             await replay
         assert not replay.done()
         gate.open()

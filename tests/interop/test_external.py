@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import hsastream as hs
+from tests import loops
 from tests.kit import until
 
 
@@ -96,9 +97,10 @@ async def test_an_exception_that_nobody_awaits_is_raised_when_the_stream_closes(
             await stream.launch(device.external(lambda native: 1 / 0))
 
 
+@loops.each
 async def test_a_discarded_call_is_never_made(device):
     calls, go = [], device.signal(1)
-    with anyio.CancelScope() as scope:
+    async with loops.cancel_scope() as scope:
         async with device.open_stream() as stream:
             future = await stream.launch(device.external(calls.append), after=go)
             scope.cancel()

@@ -5,6 +5,7 @@ import importlib
 import random
 import weakref
 
+import anyio
 import ml_dtypes
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import trio.testing
 import hsastream as hs
 from hsastream.interop.foreign import ForeignStreams
 from hsastream.native._launch import unwrap
+from tests import loops
 from tests.conftest import require
 from tests.kit import ONE
 from tests.optional import need
@@ -119,10 +121,11 @@ async def test_small_floats_cross_both_ways(device, torch, backend, name):
     assert (back.dtype, back.cpu().float().tolist()) == (tensor.dtype, values)
 
 
+@loops.each
 async def test_a_cancelled_launch_queued_nothing(kit, ints):
     tensor, go = ints(4), kit.device.signal(1)
     async with kit.device.open_stream() as stream:
-        with trio.move_on_after(0.01) as scope:
+        async with loops.cancel_scope(0.01) as scope:
             await add(kit, stream, tensor, 1, after=go)
         go.set(0)
     assert scope.cancelled_caught and tensor.tolist() == [0] * 4
@@ -164,6 +167,7 @@ async def test_a_failed_call_on_a_tensor_is_raised_at_once_and_then_forgotten(ki
     assert list(await buffer.download()) == [2] * 4
 
 
+@loops.each
 async def test_the_stream_is_noted_before_another_task_runs(kit, ints, monkeypatch):
     foreign, tensor, turns, seen = unwrap(kit.device).part(ForeignStreams), ints(4), [], []
     current = foreign.current
@@ -172,9 +176,9 @@ async def test_the_stream_is_noted_before_another_task_runs(kit, ints, monkeypat
     async def other():
         while True:
             turns.append(None)
-            await trio.lowlevel.checkpoint()
+            await anyio.lowlevel.checkpoint()
 
-    async with kit.device.open_stream() as stream, trio.open_nursery() as nursery:
+    async with kit.device.open_stream() as stream, loops.task_group() as nursery:
         nursery.start_soon(other)
         for work in (
             lambda: add(kit, stream, tensor, 1),
@@ -189,7 +193,7 @@ async def test_the_stream_is_noted_before_another_task_runs(kit, ints, monkeypat
                 before = len(turns)
                 await work()
                 assert seen == [before]
-        nursery.cancel_scope.cancel()
+        nursery.cancel()
 
 
 async def test_a_spoiled_import_stays_spoiled_for_work_on_tensors(kit, ints):

@@ -111,40 +111,6 @@ async def add_up(kit, number):
     return int((await out.download())[0])
 
 
-def test_a_task_group_shares_a_device_and_a_timeout_spoils_only_its_own_output(backend, run):
-    async def main():
-        async with open_kit(backend) as kit, asyncio.TaskGroup() as group:
-            requests, out = [group.create_task(add_up(kit, n)) for n in range(30)], await kit.ints()
-            with pytest.raises(TimeoutError):
-                async with asyncio.timeout(None) as limit, kit.device.open_stream() as stream:
-                    await kit.store(stream, out, 1, after=kit.device.signal(1))
-                    limit.reschedule(0)
-            with pytest.raises(hs.Discarded):
-                await out.download()
-            assert not asyncio.current_task().cancelling()
-        return [request.result() for request in requests]
-
-    assert run(main()) == list(range(30))
-
-
-def test_a_timeout_leaves_the_work_running_and_other_waiters_waiting(backend, run):
-    async def main():
-        async with open_kit(backend) as kit, kit.device.open_stream() as stream:
-            gate, out = await kit.hold(stream), await kit.ints()
-            future = await kit.store(stream, out, 5)
-            patient = asyncio.ensure_future(future)
-            array = np.int32([-1])
-            waits = [future.wait, stream.wait_idle, out.wait_idle, out.download]
-            for wait in [*waits, kit.device.signal(1).wait, lambda: stream.copy(array, out)]:
-                with pytest.raises(TimeoutError):
-                    await asyncio.wait_for(wait(), 0.005)
-            gate.open()
-            await asyncio.gather(patient, future, stream.wait_idle())
-            assert (await out.download(), array) == ([5], [-1])
-
-    run(main())
-
-
 def test_hooks_await_asyncio_and_a_failing_one_cancels_its_task_group(backend, run):
     source = """#include <hsastream/rpc.h>
     __global__ void ask(int* out) { *out = hs_call(1); printf("%d", *out); }"""
@@ -164,25 +130,6 @@ def test_hooks_await_asyncio_and_a_failing_one_cancels_its_task_group(backend, r
                     group.create_task(bad.run(ask, out, **ONE))
             assert [type(error) for error in caught.value.exceptions] == [ZeroDivisionError]
             assert waiter.cancelled()
-
-    run(main())
-
-
-def test_a_task_that_was_just_cancelled_queues_nothing(surviving, run):
-    async def main():
-        async with open_kit(surviving) as kit, kit.device.open_stream() as stream:
-            x, one = await kit.ints(), await kit.device.upload(np.int32([1]))
-            calls = [lambda: kit.add(stream, x, 1), lambda: stream.fill(x, 1)]
-            for call in [
-                *calls,
-                lambda: stream.copy(x, one),
-                lambda: stream.copy(x, np.int32([1])),
-            ]:
-                asyncio.current_task().cancel()
-                with pytest.raises(asyncio.CancelledError):
-                    await call()
-                asyncio.current_task().uncancel()
-            assert await x.download() == [0]
 
     run(main())
 
@@ -216,19 +163,6 @@ def test_cancellation_while_opening_or_closing_releases_the_device(surviving, ru
             for device in devices:
                 with pytest.raises(hs.ClosedResourceError):
                     device.signal()
-
-    run(main())
-
-
-def test_a_timeout_around_a_whole_device_is_a_timeout(surviving, run):
-    async def main():
-        with pytest.raises(TimeoutError):
-            async with asyncio.timeout(None) as limit, open_kit(surviving) as kit:
-                await kit.device.open_stream().launch(
-                    kit["nothing"], **ONE, after=kit.device.signal(1)
-                )
-                limit.reschedule(0)
-        assert not asyncio.current_task().cancelling()
 
     run(main())
 

@@ -4,18 +4,30 @@ import gc
 import os
 import time
 
+import anyio
 import numpy as np
-import trio
+import pytest
 
-from tests.kit import ONE, SOURCE, run_script
+from tests import loops
+from tests.kit import ONE, SOURCE, run_script, until
 
 
-async def test_waiting_and_idling_use_no_cpu(kit):
+@pytest.fixture
+def small_heap():
+    """Collecting what earlier tests left in the process would be put down to us."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@loops.each
+async def test_waiting_and_idling_use_no_cpu(kit, small_heap):
     async def share_of_a_core(wait):
         before = time.process_time()
-        with trio.move_on_after(2):
+        async with loops.cancel_scope(1):
             await wait()
-        return (time.process_time() - before) / 2
+        return time.process_time() - before
 
     async with kit.device.open_stream() as stream:
         gate = await kit.hold(stream)
@@ -23,10 +35,10 @@ async def test_waiting_and_idling_use_no_cpu(kit):
         waiting = await share_of_a_core(gate.future.wait)
         gate.open()
     assert waiting < 0.05 or kit.device.backend == "cpu"  # there the kernel itself runs on a core
-    assert await share_of_a_core(trio.sleep_forever) < 0.05
+    assert await share_of_a_core(anyio.sleep_forever) < 0.05
 
 
-async def test_the_loop_keeps_running_through_slow_operations(kit):
+async def test_the_loop_keeps_running_through_slow_operations(kit, small_heap):
     """Judged by the loop's own CPU time and turns, which a busy machine does not change."""
     device, longest, turns = kit.device, 0.0, 0
 
@@ -34,7 +46,7 @@ async def test_the_loop_keeps_running_through_slow_operations(kit):
         nonlocal longest, turns
         while True:
             before = time.thread_time()
-            await trio.sleep(0.001)
+            await anyio.sleep(0.001)
             longest, turns = max(longest, time.thread_time() - before), turns + 1
 
     async def ticks_during(operation):
@@ -44,17 +56,17 @@ async def test_the_loop_keeps_running_through_slow_operations(kit):
         return result
 
     array = np.broadcast_to(np.arange(1 << 10, dtype=np.int32), (1 << 18, 1 << 10))  # 1 GiB
-    gc.collect()
-    async with device.open_stream() as stream, trio.open_nursery() as nursery:
-        nursery.start_soon(ticker)
+    async with device.open_stream() as stream, anyio.create_task_group() as group:
+        group.start_soon(ticker)
         module = await ticks_during(device.compile(f"{SOURCE}// {os.urandom(8).hex()}"))
         buffer = await ticks_during(device.upload(array))
         gate = await kit.hold(stream)
         assert np.array_equal((await ticks_during(buffer.download()))[::999], array[::999])
         del module, buffer
-        await ticks_during(trio.sleep(0.05))
+        freed = turns
+        await until(lambda: turns > freed + 30)
         gate.open()
-        nursery.cancel_scope.cancel()
+        group.cancel_scope.cancel()
     assert longest < 0.1
 
 

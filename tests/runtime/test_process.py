@@ -14,6 +14,7 @@ import trio
 import hsastream as hs
 from hsastream.native._core import lib
 from hsastream.native._launch import unwrap
+from tests import loops
 from tests.kit import ONE, ROOT, open_kit, run_script, script_command, script_options
 
 
@@ -80,6 +81,7 @@ def test_ctrl_c_at_any_moment_leaves_nothing_half_published(backend):
     run_script(backend, script)
 
 
+@loops.each
 @pytest.mark.parametrize(
     ("ending", "status"), [("return", 0), ("raise KeyError", 1), ("sys.exit(7)", 7)]
 )
@@ -92,7 +94,7 @@ def test_leaving_with_work_in_flight_and_handles_in_globals(backend, ending, sta
             kit = await Kit.load(device)
             buffer = device.zeros(1000, np.int32, memory="host")
             view = np.asarray(buffer)
-            with trio.CancelScope() as scope:
+            async with loops.cancel_scope() as scope:
                 async with device.open_stream() as stream:
                     gate = await kit.hold(stream)
                     for _ in range(100):
@@ -102,7 +104,7 @@ def test_leaving_with_work_in_flight_and_handles_in_globals(backend, ending, sta
                     scope.cancel()
             {ending}
 
-    trio.run(main)
+    loops.run(main)
     """
     result = run_script(backend, script, status=status)
     assert ("kernel_stuck" in result.stderr) == stuck
@@ -269,6 +271,7 @@ async def test_running_out_of_memory_is_survived(kit):
     assert await out.download() == [3]
 
 
+@loops.each
 @pytest.mark.parametrize("cores", [[], ["--one-core"]], ids=["all cores", "one core"])
 def test_a_short_stress(backend, cores):
     sizes = ["--launches=60000", "--tasks=200", "--opens=20"]

@@ -10,7 +10,10 @@ import pytest
 import hsastream as hs
 from hsastream.backends.base import Rpc
 from hsastream.native._launch import unwrap
+from tests import loops
 from tests.kit import ONE, SOURCE, open_kit, run_script
+
+pytestmark = pytest.mark.loops("trio", "asyncio")
 
 TALKERS = r"""
 #include <hsastream/rpc.h>
@@ -219,6 +222,7 @@ async def test_a_call_that_cannot_be_answered_fails_the_launch(
     assert (list(np.asarray(out)), np.asarray(after)) == ([-1] * 3, [0])
 
 
+@loops.each
 async def test_a_cancelled_stream_stops_its_hooks_but_its_kernels_are_answered(backend, capsys):
     hooked, cancelled = [], []
 
@@ -229,7 +233,7 @@ async def test_a_cancelled_stream_stops_its_hooks_but_its_kernels_are_answered(b
         finally:
             cancelled.append(what)
 
-    with anyio.CancelScope() as scope:
+    async with loops.cancel_scope() as scope:
         async with open_kit(backend, grace=60) as kit:
             module = await kit.device.compile(SOURCE + TALKERS)
             out = kit.device.zeros(2, np.int64, memory="host")

@@ -9,6 +9,7 @@ import trio
 import hsastream as hs
 from hsastream.native._launch import unwrap
 from hsastream.transfers import copies, staging
+from tests import loops
 from tests.kit import ONE, open_kit
 
 
@@ -124,11 +125,12 @@ async def test_an_array_is_not_read_after_copy_returns(kit):
     assert list(await buffer.download()) == list(range(100))
 
 
+@loops.each
 async def test_an_array_is_not_written_after_copy_is_cancelled(kit, chunks):
     array, buffer = np.full(500, -1, np.int32), await kit.ints(500)
     async with kit.device.open_stream() as stream:
         gate = await kit.hold(stream)
-        with trio.move_on_after(0.02) as scope:
+        async with loops.cancel_scope(0.02) as scope:
             await stream.copy(array, buffer)
         gate.open()
         await kit.store(stream, buffer, 3)
@@ -152,6 +154,7 @@ async def test_a_download_is_not_torn_by_a_later_write(kit, chunks):
     assert len(set(seen[0])) == 1
 
 
+@loops.each
 @pytest.mark.parametrize("timed_out", [False, True])
 async def test_a_dropped_buffer_is_not_reused_under_a_kernel(kit, timed_out):
     device = kit.device
@@ -163,7 +166,7 @@ async def test_a_dropped_buffer_is_not_reused_under_a_kernel(kit, timed_out):
         await kit.store(stream, x, 1)
         write = await kit.store(stream, x, 1)
         if timed_out:
-            with trio.move_on_after(0.01):
+            async with loops.cancel_scope(0.01):
                 await write
         del x
         gc.collect()

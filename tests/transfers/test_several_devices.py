@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-import trio
 
 import hsastream as hs
 from hsastream.transfers import staging
+from tests import loops
 from tests.kit import ONE, open_kit
 
 
@@ -15,6 +15,7 @@ async def other():
         yield kit
 
 
+@loops.each
 async def test_after_takes_a_future_or_a_signal_of_another_device(kit, other):
     for first, second in [(kit, other), (other, kit)]:
         done = first.device.signal(1)
@@ -22,7 +23,7 @@ async def test_after_takes_a_future_or_a_signal_of_another_device(kit, other):
             gate = await first.hold(one)
             held = await one.launch(first["nothing"], **ONE, signal=done)
             waiting = [await two.launch(second["nothing"], **ONE, after=[x]) for x in (held, done)]
-            with trio.move_on_after(0.02):
+            async with loops.cancel_scope(0.02):
                 await waiting[0]
             assert not any(future.done() for future in waiting)
             gate.open()
@@ -67,13 +68,14 @@ async def test_a_stream_copies_only_to_or_from_its_own_device(kit, other):
             await stream.copy(await other.ints(), await other.ints())
 
 
+@loops.each
 @pytest.mark.parametrize("closes_first", ["the stream's device", "the other"])
 async def test_a_discarded_copy_neither_succeeds_nor_holds_a_device_open(backend, closes_first):
     async with open_kit(backend, grace=0) as outer:
         async with open_kit("cpu", grace=0) as inner:
             near, far = (inner, outer) if closes_first == "the stream's device" else (outer, inner)
             source, target = await near.ints(), await far.ints()
-            with trio.CancelScope() as scope:
+            async with loops.cancel_scope() as scope:
                 async with near.device.open_stream() as stream:
                     gate = await near.hold(stream)
                     near._gates.clear()

@@ -4,6 +4,7 @@ import os
 import threading
 from functools import partial
 
+import anyio
 import numpy as np
 import pytest
 import trio
@@ -12,6 +13,7 @@ import trio.testing
 import hsastream as hs
 from hsastream.native._launch import unwrap
 from hsastream.triton_support.ir import find_effects
+from tests import loops
 from tests.conftest import require
 
 if os.environ.get("CI") != "true":
@@ -182,6 +184,7 @@ async def test_heuristics_see_each_launch(device):
             assert (await out.download())[2] == size
 
 
+@loops.each
 async def test_many_tasks_share_a_compilation_that_outlives_the_first(device, compiler):
     kernel, out = hs.triton(triton.jit(put_constant), VALUE=7), device.zeros(8, np.int32)
     compiler.gate.clear()
@@ -189,15 +192,15 @@ async def test_many_tasks_share_a_compilation_that_outlives_the_first(device, co
         launch = partial(stream.launch, kernel, out, grid=1)
         with pytest.raises(hs.WouldBlock):
             stream.launch_nowait(kernel, out, 2, grid=1)
-        async with trio.open_nursery() as others:
-            async with trio.open_nursery() as first:
+        async with loops.task_group() as others:
+            async with loops.task_group() as first:
                 first.start_soon(launch, 2)
-                await trio.to_thread.run_sync(compiler.entered.wait)
+                await anyio.to_thread.run_sync(compiler.entered.wait)
                 for offset in (3, 4, 5):
                     others.start_soon(launch, offset)
-                await trio.testing.wait_all_tasks_blocked()
-                first.cancel_scope.cancel()
-            await trio.testing.wait_all_tasks_blocked()
+                await anyio.wait_all_tasks_blocked()
+                first.cancel()
+            await anyio.wait_all_tasks_blocked()
             compiler.gate.set()
         stream.launch_nowait(kernel, out, 7, grid=1)
     assert (await out.download()).tolist() == [0, 0, 0, 7, 7, 7, 0, 7]
@@ -229,6 +232,7 @@ async def test_an_autotuner_runs_once_for_each_key_and_changes_nothing(device, c
     assert {source.constants[3,] for source in compiler.calls} == {2000, 0, 1}
 
 
+@loops.each
 async def test_cancelled_tuning_changes_nothing(device):
     kernel, x = hs.triton(tuned_axpy()), await device.upload(np.ones(100, np.float32))
     y, calls = device.zeros(100, np.float32), []
@@ -240,7 +244,7 @@ async def test_cancelled_tuning_changes_nothing(device):
         return blocks(meta)
 
     async with device.open_stream() as stream:
-        with trio.CancelScope() as scope:
+        async with loops.cancel_scope() as scope:
             await stream.launch(kernel, x, y, 100, grid=cancelling)
         assert scope.cancelled_caught
         assert not (await y.download()).any()
@@ -334,7 +338,7 @@ async def test_a_first_launch_follows_the_stream_that_was_current_at_the_call(
         with torch.cuda.stream(side):
             y = torch.ones(64, device="cuda")
             nursery.start_soon(partial(stream.launch, kernel, None, y, 64, grid=1))
-            await trio.to_thread.run_sync(compiler.entered.wait)
+            await anyio.to_thread.run_sync(compiler.entered.wait)
         compiler.gate.set()
     assert waited == [side.cuda_stream]
     assert y.tolist() == [2] * 64

@@ -8,6 +8,7 @@ import pytest
 
 from hsastream.native._core import ffi
 from hsastream.native._launch import unwrap
+from tests import loops
 from tests.kit import ONE, open_kit
 from tests.rings import probe
 
@@ -57,10 +58,11 @@ async def test_a_launch_with_a_signal_stays_observed(library):
         assert observed(unwrap(await stream.launch(kit["nothing"], **ONE, signal=signal)))
 
 
+@loops.each
 @pytest.mark.parametrize("dropped", ["before", "after"])
 @pytest.mark.parametrize("asker", ["a download", "another stream"])
 async def test_a_launch_is_observed_once_other_work_needs_it(library, asker, dropped):
-    async with held_stream(library) as (kit, stream, observed), anyio.create_task_group() as group:
+    async with held_stream(library) as (kit, stream, observed), loops.task_group() as group:
         out = await kit.ints()
         futures = [await kit.add(stream, out, 1)]
         task, later = unwrap(futures[0]), unwrap(await stream.launch(kit["nothing"], **ONE))
@@ -74,4 +76,4 @@ async def test_a_launch_is_observed_once_other_work_needs_it(library, asker, dro
             await kit.add(kit.device.open_stream(), out, 1)
         futures.clear()
         assert observed(task) and not observed(later)
-        group.cancel_scope.cancel()
+        group.cancel()

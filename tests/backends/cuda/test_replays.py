@@ -54,11 +54,10 @@ async def test_replays_behind_a_gate_hold_up_no_other_stream(kit, wide):
         await held.launch(silent)
         for _ in range(99):
             await held.launch(graph)
-        with trio.move_on_after(5) as waited:
+        with trio.fail_after(5):
             for _ in range(100):
                 await free.run(silent)
         gate.open()
-    assert not waited.cancelled_caught
     assert list(await counts.download()) == [400] * 50
 
 
@@ -70,12 +69,11 @@ async def test_independent_steps_run_side_by_side_and_join(kit):
     empty = kit["add"].bind(one, 100, 1, grid=0, block=1)
     async with kit.device.open_stream() as stream:
         await stream.launch(kit.device.graph([first, empty, *steps, last]))
-        with trio.move_on_after(5) as waited:
+        with trio.fail_after(5):
             for gate in gates:
                 await gate.reached()
         for gate in gates:
             gate.open()
-    assert not waited.cancelled_caught
     assert list(await out.download()) == [8, 8]
 
 
@@ -101,11 +99,10 @@ async def test_values_change_behind_a_gate_and_hold_up_no_other_stream(kit):
         gate = await kit.hold(held)
         for n in range(1, 200):
             await held.launch(graph.bind(n=n))
-        with trio.move_on_after(5) as waited:
+        with trio.fail_after(5):
             for _ in range(100):
                 await free.run(kit["nothing"], **ONE)
         gate.open()
-    assert not waited.cancelled_caught
     expected = 0
     for n in np.repeat(range(200), 3).tolist():
         expected = (expected * 31 + 1 + n) % 2**32

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import anyio
 import pytest
-import trio
 
 import hsastream as hs
-from tests import vgpu
+from tests import loops, vgpu
 from tests.backends.hsa.harness import python
 
 
@@ -27,7 +27,7 @@ def on_gpu(arch: str, queues: int = 2, **builders: Callable[[], bytes]) -> Calla
             program = f"import {body.__module__} as tests; tests.{body.__name__}.body()"
             python(program, binary, env=vgpu.environment(arch=arch))
 
-        test.body = lambda: trio.run(main)
+        test.body = lambda: loops.run(main)
         return test
 
     return decorate
@@ -48,7 +48,7 @@ def with_binaries(
             program = f"import {body.__module__} as tests; tests.{body.__name__}.body()"
             python(program, tmp_path, env=vgpu.environment(arch=arch, small_bar=small_bar))
 
-        test.body = lambda: trio.run(main)
+        test.body = lambda: loops.run(main)
         return test
 
     return decorate
@@ -80,7 +80,7 @@ async def side_by_side(device, kernel, expected: Callable[[int], list[str]], **g
         for _ in range(3):
             assert sorted(await run(device, kernel, tag, **geometry)) == sorted(expected(tag))
 
-    async with trio.open_nursery() as nursery:
+    async with anyio.create_task_group() as nursery:
         for tag in range(7):
             nursery.start_soon(rpc, tag)
 

@@ -1,6 +1,5 @@
 """OpenCL kernels that enqueue kernels."""
 
-import asyncio
 import itertools
 import time
 from functools import cache, partial
@@ -9,14 +8,13 @@ from pathlib import Path
 import anyio
 import numpy as np
 import pytest
-import trio
 from structlog.testing import capture_logs
 
 import hsastream as hs
 from hsastream.backends.base import Rpc
 from hsastream.backends.hsa.protocols.enqueue import SLOTS
 from hsastream.native._launch import unwrap
-from tests import toolchain
+from tests import loops, toolchain
 from tests.backends.hsa.harness import Gpu
 from tests.backends.hsa.running import on_gpu, run, with_binaries
 from tests.rings import launch_image
@@ -121,7 +119,7 @@ async def profile(device, module) -> None:
         future = await stream.launch(module["profiled"], early, late, gate.buffer, **ONE)
         await gate.reached()
         reached = time.monotonic()
-        await trio.sleep(0.05)
+        await anyio.sleep(0.05)
         held = time.monotonic() - reached
         gate.open()
         await future
@@ -156,7 +154,7 @@ async def check_order(device, module) -> None:
         await gate.reached()
         await check_sort(device, module)
         assert not (parent.done() or same.done() or elsewhere.done())
-        with anyio.CancelScope() as scope:
+        async with loops.cancel_scope() as scope:
             scope.cancel()
             await parent
         assert scope.cancelled_caught
@@ -164,6 +162,7 @@ async def check_order(device, module) -> None:
     assert (await copy.download()).tolist() == [14]
 
 
+@loops.each
 @both_versions
 async def test_descendants_count_as_the_parent(device, module):
     await check_order(device, module)
@@ -182,7 +181,7 @@ async def test_descendants_count_as_the_parent(device, module):
 @on_gpu("gfx90a", queues=1, v4=partial(kernels, 4), v5=kernels)
 async def test_a_childs_trap_spares_the_streams_that_share_its_queue(device, module):
     trap = partial(run, device, module["trap"], fault="kernel trap on .* a trap")
-    async with trio.open_nursery() as nursery:
+    async with anyio.create_task_group() as nursery:
         for seed in range(3):
             nursery.start_soon(check_sort, device, module, seed)
             nursery.start_soon(trap)
@@ -214,12 +213,7 @@ async def test_hidden_arguments(binary, innocent):
 
 
 @with_binaries(binary=kernels)
-async def test_asyncio_and_checking(binary):
-    async def under_asyncio() -> None:
-        async with hs.open_device("hsa") as device:
-            await check_order(device, await device.load(binary))
-
-    await trio.to_thread.run_sync(asyncio.run, under_asyncio())
+async def test_checking(binary):
     async with hs.open_device("hsa", check=True) as device:
         module = await device.load(binary)
         await check_sort(device, module)
@@ -227,25 +221,27 @@ async def test_asyncio_and_checking(binary):
         await run(device, module["locals"], short, fault="kernel locals .* out-of-bounds write")
 
 
+@loops.each
 @with_binaries(binary=kernels)
 async def test_closing(binary):
     async with hs.open_device("hsa") as device:
         module, out = await device.load(binary), device.zeros(1, np.int32, memory="host")
         count = np.asarray(out)
-        with trio.CancelScope() as scope:
+        async with loops.cancel_scope() as scope:
             async with device.open_stream() as stream:
                 await stream.launch(module["chain"], out, 99, **ONE)
                 scope.cancel()
     assert count[0] == 100
 
-    with capture_logs() as logs, trio.CancelScope() as scope:
-        async with hs.open_device("hsa", grace=0.05) as device, device.open_stream() as stream:
-            module, out = await device.load(binary), device.zeros(1, np.int32, memory="host")
-            count = np.asarray(out)
-            await stream.launch(module["chain"], out, 2**31 - 1, **ONE)
-            while count[0] < 3:
-                await trio.sleep(0.001)
-            scope.cancel()
+    with capture_logs() as logs:
+        async with loops.cancel_scope() as scope, hs.open_device("hsa", grace=0.05) as device:
+            async with device.open_stream() as stream:
+                module, out = await device.load(binary), device.zeros(1, np.int32, memory="host")
+                count = np.asarray(out)
+                await stream.launch(module["chain"], out, 2**31 - 1, **ONE)
+                while count[0] < 3:
+                    await anyio.sleep(0.001)
+                scope.cancel()
     assert "kernel_stuck" in [log["event"] for log in logs]
 
 

@@ -16,7 +16,7 @@ import hsastream as hs
 from hsastream.backends.hsa import program
 from hsastream.backends.hsa.heap import DeviceHeap
 from hsastream.native._launch import unwrap
-from tests import toolchain
+from tests import loops, toolchain
 from tests.backends.hsa.harness import PATIENCE
 from tests.backends.hsa.running import run, with_binaries
 
@@ -119,6 +119,7 @@ async def test_fini_runs_though_a_variable_is_exported(life):
     assert printed.getvalue() == "up\ndown 42\n"
 
 
+@loops.each
 @with_binaries(
     init_traps=broken("constructor", TRAP),
     init_spins=broken("constructor", SPIN),
@@ -138,7 +139,7 @@ async def test_init_and_fini_that_fail(init_traps, init_spins, fini_traps, fini_
         async with hs.open_device("hsa") as device:
             await device.load(fini_traps)
         async with hs.open_device("hsa", grace=0) as device:
-            with trio.move_on_after(0.2) as waiting:
+            async with loops.cancel_scope(0.2) as waiting:
                 await device.load(init_spins)
     reasons = [event["reason"] for event in events if event["event"] == "fini_failed"]
     assert len(reasons) == 2 and "still running" in reasons[0] and "a trap" in reasons[1]
