@@ -1,8 +1,9 @@
-"""Runs the conformance suite on cpu and hsa, with the native parts built under a sanitizer.
+"""Runs the tests that drive our native code, with that code built under a sanitizer.
 
-`python -m tests.sanitize thread|address [PYTEST ARGUMENT...]`. `address` also checks for undefined
-behaviour. Everything is built and run in a copy under `build/`. Any report, from any process,
-fails the run. Python, ROCr, the virtual GPU and kernels are not instrumented.
+`python -m tests.sanitize thread|address [PYTEST ARGUMENT...]`. Arguments replace the usual
+selection. `address` also checks for undefined behaviour. Everything is built and run in a copy
+under `build/`. Any report, from any process, fails the run. Python, ROCr, the virtual GPU and
+kernels are not instrumented.
 """
 
 import os
@@ -11,19 +12,14 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
-
-import pytest
 
 from tests import vgpu
 
 ROOT = Path(__file__).resolve().parents[1]
 COPIED = ("hsastream", "tests", "examples", "benchmarks", "docs")
 PARTS = ("core", "cpu", "cuda", "hsa", "launch")
-SHARDS = min(len(os.sched_getaffinity(0)), 4)  # pytest processes, side by side
 
 # Each planted fault misuses the real core, so its report also shows which build was imported.
 PRELUDE = """
@@ -66,16 +62,18 @@ LEFT_A_FIBER = re.compile(
     r"False positive error reports may follow\nFor details see .*\n"
 )
 
+# What drives our native code, rather than a compiler. The loop makes no difference to it.
+SUITES = [
+    *("api/test_streams.py", "args/test_arguments.py", "args/test_bound.py"),
+    *("debug", "engine", "graphs", "interop", "rpc", "runtime", "transfers"),
+]
+SELECTION = "not (cuda or asyncio or anyio or uvloop)"
 LEFT_OUT = {
-    "runtime/test_footprint.py::test_waiting_and_idling_use_no_cpu": "measures CPU use",
-    "runtime/test_footprint.py::test_a_million_launches_do_not_grow_the_process": "measures memory",
-    "runtime/test_footprint.py::test_the_loop_keeps_running_through_slow_operations": "times a 1 GiB copy",
+    "runtime/test_footprint.py::test_waiting_and_idling": "measures CPU use",
+    "runtime/test_footprint.py::test_a_million_launches": "measures memory",
+    "runtime/test_footprint.py::test_the_loop_keeps_running": "times a 1 GiB copy",
     "runtime/test_process.py::test_a_short_stress": "measures memory",
-    "engine/test_random_programs.py::test_the_random_programs_notice": "races on purpose",
-    "project/test_docs.py": "takes minutes, and reaches the native code only as other tests do",
-    "project/test_examples.py": "is slow in the same way",
-    "bench/test_bench.py::test_the_command_reports_on_the_machine": "is mostly a run of HIP",
-    "triton_support/test_binaries.py": "spends its time in Triton's compiler",
+    "runtime/test_jupyter.py": "spends its time in Jupyter",
 }
 
 
@@ -91,11 +89,13 @@ def make_copy(sanitizer: Sanitizer, copy: Path) -> None:
         (ROOT / "build" / name).mkdir(mode=0o700, exist_ok=True)
         (copy / "build" / name).symlink_to(ROOT / "build" / name)
     flags = f"-fsanitize={sanitizer.checks} -g -fno-omit-frame-pointer"
-    command = [sys.executable, "hsastream/native/build.py", *PARTS]
+    command = [sys.executable, "hsastream/native/build.py"]
     # GCC's shared libubsan hands its log's path to libasan, and then itself writes to stderr.
     linking = f"{flags} -static-libubsan -Wl,--exclude-libs,libubsan.a"
     variables = dict(os.environ, CFLAGS=flags, LDFLAGS=linking)
-    subprocess.run(command, cwd=copy, env=variables, check=True)
+    builds = [subprocess.Popen([*command, part], cwd=copy, env=variables) for part in PARTS]
+    if any([build.wait() for build in builds]):  # noqa: C419 (all must end)
+        sys.exit("sanitize: the build failed")
 
 
 def spare_the_compilers(folder: Path) -> None:
@@ -146,31 +146,6 @@ def check_planted(sanitizer: Sanitizer, copy: Path, variables: dict[str, str]) -
         print(f"sanitize: caught a planted fault ({words})", flush=True)
 
 
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    shard, shards = map(int, os.environ["SANITIZE_SHARD"].split("/"))
-    # Neighbours are often one test on two backends, of unequal cost, so they stay together.
-    items[:] = [item for index, item in enumerate(items) if index // 2 % shards == shard]
-
-
-def run_shards(arguments: list[str], copy: Path, variables: dict[str, str]) -> bool:
-    command = [sys.executable, "-m", "pytest", "-p", "tests.sanitize", "-k", "not cuda"]
-    command += ["-m", "conformance"]
-    command += [f"--deselect=tests/{name}" for name in LEFT_OUT]
-    with ExitStack() as stack:
-        runs = []
-        for shard in range(SHARDS):
-            log = stack.enter_context(tempfile.TemporaryFile("w+")) if shard else None
-            own = variables | {"SANITIZE_SHARD": f"{shard}/{SHARDS}"}
-            run = subprocess.Popen([*command, *arguments], cwd=copy, env=own, stdout=log)
-            runs.append((stack.enter_context(run), log))
-        statuses = {run.wait() for run, _ in runs}
-        for _, log in runs[1:]:
-            log.seek(0)
-            print(log.read(), end="", flush=True)
-    return statuses - {pytest.ExitCode.NO_TESTS_COLLECTED} == {pytest.ExitCode.OK}
-
-
 def main() -> None:
     if len(sys.argv) < 2 or sys.argv[1] not in SANITIZERS:
         sys.exit(__doc__)
@@ -184,10 +159,15 @@ def main() -> None:
     check_planted(sanitizer, copy, variables)
     for name, reason in LEFT_OUT.items():
         print(f"sanitize: leaving out {name}: it {reason}", flush=True)
-    passed = run_shards(sys.argv[2:], copy, variables)
+    command = [sys.executable, "-m", "pytest", "-n", "auto", "--dist", "worksteal"]
+    usual = ["-m", "conformance", "-k", SELECTION, *(f"tests/{name}" for name in SUITES)]
+    usual += [f"--deselect=tests/{name}" for name in LEFT_OUT]
+    status = subprocess.run(
+        [*command, *(sys.argv[2:] or usual)], cwd=copy, env=variables
+    ).returncode
     if reports := take_reports(copy):
         sys.exit(f"{reports}sanitize: failed, with the reports above")
-    sys.exit(not passed)
+    sys.exit(status)
 
 
 if __name__ == "__main__":

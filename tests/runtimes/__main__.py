@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tests import vgpu
+from tests.runtimes import SELECTION
 from tests.runtimes.packages import unpack_debian, unpack_wheel
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -28,16 +29,15 @@ WITH_HIP = [
     "tests/bench/test_bench.py::test_copies_fills_and_external_calls_are_timed_as_kernels_are",
     "tests/graphs/test_graph_values.py::test_an_external_call_takes_its_turn_in_each_replay",
 ]
+# What reaches ROCr: queues, signals, memory, copies, the loader, faults and the process's end.
 SUITES = [
-    *("tests", "-m", "conformance"),
-    *(
-        f"tests/backends/hsa/test_{name}.py"
-        for name in ("dumps", "faults", "rings", "slots", "waits")
-    ),
-    *(f"--deselect={test}" for test in WITH_HIP),
-    # It races HIP, and the HIP of `make rocm` finds no device through a newer ROCr.
-    "--deselect=tests/bench/test_bench.py::test_the_command_reports_on_the_machine",
+    *("api/test_streams", "args/test_arguments", "debug/test_timeline", "interop/test_dlpack"),
+    *(f"engine/test_{name}" for name in ("faults", "globals", "random_programs", "resources")),
+    *("graphs/test_graphs", "runtime/test_process", "runtime/test_rpc"),
+    *("transfers/test_buffers", "transfers/test_several_devices"),
+    *(f"backends/hsa/test_{name}" for name in ("dumps", "faults", "rings", "slots", "waits")),
 ]
+USUAL = ["-k", SELECTION, *(f"tests/{name}.py" for name in SUITES)]
 
 OVERFLOW = """
 import ctypes
@@ -55,15 +55,16 @@ print(*{line.split(None, 5)[5].strip() for line in open("/proc/self/maps") if "l
 
 
 class Release(NamedTuple):
-    unpack: Callable[[Path], None]
+    unpack: Callable[[Path], str]  # gives the version
     libraries: str  # the folder that has ROCr
     own_libc: bool
     queue_slots: int  # of the virtual GPU
 
 
 RELEASES = {
-    "6.4.3": Release(
-        partial(unpack_debian, suite="forky", package="libhsa-runtime64-1=6.4.3*"),
+    # Whichever release Debian 14 has, which changes for as long as that is testing.
+    "debian": Release(
+        partial(unpack_debian, suite="forky", package="libhsa-runtime64-1"),
         "usr/lib/x86_64-linux-gnu",
         own_libc=True,
         queue_slots=24,
@@ -87,7 +88,7 @@ def install(release: Release, folder: Path) -> Path:
         unfinished = folder.with_suffix(".new")
         shutil.rmtree(unfinished, ignore_errors=True)
         unfinished.mkdir(parents=True)
-        release.unpack(unfinished)
+        (unfinished / "version").write_text(release.unpack(unfinished))
         unfinished.rename(folder)
     return folder / release.libraries
 
@@ -129,8 +130,8 @@ def main() -> None:
     options = parser.parse_args()
     release, home = RELEASES[options.release], ROOT / "build" / "runtimes" / options.release
     libraries = install(release, home / "packages")
-    for name in ("rocm", "venv"):
-        shutil.rmtree(home / name, ignore_errors=True)
+    for made in ("rocm", "venv"):
+        shutil.rmtree(home / made, ignore_errors=True)
     make_prefix(release, libraries, home / "rocm")
     python = make_python(release, libraries, home / "venv")
     os.environ["HSASTREAM_CACHE_DIR"] = os.fspath(ROOT / "build" / "test-cache")
@@ -144,14 +145,15 @@ def main() -> None:
     started = run([python, "-c", WHICH_ROCR], stdout=subprocess.PIPE).stdout.strip()
     if Path(started).parent != libraries.resolve():
         sys.exit(f"the ROCr in {libraries} was expected, but {started or 'none'} started")
-    print(f"ROCr {options.release} on the virtual GPU", flush=True)
-    pytest = ["-m", "pytest", "-p", "no:cacheprovider"]
-    runs = [(DEMO, variables), ([*pytest, *(options.pytest or ["-k", "hsa", *SUITES])], variables)]
+    name = f"ROCr {options.release} ({(home / 'packages' / 'version').read_text()})"
+    print(f"{name} on the virtual GPU", flush=True)
+    pytest = ["-m", "pytest", "-p", "no:cacheprovider", "-n", "auto", "--dist", "worksteal"]
+    runs = [(DEMO, variables), ([*pytest, *(options.pytest or USUAL)], variables)]
     if not options.pytest:
-        runs.append(([*pytest, "-k", "hsa", *WITH_HIP], environment(arch="gfx90a")))
+        runs.append(([*pytest, "-k", SELECTION, *WITH_HIP], environment(arch="gfx90a")))
     for arguments, env in runs:
         if status := run([python, *arguments], env=env).returncode:
-            sys.exit(f"ROCr {options.release}: python {shlex.join(arguments)} ended with {status}")
+            sys.exit(f"{name}: python {shlex.join(arguments)} ended with {status}")
 
 
 if __name__ == "__main__":

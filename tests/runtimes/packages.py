@@ -21,8 +21,8 @@ def _debian_archive() -> str:
     sys.exit("this needs a Debian machine whose apt sources list its release's main component")
 
 
-def unpack_debian(folder: Path, suite: str, package: str) -> None:
-    """With all that it depends on, down to libc."""
+def unpack_debian(folder: Path, suite: str, package: str) -> str:
+    """With all that it depends on, down to libc. Returns the package's version."""
     with tempfile.TemporaryDirectory() as scratch:
         state = Path(scratch)
         for name in ("lists/partial", "archives/partial", "empty"):
@@ -48,9 +48,13 @@ def unpack_debian(folder: Path, suite: str, package: str) -> None:
         subprocess.run([*apt, *download], check=True)
         for archive in (state / "archives").glob("*.deb"):
             subprocess.run(["dpkg-deb", "--extract", archive, folder], check=True)
+        (archive,) = (state / "archives").glob(f"{package}_*.deb")
+        return subprocess.check_output(
+            ["dpkg-deb", "--field", archive, "Version"], text=True
+        ).strip()
 
 
-def unpack_wheel(folder: Path, requirement: str, sha256: str) -> None:
+def unpack_wheel(folder: Path, requirement: str, sha256: str) -> str:
     """None of its Python is installed or run."""
     with tempfile.TemporaryDirectory() as scratch:
         pinned = Path(scratch, "requirements.txt")
@@ -60,3 +64,4 @@ def unpack_wheel(folder: Path, requirement: str, sha256: str) -> None:
         (wheel,) = Path(scratch).glob("*.whl")
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(folder)
+    return requirement

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests import toolchain, vgpu
+from tests.runtimes import SELECTION
 
 LIBRARY = Path("/usr/lib/x86_64-linux-gnu/libhsa-runtime64.so.1")
 VERSION = "5.2.3"
@@ -16,7 +17,6 @@ SUITES = [
     *("api/test_streams", "args/test_arguments", "runtime/test_rpc"),
     *("engine/test_faults", "transfers/test_buffers"),
 ]
-SELECTION = "hsa and not under_a_flood"  # that one is slow, and measures only our own memory
 
 
 def debian_version():
