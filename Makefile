@@ -8,9 +8,14 @@ CREATE  = "$(or $(CONDA),$(error this needs micromamba, mamba or conda on the PA
           create -y -q --override-channels -c conda-forge -p
 NATIVE := $(wildcard hsastream/native/*/*.[ch])
 C_CODE  = $(NATIVE) $(shell find hsastream/backends hsastream/compiler tests benchmarks -name '*.[ch]' -o -name '*.hpp')
+EXTRA   = import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["project"]; \
+          print(*project["optional-dependencies"][sys.argv[1]], sep="\n")
 
 # A real AMD GPU if there is one, else the virtual GPU once `make rocm` has run.
 RIG = $(if $(wildcard /dev/kfd),,$(if $(wildcard $(ROCM)/lib),$(BIN)/python -m tests.vgpu --))
+
+# Hundreds of tests start a Python, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo demo-hsa test test-runtimes stress sanitize check-install lint docs interop rocm clean
 
@@ -21,10 +26,10 @@ demo-hsa: .venv/installed rocm
 	$(BIN)/python -m tests.vgpu --rocm $(ROCM) -- $(BIN)/hsastream demo --device hsa --tiles 16 --size 128
 
 test: .venv/test.installed
-	$(RIG) $(BIN)/python -m pytest $(ARGS)
+	$(RIG) $(BIN)/python -m pytest -n auto --dist worksteal -p tests.ledger --write-passed=build/passed.txt $(ARGS)
 
 test-runtimes: .venv/test.installed rocm
-	$(BIN)/python -m tests.runtimes 6.4.3 $(ARGS)
+	$(BIN)/python -m tests.runtimes debian $(ARGS)
 	$(BIN)/python -m tests.runtimes 1.21 $(ARGS)
 
 stress: .venv/test.installed
@@ -32,8 +37,8 @@ stress: .venv/test.installed
 	$(RIG) $(BIN)/python -m tests.stress --device $(DEVICE) --one-core
 
 sanitize: .venv/test.installed rocm
-	$(BIN)/python -m tests.sanitize thread
-	$(BIN)/python -m tests.sanitize address
+	$(BIN)/python -m tests.sanitize thread $(ARGS)
+	$(BIN)/python -m tests.sanitize address $(ARGS)
 
 check-install: .venv/lint.installed $(NEWEST)/bin/python
 	$(BIN)/python -m tests.check_install $(BIN)/python $(NEWEST)/bin/python
@@ -66,8 +71,10 @@ $(BIN)/python:
 	$(BIN)/python -m pip install -q --disable-pip-version-check -e .
 	@touch $@
 
+# Installing `.[extra]` would build the extensions again.
 .venv/%.installed: .venv/installed
-	$(BIN)/python -m pip install -q --disable-pip-version-check -e '.[$*]'
+	$(BIN)/python -c '$(EXTRA)' $* < pyproject.toml > .venv/$*.txt
+	$(BIN)/python -m pip install -q --disable-pip-version-check --no-compile -r .venv/$*.txt
 	@touch $@
 
 clean:

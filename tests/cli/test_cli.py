@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pytest
 import trio
 
 import hsastream as hs
@@ -20,6 +21,7 @@ def test_the_demo_checks_its_result(backend, capsys, monkeypatch):
     assert "6 tiles differ" in capsys.readouterr().out
 
 
+@pytest.mark.surroundings
 def test_devices_has_a_line_for_each_backend(backend, capsys):
     assert cli.main(["devices"]) == 0
     lines = capsys.readouterr().out.splitlines()
@@ -27,6 +29,7 @@ def test_devices_has_a_line_for_each_backend(backend, capsys):
     assert any(line.startswith(f"{backend}:0") for line in lines)
 
 
+@pytest.mark.surroundings
 def test_verbose_devices_agree_with_the_open_device(backend, capsys):
     async def warp_size():
         async with hs.open_device(backend) as device:
@@ -43,6 +46,7 @@ def test_verbose_devices_agree_with_the_open_device(backend, capsys):
         assert Path(path).is_file() and re.search(r"\d+\.\d+", version)
 
 
+@pytest.mark.surroundings
 def test_a_missing_compiler_is_part_of_the_report(capsys, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert cli.main(["devices", "--verbose"]) == 0

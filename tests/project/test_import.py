@@ -1,8 +1,11 @@
 """Importing the package."""
 
+import pytest
+
 from tests.kit import run_script
 
 
+@pytest.mark.surroundings
 def test_importing_starts_nothing_and_logs_nothing():
     script = """
     import re, threading
