@@ -133,7 +133,6 @@ PRELUDE = """\
 import os, sys
 import numpy as np, trio
 import hsastream as hs
-from tests import loops
 from tests.kit import ONE, Kit, open_kit
 """
 

@@ -20,6 +20,8 @@ pytestmark = pytest.mark.loops("trio", "asyncio")
 @pytest.mark.parametrize("awaited", ["last", "none", "none, and the stream is cancelled"])
 def test_good_faulting_good(backend, awaited):
     script = f"""
+    from tests import loops
+
     async def main():
         try:
             async with open_kit(None, grace=60) as kit:  # a busy GPU is slow to report a trap

@@ -88,6 +88,8 @@ def test_ctrl_c_at_any_moment_leaves_nothing_half_published(backend):
 @pytest.mark.parametrize("stuck", [False, True])
 def test_leaving_with_work_in_flight_and_handles_in_globals(backend, ending, status, stuck):
     script = f"""
+    from tests import loops
+
     async def main():
         global kit, stream, buffer, view, gate, future
         async with hs.open_device(grace={0.05 if stuck else 30}) as device:
