@@ -9,8 +9,13 @@ int sticky;
 
 static bool initialised, forked;
 static size_t stack_limit = 1024;
-static __thread void *contexts[DEEPEST];
-static __thread int depth, capture_mode;
+
+/* Under a key, as GCC 12's ThreadSanitizer can crash on a loaded library's thread-locals. */
+typedef struct {
+    void *contexts[DEEPEST];
+    int depth, capture_mode;
+} caller;
+static pthread_key_t callers;
 
 static struct {
     const char *name;
@@ -24,6 +29,13 @@ void *allocate(size_t size) {
     return memory;
 }
 
+__attribute__((constructor)) static void create_key(void) { pthread_key_create(&callers, free); }
+
+static caller *me(void) {
+    if (!pthread_getspecific(callers)) pthread_setspecific(callers, allocate(sizeof(caller)));
+    return pthread_getspecific(callers);
+}
+
 int enter(const char *name, needs needs) {
     pthread_mutex_lock(&lock);
     int index = 0;
@@ -34,7 +46,7 @@ int enter(const char *name, needs needs) {
     if (!strcmp(name, refused)) return NOT_SUPPORTED;
     if (needs == ALWAYS) return 0;
     if (!initialised) return NOT_INITIALIZED;
-    return needs == CURRENT && !contexts[depth] ? INVALID_CONTEXT : sticky;
+    return needs == CURRENT && !me()->contexts[me()->depth] ? INVALID_CONTEXT : sticky;
 }
 
 void leave(int *refusal) {
@@ -56,6 +68,12 @@ API fake_refuse(const char *name) {
     pthread_mutex_lock(&lock);
     snprintf(refused, sizeof refused, "%s", name);
     pthread_mutex_unlock(&lock);
+    return 0;
+}
+
+/* For tests. Python has no atomic store, with which to release a stream that waits on a word. */
+API fake_store(uint64_t *word, uint64_t value) {
+    __atomic_store_n(word, value, __ATOMIC_SEQ_CST);
     return 0;
 }
 
@@ -151,29 +169,29 @@ API cuDevicePrimaryCtxRetain(void **context, int device) {
 
 API cuCtxSetCurrent(void *context) {
     CALL(ALWAYS);
-    contexts[depth] = context;
+    me()->contexts[me()->depth] = context;
     return 0;
 }
 
 API cuCtxPushCurrent_v2(void *context) {
     CALL(ALWAYS);
     if (!initialised) return NOT_INITIALIZED;
-    if (context != &initialised || depth + 1 == DEEPEST) return INVALID_CONTEXT;
-    contexts[++depth] = context;
+    if (context != &initialised || me()->depth + 1 == DEEPEST) return INVALID_CONTEXT;
+    me()->contexts[++me()->depth] = context;
     return 0;
 }
 
 API cuCtxPopCurrent_v2(void **context) {
     CALL(ALWAYS);
-    if (!depth) return INVALID_CONTEXT;
-    *context = contexts[depth--];
+    if (!me()->depth) return INVALID_CONTEXT;
+    *context = me()->contexts[me()->depth--];
     return 0;
 }
 
 API cuThreadExchangeStreamCaptureMode(int *mode) {
     CALL(ALWAYS);
-    int before = capture_mode;
-    capture_mode = *mode;
+    int before = me()->capture_mode;
+    me()->capture_mode = *mode;
     *mode = before;
     return 0;
 }

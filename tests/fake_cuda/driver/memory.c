@@ -3,7 +3,7 @@
 #include <search.h>
 #include <sys/mman.h>
 
-enum { POINTER_ATTRIBUTE_MEMORY_TYPE = 2, MOST_SOILED = 1 << 20 };
+enum { POINTER_ATTRIBUTE_MEMORY_TYPE = 2, MOST_SOILED = 16 << 10 };
 
 typedef struct {
     uint64_t start;

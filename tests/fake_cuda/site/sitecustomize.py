@@ -23,4 +23,10 @@ class Finder:
         return spec
 
 
-sys.meta_path.insert(0, Finder)
+class Finders(list):
+    def insert(self, index, finder):
+        """Ours stays first. pytest's would load the package, which is a plugin of its."""
+        super().insert(index or 1, finder)
+
+
+sys.meta_path = Finders([Finder, *sys.meta_path])
