@@ -17,6 +17,8 @@ from tests.vgpu.plugin import (  # noqa: F401
     pytest_runtest_teardown,
 )
 
+pytest_plugins = ["tests.fake_cuda.plugin"]
+
 REQUIRED_IN_CI = ("cpu", "hsa")
 
 
@@ -87,8 +89,10 @@ def _interruptible():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-@pytest.fixture(params=["cpu", "hsa", "cuda"])
+@pytest.fixture(params=["cpu", "hsa", "cuda", "fake"])
 def backend(request):
+    if request.param == "fake":
+        return request.getfixturevalue("fake_driver")
     return require(request.param)
 
 

@@ -65,7 +65,7 @@ LEFT_A_FIBER = re.compile(
 # What drives our native code, rather than a compiler. The loop makes no difference to it.
 SUITES = [
     *("api/test_streams.py", "args/test_arguments.py", "args/test_bound.py"),
-    *("debug", "engine", "graphs", "interop", "rpc", "runtime", "transfers"),
+    *("backends/faked", "debug", "engine", "graphs", "interop", "rpc", "runtime", "transfers"),
 ]
 SELECTION = "not (cuda or asyncio or anyio or uvloop)"
 LEFT_OUT = {
@@ -73,6 +73,9 @@ LEFT_OUT = {
     "runtime/test_footprint.py::test_a_million_launches": "measures memory",
     "runtime/test_footprint.py::test_the_loop_keeps_running": "times a 1 GiB copy",
     "runtime/test_process.py::test_a_short_stress": "measures memory",
+    "backends/faked/test_driver.py": "is about the fake driver, and starts many processes",
+    "backends/faked/test_borrowed.py::test_a_fault_straight_after": "copies 256 MiB",
+    "backends/faked/test_borrowed.py::test_other_streams_follow": "copies 2 GiB",
     "runtime/test_jupyter.py": "spends its time in Jupyter",
 }
 
@@ -85,7 +88,7 @@ def make_copy(sanitizer: Sanitizer, copy: Path) -> None:
         shutil.copy(path, copy)
     for name in ("build", "bin", "reports"):
         (copy / name).mkdir()
-    for name in ("test-cache", "vgpu"):  # neither is instrumented, so the plain run's will do
+    for name in ("test-cache", "vgpu", "fake_cuda"):  # the plain run's folders will do
         (ROOT / "build" / name).mkdir(mode=0o700, exist_ok=True)
         (copy / "build" / name).symlink_to(ROOT / "build" / name)
     flags = f"-fsanitize={sanitizer.checks} -g -fno-omit-frame-pointer"
