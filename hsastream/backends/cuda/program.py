@@ -92,8 +92,9 @@ class CudaProgram(Program):
         try:
             with gpu.current() as driver:
                 image = assemble(gpu, binary.ptx_text(code)) if kind == "ptx" else code
+                cubins = _cubins(gpu, image)
                 with reading():
-                    references = variables.references(*_cubins(gpu, image))
+                    references = variables.references(*cubins)
                     quietly = sanitizer.watching() and kind != "fatbin"
                     self._outline = sanitizer.outline(image) if quietly else None
                 with pause():
@@ -149,14 +150,14 @@ class CudaProgram(Program):
             driver.call("cuModuleUnload", self._module)
 
 
-def _cubins(gpu: Gpu, image: bytes) -> Iterator[bytes]:
+def _cubins(gpu: Gpu, image: bytes) -> list[bytes]:
     """Those that show which variables the kernels of a cubin or a fatbin use."""
-    is_fatbin = binary.identify(image) == "fatbin"
-    for code in fatbin.code_for(image, gpu.capability) if is_fatbin else [image]:
-        if binary.identify(code) == "cubin":
-            yield code
-        elif binary.variable_names(code):
-            yield assemble(gpu, binary.ptx_text(code))
+    with reading():  # and no further: PTX that the driver refuses may only be too new for it
+        is_fatbin = binary.identify(image) == "fatbin"
+        codes = fatbin.code_for(image, gpu.capability) if is_fatbin else [image]
+        cubins = [code for code in codes if binary.identify(code) == "cubin"]
+        texts = [code for code in codes if code not in cubins and binary.variable_names(code)]
+    return cubins + [assemble(gpu, binary.ptx_text(text)) for text in texts]
 
 
 def _variable(driver: Driver, module: Any, name: str) -> tuple[int, int] | None:
