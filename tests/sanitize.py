@@ -46,12 +46,30 @@ class Sanitizer(NamedTuple):
     checks: str
     runtime: str
     planted: dict[str, str]  # by the words that its report must have
+    suites: list[str]
 
+
+# Our threads, rings and mailboxes at work. Tests of a compiler would show a sanitizer nothing.
+THREADED = [
+    *("api/test_streams", "debug/test_checking", "graphs/test_graphs", "interop/test_external"),
+    *(f"engine/test_{name}" for name in ("faults", "random_failures", "random_programs")),
+    *(f"runtime/test_{name}" for name in ("cancellation", "polling", "process", "rpc")),
+    *("transfers/test_buffers", "transfers/test_several_devices"),
+]
+# The rest of the launch path, which runs on the loop's thread alone.
+LAUNCHING = [
+    *("args/test_arguments", "args/test_bound", "graphs/test_graph_values"),
+    *(f"engine/test_{name}" for name in ("globals", "interruptions", "progress", "resources")),
+    *("engine/test_spoiled", "interop/test_dlpack", "interop/test_torch"),
+]
 
 SANITIZERS = {
-    "thread": Sanitizer("thread", "libtsan.so", {"data race": RACE}),
+    "thread": Sanitizer("thread", "libtsan.so", {"data race": RACE}, THREADED),
     "address": Sanitizer(
-        "address,undefined", "libasan.so", {"buffer-overflow": OVERFLOW, "misaligned": MISALIGNED}
+        "address,undefined",
+        "libasan.so",
+        {"buffer-overflow": OVERFLOW, "misaligned": MISALIGNED},
+        THREADED + LAUNCHING,
     ),
 }
 
@@ -62,21 +80,14 @@ LEFT_A_FIBER = re.compile(
     r"False positive error reports may follow\nFor details see .*\n"
 )
 
-# What drives our native code, rather than a compiler. The loop makes no difference to it.
-SUITES = [
-    *("api/test_streams.py", "args/test_arguments.py", "args/test_bound.py"),
-    *("backends/faked", "debug", "engine", "graphs", "interop", "rpc", "runtime", "transfers"),
-]
-SELECTION = "not (cuda or asyncio or anyio or uvloop)"
+# Native code cannot tell the loops apart, nor why a program ends.
+SELECTION = "not (cuda or asyncio or anyio or uvloop or KeyError or sys.exit)"
 LEFT_OUT = {
-    "runtime/test_footprint.py::test_waiting_and_idling": "measures CPU use",
-    "runtime/test_footprint.py::test_a_million_launches": "measures memory",
-    "runtime/test_footprint.py::test_the_loop_keeps_running": "times a 1 GiB copy",
     "runtime/test_process.py::test_a_short_stress": "measures memory",
     "backends/faked/test_driver.py": "is about the fake driver, and starts many processes",
     "backends/faked/test_borrowed.py::test_a_fault_straight_after": "copies 256 MiB",
     "backends/faked/test_borrowed.py::test_other_streams_follow": "copies 2 GiB",
-    "runtime/test_jupyter.py": "spends its time in Jupyter",
+    "runtime/test_rpc.py::test_memory_stays_bounded_under_a_flood": "measures memory",
 }
 
 
@@ -163,7 +174,13 @@ def main() -> None:
     for name, reason in LEFT_OUT.items():
         print(f"sanitize: leaving out {name}: it {reason}", flush=True)
     command = [sys.executable, "-m", "pytest", "-n", "auto", "--dist", "worksteal"]
-    usual = ["-m", "conformance", "-k", SELECTION, *(f"tests/{name}" for name in SUITES)]
+    usual = [
+        "-m",
+        "conformance",
+        "-k",
+        SELECTION,
+        *(f"tests/{name}.py" for name in sanitizer.suites),
+    ]
     usual += [f"--deselect=tests/{name}" for name in LEFT_OUT]
     status = subprocess.run(
         [*command, *(sys.argv[2:] or usual)], cwd=copy, env=variables
