@@ -55,6 +55,7 @@ THREADED = [
     *(f"engine/test_{name}" for name in ("faults", "random_failures", "random_programs")),
     *(f"runtime/test_{name}" for name in ("cancellation", "polling", "process", "rpc")),
     *("transfers/test_buffers", "transfers/test_several_devices"),
+    *(f"backends/faked/test_{name}" for name in ("batching", "borrowed", "calls", "tensors")),
 ]
 # The rest of the launch path, which runs on the loop's thread alone.
 LAUNCHING = [
@@ -84,7 +85,7 @@ LEFT_A_FIBER = re.compile(
 SELECTION = "not (cuda or asyncio or anyio or uvloop or KeyError or sys.exit)"
 LEFT_OUT = {
     "runtime/test_process.py::test_a_short_stress": "measures memory",
-    "backends/faked/test_driver.py": "is about the fake driver, and starts many processes",
+    "engine/test_faults.py::test_good_faulting_good[fake": "starts a process for each case",
     "backends/faked/test_borrowed.py::test_a_fault_straight_after": "copies 256 MiB",
     "backends/faked/test_borrowed.py::test_other_streams_follow": "copies 2 GiB",
     "runtime/test_rpc.py::test_memory_stays_bounded_under_a_flood": "measures memory",
