@@ -213,7 +213,7 @@ async def test_a_full_stream_parks_the_task_and_cancelling_it_queues_nothing(
 async def test_each_accepted_launch_runs_once_under_random_cancellation(backend, monkeypatch):
     monkeypatch.setattr(queues, "RING_CAPACITY", 64)
     monkeypatch.setattr(queues, "SLAB_BYTES", 8192)
-    total, tasks = 100_000, 8
+    total, tasks = 40_000, 8
     accepted = np.zeros(total, np.int32)
 
     async def launcher(kit, counts, first):

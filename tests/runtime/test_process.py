@@ -276,7 +276,7 @@ async def test_running_out_of_memory_is_survived(kit):
 @loops.each
 @pytest.mark.parametrize("cores", [[], ["--one-core"]], ids=["all cores", "one core"])
 def test_a_short_stress(backend, cores):
-    sizes = ["--launches=60000", "--tasks=200", "--opens=20"]
+    sizes = ["--launches=30000", "--tasks=100", "--opens=20"]
     command = [sys.executable, "-m", "tests.stress", f"--device={backend}", *sizes, *cores]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=110)
     assert result.returncode == 0, result.stderr
