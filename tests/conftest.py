@@ -73,6 +73,17 @@ def pytest_pyfunc_call(pyfuncitem):
     return True
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_makereport(call):
+    """pytest-trio drops the reason for a skip inside an async test."""
+    if call.excinfo and call.excinfo.errisinstance(pytest.skip.Exception):
+        skip = call.excinfo.value
+        if isinstance(first := skip.__context__, BaseExceptionGroup) and not skip.msg:
+            while isinstance(first, BaseExceptionGroup):
+                first = first.exceptions[0]
+            skip.msg = first.msg
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _environment(pytestconfig):
     """Keeps the user's own cache out of it, yet lets a second run skip the compiles."""
