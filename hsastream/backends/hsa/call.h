@@ -1,4 +1,5 @@
-/* Follows <hsastream/rpc.h>: `hs_call` as a hostcall service. See backends/hsa/protocols/hostcall.py. */
+/* Follows <hsastream/rpc.h>: `hs_call` as a hostcall service. See
+ * backends/hsa/protocols/hostcall.py. */
 
 typedef long hs_call_answer __attribute__((ext_vector_type(2)));
 extern "C" __device__ hs_call_answer __ockl_hostcall_preview(unsigned service, unsigned long,

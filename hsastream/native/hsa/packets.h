@@ -8,7 +8,8 @@
 #define HEADER_SIZE 4
 
 /* A template has no use for `completion_signal`, so there it lists the hidden arguments that depend
- * on the queue, in fields of this many bits: each is an offset plus 1, or 0. See amdgpu/hidden.py. */
+ * on the queue, in fields of this many bits: each is an offset plus 1, or 0. See amdgpu/hidden.py.
+ */
 #define PATCH_BITS 21
 
 /* The command processor wrote each slot last, so no slot is in our cache until we ask for it. */
