@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from hsastream.abi.info import ArgInfo, KernelInfo
-from hsastream.api.buffer import Buffer, unordered
+from hsastream.api.buffer import Buffer, output, unordered
 from hsastream.api.device import Device, DeviceStatistics
 from hsastream.api.external import External
 from hsastream.api.future import Future
@@ -90,6 +90,7 @@ __all__ = [
     "from_asyncio",
     "inspect",
     "open_device",
+    "output",
     "placeholder",
     "strided",
     "teams",

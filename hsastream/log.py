@@ -6,8 +6,9 @@ from typing import Any
 
 import structlog
 
+_STANDARD = logging.getLogger("hsastream")
 _UNCONFIGURED = structlog.wrap_logger(
-    logging.getLogger("hsastream"),
+    _STANDARD,
     processors=[
         structlog.stdlib.filter_by_level,
         structlog.processors.LogfmtRenderer(key_order=["event"]),
@@ -18,3 +19,8 @@ _UNCONFIGURED = structlog.wrap_logger(
 
 def logger() -> Any:
     return structlog.get_logger("hsastream") if structlog.is_configured() else _UNCONFIGURED
+
+
+def debugging() -> bool:
+    """Whether a debug event could be shown. Asking costs a tenth of dropping one."""
+    return structlog.is_configured() or _STANDARD.isEnabledFor(logging.DEBUG)

@@ -11,6 +11,7 @@ import anyio
 import numpy as np
 
 import hsastream as hs
+from hsastream.transfers import chunked, copies, relay, staging
 
 ROOT = Path(__file__).parents[1]
 
@@ -89,7 +90,9 @@ class Kit(contextlib.AbstractContextManager):
 
     async def ints(self, n=1):
         """Zeros that are already written, so that no launch has to wait for them."""
-        return await self.device.upload(np.zeros(n, np.int32))
+        buffer = await self.device.upload(np.zeros(n, np.int32))
+        await buffer.wait_idle()
+        return buffer
 
     async def store(self, stream, buffer, value, name="store", **options):
         n = buffer.size
@@ -154,3 +157,14 @@ def run_script(backend, script, *, env=None, status=0):
     assert result.returncode == status, result.stdout + result.stderr
     assert "Exception ignored" not in result.stderr
     return result
+
+
+def shrink_copies(monkeypatch, chunk, staged=400):
+    """Has a copy of a few hundred bytes take the routes of a large one."""
+    for module, name, value in [
+        *((module, "CHUNK_BYTES", chunk) for module in (chunked, copies, relay)),
+        *((staging, name, chunk // 2) for name in ("_CONTIGUOUS_PIECE", "_STRIDED_PIECE")),
+        (copies, "SMALL_BYTES", chunk // 4),
+        (copies, "STAGED_BYTES", staged),
+    ]:
+        monkeypatch.setattr(module, name, value)

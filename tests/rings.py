@@ -1,13 +1,14 @@
 """The producer's side of a ring, for tests that drive a backend without the engine."""
 
 import ctypes
+import struct
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from hsastream.abi.packet import PACKET_BYTES, Geometry, copy_image, fill_image
+from hsastream.abi.packet import PACKET_BYTES, VENDOR_HEADER, Geometry, fill_image
 from hsastream.backends.base import Entry, Link
 from hsastream.native._core import ffi, lib
 from tests.kit import ROOT
@@ -39,6 +40,10 @@ def probe(source: str, folder: Path) -> ctypes.CDLL:
     command = ["cc", "-shared", "-fPIC", "-D_GNU_SOURCE", f"-I{include}", f"-o{library}"]
     subprocess.run([*command, "-xc", "-"], input=source, text=True, check=True)
     return ctypes.CDLL(str(library))
+
+
+def copy_image(target, source, size):
+    return struct.pack("<HH20x3Q16x", VENDOR_HEADER, 0x80, target, source, size)
 
 
 class BareRing:

@@ -20,9 +20,12 @@ ALLOWED_GROWTH = 10 << 20
 
 
 def resources():
-    """Threads, descriptors and resident bytes. trio's idle workers leave by themselves."""
+    """Threads, descriptors and resident bytes. Idle workers and copiers leave by themselves."""
     gc.collect()
-    threads = sum(not name.startswith(("Trio thread", "hsastream work")) for name in thread_names())
+    threads = sum(
+        not name.startswith(("Trio thread", "hsastream work", "hsastream-copy"))
+        for name in thread_names()
+    )
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     return threads, len(list(Path("/proc/self/fd").iterdir())), resident
 
@@ -67,7 +70,7 @@ async def launches(backend, total, tasks, seed):
                 )
                 group.start_soon(_launcher, kit, hs.unordered(counts), accepted, numbers, chance)
         async with kit.device.open_stream() as stream:
-            await kit.add(stream, counts, 0)  # or the discarded launches would fail the download
+            await kit.add(stream, hs.output(counts), 0)  # vouches for what the discarded ones left
         wrong = np.flatnonzero(await counts.download() != accepted)
         assert not len(wrong), f"{len(wrong)} launches ran the wrong number of times: {wrong[:9]}"
         assert 0.8 * total < accepted.sum() < total

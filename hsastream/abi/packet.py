@@ -12,11 +12,10 @@ from typing import NamedTuple
 Triple = tuple[int, int, int]
 
 _DISPATCH = struct.Struct("<H22xIIQ12xIQ")
-_COPY = struct.Struct("<HH20x3Q16x")
 _FILL = struct.Struct("<HH8xI8x2Q12xI8x")
 _ORDERED = 1 << 8 | 2 << 9 | 2 << 11  # the barrier bit, and fences of system scope
 _VENDOR, _KERNEL_DISPATCH, _BARRIER_AND = 0, 2, 3
-_COPY_FORMAT, _FILL_FORMAT = 0x80, 0x81
+_FILL_FORMAT = 0x81
 
 HOST_MEMORY, MAY_WAIT = 4, 8  # the flags of `native/core/packet.h`
 PACKET_BYTES = _DISPATCH.size
@@ -115,11 +114,6 @@ def dispatch_template(
     shifted = (Field(quantity, PACKET_BYTES + offset, size) for quantity, offset, size in hidden)
     packet = _DISPATCH.pack(_ORDERED | _KERNEL_DISPATCH, *sizes)
     return DispatchTemplate(packet + kernarg, (*_packet_fields(grid), *shifted))
-
-
-def copy_image(target: int, source: int, size: int) -> bytes:
-    """The ranges must not overlap."""
-    return _COPY.pack(VENDOR_HEADER, _COPY_FORMAT, target, source, size) if size else EMPTY_PACKET
 
 
 def fill_image(target: int, size: int, pattern: bytes) -> bytes:

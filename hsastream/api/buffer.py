@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, final
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from hsastream.engine.history import accesses
 from hsastream.engine.order import Order
 from hsastream.errors import ArgumentError
 from hsastream.interop.exports import Exports, raise_if_spoiled
@@ -73,7 +74,7 @@ class Buffer(Public[Span]):
     @property
     def device(self) -> Device:
         """The `Device` that it belongs to."""
-        device: Device = self._owner
+        device: Device = self._inner.engine.owner.device
         return device
 
     @property
@@ -104,13 +105,18 @@ class Buffer(Public[Span]):
     @property
     def memory(self) -> str:
         """Where it is: ``"device"``, or ``"host"`` for pinned memory that kernels can also use."""
-        memory: str = self._inner.allocation.memory
-        return memory
+        return "host" if self._inner.on_host else "device"
 
     @property
     def address(self) -> int:
-        """For pointers inside structs and tables. List the buffer in ``uses=`` of such launches."""
-        return self._inner.address
+        """For pointers inside structs and tables.
+
+        From now on, a launch that may hide addresses and gives no ``uses=`` counts as writing this
+        buffer. List what such launches really use, to let them overlap.
+        """
+        span = self._inner
+        span.engine.queues.exposed.add(span)
+        return span.address
 
     @property
     def _runtime(self) -> Runtime:
@@ -144,12 +150,12 @@ class Buffer(Public[Span]):
                 f"a buffer is contiguous, so it takes [start:stop] or [row], not [{index!r}]"
             )
         row_bytes = span.nbytes // length if length else 0
-        part = span.derive(span.address + first * row_bytes, count * row_bytes, shape, span.dtype)
+        part = span.derive(first * row_bytes, count * row_bytes, shape, span.dtype)
         return wrap(Buffer, part, self._owner)
 
     def _recast(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
         span = self._inner
-        return wrap(Buffer, span.derive(span.address, span.nbytes, shape, dtype), self._owner)
+        return wrap(Buffer, span.derive(0, span.nbytes, shape, dtype), self._owner)
 
     def reshape(self, shape: Shape, *more: int) -> Buffer:
         """A view with another shape, of which one size may be -1.
@@ -185,15 +191,16 @@ class Buffer(Public[Span]):
 
         Raises:
           KernelFault: if work that should have written these bytes faulted.
-          Discarded: if such work was dropped. Both last until something writes the bytes again.
+          Discarded: if such work was dropped. Both last until a fill, a copy or an `output`
+            replaces the bytes.
         """
-        runtime, span = self._runtime, self._inner
-        await runtime.caller().checkpoint_if_cancelled()
-        array, order = np.empty(span.shape, span.dtype), Order(runtime.engine)
+        span = self._inner
+        array, order = np.empty(span.shape, span.dtype), Order(span.engine)
         try:
-            await copies.read(runtime, order, array, span)
-        finally:
+            await copies.read(span.engine.owner, order, array, span)
+        except BaseException:
             order.close(discard=True)
+            raise
         return array
 
     @protected
@@ -207,7 +214,7 @@ class Buffer(Public[Span]):
         await runtime.caller().checkpoint()
         runtime.engine.check_open()
         runtime.check_not_in_hook()
-        for task, kind in span.history.accesses(span):
+        for task, kind in accesses(span):
             if task.failure is None:
                 await runtime.wait_resolved(task)
             raise_if_spoiled(task, kind)
@@ -264,5 +271,21 @@ def unordered(buffer: Buffer) -> Buffer:
     if not isinstance(buffer, Buffer):
         raise ArgumentError(f"unordered takes a Buffer, but got {type(buffer).__name__}")
     view = buffer.view(buffer.dtype)
-    unwrap(view).unordered = True
+    unwrap(view).unordered, unwrap(view).output = True, False
+    return view
+
+
+def output(buffer: Buffer) -> Buffer:
+    """A view for a kernel that overwrites all of it, and reads nothing that was there.
+
+    Like a fill, such a launch makes spoiled bytes good again. It follows the buffer's earlier work,
+    but does not fail with that of other streams.
+
+    Raises:
+      ArgumentError: if it is given no `Buffer`.
+    """
+    if not isinstance(buffer, Buffer):
+        raise ArgumentError(f"output takes a Buffer, but got {type(buffer).__name__}")
+    view = buffer.view(buffer.dtype)
+    unwrap(view).unordered, unwrap(view).output = False, True
     return view

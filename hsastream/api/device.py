@@ -4,7 +4,6 @@ import itertools
 import math
 import os
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -26,7 +25,7 @@ from hsastream.api.signal import Signal, signal_value
 from hsastream.api.stream import Stream, open_stream
 from hsastream.args.declaration import Declaration
 from hsastream.args.refusals import as_tuple
-from hsastream.backends.base import Entry, Limits
+from hsastream.backends.base import Entry, Limits, Priority
 from hsastream.compiler.base import Image
 from hsastream.compiler.cache import compile_cached
 from hsastream.compiler.instances import find_instances, instantiate, is_marker
@@ -36,8 +35,9 @@ from hsastream.debug import launch_log, trace
 from hsastream.debug.checking import Checker
 from hsastream.debug.guards import Guards
 from hsastream.engine.counter import Counter
-from hsastream.engine.order import Order
-from hsastream.engine.resources import BYTE, Code, new_span
+from hsastream.engine.memory import LARGEST_SHARED_BLOCK, tracked
+from hsastream.engine.resources import Code
+from hsastream.engine.reuse import Claim, Then
 from hsastream.engine.task import WAITING
 from hsastream.errors import ArgumentError, CompileError, LoadError
 from hsastream.graphs.placeholders import Placeholder, names_in
@@ -47,19 +47,21 @@ from hsastream.interop.foreign import ForeignStreams
 from hsastream.interop.tensors import Tensors
 from hsastream.log import logger
 from hsastream.native._core import lib
-from hsastream.native._launch import Op, unwrap, wrap
+from hsastream.native._launch import Op, Span, wrap
 from hsastream.public import Public
 from hsastream.runtime.hooks import Handler
 from hsastream.runtime.loops import protected
 from hsastream.runtime.runtime import Runtime
 from hsastream.switches import switched_on
-from hsastream.transfers import copies, staging
+from hsastream.transfers import copies
 from hsastream.transfers.bound import bound_copy, bound_fill, memory_of
-from hsastream.transfers.fills import fill_op
+from hsastream.transfers.fills import clear
 from hsastream.transfers.staging import Array
 from hsastream.triton_support.compiled import from_triton, is_triton
 
 BufferMemory = Literal["device", "host"]
+
+_PRIORITIES = {"high": Priority.HIGH, "normal": Priority.NORMAL, "low": Priority.LOW}
 
 
 @final
@@ -70,7 +72,7 @@ class DeviceStatistics:
     Attributes:
       in_flight: Work that has been handed to the device, and has not finished.
       backlog: Work that has been accepted, and is waiting on the host.
-      queues: The queues that streams share so far. Uploads and downloads have one more.
+      queues: The queues that streams share so far. The device keeps one more for its own copies.
       signals: Completion counters, of which each queue has one.
       slab_bytes: Memory for kernel arguments, all of it taken when the device opens.
       slab_used_bytes: The part of that which work in flight holds.
@@ -122,10 +124,10 @@ class Device(Public[Runtime]):
     `ClosedResourceError`; after a fault that loses it, they raise `DeviceLost`.
     """
 
-    __slots__ = ("_guards", "_stream_numbers", "_zeroing")
+    __slots__ = ("_guards", "_small_buffer", "_stream_numbers")
     _guards: Guards | None
     _stream_numbers: Iterator[int]
-    _zeroing: Order
+    _small_buffer: Callable[[Any, Any, Any], Span | None]
 
     @property
     def backend(self) -> str:
@@ -266,12 +268,29 @@ class Device(Public[Runtime]):
         Raises:
           OutOfMemory: if there is no room, even with the pool emptied.
         """
-        state, sizes, checked = self._inner, check_shape(shape), check_dtype(dtype)
-        size = math.prod(sizes) * checked.itemsize
+        span = self._small_buffer(shape, dtype, memory)
+        return wrap(Buffer, span, None) if span else self._new_buffer(shape, dtype, memory, None)
+
+    def _new_buffer(
+        self, shape: Shape, dtype: DTypeLike, memory: BufferMemory, then: Then | None
+    ) -> Buffer:
+        resources, sizes, checked = (
+            self._inner.engine.resources,
+            check_shape(shape),
+            check_dtype(dtype),
+        )
+        size, claim = math.prod(sizes) * checked.itemsize, None
         if self._guards is not None:
-            return wrap(Buffer, self._guards.allocate(size, _check(memory), sizes, checked), self)
-        allocation, address = state.engine.resources.allocate(size, _check(memory))
-        return wrap(Buffer, new_span(state.engine, allocation, address, size, sizes, checked), self)
+            span = self._guards.allocate(size, _check(memory), sizes, checked)
+        elif size > LARGEST_SHARED_BLOCK and _check(memory) == "device":
+            claim = Claim()
+            return wrap(Buffer, resources.reuse.buffer(size, sizes, checked, claim, then), claim)
+        else:
+            span = tracked(resources.allocate(size, _check(memory)), sizes, checked)
+            resources.pool.learn(dtype, checked)
+        if then is not None:
+            then(span)
+        return wrap(Buffer, span, claim)
 
     def empty_like(self, other: Buffer | Array, memory: BufferMemory | None = None) -> Buffer:
         """`empty`, with the shape and dtype of a buffer or an array, and with a buffer's memory."""
@@ -287,14 +306,10 @@ class Device(Public[Runtime]):
         For over 1 MiB of ``"host"`` memory, ``np.asarray`` blocks until that fill has finished,
         unless you ``await buffer.wait_idle()`` first.
         """
-        buffer = self.empty(shape, dtype, memory)
-        span = unwrap(buffer)
-        if memory == "host" and span.nbytes <= staging.ON_LOOP_BYTES:
-            staging.host_view(span, BYTE, (span.nbytes,)).fill(0)
-        else:
-            fill = self._zeroing.submit(fill_op(span, b"\0"))
-            span.allocation.clearing = fill if memory == "host" else None
-        return buffer
+        if (span := self._small_buffer(shape, dtype, memory)) is None:
+            return self._new_buffer(shape, dtype, memory, clear)
+        clear(span)
+        return wrap(Buffer, span, None)
 
     @protected
     async def upload(self, array: ArrayLike, memory: BufferMemory = "device") -> Buffer:
@@ -308,19 +323,24 @@ class Device(Public[Runtime]):
           OutOfMemory: if there is no room.
         """
         runtime = self._inner
-        await runtime.caller().checkpoint_if_cancelled()
+        await (
+            runtime.caller().checkpoint()
+        )  # first, so that the copy joins the work that follows it
         if isinstance(array, Buffer):
             raise ArgumentError("upload takes an array: copy a buffer with `await stream.copy`")
-        array = np.asarray(array)
-        dtype = check_dtype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
-        size, shape = array.nbytes, array.shape
-        if (guards := self._guards) is not None:
-            span = guards.allocate(size, _check(memory), shape, dtype)
-        else:
-            allocation, address = await runtime.allocate(size, _check(memory))
-            span = new_span(runtime.engine, allocation, address, size, shape, dtype)
-        await copies.write_now(runtime, Order(runtime.engine), span, array)
-        return wrap(Buffer, span, self)
+        array, claim = np.asarray(array), None
+        if (span := self._small_buffer(array.shape, array.dtype, memory)) is None:
+            native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+            size, shape, dtype = array.nbytes, array.shape, check_dtype(native)
+            if self._guards is not None:
+                span = self._guards.allocate(size, _check(memory), shape, dtype)
+            else:
+                span = tracked(await runtime.allocate(size, _check(memory)), shape, dtype)
+                runtime.pool.learn(native, dtype)
+                if size > LARGEST_SHARED_BLOCK and memory == "device":
+                    runtime.engine.resources.reuse.watch(span, claim := Claim())
+        await copies.upload(runtime, span, array)
+        return wrap(Buffer, span, claim)
 
     @protected
     async def from_dlpack(self, tensor: Any) -> Buffer:
@@ -342,7 +362,7 @@ class Device(Public[Runtime]):
                 await self._inner.caller().checkpoint()
                 return tensor
             await tensor.wait_idle()
-        return wrap(Buffer, await self._inner.part(ForeignStreams).import_tensor(tensor), self)
+        return wrap(Buffer, await self._inner.part(ForeignStreams).import_tensor(tensor), None)
 
     @protected
     def external(
@@ -368,13 +388,13 @@ class Device(Public[Runtime]):
             await stream.launch(product)
         """
         self._inner.engine.check_open()
-        written = as_tuple(writes)
-        op = self._inner.part(Calls).make(function, reads, written)
+        read, written = as_tuple(reads), as_tuple(writes)
+        op = self._inner.part(Calls).make(function, read, written)
         buffers = tuple(each for each in written if type(each) is Buffer)
         return wrap(
             External,
             Template(op, f"<External {op.subject.removeprefix('external ')}>", buffers),
-            self,
+            read,  # it must hold these, or their memory could be reused
         )
 
     @protected
@@ -434,6 +454,7 @@ class Device(Public[Runtime]):
         on_print: PrintHook | None = None,
         handlers: Mapping[int, Handler] | None = None,
         timing: bool = False,
+        priority: Literal["high", "normal", "low"] = "normal",
     ) -> Stream:
         """A new stream, for ``async with``. Streams are cheap: any number share a few queues.
 
@@ -444,10 +465,17 @@ class Device(Public[Runtime]):
           handlers: By opcode, the functions that answer its kernels' ``hs_call``. Each may be plain
             or async. Both kinds of hook see the context variables of this call.
           timing: Whether its futures have a `Future.duration`.
+          priority: Each has queues of its own, so lower streams never keep it waiting for one. The
+            device also prefers its work to theirs, but lets work that has begun go on.
+
+        Raises:
+          ArgumentError: if a hook is no function, or there is no such priority.
         """
         self._inner.engine.check_open()
+        if not isinstance(priority, str) or priority not in _PRIORITIES:
+            raise ArgumentError(f'priority must be "high", "normal" or "low", not {priority!r}')
         name = name or f"stream-{next(self._stream_numbers)}"
-        return open_stream(self, self._inner, name, on_print, handlers, timing)
+        return open_stream(self._inner, name, on_print, handlers, timing, _PRIORITIES[priority])
 
     def signal(self, value: int = 1) -> Signal:
         """A new `Signal` with this value."""
@@ -461,7 +489,6 @@ class Device(Public[Runtime]):
         engine.check_open(allow_lost=True)
         states = [task.state for task in engine.unfinished()]
         pool, queues = engine.resources.pool, engine.queues.all
-        pool.collect()
         return DeviceStatistics(
             in_flight=len(states) - states.count(WAITING),
             backlog=states.count(WAITING),
@@ -481,9 +508,8 @@ def new_device(runtime: Runtime, *, check: bool) -> Device:
     engine, device = runtime.engine, wrap(Device, runtime, None)
     runtime.device = device
     engine.adopt = runtime.part(Tensors).adopt
-    zeroing, guards = Order(engine), Guards(engine) if check else None
-    zeroing.limit = sys.maxsize  # `zeros` cannot wait for room
-    device._guards, device._zeroing = guards, zeroing  # noqa: SLF001
+    device._guards = guards = Guards(engine) if check else None  # noqa: SLF001
+    device._small_buffer = runtime.pool.small_buffer  # noqa: SLF001
     device._stream_numbers = itertools.count(1)  # noqa: SLF001
     if switched_on("HSASTREAM_TRACE"):
         engine.observers.append(launch_log.LaunchLog())

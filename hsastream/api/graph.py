@@ -11,7 +11,7 @@ from hsastream.errors import ArgumentError
 from hsastream.graphs.joining import dependencies
 from hsastream.graphs.plans import FilledTemplate, GraphTemplate
 from hsastream.graphs.templates import Template
-from hsastream.native._launch import unwrap, wrap
+from hsastream.native._launch import place, unwrap, wrap
 from hsastream.public import Public
 
 
@@ -58,6 +58,7 @@ class Graph(Public[Template]):
             wanted = ", ".join(self.placeholders) or "no values"
             raise ArgumentError(f"{self!r} takes {wanted}, but got {', '.join(values) or 'none'}")
         graph.engine.check_open(allow_lost=True)
+        place(tuple(values.values()), None)
         return wrap(Graph, FilledTemplate(graph, values), graph)
 
     def __len__(self) -> int:

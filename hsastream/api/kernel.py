@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, final
 from hsastream.abi.info import KernelInfo
 from hsastream.api.buffer import Buffer
 from hsastream.args.geometry import Grid, Size
-from hsastream.args.refusals import as_tuple
+from hsastream.args.refusals import as_listed
 from hsastream.args.signature import Signature
 from hsastream.engine.history import WRITES
 from hsastream.engine.ops import parts_of
 from hsastream.graphs.placeholders import find_holes
-from hsastream.graphs.templates import NOTHING, Template
-from hsastream.native._launch import unwrap, wrap
+from hsastream.graphs.templates import Template
+from hsastream.native._launch import place, unwrap, wrap
 from hsastream.public import Public
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Kernel(Public[Signature]):
         grid: Grid | None = None,
         block: Size | None = None,
         shared: int = 0,
-        uses: Iterable[Buffer] = NOTHING,
+        uses: Iterable[Buffer] | None = None,
     ) -> Bound:
         """Checks and packs a launch once, for `Stream.launch` or `Device.graph` to take.
 
@@ -60,11 +60,14 @@ class Kernel(Public[Signature]):
           ArgumentError: if an argument does not fit its parameter.
           GeometryError: if the grid, the block or the shared memory does not fit.
         """
-        signature, used = self._inner, as_tuple(uses)
+        signature, used = self._inner, as_listed(uses)
         signature.engine.check_open(allow_lost=True)
+        place(args, None)
         zeroed, holes = find_holes(signature, args)
         op = signature.prepare(zeroed, grid, block, shared, used)
-        return wrap(Bound, Template(op, f"<Bound {self.name}>", (*args, *used), holes), self)
+        return wrap(
+            Bound, Template(op, f"<Bound {self.name}>", (*args, *(used or ())), holes), self
+        )
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name}>"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING, final
 
 from numpy.typing import DTypeLike
@@ -26,10 +25,10 @@ from hsastream.compiler.probe import read_probe
 from hsastream.engine import queues
 from hsastream.engine.engine import Engine
 from hsastream.engine.history import LAUNCH, TRANSFER, WRITES
-from hsastream.engine.memory import Allocation
-from hsastream.engine.resources import BYTE, Code, new_span
+from hsastream.engine.memory import BYTE, tracked
+from hsastream.engine.resources import Code
 from hsastream.errors import ArgumentError, LoadError
-from hsastream.native._launch import Span, wrap
+from hsastream.native._launch import Allocation, History, Span, wrap
 from hsastream.public import Public
 
 if TYPE_CHECKING:
@@ -87,9 +86,12 @@ class LoadedCode:
         if address not in self.variables:
             allocation = Allocation("device", self.code)
             start = address if isinstance(address, int) else 0
-            span = new_span(self.engine, allocation, start, size, (size,), BYTE)
-            self.variables[address] = span
+            place = History(start, size), start, size
+            self.variables[address] = Span(self.engine, allocation, *place, (size,), BYTE)
         return self.variables[address]
+
+    def scratch(self, size: int) -> Span:
+        return tracked(self.engine.resources.allocate(size, "device"), (size,), BYTE)
 
     def implicit_accesses(self, entry: Entry) -> Iterator[tuple[Span, int]]:
         for address, size, writes in entry.globals():
@@ -167,7 +169,7 @@ class Module(Public[LoadedCode]):
         implicit, limits = list(loaded.implicit_accesses(entry)), loaded.engine.backend.limits
         signature = kind(loaded.engine, limits, entry, declaration, implicit, loaded.source)
         if isinstance(signature, SizedSignature):
-            signature.allocate = partial(self._owner.empty, dtype=BYTE)
+            signature.allocate = loaded.scratch
         signature.subject = kernel = wrap(Kernel, signature, self)
         return kernel
 
@@ -202,8 +204,8 @@ class Module(Public[LoadedCode]):
         except Mismatch as mismatch:
             raise ArgumentError(str(mismatch)) from None
         whole = self._inner.variable(address, size)
-        span = whole.derive(address, size, (size // checked.itemsize,), checked)
-        return wrap(Buffer, span, self._owner)
+        span = whole.derive(0, size, (size // checked.itemsize,), checked)
+        return wrap(Buffer, span, None)
 
     def __repr__(self) -> str:
         return f"<Module of {len(self._inner.entries)} kernels on {self._owner!r}>"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from types import TracebackType
@@ -17,22 +17,24 @@ from hsastream.api.signal import Signal
 from hsastream.api.triton import TritonKernel
 from hsastream.args.geometry import Grid, Size
 from hsastream.args.refusals import as_tuple, describe
+from hsastream.backends.base import Priority
 from hsastream.engine.counter import Counter
 from hsastream.engine.ops import Kind, mark_op
 from hsastream.engine.order import Order
 from hsastream.engine.task import WAITING, Task
 from hsastream.errors import ArgumentError, WouldBlock
-from hsastream.graphs.templates import NOTHING
 from hsastream.interop.foreign import ForeignStreams
 from hsastream.interop.tensors import Tensors, is_tensor
-from hsastream.log import logger
-from hsastream.native._launch import Span, unwrap, wrap
+from hsastream.log import debugging, logger
+from hsastream.native._launch import Span, place, unwrap, wrap
 from hsastream.public import Public
 from hsastream.runtime.hooks import Handler, StreamHooks
 from hsastream.runtime.loops import protected
 from hsastream.runtime.runtime import Runtime
 from hsastream.transfers import copies
 from hsastream.transfers.fills import fill_op, pattern_for
+from hsastream.transfers.relay import between_devices
+from hsastream.transfers.staging import Array
 
 if TYPE_CHECKING:
     from hsastream.api.device import Device
@@ -58,14 +60,62 @@ class StreamStatistics:
 
 
 class StreamOrder(Order):
+    """What few streams need is made on first use."""
+
     runtime: Runtime
-    tensors: Tensors
-    foreign: ForeignStreams
     name: str
+
+    @cached_property
+    def hooks(self) -> StreamHooks:  # type: ignore[override]
+        return StreamHooks(self.runtime, None, None)
+
+    @cached_property
+    def foreign(self) -> ForeignStreams:
+        return self.runtime.part(ForeignStreams)
 
     @cached_property
     def writer(self) -> copies.Writer:
         return copies.Writer(self.runtime, self)
+
+    def copy(self, target: Span | Array, source: Span | Array) -> Awaitable[Task]:
+        runtime, engine = self.runtime, self.engine
+        if not isinstance(target, Span):
+            if isinstance(source, Span) and source.engine is engine:
+                return copies.read(runtime, self, target, source)
+        elif not isinstance(source, Span):
+            if target.engine is engine:
+                return self.writer.write(target, source)
+        elif target.engine is source.engine is engine:
+            return runtime.submit(self, copies.within_device(target, source))
+        elif engine in (target.engine, source.engine):
+            return between_devices(runtime, self, target, source)
+        raise ArgumentError("one side of a copy must be a Buffer on the stream's own device")
+
+    async def copy_tensors(self, given: tuple[Any, Any]) -> Task:
+        """Either side, or both, is another library's."""
+        foreign = self.foreign
+        sides = [self.runtime.part(Tensors).for_copy(side) for side in given]
+        tensors = [each for each, side in zip(given, sides, strict=True) if type(side) is Span]
+        streams = foreign.current(tensors)
+        await self.runtime.caller().checkpoint_if_cancelled()
+        self.check_open()
+        target, source = copies.check_pair(*sides)
+        spans = [side for side in (target, source) if isinstance(side, Span)]
+        if not tensors or not any(span.engine is self.engine for span in spans):
+            return await self.copy(target, source)
+        if [span.engine for span in spans] == [self.engine] * 2:
+            op = copies.within_device(*spans)
+            op.tensors = tensors
+            return await foreign.submit(self, op, streams)
+        # The host has a part in this copy, so empty work on each side orders it.
+        edge = mark_op(self.engine, "wait for a tensor", [])
+        edge.tensors = tensors
+        await foreign.submit(self, edge, streams)
+        foreign.forget_raised(spans)
+        task = await self.copy(target, source)
+        if not task.finished():
+            await foreign.submit(self, edge, streams, shield=True)
+        return task
 
 
 def _conditions(after: After | None, signal: Signal | None) -> tuple[list[Task], Counter | None]:
@@ -116,9 +166,9 @@ class Stream(Public[StreamOrder]):
         grid: Grid | None = None,
         block: Size | None = None,
         shared: int = 0,
-        after: After | None = NOTHING,
+        after: After | None = None,
         signal: Signal | None = None,
-        uses: Iterable[Any] | None = NOTHING,
+        uses: Iterable[Any] | None = None,
     ) -> Future:
         """Queues a launch, and returns its future.
 
@@ -144,6 +194,7 @@ class Stream(Public[StreamOrder]):
           after: Futures that must have succeeded first, and signals that must have been 0.
           signal: A signal to take 1 off when the launch completes.
           uses: Buffers that the kernel reaches through a table or a struct. They count as written.
+            Without it, a launch that may hide addresses uses all whose `Buffer.address` was read.
 
         Raises:
           ArgumentError: if an argument does not fit its parameter, or is on another device.
@@ -157,6 +208,7 @@ class Stream(Public[StreamOrder]):
             await future
         """
         order = self._inner
+        place(args, order)
         if type(kernel) is TritonKernel:
             inner = unwrap(kernel)
             op = inner.prepare_on(order.engine, args, grid, block, shared, uses)
@@ -170,12 +222,13 @@ class Stream(Public[StreamOrder]):
         # Before anything yields, and another task can make its own streams current.
         streams = None if op.tensors is None else order.foreign.current(op.tensors)
         try:
-            await order.runtime.pace()
+            if (pause := order.runtime.pace()) is not None:
+                await pause
         except RuntimeError:
             order.runtime.caller()  # explains a call from the wrong thread or loop
             raise
         needs = counter = None
-        if after is not NOTHING or signal is not None:
+        if after is not None or signal is not None:
             needs, counter = _conditions(after, signal)
         if streams is not None:
             task = await order.foreign.submit(order, op, streams, needs, counter)
@@ -198,9 +251,9 @@ class Stream(Public[StreamOrder]):
         grid: Grid | None = None,
         block: Size | None = None,
         shared: int = 0,
-        after: After | None = NOTHING,
+        after: After | None = None,
         signal: Signal | None = None,
-        uses: Iterable[Any] | None = NOTHING,
+        uses: Iterable[Any] | None = None,
     ) -> Future:
         """The same as `launch`, for code that cannot await.
 
@@ -210,10 +263,11 @@ class Stream(Public[StreamOrder]):
           ArgumentError: also for work on tensors that `launch` would have to see to its end.
         """
         order = self._inner
+        place(args, order)
         if type(kernel) is TritonKernel:
             op = unwrap(kernel).prepare_on(order.engine, args, grid, block, shared, uses)
             if op is None:
-                raise WouldBlock
+                raise WouldBlock(f"{kernel!r} has yet to be compiled: `await` a launch first")
         else:
             _check_launchable(kernel)
             op = unwrap(kernel).prepare(args, grid, block, shared, uses)
@@ -239,7 +293,8 @@ class Stream(Public[StreamOrder]):
         A tensor on this device counts as a buffer, and is ordered as in `launch`. Any other on the
         host counts as an array.
 
-        Between two buffers of this device, it lets other tasks run as rarely as `launch` does.
+        Between two buffers of this device, or out of an array of up to 64 KiB, it lets other tasks
+        run as rarely as `launch` does.
 
         Args:
           target: What is written.
@@ -248,44 +303,15 @@ class Stream(Public[StreamOrder]):
         Raises:
           ArgumentError: if the two sides do not match, or the target is read-only.
         """
-        order, runtime = self._inner, self._inner.runtime
-        tensors = []
+        order = self._inner
         if is_tensor(target) or is_tensor(source):
-            given = target, source
-            target, source = sides = [order.tensors.for_copy(side) for side in given]
-            pairs = zip(given, sides, strict=True)
-            tensors = [each for each, side in pairs if side is not each and type(side) is Span]
-            streams = order.foreign.current(tensors)
-        await runtime.pace()
-        order.check_open()
-        into, out_of = copies.check_pair(target, source)
-        ours = [isinstance(side, Span) and side.engine is order.engine for side in (into, out_of)]
-        if not any(ours):
-            raise ArgumentError("one side of a copy must be a Buffer on the stream's own device")
-        if tensors and all(ours):
-            assert isinstance(into, Span) and isinstance(out_of, Span)
-            op = await copies.within_device(runtime, into, out_of)
-            op.tensors = tensors
-            return wrap(Future, await order.foreign.submit(order, op, streams), "copy")
-        if tensors:  # the host has a part in this copy, so empty work on each side orders it
-            edge = mark_op(order.engine, "wait for a tensor", [])
-            edge.tensors = tensors
-            await order.foreign.submit(order, edge, streams)
-            order.foreign.forget_raised(side for side in (into, out_of) if isinstance(side, Span))
-        if not isinstance(into, Span):
-            assert isinstance(out_of, Span)
-            task = await copies.read(runtime, order, into, out_of)
-        elif not isinstance(out_of, Span):
-            await runtime.caller().checkpoint()
-            task = await order.writer.write(into, out_of)
-        elif all(ours):
-            task = await runtime.submit(order, await copies.within_device(runtime, into, out_of))
-        else:
-            await runtime.caller().checkpoint()
-            task = await copies.between_devices(runtime, order, into, out_of)
-        if tensors and not task.finished():
-            await order.foreign.submit(order, edge, streams, shield=True)
-        return wrap(Future, task, "copy")
+            return wrap(Future, await order.copy_tensors((target, source)), "copy")
+        if (pause := order.runtime.pace()) is not None:
+            await pause
+        if not order.open:
+            order.check_open()
+        place((target, source), order)
+        return wrap(Future, await order.copy(*copies.check_pair(target, source)), "copy")
 
     @protected
     async def fill(self, buffer: Any, value: Any, /) -> Future:
@@ -302,9 +328,11 @@ class Stream(Public[StreamOrder]):
         streams = None
         if type(span) is not Span and is_tensor(buffer):
             span, streams = order.engine.adopt(buffer), order.foreign.current([buffer])
-        await order.runtime.pace()
+        if (pause := order.runtime.pace()) is not None:
+            await pause
         if type(span) is not Span or span.engine is not order.engine or span.read_only:
             raise ArgumentError(f"fill takes a writable Buffer of its own device, not {buffer!r}")
+        place((span,), order)
         op = fill_op(span, pattern_for(value, span.dtype))
         if streams is not None:
             op.tensors = [buffer]
@@ -329,17 +357,17 @@ class Stream(Public[StreamOrder]):
         if last is None:
             await runtime.caller().checkpoint()
         else:
-            await runtime.wait_resolved(last)
-            await runtime.wait_finished(last)
+            await runtime.wait(last, raises=False)
+            if not last.finished():
+                await runtime.wait_finished(last)
 
     @protected
     def statistics(self) -> StreamStatistics:
         """How much of its work has yet to finish."""
         order = self._inner
         order.engine.check_caller()
-        order.queues.reap()
-        backlog = sum(task.state == WAITING for task in order.backlog)
-        return StreamStatistics(order.pending - backlog, backlog)
+        states = [task.state for task in order.engine.unfinished() if task.order is order]
+        return StreamStatistics(len(states) - states.count(WAITING), states.count(WAITING))
 
     async def __aenter__(self) -> Stream:
         self._inner.runtime.caller()
@@ -358,10 +386,12 @@ class Stream(Public[StreamOrder]):
                 await self._drain()
                 waited = True
         finally:
-            order.close(discard=not waited)
+            if not waited:
+                order.close(discard=True)
             if order.failure is not None:
                 order.failure.forget()  # it is raised below, unless we leave for another reason
-            logger().debug("stream_closed", stream=order.name, waited=waited)
+            if debugging():
+                logger().debug("stream_closed", stream=order.name, waited=waited)
         if waited and order.failure is not None and not order.failure.raised:
             order.failure.throw()
 
@@ -377,18 +407,21 @@ def _check_launchable(value: object) -> None:
 
 
 def open_stream(
-    device: object,
     runtime: Runtime,
     name: str,
     on_print: PrintHook | None,
     handlers: Mapping[int, Handler] | None,
     timing: bool,
+    priority: Priority,
 ) -> Stream:
-    order = StreamOrder(runtime.engine, name)
-    order.runtime, order.name = runtime, name
-    order.tensors, order.foreign = runtime.part(Tensors), runtime.part(ForeignStreams)
-    order.hooks = StreamHooks(runtime, None if on_print is None else printer(on_print), handlers)
-    order.hooked, order.timed = on_print is not None, bool(timing)
-    order.stream = stream = wrap(Stream, order, device)
-    logger().debug("stream_opened", stream=name)
+    order = StreamOrder(runtime.engine, priority)
+    order.runtime, order.name, order.timed = runtime, name, bool(timing)
+    if on_print is not None or handlers is not None:
+        order.hooked = on_print is not None
+        order.hooks = StreamHooks(
+            runtime, None if on_print is None else printer(on_print), handlers
+        )
+    order.stream = stream = wrap(Stream, order, runtime.device)
+    if debugging():
+        logger().debug("stream_opened", stream=name)
     return stream

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any, final
 from hsastream.api.buffer import Buffer
 from hsastream.api.kernel import Bound
 from hsastream.args.geometry import Grid
-from hsastream.args.refusals import as_tuple, describe
+from hsastream.args.refusals import as_listed, describe
 from hsastream.errors import ArgumentError
-from hsastream.graphs.templates import NOTHING
 from hsastream.native._launch import unwrap, wrap
 from hsastream.public import Public
 from hsastream.runtime.runtime import Runtime
@@ -44,7 +43,7 @@ class TritonKernel(Public[Launcher]):
         /,
         *args: Any,
         grid: TritonGrid | None = None,
-        uses: Iterable[Buffer] = NOTHING,
+        uses: Iterable[Buffer] | None = None,
         examples: Mapping[str, Any] | None = None,
     ) -> Bound:
         """Compiles and tunes it for these arguments if need be, and then does as `Kernel.bind`.
@@ -63,7 +62,7 @@ class TritonKernel(Public[Launcher]):
           CompileError: with Triton's message.
           LoadError: if the device cannot run it.
         """
-        runtime, used = unwrap(device), as_tuple(uses)
+        runtime, used = unwrap(device), as_listed(uses)
         if type(runtime) is not Runtime:
             raise ArgumentError(f"bind takes the device first, but got {describe(device)}")
         if not isinstance(examples, Mapping | None):

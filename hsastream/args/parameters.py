@@ -42,6 +42,7 @@ class Row(NamedTuple):
     most: int = 0
     multiple: int = 1  # of the value or the address: a power of two
     accepted: set[Any] | frozenset[Any] = frozenset()  # a pointer's dtypes, or a number's types
+    hides: bool = False  # whether addresses may lie in it, or in the buffer that it points to
 
 
 class Parameter(ABC):
@@ -73,7 +74,11 @@ class Pointer(Parameter):
 
     def row(self) -> Row:
         multiple = max(self._divisor, self._alignment)
-        return Row(Kind.POINTER, self.offset, 8, self.writes, 0, 0, multiple, self._accepted)
+        place, hides = (self.offset, 8), self._points_to_addresses()
+        return Row(Kind.POINTER, *place, self.writes, 0, 0, multiple, self._accepted, hides)
+
+    def _points_to_addresses(self) -> bool:
+        return _may_hold_addresses(self.ctype)
 
     def convert(self, value: Any) -> bytes:
         if isinstance(span := unwrap(value), Span):
@@ -134,6 +139,9 @@ class Blob(Parameter):
             code = FORMATS[ctype.dtype]
             self._lane_types = frozenset(_REALS if code in "efd" else _INTEGERS)
             self._lanes = struct.Struct(f"<{ctype.lanes}{code}")
+
+    def row(self) -> Row:
+        return super().row()._replace(hides=self.size >= 8 and _may_hold_addresses(self.ctype))
 
     def convert(self, value: Any) -> bytes:
         if type(value) is np.void and value.dtype in self._accepted:
@@ -214,6 +222,17 @@ class Scratch(Pointer):
         super().__init__(arg, None)
         self.group_bytes = group_bytes
 
+    def _points_to_addresses(self) -> bool:
+        return False
+
+
+def _may_hold_addresses(ctype: CType | None) -> bool:
+    """Of a pointer, what it points to. A struct may, unless its other fields leave no room."""
+    if ctype is None or ctype.dtype is not None:
+        return ctype is None or ctype.dtype in ("int64", "uint64")
+    plain = sum(field.size for field in ctype.fields if field.size < 8 or field.kind == "f")
+    return ctype.size is None or ctype.size - plain >= 8
+
 
 def _untyped_bytes(value: Any, size: int) -> bytes:
     if isinstance(value, np.generic) and not value.dtype.hasobject:
@@ -291,13 +310,3 @@ def make_parameters(entry: Entry, declaration: Declaration) -> list[Parameter]:
         *(_parameter(arg, ctype, entry.wide_slots) for arg, ctype in pairs),
         *(Scratch(arg, size) for arg, size in scratch if size),
     ]
-
-
-def may_hide_addresses(parameter: Parameter, packed: bytes) -> bool:
-    ctype = parameter.ctype
-    if isinstance(parameter, Number):
-        value = struct.unpack("<" + parameter.format, packed)[0]
-        return isinstance(value, int) and value >= 1 << 32
-    if isinstance(parameter, Pointer) and not isinstance(parameter, Scratch):
-        return ctype is None or ctype.dtype in (None, "int64", "uint64")
-    return isinstance(parameter, Blob) and parameter.size >= 8 and not (ctype and ctype.dtype)

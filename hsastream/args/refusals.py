@@ -62,3 +62,8 @@ def used_buffers(engine: Any, uses: Any, option: str = "uses=") -> tuple[Any, ..
 def span_of(engine: Any, value: Any) -> Any:
     """The Span of a buffer or a tensor, or else None."""
     return span if type(span := unwrap(value)) is Span else engine.adopt(value)
+
+
+def as_listed(uses: Any) -> tuple[Any, ...] | None:
+    """`uses=` in a form that can be read twice. None, for no list at all, stays None."""
+    return None if uses is None else as_tuple(uses)

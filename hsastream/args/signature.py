@@ -10,7 +10,7 @@ from hsastream.abi.packet import PACKET_BYTES, DispatchTemplate, Geometry
 from hsastream.args import geometry
 from hsastream.args.declaration import TRITON_ADVICE, Declaration, scratch_pointers
 from hsastream.args.geometry import Cover, Exactly, Grid, Size
-from hsastream.args.parameters import Local, Pointer, Scratch, make_parameters, may_hide_addresses
+from hsastream.args.parameters import Local, Pointer, Scratch, make_parameters
 from hsastream.args.refusals import Mismatch, check_device, used_buffers
 from hsastream.backends.base import Entry, Limits
 from hsastream.compiler.ctype import parse_signature
@@ -124,14 +124,6 @@ class Signature(Table):
             missing += f". {TRITON_ADVICE}"
         raise ArgumentError(f"{self.name} takes {wanted} arguments, but got {given}{missing}")
 
-    def hides_addresses(self, op: Op) -> bool:
-        """Whether a launch's arguments could hold addresses that `uses=` does not list."""
-        block = op.image[PACKET_BYTES:]
-        return bool(block) and any(
-            may_hide_addresses(each, block[each.offset : each.offset + each.size])
-            for each in self.parameters
-        )
-
     def pointers(self, op: Op) -> Iterator[tuple[int, str, bool]]:
         """Each of a launch's pointer arguments: its value, its name, and whether it is written."""
         block = op.image[PACKET_BYTES:]
@@ -162,7 +154,7 @@ class Signature(Table):
 class SizedSignature(Signature):
     """For a kernel with OpenCL's `local` pointers or Triton's scratch: each launch sizes those."""
 
-    allocate: Callable[[int], object]  # makes a buffer of so many bytes
+    allocate: Callable[[int], object]  # makes a Span of so many bytes
 
     @staticmethod
     def needed(entry: Entry, declaration: Declaration) -> bool:

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from hsastream.backends.base import Backend, DeviceInfo, rings_wanted
+from hsastream.backends.base import Backend, DeviceInfo, queues_wanted
 from hsastream.errors import DeviceUnavailable
 from hsastream.log import logger
 
@@ -74,12 +74,12 @@ def _best() -> DeviceInfo:
     return _named("cpu")
 
 
-def open_backend(name: str | None, wake_fd: int, rings: int) -> Backend:
+def open_backend(name: str | None, wake_fd: int, queues: int) -> Backend:
     name = name or os.environ.get("HSASTREAM_DEVICE")
-    before = rings_wanted.set(rings)
+    before = queues_wanted.set(queues)
     try:
         info = _named(name) if name else _best()
     finally:
-        rings_wanted.reset(before)
-    backend: Backend = _package(info.backend).open_backend(info, wake_fd, rings)
+        queues_wanted.reset(before)
+    backend: Backend = _package(info.backend).open_backend(info, wake_fd, queues)
     return backend

@@ -2,7 +2,8 @@
 
 Each backend's package exports `discover() -> list[DeviceInfo]`, which raises `DeviceUnavailable`
 with the reason when it finds none; `hardware_present() -> bool`, which loads no vendor library;
-and `open_backend(info, wake_fd, rings) -> Backend`, where `rings` is the most that will be opened.
+and `open_backend(info, wake_fd, queues) -> Backend`, which will be given at most the rings of
+`ring_counts(queues)`.
 
 Methods marked *blocking* are called on worker threads, possibly several at once. The others are
 called on the event loop and never wait for a running kernel.
@@ -12,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from enum import IntFlag
+from enum import IntEnum, IntFlag
 from typing import Literal, NamedTuple, final
 
 from hsastream.abi import dlpack
@@ -26,7 +27,20 @@ from hsastream.rpc.requests import Request
 # a running kernel's writes to it.
 Memory = Literal["device", "host", "kernarg"]
 
-DEFAULT_QUEUES = 8  # no backend's own default is larger
+DEFAULT_QUEUES = 16  # no backend's own default is larger
+
+
+class Priority(IntEnum):
+    """Of a ring. Streams of each priority have rings of their own."""
+
+    LOW, NORMAL, HIGH = range(3)
+    OWN = 3  # of the ring for the device's own copies and fills, which counts as high
+
+
+def ring_counts(queues: int) -> dict[Priority, int]:
+    """The most rings of each priority, if normal streams share this many."""
+    few = min(queues, 4)
+    return {Priority.OWN: 1, Priority.NORMAL: queues, Priority.HIGH: few, Priority.LOW: few}
 
 
 @final
@@ -73,9 +87,9 @@ class Limits:
     cache_bytes: int
 
 
-# While a device is being opened, how many rings it will have. Discovering devices can start a
+# While a device is being opened, the most queues that it may have. Discovering devices can start a
 # driver that has to know this then.
-rings_wanted = ContextVar("rings_wanted", default=DEFAULT_QUEUES + 1)
+queues_wanted = ContextVar("queues_wanted", default=DEFAULT_QUEUES)
 
 
 @dataclass(frozen=True)
@@ -271,7 +285,7 @@ class Backend(ABC):
     info: DeviceInfo
     limits: Limits
     compiler: Compiler
-    default_queues: int = DEFAULT_QUEUES  # for streams, unless the user gives a number
+    default_queues: int = 8  # for normal streams, unless the user gives a number
     unified_memory: bool = False  # whether the host can also reach "device" memory
     waits_on_device: bool = False  # whether its rings take HS_WAIT packets
     times_submission: bool = False  # whether an idle device's timestamps include the host's delays
@@ -333,8 +347,8 @@ class Backend(ABC):
         """*Blocking.* Raises `LoadError`."""
 
     @abstractmethod
-    def consume(self, ring: int) -> Consumer:
-        """Serve the `hs_ring` at this address until `close`.
+    def consume(self, ring: int, priority: Priority = Priority.NORMAL) -> Consumer:
+        """Serve the `hs_ring` at this address until `close`, ahead of rings of lower priority.
 
         Raises `DeviceUnavailable` or `OutOfMemory`.
         """

@@ -6,9 +6,8 @@ from typing import Any
 
 from hsastream import ArgumentError, Bound, Buffer, Device, DeviceLost, External, OutOfMemory
 from hsastream.engine.history import WRITES
-from hsastream.engine.memory import Allocation
 from hsastream.engine.ops import parts_of
-from hsastream.native._launch import Span, unwrap, wrap
+from hsastream.native._launch import Allocation, Span, unwrap, wrap
 from hsastream.runtime import loops
 
 _PATIENCE_SECONDS = 2.0  # for a case that was cancelled to end, so that its outputs are put back

@@ -1,6 +1,5 @@
 """The buffers of a checking device: each lies between guard bytes, and starts out poisoned."""
 
-import sys
 import weakref
 from collections import deque
 from collections.abc import Iterable
@@ -10,13 +9,12 @@ import numpy as np
 
 from hsastream.backends.base import Memory
 from hsastream.engine.engine import Engine
-from hsastream.engine.memory import Allocation
+from hsastream.engine.memory import BYTE, tracked
 from hsastream.engine.order import Order
-from hsastream.engine.resources import BYTE, new_span
 from hsastream.engine.task import Task
-from hsastream.native._launch import Span
+from hsastream.native._launch import Allocation, Op, Span, copy_op
 from hsastream.transfers.fills import fill_op
-from hsastream.transfers.staging import copy_op, host_view
+from hsastream.transfers.staging import host_view
 
 POISON = 0xFF  # a NaN in every type of float, and -1 in the signed integers
 GUARD = 0xF7  # as a float it is huge, so that reading one spoils the result
@@ -46,8 +44,8 @@ class Guarded:
         self.description = f"{span.dtype}{list(span.shape)}"
         self.waiting: set[int] = set()  # the serials of launches on it whose turn has yet to come
         # The host can write its own memory at any time. Untouched pages of this cost nothing.
-        tracked = span.allocation.memory == "device" and span.engine.backend.unified_memory
-        self.written = np.zeros(self.size, BYTE) if tracked else None
+        shadowed = span.allocation.memory == "device" and span.engine.backend.unified_memory
+        self.written = np.zeros(self.size, BYTE) if shadowed else None
         self._queued: deque[tuple[int, int, int]] = deque()
 
     def will_write(self, serial: int, span: Span) -> None:
@@ -76,13 +74,16 @@ class Guards:
         self._exact = engine.backend.isolates_buffers
         self.buffers: weakref.WeakKeyDictionary[Allocation, Guarded] = weakref.WeakKeyDictionary()
         self._order = Order(engine)
-        self._order.limit, self._order.traceable = sys.maxsize, False
+        self._order.traceable = False
 
     def allocate(
         self, size: int, memory: Memory, shape: tuple[int, ...], dtype: np.dtype[Any]
     ) -> Span:
-        allocation, start = self._resources.allocate(size + 2 * self._size, memory, self._exact)
-        span = new_span(self._engine, allocation, start + self._size, size, shape, dtype)
+        block = self._resources.allocate(size + 2 * self._size, memory, self._exact)
+        span, allocation = (
+            tracked(block.derive(self._size, size, (), BYTE), shape, dtype),
+            block.allocation,
+        )
         guarded = Guarded(span)
         if self._size:  # or else a vendor's tool is watching, and poison would look like data
             for guard in self._guards(allocation, guarded):
@@ -100,7 +101,12 @@ class Guards:
         if span.allocation.memory == "host":  # the program may take a view of it at once
             host_view(span, BYTE, (span.nbytes,)).fill(byte)
         else:
-            self._order.submit(fill_op(span, bytes([byte])))
+            self._submit(fill_op(span, bytes([byte])))
+
+    def _submit(self, op: Op) -> Task:
+        """No caller can wait for room."""
+        task: Task = self._order.submit(op, None, None, None, True)
+        return task
 
     def describe(self, address: int) -> str | None:
         """Names the buffer that an address lies in."""
@@ -121,11 +127,10 @@ class Guards:
         guards = [guard for each in self.of(spans).items() for guard in self._guards(*each)]
         if not (size := len(guards) * self._size):
             return Reading([])
-        allocation, address = self._resources.allocate(size, "host")
-        copies = Span(self._engine, allocation, None, address, size, (), BYTE)
+        copies = self._resources.allocate(size, "host")
         for index, guard in enumerate(guards):
-            copy = copies.derive(address + index * self._size, self._size, (), BYTE)
-            last: Task = self._order.submit(copy_op(copy, guard))
+            copy = copies.derive(index * self._size, self._size, (), BYTE)
+            last = self._submit(copy_op(copy, guard))
         return Reading(guards, copies, last)
 
     def damage(self, reading: Reading) -> list[Damage]:

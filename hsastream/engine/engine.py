@@ -22,7 +22,7 @@ from hsastream.errors import ClosedResourceError, DeviceLost, Discarded
 from hsastream.log import logger
 from hsastream.native._launch import Inbox
 
-_MOST_DRIVER_THREADS, _MOST_COPY_THREADS = 64, 8
+_MOST_DRIVER_THREADS = 64
 
 _open: weakref.WeakSet["Engine"] = weakref.WeakSet()
 _leaked: list["Engine"] = []  # a kernel that never ended may use all that these hold
@@ -54,6 +54,7 @@ class Engine:
         start_thread: StartThread,
     ) -> None:
         """Blocking."""
+        self.checking = check
         self.thread = thread  # the event loop's
         self.adopt: Adopt = no_tensors
         self.lost: str | None = None
@@ -71,15 +72,13 @@ class Engine:
         with contextlib.ExitStack() as undo:
             self.wake_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
             undo.callback(os.close, self.wake_fd)
-            self.backend = backends.open_backend(name, self.wake_fd, (queues or DEFAULT_QUEUES) + 1)
+            self.backend = backends.open_backend(name, self.wake_fd, queues or DEFAULT_QUEUES)
             if check:
                 self.backend.start_checking()
             self.calls: Inbox[Listener] = Inbox(self.wake_fd)  # from other threads
             self.queues = QueuePool(self, queues or self.backend.default_queues)
             undo.pop_all()
-        # Apart, since a driver may hold its threads until a kernel ends that waits for a copy.
         self.driver_threads = Workers(self, start_thread, _MOST_DRIVER_THREADS)
-        self.copy_threads = Workers(self, start_thread, _MOST_COPY_THREADS)
         self.resources = Resources(self)
         self._inboxes = (self.calls, self.resources.dropped, self.resources.pool.dropped)
         self._sleep()
@@ -194,8 +193,7 @@ class Engine:
             os.eventfd_read(self.wake_fd)
         except BlockingIOError:
             pass
-        for queue in self.queues.all:
-            queue.reap()
+        for queue in self.queues.reap_all():
             if queue.halted():
                 faults.handle_halt(self, queue)
             queue.serve_rpc()
@@ -242,10 +240,10 @@ class Engine:
             self.calls.wake()  # we may have taken a wake-up meant for the event loop
 
     def unfinished(self) -> list[Task]:
-        self.queues.reap()
+        """It changes nothing, so that a signal handler may ask."""
         backlogs = (task for order in self.backlogged for task in order.backlog)
         return [
-            *(task for queue in self.queues.all for task in queue.tasks()),
+            *(task for queue in self.queues.all for task in queue.unfinished()),
             *(task for task in self.on_host if task.order is not None),
             *(task for task in backlogs if task.state == WAITING),
         ]
@@ -254,9 +252,10 @@ class Engine:
         """Refuses new work and discards the backlogs. The fence completes once all has ended."""
         self.closed = True
         self.queues.update()
+        self.queues.reap()
         for order in {task.order for task in self.unfinished()}:
             order.close(discard=True)
-        return self.fence_after([*self.unfinished(), *self.on_host])
+        return self.fence_after([*self.unfinished(), *self.queues.in_flight(), *self.on_host])
 
     def give_up(self, grace: float) -> bool:
         """Fails all that is left. Returns whether the device may still be using its memory."""

@@ -41,8 +41,7 @@ def _investigate(engine: Engine, queues: list[Queue], reason: str) -> KernelFaul
 
 def handle_halt(engine: Engine, queue: Queue) -> None:
     queues = engine.queues
-    for each in queues.all:
-        each.reap()
+    queues.reap_all()
     fault, culprit = queue.consumer.fault(), queue.task_at(0)
     if fault.fatal or culprit is None:
         _lose(engine, _investigate(engine, queues.all, fault.reason), fault.reason)
@@ -58,9 +57,7 @@ def handle_halt(engine: Engine, queue: Queue) -> None:
 
 
 def _in_flight(queues: QueuePool) -> list[Task]:
-    return sorted(
-        (task for queue in queues.all for task in queue.tasks()), key=attrgetter("serial")
-    )
+    return sorted(queues.in_flight(), key=attrgetter("serial"))
 
 
 def _cancel_dependents(queues: QueuePool, culprit: Task, failure: Failure) -> None:
@@ -89,7 +86,7 @@ def fail_everything(engine: Engine, failure: Failure) -> None:
         task.order.fail(task, failure)
     for queue in queues.all:
         queue.dead = True
-        queue.retire(2**63)
+        queue.retire_all()
     for task in engine.on_host:
         if task.state == ON_HOST and task.order is not None and task.session is None:
             task.order.fail(task, failure)

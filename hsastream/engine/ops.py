@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
 
-from hsastream.abi.packet import EMPTY_PACKET, HOST_MEMORY, MAY_WAIT
-from hsastream.engine.history import LAUNCH, UNORDERED, WRITES
+from hsastream.abi.packet import EMPTY_PACKET
 from hsastream.native._launch import Op, Span
 
 Access = tuple[Span, int]
@@ -45,24 +44,20 @@ def tensors_of(ops: Sequence[Op]) -> list[Any]:
     return list({id(each): each for op in ops for each in op.tensors or ()}.values())
 
 
-def launch_access(span: Span, *, writes: bool) -> int:
-    return (UNORDERED if span.unordered else LAUNCH) | writes * WRITES
-
-
-def packet_flags(span: Span) -> int:
-    return HOST_MEMORY | MAY_WAIT if span.on_host else MAY_WAIT * span.unordered
-
-
-def with_accesses(op: Op, more: list[Access], tensors: list[Any], image: bytes = b"") -> Op:
+def with_accesses(
+    op: Op, more: list[Access], tensors: list[Any], image: bytes = b"", listed: bool = False
+) -> Op:
+    """With `listed`, the Op reaches no memory but what it then lists."""
     other = Op(op.engine, op.kind, op.subject, image or op.image, op.accesses + more)
     other.alignment, other.rpc, other.keeps = op.alignment, op.rpc, op
     other.call, other.flags, other.signature = op.call, op.flags, op.signature
+    other.hides, other.listed = op.hides, op.listed or listed
     other.grid, other.block, other.shared = op.grid, op.block, op.shared
     other.tensors = [*(op.tensors or ()), *tensors] if tensors else op.tensors
     if op.kind == Kind.PARTS:
-        other.parts = tuple(with_accesses(part, more, tensors) for part in op.parts)
+        other.parts = tuple(with_accesses(part, more, tensors, b"", listed) for part in op.parts)
     if (steps := op.steps) is not None:
-        other.steps = lambda: [with_accesses(step, more, tensors) for step in steps()]
+        other.steps = lambda: [with_accesses(step, more, tensors, b"", listed) for step in steps()]
     for span, _ in more:
-        other.flags |= packet_flags(span)
+        other.flags |= span.packet_flags
     return other

@@ -7,14 +7,15 @@ holds no slot, slab block or queue; otherwise streams that share queues could de
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
+from hsastream.backends.base import Priority
 from hsastream.engine.counter import Counter
-from hsastream.engine.ops import Kind
-from hsastream.engine.queues import Queue
+from hsastream.engine.ops import Kind, with_accesses
+from hsastream.engine.queues import Queue, QueuePool
 from hsastream.engine.rpc import Hooks
-from hsastream.engine.task import FINISHED, ON_HOST, QUEUED, WAITING, Failure, Task
+from hsastream.engine.task import FINISHED, ON_HOST, WAITING, Failure, Task
 from hsastream.errors import ArgumentError, ClosedResourceError, Discarded, Error, WouldBlock
 from hsastream.native import _launch
 from hsastream.native._launch import Op
@@ -22,13 +23,17 @@ from hsastream.native._launch import Op
 if TYPE_CHECKING:
     from hsastream.engine.engine import Engine
 
-PENDING_LIMIT = 1024
+_SPOILED = (
+    "Bytes that it should have written raise this for every reader, kernels included, until a "
+    "fill, a copy or a launch with hs.output(buffer) replaces them. For globals, compile again."
+)
 
 
 class Order(_launch.Order):
-    """Without a `stream` it is the device's own, for an upload, a download or a `zeros`."""
+    """Without a priority it is the device's own, for an upload, a download or a `zeros`."""
 
     engine: Engine
+    queues: QueuePool
     queue: Queue
     last: Task | None
     backlog: deque[Task]
@@ -39,41 +44,38 @@ class Order(_launch.Order):
     traceable = True
     _obstacle: Task | None = None  # what the first of the backlog is waiting for
     _watched: Task | None = None  # the Task whose needs will tell us if they fail
-    _has_turn = False
 
-    def __init__(self, engine: Engine, stream: Any = None) -> None:
-        self.engine = engine
-        self.queues = queues = engine.queues
-        self.stream = stream
-        self.queue = queues.transfers if stream is None else queues.for_streams[0]
-        self._transfers = stream is None  # whether it uses the queue that those share
-        self.backlog = deque()
-        self.due = engine.due
-        self.task_type = Task
-        self.limit = PENDING_LIMIT
-        self.thread = engine.thread
-        self.open = True
-
-    def leave_transfers(self) -> None:
-        """For the device's own work that may take long, and so must not hold up copies."""
-        self._transfers, self.queue = False, self.queues.for_streams[0]
-
-    def screen(self, op: Op, needs: list[Task] | None, signal: Counter | None) -> Task | None:
-        """Raises if `submit` must refuse. Work in several parts is submitted here, one by one."""
+    def screen(
+        self,
+        op: Op,
+        needs: list[Task] | None,
+        signal: Counter | None,
+        foreign_stream: int | None,
+        unlimited: bool | None,
+    ) -> Task | None:
+        """Raises if `submit` must refuse. It submits what has to go in another form."""
         self.check_open()
         if op.engine is not self.engine:
             raise ArgumentError(f"{op.subject!r} is on another device than {self.stream!r}")
-        if self.full():
-            raise WouldBlock
+        if not unlimited and self.full():
+            raise WouldBlock(f"{self.stream!r} is {self.pending:,} launches ahead of the device")
         if self.failure is not None and self.failure.raised:
             self.failure = self._take_on(self.failure) if self.broken else None
         self.traced = self.engine.traced and self.traceable
         self.open = self.failure is None and not self.traced
         if op.kind == Kind.CALL:
-            return op.call(self, op, needs, signal)  # type: ignore[no-any-return]
+            return op.call(self, op, needs, signal, foreign_stream)  # type: ignore[no-any-return]
         if self.engine.observers and op.steps is not None:
-            return self._submit_parts(op.steps(), needs, signal)
-        return self._submit_parts(op.parts, needs, signal) if op.kind == Kind.PARTS else None
+            parts: Sequence[Op] = op.steps()
+        elif op.kind == Kind.PARTS:
+            parts = op.parts
+        elif op.hides and not op.listed and self.queues.exposed:
+            parts = [
+                with_accesses(op, [*self.queues.exposed.accesses(self.engine)], [], listed=True)
+            ]
+        else:
+            return None
+        return self._submit_parts(parts, needs, signal, foreign_stream)
 
     def check_open(self) -> None:
         # A stream that has yet to hear why the device was lost learns it from its futures.
@@ -82,29 +84,31 @@ class Order(_launch.Order):
             raise ClosedResourceError(f"{self.stream!r} is closed: open another")
 
     def full(self) -> bool:
-        if self.pending >= self.limit:
+        if self.pending >= self.queues.pending_limit:
             self.queues.reap()
-        return self.pending >= self.limit
+        return self.pending >= self.queues.pending_limit
 
     def room_maker(self) -> Task:
         """Work to wait for when full: far enough in that the wake-up pays for many launches."""
-        tasks = [task for task in self.queue.tasks() if task.order is self]
+        tasks = [task for task in self.queue.tasks() if task.order is self] if self.queue else []
         first = self.backlog[0] if self.backlog else self.last
         return tasks[len(tasks) // 4] if tasks else _unfinished_before(first)
 
     def _submit_parts(
-        self, parts: Sequence[Op], needs: list[Task] | None, signal: Counter | None
+        self,
+        parts: Sequence[Op],
+        needs: list[Task] | None,
+        signal: Counter | None,
+        foreign_stream: int | None,
     ) -> Task:
         """A graph is accepted whole, even if that takes the stream past its limit."""
-        limit = self.limit
-        try:
-            self.limit += 2 * len(parts)  # an external call takes two places
-            first: Task = self.submit(parts[0], needs, signal if len(parts) == 1 else None)
-            last = first
-            for index in range(1, len(parts)):
-                last = self.submit(parts[index], None, signal if index == len(parts) - 1 else None)
-        finally:
-            self.limit = limit
+        tasks: list[Task] = []
+        for part in parts:
+            counter = signal if len(tasks) == len(parts) - 1 else None
+            if tasks:
+                tasks[-1].release()
+            tasks.append(self.submit(part, None if tasks else needs, counter, foreign_stream, True))
+        first, last = tasks[0], tasks[-1]
         if self.timed and last is not first:
             last.when_finished(lambda: span_times(first, last))
         return last
@@ -150,7 +154,7 @@ class Order(_launch.Order):
 
     def withdraw(self, task: Task, reason: str) -> None:
         """Gives up a copy that the host was to drive, and leaves the stream as it is."""
-        failure = Failure.known(Discarded(reason))
+        failure = Failure.known(Discarded(f"{reason}. {_SPOILED}"))
         if task.state == WAITING:
             self._fail_waiting(task, failure)
             self.wake()
@@ -163,7 +167,9 @@ class Order(_launch.Order):
             self.hooks.stop()
         if discard and self.backlog:
             who = "the device" if self.stream is None else repr(self.stream)
-            self._fail_backlog(Failure.known(Discarded(f"{who} closed before this could start")))
+            self._fail_backlog(
+                Failure.known(Discarded(f"{who} closed before this could start. {_SPOILED}"))
+            )
         self.engine.settle()
 
     def wake(self) -> None:
@@ -171,10 +177,10 @@ class Order(_launch.Order):
 
     def _take_turn(self) -> None:
         try:
-            self._has_turn = True
+            self.has_turn = True
             self._advance()
         finally:
-            self._has_turn = False
+            self.has_turn = False
 
     def _advance(self) -> None:
         """Starts the backlog from its head, until something has to be waited for."""
@@ -191,30 +197,26 @@ class Order(_launch.Order):
             self.backlog.popleft()
         self._stop_watching()
         self.engine.backlogged.pop(self, None)
-        self.queues.waiting.pop(self._take_turn, None)
+        self.queues.leave_line(self.priority, self._take_turn)
 
     def _start(self, task: Task) -> bool:
         """Takes the Task out of the backlog's hands, or arranges to be woken when that may work."""
-        may_publish = self._has_turn or not self.queues.waiting or self._transfers
-        runs = task.failure is None and task.op.kind != Kind.FENCE
-        if runs and may_publish and not task.op.rpc and self.queue.publish(task, False):
+        if self._publish(task):
             return True
         self._watch_needs(task)
         if (earlier := _last_unfinished(task)) is None:
             self._check_needs()
         if task.failure is None and task.op.kind != Kind.FENCE:
-            if may_publish and self._publish(task, earlier):
-                return True
-            if task.failure is not None or (earlier is not None and earlier.finished()):
-                self.wake()  # trying has changed things, so this starts afresh
+            if earlier is None and self.priority != Priority.OWN:
+                self.queues.wait_for_idle(self.priority, self._take_turn)
                 return False
-            if earlier is None and not self._transfers:
-                self.queues.wait_for_idle(self._take_turn)
+            if (earlier := self._wake_point(earlier)) is None:
+                self.wake()  # the ring has drained meanwhile
                 return False
-            earlier = self._wake_point(earlier)
         if earlier is not None:
             self._obstacle = earlier
-            earlier.listen(self.wake)
+            # Work that has yet to start tells us when it does, and can then be followed.
+            earlier.listen(self.wake, wake=earlier.state != WAITING)
         elif task.failure is None:
             self.engine.on_host[task] = None
             task.move(ON_HOST)
@@ -222,44 +224,27 @@ class Order(_launch.Order):
             task.move(FINISHED)
         return earlier is None
 
-    def _wake_point(self, earlier: Task | None) -> Task:
-        """When a ring is full, waiting for its last Task would leave the device idle."""
-        queue = self.queues.transfers if earlier is None else self.queue
-        if earlier is not None and (earlier.settles_on_host or earlier is not queue.last):
-            return earlier
-        tasks: list[Task] = queue.tasks()
-        return tasks[len(tasks) // 4]
-
-    def _publish(self, task: Task, earlier: Task | None) -> bool:
-        if earlier is not None and (earlier.state != QUEUED or earlier.settles_on_host):
+    def _publish(self, task: Task) -> bool:
+        if task.failure is not None or task.op.kind == Kind.FENCE:
+            return False
+        # Such a link is made for a position, so no wait may come before it.
+        if task.op.rpc and task.op.signature.entry.links_each_launch and _last_unfinished(task):
             return False
         try:
-            for queue, may_wait in self._routes(task, earlier):
-                if task.op.rpc:
-                    queue.connect(task)
-                if queue.publish(task, may_wait):
-                    return True
+            return self.queues.start(task)
         except Error as error:
             self.fail(task, self.engine.new_failure(error))
-        return False
+            return False
 
-    def _routes(self, task: Task, earlier: Task | None) -> Iterator[tuple[Queue, bool]]:
-        """The queues to try, each with whether it may wait for another. Waits cost the device."""
-        queues, previous = self.queues, task.previous
-        if task.op.rpc and task.op.signature.entry.links_each_launch and earlier is not None:
-            return  # its link is made for a position, so no wait may come before it
-        if earlier is not None and earlier.order.queues is queues and not earlier.queue.shared:
-            yield earlier.queue, False
-        if self._transfers:
-            yield queues.transfers, False
-            return
-        may_wait = earlier is not None and queues.may_wait(spare=1)
-        if previous is not None and previous.state == QUEUED:
-            yield previous.queue, may_wait
-            if previous.queue.last is previous:
-                return  # the ring is full
-        if (earlier is None or queues.may_wait(spare=2)) and (idle := queues.find_idle()):
-            yield idle, may_wait
+    def _wake_point(self, earlier: Task | None) -> Task | None:
+        """When a ring is full, waiting for its last Task would leave the device idle."""
+        queue = self.queues.transfers if earlier is None else self.queue
+        if earlier is not None and (
+            earlier.settles_on_host or not queue or earlier is not queue.last
+        ):
+            return earlier
+        tasks: list[Task] = queue.tasks()
+        return tasks[len(tasks) // 4] if tasks else None
 
     def _watch_needs(self, task: Task) -> None:
         """A failure of what it needs must reach it even while it waits for something else."""
@@ -276,6 +261,8 @@ class Order(_launch.Order):
         if (task := self._watched) is not None and task.state == WAITING:
             for need in task.needs or ():
                 if need.failure is not None:
+                    if need.failure.raised:
+                        _explain_spoiled(need.failure.error)
                     self.fail(task, need.failure)
                     return
 
@@ -284,6 +271,11 @@ class Order(_launch.Order):
             if need.dependents is not None:
                 need.dependents.pop(self._check_needs, None)
         self._watched = None
+
+
+def _explain_spoiled(error: BaseException) -> None:
+    if _SPOILED not in (*getattr(error, "__notes__", ()), str(error)[-len(_SPOILED) :]):
+        error.add_note(_SPOILED)
 
 
 def _last_unfinished(task: Task) -> Task | None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from hsastream.backends.base import Priority, ring_counts
 from hsastream.engine import rpc
+from hsastream.engine.exposure import Exposure
 from hsastream.engine.ops import Kind
 from hsastream.engine.task import Task
 from hsastream.errors import DeviceUnavailable, OutOfMemory
@@ -17,33 +19,28 @@ from hsastream.native._core import ffi, lib
 if TYPE_CHECKING:
     from hsastream.engine.engine import Engine
 
+PENDING_LIMIT = 1024  # of the unfinished work of one stream
 RING_CAPACITY = 1024
 SLAB_BYTES = 512 << 10
+
+_LEVELS = (Priority.HIGH, Priority.NORMAL, Priority.LOW)
 
 
 class Queue(_launch.Queue):
     """A ring with its own part of the kernarg slab, and the Tasks that are in flight on it."""
 
-    def __init__(self, engine: Engine, slab: int, index: int) -> None:
+    def __init__(self, engine: Engine, slab: int, index: int, priority: Priority) -> None:
         self._engine = engine
         self.ring = lib.hs_ring_create(RING_CAPACITY, slab, SLAB_BYTES, engine.calls.wake_fd)
         if not self.ring:
             raise MemoryError("no memory for a ring")
         try:
             address = int(ffi.cast("uintptr_t", self.ring))
-            super().__init__(address, index)
-            self.consumer = engine.backend.consume(address)
+            super().__init__(address, index, priority)
+            self.consumer = engine.backend.consume(address, priority)
         except BaseException:
             lib.hs_ring_destroy(self.ring)
             raise
-
-    def reap(self) -> None:
-        """Retires what has completed, once all that it asked of the host has been taken."""
-        completed = self.completed()
-        if completed > self.retired:
-            if self.rpc_until > self.retired:
-                self.take_requests(completed)
-            self.retire(completed)
 
     def take_requests(self, position: int = 0) -> None:
         """Takes a batch, and goes on while more may come from launches up to `position`."""
@@ -76,41 +73,55 @@ class Queue(_launch.Queue):
             end = self.consumer.times(task.position)[1]
         return end if task.op.kind == Kind.MARK else start, end
 
+    def unfinished(self) -> list[Task]:
+        """Those in flight, but for any that only wait to be reaped."""
+        completed = self.completed()
+        return [task for task in self.tasks() if task.position > completed or task.settles_on_host]
+
     def halted(self) -> bool:
         return not self.dead and lib.hs_halted(self.ring)
 
 
-class QueuePool:
+class QueuePool(_launch.Queues):
     """A stream holds a queue while it has work there. When all are held, the others take turns."""
+
+    all: list[Queue]
+    exposed: Exposure
 
     def __init__(self, engine: Engine, limit: int) -> None:
         """Blocking. Takes the whole slab now, as pinning memory may wait for running kernels."""
-        self._engine, self._limit = engine, limit
-        self.slab_bytes = -(-(limit + 1) * SLAB_BYTES // 65536) * 65536
-        self.slab = 0
-        self.all: list[Queue] = []
+        self._engine, self._limits = engine, ring_counts(limit)
+        self.due, self.task_type, self.backlog_type = engine.due, Task, deque
+        self.thread, self.waits_on_device = engine.thread, engine.backend.waits_on_device
+        self.all, self.exposed, self.pending_limit = [], Exposure(), PENDING_LIMIT
+        self.slab, self.slab_bytes = 0, sum(self._limits.values()) * SLAB_BYTES
         self.watched = False  # whether the engine's timer is running
-        self.waiting: OrderedDict[Callable[[], object], None] = OrderedDict()  # for an idle queue
+        # By priority, the streams that are in line for an idle queue.
+        self.lines: list[OrderedDict[Callable[[], object], None]] = [OrderedDict() for _ in _LEVELS]
         try:
             self.slab = engine.backend.allocate(self.slab_bytes, "kernarg")
-            self.transfers = self._make()
-            self.transfers.shared = True
-            self.for_streams = [self._make()]
+            self.transfers = self._make(Priority.OWN)
+            self._make(Priority.NORMAL)
         except BaseException:
             self.close(stuck=False)
             raise
+        self._show_lines()
 
-    def _make(self) -> Queue:
+    def _make(self, priority: Priority) -> Queue:
         index = len(self.all)
-        self.all.append(Queue(self._engine, self.slab + index * SLAB_BYTES, index))
+        self.all.append(Queue(self._engine, self.slab + index * SLAB_BYTES, index, priority))
         return self.all[-1]
 
     def update(self) -> None:
-        """Decides whether streams may publish with no further checks."""
+        """Decides whether work may be published, and memory taken, with no further checks."""
         engine = self._engine
-        special = engine.closed or engine.lost or engine.forked or engine.observers
-        for queue in self.all:
-            queue.direct = self.watched and not special and (queue.shared or not self.waiting)
+        usable = not (engine.closed or engine.lost or engine.forked)
+        self.direct = self.watched and usable and not engine.observers
+        engine.resources.pool.open = usable
+
+    def _show_lines(self) -> None:
+        for priority in _LEVELS:
+            self.set_level(priority, self._limits[priority], bool(self.lines[priority]))
 
     def watch(self) -> None:
         """Has the engine's owner start its timer."""
@@ -118,63 +129,62 @@ class QueuePool:
         self.update()
         self._engine.calls.wake()
 
-    def find_idle(self) -> Queue | None:
-        for queue in self.for_streams:
-            if queue.idle():
-                queue.reap()
-                return queue
-        if len(self.for_streams) == self._limit:
-            return None
+    def grow(self, number: int) -> bool:
+        """Makes another queue of this priority, if there may be one."""
+        priority = Priority(number)
+        count = sum(queue.priority == priority for queue in self.all)
+        if count == self._limits[priority]:
+            return False
         try:
-            self.for_streams.append(self._make())
+            self._make(priority)
         except (DeviceUnavailable, OutOfMemory) as error:
-            self._limit = len(self.for_streams)
-            logger().warning("out_of_queues", queues=self._limit, reason=str(error))
-            return None
-        logger().debug("queue_opened", queues=len(self.for_streams))
-        self.update()
-        return self.for_streams[-1]
+            if not count:
+                raise
+            self._limits[priority] = count
+            self._show_lines()
+            logger().warning("out_of_queues", queues=count, reason=str(error))
+            return False
+        logger().debug("queue_opened", queues=len(self.all) - 1)
+        return True
 
-    def may_wait(self, *, spare: int) -> bool:
-        """Whether one more queue may wait for another, which might never end.
-
-        That takes so many `spare` queues, so that one is left for work that needs neither.
-        """
-        busy = [queue for queue in self.for_streams if not queue.idle()]
-        waiting = sum(queue.waits_until > queue.retired for queue in busy)
-        enough = self._limit - len(busy) >= spare and waiting < self._limit // 2
-        return self._engine.backend.waits_on_device and enough
-
-    def wait_for_idle(self, take_turn: Callable[[], object]) -> None:
+    def wait_for_idle(self, priority: int, take_turn: Callable[[], object]) -> None:
         """No stream adds to a queue meanwhile, so each one drains unless its kernel never ends."""
-        self.waiting[take_turn] = None
-        if len(self.waiting) == 1:
-            self.update()
-        self._engine.soon(self._hand_out)
+        line = self.lines[priority]
+        line[take_turn] = None
+        if len(line) == 1:
+            self._show_lines()
+            self._hand_out_soon()
+
+    def leave_line(self, priority: int, take_turn: Callable[[], object]) -> None:
+        if priority != Priority.OWN and take_turn in (line := self.lines[priority]):
+            del line[take_turn]
+            self._show_lines()
 
     def _hand_out(self) -> None:
-        while self.waiting and self.find_idle() is not None:
-            take_turn = next(iter(self.waiting))
-            try:
-                del self.waiting[take_turn]
-                take_turn()
-            except BaseException:
-                self.waiting[take_turn] = None
-                raise
-        if not self.waiting:
-            self.update()
-            return
-        for queue in self.for_streams:
-            if (last := queue.last) is not None:
-                last.listen(self._hand_out_soon)
+        for priority in _LEVELS:
+            line = self.lines[priority]
+            while line and (self.has_idle(priority) or self.grow(priority)):
+                take_turn = next(iter(line))
+                try:
+                    del line[take_turn]
+                    take_turn()
+                except BaseException:
+                    line[take_turn] = None
+                    raise
+            for queue in self.all if line else ():
+                if queue.priority == priority and (last := queue.last) is not None:
+                    last.listen(self._hand_out_soon)
+        self._show_lines()
 
     def _hand_out_soon(self) -> None:
         self._engine.soon(self._hand_out)
 
     def reap(self) -> None:
-        for queue in self.all:
-            queue.reap()
+        self.reap_all()
         self._engine.settle()
+
+    def in_flight(self) -> list[Task]:
+        return [task for queue in self.all for task in queue.tasks()]
 
     def busy(self) -> bool:
         return any(queue.last is not None for queue in self.all)

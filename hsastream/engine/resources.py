@@ -7,29 +7,18 @@ import weakref
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-import numpy as np
-
 from hsastream.backends.base import Loaded, Memory, Program
-from hsastream.engine.history import History
-from hsastream.engine.memory import (
-    Allocation,
-    MemoryPool,
-    Region,
-    SizeClass,
-    free_later,
-    size_class,
-)
+from hsastream.engine.memory import MemoryPool, Region, SizeClass, free_later, size_class
+from hsastream.engine.reuse import Reuse
 from hsastream.engine.workers import Job
 from hsastream.errors import OutOfMemory
 from hsastream.log import logger
-from hsastream.native._launch import Inbox, Segment, Span
+from hsastream.native._launch import Inbox, Span
 
 if TYPE_CHECKING:
     from hsastream.engine.engine import Engine
 
 T = TypeVar("T", bound=Loaded)
-
-BYTE = np.dtype(np.uint8)
 
 
 class Code(Generic[T]):
@@ -40,39 +29,23 @@ class Code(Generic[T]):
         self.exported = False  # another library may still see its variables after the device closes
 
 
-def new_span(
-    engine: Engine,
-    allocation: Allocation,
-    address: int,
-    nbytes: int,
-    shape: tuple[int, ...],
-    dtype: np.dtype[Any],
-) -> Span:
-    """The whole of an allocation, with a history of its own."""
-    segments = [Segment(address, address + nbytes)]
-    span = Span(engine, allocation, History(segments), address, nbytes, shape, dtype)
-    span.segments = segments
-    span.on_host = allocation.memory == "host"
-    return span
-
-
 class Resources:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._queues, self._workers = engine, engine.queues, engine.driver_threads
-        self.pool = MemoryPool(engine.backend, engine.calls.wake_fd)
+        self.pool = MemoryPool(engine)
+        self.reuse = Reuse(engine)
         self.dropped: Inbox[weakref.ref[Code[Any]]] = Inbox(engine.calls.wake_fd)
         self._programs: dict[weakref.ref[Code[Any]], Loaded] = {}
         self._growing: dict[SizeClass, Job[Region]] = {}
         self._releasing: dict[Memory, tuple[Job[None], threading.Event]] = {}
 
-    def take(self, size: int, memory: Memory, exact: bool = False) -> tuple[Allocation, int] | None:
-        """A block and its address, unless the pool has to grow first."""
+    def take(self, size: int, memory: Memory, exact: bool = False) -> Span | None:
+        """A block, which has no history, unless the pool has to grow first."""
         self._engine.check_open()
-        wanted = size_class(size, memory, exact)
-        if (block := self.pool.take(wanted)) is None:
+        shelf = self.pool.shelf(size_class(size, memory, exact))
+        if not shelf:
             self._queues.reap()  # finished work may be all that holds one
-            block = self.pool.take(wanted)
-        return block
+        return self.pool.take_from(shelf, size) if shelf else None
 
     def grow(self, size: int, memory: Memory, *, evict: bool) -> Job[Region]:
         """Adds a region on a worker. All who need the same size at once wait for the same job."""
@@ -87,10 +60,10 @@ class Resources:
             )
         return job
 
-    def allocate(self, size: int, memory: Memory, exact: bool = False) -> tuple[Allocation, int]:
+    def allocate(self, size: int, memory: Memory, exact: bool = False) -> Span:
         """Blocks while the pool grows. An `exact` block is a whole allocation of the driver's."""
         while (block := self.take(size, memory, exact)) is None:
-            self.tidy()
+            self._release_spare()
             wanted = size_class(size, memory, exact)
             try:
                 region = self._new_region(wanted, None)
@@ -118,13 +91,17 @@ class Resources:
             for freed in evicted[1]:
                 freed.wait()
         logger().debug("pool_grows", bytes=wanted[1], memory=wanted[0])
-        return Region(self._engine.backend, wanted)
+        return Region(self.pool, wanted)
 
     def keep(self, code: Code[T]) -> Code[T]:
         self._programs[weakref.ref(code, self.dropped.put)] = code.program
         return code
 
     def tidy(self) -> None:
+        self.reuse.forget_returned()
+        self._release_spare()
+
+    def _release_spare(self) -> None:
         """Starts to unload dropped code, and to free what the pool holds beyond its bound."""
         for memory in self._releasable():
             if memory in self._releasing and not self._releasing[memory][0].finished():

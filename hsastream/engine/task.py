@@ -73,12 +73,19 @@ class Task(_launch.Task):
         if self.listeners is None:
             self.listeners = {}
         self.listeners[listener] = None
-        if wake:
+        if self.state == FINISHED:  # as when a signal handler has reaped it since the caller looked
+            self.due.append(self)
+            if self.order is not None:
+                self.order.engine.calls.wake()
+        elif wake:
             self.want()
 
     def unlisten(self, listener: Listener) -> None:
         if self.listeners is not None:
             self.listeners.pop(listener, None)
+            if not self.listeners:
+                self.listeners = None
+                self.release()
 
     def when_finished(self, action: Listener) -> None:
         if self.state == FINISHED:

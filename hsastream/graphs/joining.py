@@ -1,16 +1,16 @@
 """What several steps need of each other, and what they access when they are one Op."""
 
 from bisect import bisect_left, bisect_right
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from hsastream.engine.history import LAUNCH, TRANSFER, WRITES, History
+from hsastream.engine.history import LAUNCH, TRANSFER, WRITES
+from hsastream.engine.memory import BYTE
 from hsastream.engine.ops import Access, Kind
-from hsastream.engine.resources import BYTE
 from hsastream.engine.task import Task
 from hsastream.graphs.templates import Template
 from hsastream.native import _launch
-from hsastream.native._launch import Op, Segment, Span
+from hsastream.native._launch import History, Op, Span
 
 _ANYTHING = object()  # every step reads this, and one that might touch any memory writes it
 
@@ -20,7 +20,7 @@ def _may_touch_anything(step: Template) -> bool:
     op = step.op
     if op.kind != Kind.KERNEL:
         return op.kind != Kind.TRANSFER or bool(step.names)
-    return any(hole.size >= 8 for hole in step.holes) or op.signature.hides_addresses(op)
+    return op.hides or any(hole.size >= 8 for hole in step.holes)
 
 
 def dependencies(steps: Sequence[Template]) -> list[tuple[int, ...]]:
@@ -28,7 +28,7 @@ def dependencies(steps: Sequence[Template]) -> list[tuple[int, ...]]:
 
     The engine's own rule finds them, in blank histories that stand for the real ones.
     """
-    blank: defaultdict[int, History] = defaultdict(lambda: History([Segment(0, 2**64 - 1)]))
+    blank: defaultdict[int, History] = defaultdict(lambda: History(0, 2**64 - 1))
     indices: dict[Task, int] = {}
     for index, step in enumerate(steps):
         op = step.op
@@ -42,8 +42,7 @@ def dependencies(steps: Sequence[Template]) -> list[tuple[int, ...]]:
             (Span(None, None, blank[id(memory)], start, size, (), BYTE), LAUNCH | writes)
             for memory, start, size, writes in used
         ]
-        order = _launch.Order()
-        order.task_type, order.backlog = Task, deque()
+        order = _launch.Order(op.engine)
         order.hold(task := order.plan(Op(None, Kind.FENCE, None, b"", accesses), None))
         indices[task] = index
     earlier = ({*(task.needs or ()), *(task.follows or ())} for task in indices)

@@ -59,6 +59,7 @@ class Hole(NamedTuple):
     offset: int
     size: int
     writes: bool | None  # None unless it is a pointer
+    hides: bool  # whether its value may be an address that is no buffer of the launch's
     rule: Hashable  # equal for parameters that accept the same values, as the same bytes
     convert: Callable[[Any], bytes]
 
@@ -101,6 +102,7 @@ def find_holes(signature: Signature, args: tuple[Any, ...]) -> tuple[tuple[Any, 
                 PACKET_BYTES + parameter.offset,
                 parameter.size,
                 parameter.writes if isinstance(parameter, Pointer) else None,
+                isinstance(parameter, Number) and parameter.format in "qQ",
                 rule,
                 partial(signature.convert, index),
             )

@@ -18,6 +18,8 @@ from hsastream.graphs.replays import ReplayTemplate, one_by_one
 from hsastream.graphs.templates import Template, TransferTemplate
 from hsastream.native._launch import Op, unwrap
 
+_LARGE_COPY = 256 << 10
+
 
 class _WatchedCall:
     """An external call that knows whether this graph has made it yet."""
@@ -69,7 +71,15 @@ def _stands_alone(step: Template, captured: Collection[object]) -> bool:
     """RPC is tied to its own launch, and a copy or a fill takes its size from its placeholder."""
     if step.op.kind == Kind.CALL:
         return step.op.call not in captured
-    return bool(step.op.rpc) or isinstance(step, TransferTemplate)
+    return bool(step.op.rpc) or isinstance(step, TransferTemplate) or _crosses_the_bus(step.op)
+
+
+def _crosses_the_bus(op: Op) -> bool:
+    """In a backend's own graph a copy is a kernel, which is slower than a copy engine if large."""
+    if op.kind != Kind.TRANSFER or not op.engine.backend.replays:
+        return False
+    spans = [span for span, _ in op.accesses]
+    return spans[0].nbytes >= _LARGE_COPY and spans[0].on_host != spans[-1].on_host
 
 
 class GraphTemplate(Template):

@@ -9,14 +9,13 @@ import numpy as np
 from hsastream.abi.packet import PACKET_BYTES
 from hsastream.backends.base import Replay, Step
 from hsastream.engine.engine import Engine
-from hsastream.engine.history import History
-from hsastream.engine.ops import Access, Kind, packet_flags, parts_of, tensors_of
-from hsastream.engine.resources import BYTE, Code
+from hsastream.engine.memory import BYTE
+from hsastream.engine.ops import Access, Kind, parts_of, tensors_of
+from hsastream.engine.resources import Code
 from hsastream.graphs.joining import Ranges, dependencies, merge_accesses
 from hsastream.graphs.placeholders import Hole, Values
 from hsastream.graphs.templates import Template, take_pointers
-from hsastream.native._launch import Op, Span
-from hsastream.transfers import staging
+from hsastream.native._launch import History, Op, Span, put_bytes
 
 _WIDEST_WORD = 16
 
@@ -36,6 +35,7 @@ class ReplayTemplate(Template):
         self._alignment = max(step.op.alignment for step in steps)
         self._tensors = tensors_of([step.op for step in steps])
         self._keeps: list[object] = [steps]
+        self._hides = any(step.op.hides and not step.op.listed for step in steps)
         self._slots: dict[tuple[str, Hashable], tuple[Hole, int]] = {}
         size = 0
         for hole in (hole for step in steps for hole in step.holes):
@@ -46,7 +46,7 @@ class ReplayTemplate(Template):
         self._pointers = [hole for hole in holes if hole.writes is not None]
         # Each stands for a buffer that is yet to be given, and that overlaps no other.
         stand_ins = {
-            hole.name: Span(None, None, History(), 0, 1, (), BYTE) for hole in self._pointers
+            hole.name: Span(None, None, History(0, 1), 0, 1, (), BYTE) for hole in self._pointers
         }
         names = {span: name for name, span in stand_ins.items()}
         accesses = self._merge(stand_ins)
@@ -82,11 +82,9 @@ class ReplayTemplate(Template):
             return 0, 0
         while len(pattern) % _WIDEST_WORD:
             pattern *= 2
-        allocation, address = self._engine.resources.allocate(len(pattern), "host")
-        span = Span(self._engine, allocation, None, address, len(pattern), (), BYTE)
-        staging.host_view(span, BYTE, (len(pattern),))[:] = np.frombuffer(pattern, BYTE)
-        self._keeps.append(span)
-        return address, len(pattern)
+        self._keeps.append(span := self._engine.resources.allocate(len(pattern), "host"))
+        put_bytes(span, pattern)
+        return span.address, len(pattern)
 
     def _patcher(self) -> Callable[[bytes], bytes]:
         """Makes the steps' packets in a row, by picking bytes out of their images and a block."""
@@ -114,11 +112,11 @@ class ReplayTemplate(Template):
     ) -> Op:
         accesses = self._accesses(spans) if spans else self._fixed
         op = Op(self._engine, Kind.REPLAY, self._subject, self._image(block), accesses)
-        op.alignment, op.keeps = self._alignment, self._keeps
+        op.alignment, op.keeps, op.hides = self._alignment, self._keeps, self._hides
         op.tensors = self._tensors + tensors or None
         op.steps = partial(one_by_one, self._steps, values)
         for span in spans.values():
-            op.flags |= packet_flags(span)
+            op.flags |= span.packet_flags
         return op
 
     def bind(self, values: Values) -> Op:

@@ -7,13 +7,11 @@ from typing import Any, NoReturn
 from hsastream.abi.packet import EMPTY_PACKET, PACKET_BYTES
 from hsastream.args.refusals import span_of, used_buffers
 from hsastream.engine.engine import Engine
-from hsastream.engine.ops import Access, Kind, launch_access, with_accesses
+from hsastream.engine.ops import Access, Kind, with_accesses
 from hsastream.errors import ArgumentError
 from hsastream.graphs.placeholders import Hole, Placeholder, Values, names_in
 from hsastream.interop.tensors import alias
 from hsastream.native._launch import Op, Span, unwrap
-
-NOTHING = ()  # the default of `after` and `uses`; comparing by identity suits any argument
 
 
 class Template:
@@ -29,6 +27,7 @@ class Template:
     ) -> None:
         if op.tensors:  # `tensor.data = other` would otherwise free the memory under it
             op.tensors = list(map(alias, op.tensors))
+        op.hides |= any(hole.hides for hole in holes)
         self.op, self.description, self.holes = op, description, holes
         self.contents = contents  # the arguments that were bound, or the graph's launches
         self.names = tuple(dict.fromkeys(hole.name for hole in holes))
@@ -51,7 +50,7 @@ class Template:
 
     def given_accesses(self, spans: dict[str, Span]) -> list[Access]:
         return [
-            (span, launch_access(span, writes=hole.writes))
+            (span, span.launch_access(hole.writes))
             for hole in self.placed
             if hole.writes is not None and (span := spans.get(hole.name))
         ]
@@ -63,14 +62,16 @@ class Template:
         if args or grid is not None or block is not None or shared != 0:
             raise ArgumentError(f"{self.description} already has its arguments and geometry")
         op = self.op
-        if uses is NOTHING:
+        if uses is None:
             return op
         used = used_buffers(op.engine, uses)
         if op.image == EMPTY_PACKET:
             return op  # it runs nothing, so it writes nothing
         spans = [span_of(op.engine, each) for each in used]
-        more = [(span, launch_access(span, writes=not span.read_only)) for span in spans]
-        return with_accesses(op, more, [each for each in used if type(unwrap(each)) is not Span])
+        more = [(span, span.launch_access(not span.read_only)) for span in spans]
+        return with_accesses(
+            op, more, [each for each in used if type(unwrap(each)) is not Span], listed=True
+        )
 
     def _refuse_unbound(self) -> NoReturn:
         keywords = ", ".join(f"{name}=..." for name in self.names)

@@ -7,11 +7,10 @@ from contextvars import ContextVar
 from typing import Any
 
 from hsastream.abi import dlpack
-from hsastream.engine.history import WRITES, History
-from hsastream.engine.memory import Allocation
+from hsastream.engine.history import WRITES, accesses
 from hsastream.engine.resources import Code
 from hsastream.engine.task import QUEUED, Task
-from hsastream.native._launch import Inbox, Segment, Span
+from hsastream.native._launch import Allocation, History, Inbox, Span
 from hsastream.runtime.runtime import Runtime
 from hsastream.transfers.staging import host_view
 
@@ -30,10 +29,10 @@ class Exports:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._backend = runtime, runtime.engine.backend
         # Two imports may overlap, so all share one history, by address.
-        self._foreign = History([Segment(0, 2**64 - 1)])
+        self._foreign = History(0, 2**64 - 1)
         # Our own memory may come back as an import, and is then found among these.
         self._lent_starts: list[int] = []
-        self._lent: dict[int, History] = {}
+        self._lent: dict[int, weakref.ref[Allocation]] = {}
         self._borrowers: dict[weakref.ref[Allocation], int] = {}
         self._returned: Inbox[weakref.ref[Allocation]] = Inbox(-1)
         self.on_lend: Callable[[], object] = lambda: None
@@ -45,15 +44,17 @@ class Exports:
             return
         self._runtime.engine.check_open()
         allocation.exported = True
+        self._runtime.pool.lent.add(allocation)
         self.on_lend()
         if isinstance(allocation.owner, Code):
             allocation.owner.exported = True
-        if history is not self._foreign and history[0].start not in self._forget_returned():
-            insort(self._lent_starts, start := history[0].start)
-            self._lent[start] = history
-            self._borrowers[weakref.ref(allocation, self._returned.put)] = start
+        if history is not self._foreign and history.start not in self._forget_returned():
+            insort(self._lent_starts, start := history.start)
+            allocation.history = history
+            self._lent[start] = lent = weakref.ref(allocation, self._returned.put)
+            self._borrowers[lent] = start
 
-    def _forget_returned(self) -> dict[int, History]:
+    def _forget_returned(self) -> dict[int, weakref.ref[Allocation]]:
         while self._returned.items:
             start = self._borrowers.pop(self._returned.items.pop())
             del self._lent[start], self._lent_starts[bisect_left(self._lent_starts, start)]
@@ -62,8 +63,9 @@ class Exports:
     def history_of(self, address: int, size: int) -> History:
         lent = self._forget_returned()
         if index := bisect_right(self._lent_starts, address):
-            history = lent[self._lent_starts[index - 1]]
-            if address + size <= history[-1].end:
+            allocation = lent[self._lent_starts[index - 1]]()
+            if allocation is not None and address + size <= allocation.history.end:
+                history: History = allocation.history
                 return history
         return self._foreign
 
@@ -71,10 +73,10 @@ class Exports:
         """Another library writes its memory without telling us, and hands it to new tensors."""
         for span in spans:
             if span.history is self._foreign:
-                self._foreign.forget_failures(span)
+                self._foreign.forget_failures(span.address, span.nbytes)
 
     def place(self, span: Span) -> tuple[int, int]:
-        return (dlpack.CPU, 0) if span.allocation.memory == "host" else self._backend.dlpack_device
+        return (dlpack.CPU, 0) if span.on_host else self._backend.dlpack_device
 
     def export(self, span: Span, stream: int | None, version: tuple[int, int] | None) -> Any:
         view = host_view(span, span.dtype, span.shape)
@@ -89,7 +91,7 @@ class Exports:
         # Work that runs outside the vendor's streams can leave its writes in a cache that only
         # `prepare_export` empties. No wait of the consumer's would make up for that.
         theirs = stream == dlpack.NO_ORDERING and (self._backend.shares_streams or not on_device)
-        for task, kind in span.history.accesses(span):
+        for task, kind in accesses(span):
             ordered = theirs or (on_device and _order_on_device(task, stream))
             if not ordered and task.failure is None:
                 self.block_until_finished(task)

@@ -10,12 +10,12 @@ from typing import Any
 from hsastream.abi import dlpack
 from hsastream.args.refusals import describe, span_of, used_buffers
 from hsastream.engine.counter import Counter
-from hsastream.engine.ops import Kind, launch_access, mark_op
+from hsastream.engine.ops import Kind, mark_op
 from hsastream.engine.order import Order, span_times
 from hsastream.engine.task import ON_HOST, QUEUED, Failure, Task
 from hsastream.errors import ArgumentError, Discarded
 from hsastream.interop.exports import Exports, declared
-from hsastream.interop.foreign import handed_over, submit_on
+from hsastream.interop.foreign import handed_over
 from hsastream.interop.libraries import CurrentStreams, Modes, thread_modes
 from hsastream.native._launch import Op, Span, unwrap
 from hsastream.runtime.runtime import Runtime, hook_call
@@ -45,7 +45,7 @@ class Calls:
                 span: Span = span_of(engine, value)
                 if writing and span.read_only:
                     raise ArgumentError(f"writes=: {describe(value)} is read-only")
-                accesses.append((span, launch_access(span, writes=writing)))
+                accesses.append((span, span.launch_access(writing)))
         for value in (*read, *written):
             if type(unwrap(value)) is Span:  # the function may export it, from any thread
                 self._exports.lend(unwrap(value))
@@ -80,24 +80,26 @@ class Call:
             declared.reset(token)
 
     def __call__(
-        self, order: Order, op: Op, needs: list[Task] | None, counter: Counter | None
+        self,
+        order: Order,
+        op: Op,
+        needs: list[Task] | None,
+        counter: Counter | None,
+        stream: int | None,
     ) -> Task:
         if not self._runtime.engine.backend.shares_streams:
             return self._defer(order, op, needs, counter)
         edge = mark_op(op.engine, op.subject, op.accesses)
         edge.keeps = op
-        first: Task = order.submit(edge, needs, None)
-        order.limit += 1
-        try:
-            if first.state == QUEUED and first.failure is None and handed_over(first):
-                return self._run_now(order, edge, first, counter)
-            return self._defer(order, op, None, counter)
-        finally:
-            order.limit -= 1
+        first: Task = order.submit(edge, needs, None, stream, True)
+        if first.state == QUEUED and first.failure is None and handed_over(first):
+            return self._run_now(order, edge, first, counter, stream or first.queue.consumer.stream)
+        return self._defer(order, op, None, counter)
 
-    def _run_now(self, order: Order, edge: Op, first: Task, counter: Counter | None) -> Task:
+    def _run_now(
+        self, order: Order, edge: Op, first: Task, counter: Counter | None, native: int
+    ) -> Task:
         engine, failure = self._runtime.engine, None
-        native = order.foreign_stream or first.queue.consumer.stream
         try:
             self.run(native)
         except Exception as error:
@@ -106,7 +108,7 @@ class Call:
             failure = Failure.known(Discarded(f"{edge.subject} was interrupted"))
             raise
         finally:
-            last = submit_on(native, order, edge, None, counter)
+            last: Task = order.submit(edge, None, counter, native, True)
             if failure is not None:
                 order.fail(last, failure)
                 engine.settle()
@@ -120,7 +122,7 @@ class Call:
         runtime, context, modes = self._runtime, contextvars.copy_context(), thread_modes()
         fence = Op(op.engine, Kind.FENCE, op.subject, b"", op.accesses)
         fence.keeps = op
-        task: Task = order.submit(fence, needs, counter)
+        task: Task = order.submit(fence, needs, counter, None, True)
 
         started = ran = False
 

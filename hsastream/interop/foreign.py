@@ -6,39 +6,26 @@ before the work, and then for the work.
 """
 
 import math
-import sys
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from hsastream.abi import dlpack
+from hsastream.backends.base import Priority
 from hsastream.engine.counter import Counter
-from hsastream.engine.history import TRANSFER, WRITES
-from hsastream.engine.memory import Allocation
+from hsastream.engine.history import TRANSFER, WRITES, accesses
 from hsastream.engine.ops import Kind, mark_op, parts_of
 from hsastream.engine.order import Order
 from hsastream.engine.task import FINISHED, QUEUED, Task
 from hsastream.errors import ArgumentError, WouldBlock
 from hsastream.interop.exports import Exports
 from hsastream.interop.tensors import Argument, Strided, Tensors, is_tensor
-from hsastream.native._launch import Op, Span, unwrap
+from hsastream.native._launch import Allocation, Op, Span, unwrap
 from hsastream.runtime.loops import protected
 from hsastream.runtime.runtime import Runtime
 
 _GLANCE_SECONDS = 0.001
 _PATIENCE_SECONDS = 0.05  # that an external call waits for room, before it joins the backlog
-
-
-def submit_on(
-    stream: int, order: Order, op: Op, needs: list[Task] | None, counter: Counter | None
-) -> Task:
-    before = order.foreign_stream
-    try:
-        order.foreign_stream = stream
-        task: Task = order.submit(op, needs, counter)
-        return task
-    finally:
-        order.foreign_stream = before
 
 
 def handed_over(task: Task) -> bool:
@@ -91,18 +78,19 @@ class ForeignStreams:
         imports = self._backend.import_stream()
         return streams.shown + ([imports] if streams.imported and imports is not None else [])
 
-    def _mark(self, stream: int, accesses: list[tuple[Span, int]]) -> Task:
+    def _mark(self, stream: int, used: list[tuple[Span, int]]) -> Task:
         """A Task that finishes when another library's stream gets to where its end is now."""
         if (order := self._markers.get(stream)) is None:
             self._markers = {key: each for key, each in self._markers.items() if each.pending}
             order = self._markers[stream] = self._new_order()
-        op = mark_op(order.engine, "wait for a tensor", accesses)
-        return submit_on(stream, order, op, None, None)
+        op = mark_op(order.engine, "wait for a tensor", used)
+        task: Task = order.submit(op, None, None, stream, True)
+        return task
 
     def _new_order(self) -> Order:
-        order = Order(self._runtime.engine)
-        order.limit, order.traceable = sys.maxsize, False
-        order.leave_transfers()
+        """It may wait for long, so it must not hold up the device's own copies."""
+        order = Order(self._runtime.engine, Priority.NORMAL)
+        order.traceable = False
         return order
 
     async def wait_on_host(self, streams: Streams) -> None:
@@ -114,8 +102,7 @@ class ForeignStreams:
         """A library writes its tensors without telling us, so a failure on one is raised once."""
         for span in spans:
             if type(span.allocation) is Argument and all(
-                task.failure is None or task.failure.raised
-                for task, _ in span.history.accesses(span)
+                task.failure is None or task.failure.raised for task, _ in accesses(span)
             ):
                 self._exports.forget_failures([span])
 
@@ -128,6 +115,8 @@ class ForeignStreams:
                 if earlier is None:
                     continue
                 if earlier.failure is not None and earlier.failure.raised:
+                    if not earlier.finished():  # only then can its failure be forgotten
+                        return earlier  # type: ignore[no-any-return]
                     self.forget_raised(span for span, _ in part.accesses)
                 if earlier.state != FINISHED and not (
                     shares
@@ -140,17 +129,19 @@ class ForeignStreams:
 
     def _crowding(self, order: Order) -> Task | None:
         """Work to wait for, if the driver would not be given any more of this stream's."""
-        if order.pending and not order.queue.consumer.has_room():
+        if order.pending and order.queue and not order.queue.consumer.has_room():
             order.queues.reap()
             tasks: list[Task] = order.queue.tasks()
             if tasks and order.pending:
                 return tasks[len(tasks) // 4]
-        return order.room_maker() if order.pending >= order.limit and order.full() else None
+        return order.room_maker() if order.full() else None
 
     def _start(
         self, order: Order, op: Op, needs: list[Task] | None, counter: Counter | None, on: Streams
     ) -> Task:
-        return submit_on(on.shown[0] if on.shown else 0, order, op, needs, counter)
+        """The caller has seen to it that there is room, or cannot wait for any."""
+        task: Task = order.submit(op, needs, counter, on.shown[0] if on.shown else None, True)
+        return task
 
     def _with_markers(self, needs: list[Task] | None, streams: Streams) -> list[Task]:
         others = self._to_follow(streams)[bool(streams.shown) :]
@@ -197,11 +188,7 @@ class ForeignStreams:
             if obstacle.failure is not None and not obstacle.finished():
                 await runtime.wait_finished(obstacle)
             order.check_open()
-        order.limit += shield
-        try:
-            task = self._start(order, op, needs, counter, on)
-        finally:
-            order.limit -= shield
+        task = self._start(order, op, needs, counter, on)
         while not self._followed(task, streams):
             soon = self._backend.shares_streams and not (streams.hidden or task.settles_on_host)
             seconds = _GLANCE_SECONDS if soon else math.inf
@@ -230,7 +217,7 @@ class ForeignStreams:
             raise ArgumentError("this work on tensors may have to be waited for: `await` a launch")
         needs = self._with_markers(needs, streams)
         if self._obstacle(order, op, needs) is not None:
-            raise WouldBlock
+            raise WouldBlock("work on tensors has to wait for earlier work: `await` a launch")
         task = self._start(order, op, needs, counter, streams)
         while not self._followed(task, streams):
             self._runtime.step()
@@ -251,8 +238,11 @@ class ForeignStreams:
         span = tensors.span(
             dlpack.read(capsule).contiguous(), tensors.library(tensor), capsule, Allocation
         )
+        for task, _ in accesses(span):
+            if task.failure is not None and task.failure.raised and task.state == QUEUED:
+                await runtime.wait_finished(task)  # only then can its failure be forgotten
         self._exports.forget_failures([span])
-        earlier = span.history.accesses(span)
+        earlier = accesses(span)
         if not self._backend.shares_streams or any(task.failure for task, _ in earlier):
             await self.wait_on_host(streams)
         else:

@@ -7,15 +7,15 @@ from typing import Any, final
 import numpy as np
 
 from hsastream.abi import dlpack
-from hsastream.engine.memory import Allocation
 from hsastream.errors import ArgumentError
 from hsastream.interop.exports import Exports
 from hsastream.interop.libraries import Library, library_of
-from hsastream.native._launch import Span, recall_tensor, unwrap, wrap
+from hsastream.native._launch import Allocation, Span, recall_tensor, unwrap, wrap
 from hsastream.public import Public
 from hsastream.runtime.runtime import Runtime
 from hsastream.transfers.staging import Array, host_view
 
+_OURS = (Public, np.ndarray)
 _MOST_KNOWN = 4096  # tensors whose checks are remembered
 
 
@@ -26,7 +26,7 @@ class Argument(Allocation):
 
 
 def is_tensor(value: object) -> bool:
-    return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray | Public)
+    return not isinstance(value, _OURS) and hasattr(value, "__dlpack__")
 
 
 @final

@@ -1,4 +1,4 @@
-"""The three steps of a launch: see `launch/launch.h`."""
+"""The steps that every piece of work takes: see `launch/launch.h`."""
 
 from collections import deque
 from collections.abc import Callable
@@ -52,22 +52,76 @@ class Inbox(Generic[_Item]):
     def put(self, item: _Item, /) -> None: ...
     def wake(self) -> None: ...
 
-class Segment:
-    """A range of bytes with one history. It inherits that of `sources`, which it supersedes."""
+def block_size(size: int, /) -> int:
+    """Of the pool's blocks that serve this many bytes."""
+
+def copy_op(target: Span, source: Span, /) -> Op:
+    """The ranges must not overlap."""
+
+def put_bytes(target: Span, source: object, /) -> bool:
+    """Copies into memory that the host reaches. False, with nothing done, unless contiguous."""
+
+def get_bytes(source: Span, target: object, /) -> bool: ...
+def place(values: tuple[Any, ...], order: object, /) -> None:
+    """Places the tentative buffers among the values of some work: see `engine.reuse`."""
+
+class History:
+    """The accesses to some bytes. It may begin after the unfinished work of another."""
 
     start: int
     end: int
-    current: bool
-    spoiled: bool  # whether work that should have written it has failed
-    def __init__(self, start: int, end: int, sources: list[Segment] = ..., /) -> None: ...
-    def accesses(self) -> list[tuple[Any, int]]:
+    def __init__(self, start: int, size: int, before: History = ..., /) -> None: ...
+    def __len__(self) -> int: ...
+    def accesses(self, address: int = ..., size: int = ..., /) -> list[tuple[Any, int]]:
         """Each Task that is unfinished or has failed to write, with its kind of access."""
 
-    def resembles(self, other: Segment, reader: object, /) -> bool:
-        """Whether the two have the same accesses, leaving aside the reads of one Order."""
+    def forget_failures(self, address: int, size: int, /) -> None:
+        """For bytes that another library has written."""
+
+class Allocation:
+    """The bytes behind a buffer and its views. One whose `owner` is a Region returns its block."""
+
+    memory: Any
+    owner: Any  # whatever keeps them valid
+    address: int
+    exported: bool  # another library may still see it after the device closes
+    # For a table that knows this weakly. To hold a history would be to hold its failures' frames.
+    history: Any
+    clearing: Any  # the fill of a large `zeros`, which a view must wait for
+    def __init__(self, memory: str, owner: object, address: int = ..., /) -> None: ...
+
+class Region:
+    memory: Any
+    address: int
+    size: int
+    block_size: int
+    shelf: list[Any]
+    empty: bool
+    emptied: int  # higher for one that became empty later
+    def __init__(self, pool: Pool, memory: str, address: int, size: int, block: int, /) -> None: ...
+
+class Pool:
+    engine: Any
+    thread: int
+    open: bool  # whether `take` and `small_buffer` may do anything
+    byte: np.dtype[Any]
+    shelves: dict[str, dict[int, list[Any]]]  # by memory, and then by the size of a block
+    dtypes: dict[object, tuple[np.dtype[Any], int]]  # with its size, by what users give for it
+    dropped: Inbox[Any]  # woken when a region becomes empty
+    used: int
+    empty_bytes: int
+    def take(self, size: int, memory: str, /) -> Span | None:
+        """A block with no history, if one is at hand."""
+
+    def take_from(self, shelf: list[Any], size: int, /) -> Span | None: ...
+    def small_buffer(self, shape: object, dtype: object, memory: object, /) -> Span | None:
+        """With a history, if the arguments are plainly right and a small block is at hand."""
 
 class Span:
-    """A typed range of an allocation. Without a `history`, work keeps it alive but ignores it."""
+    """A typed range of an allocation. Without a `history`, work keeps it alive but ignores it.
+
+    Reading `allocation`, `history` or `address` places one that is `tentative`.
+    """
 
     engine: Any
     allocation: Any
@@ -76,24 +130,30 @@ class Span:
     nbytes: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    segments: list[Segment] | None
+    tentative: bool
     unordered: bool
+    output: bool
     read_only: bool
     on_host: bool
+    packet_flags: int  # for a kernel that is given it
     def __init__(
         self,
         engine: object,
         allocation: object,
-        history: object,
+        history: History | None,
         address: int,
         nbytes: int,
         shape: tuple[int, ...],
         dtype: np.dtype[Any],
         /,
+        *,
+        tentative: bool = False,
     ) -> None: ...
     def derive(
-        self, address: int, nbytes: int, shape: tuple[int, ...], dtype: np.dtype[Any], /
+        self, offset: int, nbytes: int, shape: tuple[int, ...], dtype: np.dtype[Any], /
     ) -> Span: ...
+    def launch_access(self, writes: bool, /) -> int:
+        """The kind of access of a kernel that is given it."""
 
 class Op:
     """The one record of work: a launch, a copy, a fill, a graph, or a step that the host takes."""
@@ -107,6 +167,8 @@ class Op:
     accesses: list[tuple[Span, int]]
     rpc: int
     flags: int  # more for each of its packets: see `core/packet.h`
+    hides: bool  # whether its arguments may hold addresses
+    listed: bool  # whether it was told which memory those mean
     signature: Any  # of a launch, with the geometry as it was asked for
     grid: Any
     block: Any
@@ -164,27 +226,43 @@ class Task:
     def want(self) -> None:
         """Has the event loop woken when its packets complete."""
 
+    def hurry(self) -> None:
+        """Tells the backend that somebody is about to wait for it."""
+
+    def release(self) -> None:
+        """Tells the backend if nothing is left that could observe its end."""
+
+    def reap(self) -> bool:
+        """Reaps its queue, and tells whether it has finished."""
+
 class Order:
     engine: Any
-    queue: Any  # the last that it used
-    last: Any | None
-    backlog: deque[Any]
-    due: list[Any]
-    task_type: type[Any]
+    queues: Any
+    queue: Any  # the last that it used, or None
+    last: Any | None  # unless it has finished
+    backlog: deque[Any]  # an empty tuple until there has been one
     failure: Any  # which all new work inherits
+    stream: Any
     pending: int
-    limit: int
-    thread: int
-    foreign_stream: int  # another library's, on which the work that is submitted now will run
+    priority: int
     open: bool
     timed: bool
     traced: bool
     hooked: bool
-    @overload
-    def submit(self, op: Op, /) -> Any: ...
-    @overload
-    def submit(self, op: Op, needs: list[Any] | None, counter: Any, /) -> Any:
+    has_turn: bool  # whether it may take a queue though others are in line
+    def __init__(self, engine: object, priority: int = ..., /) -> None: ...
+    def submit(
+        self,
+        op: Op,
+        needs: list[Any] | None = None,
+        counter: Any = None,
+        foreign_stream: int | None = None,
+        unlimited: bool = False,
+        /,
+    ) -> Any:
         """The one way in for all work: plans a Task, and publishes it if nothing is in the way.
+
+        It runs on another library's stream if given one. With `unlimited`, a full Order takes it.
 
         It calls the subclass's `screen` first if anything is unusual, and its `held` if the
         Task went to the backlog. If it raises, as with `WouldBlock`, it has done nothing.
@@ -198,21 +276,38 @@ class Order:
 
 class Queue:
     consumer: Any
+    priority: int
     retired: int
     rpc_until: int  # the last position of a kernel that uses RPC
-    waits_until: int  # the last position of a wait for another queue
-    direct: bool  # whether streams may publish here with no further checks
-    shared: bool
     dead: bool  # its ring is no longer to be touched
     last: Any | None
-    def __init__(self, ring: int, index: int, /) -> None: ...
-    def publish(self, task: Any, may_wait: bool, /) -> bool:
-        """Accepts the Task if that is still to do, and starts it. False if it did nothing."""
-
+    def __init__(self, ring: int, index: int, priority: int, /) -> None: ...
     def completed(self) -> int: ...
-    def retire(self, position: int, /) -> None: ...
-    def idle(self) -> bool: ...
+    def reap(self) -> None:
+        """Retires what has completed, once the subclass's `take_requests` has emptied its RPC."""
+
+    def retire_all(self) -> None: ...
     def task_at(self, position: int, /) -> Any | None:
         """The first Task in flight that ends at this position or later."""
 
     def tasks(self) -> list[Any]: ...
+
+class Queues:
+    """The subclass's `grow` is asked for a queue when none is idle."""
+
+    all: list[Any]  # the first is the shared one
+    due: list[Any]
+    task_type: type[Any]
+    backlog_type: type[Any]
+    exposed: dict[Any, Any]
+    thread: int
+    pending_limit: int  # of each Order
+    direct: bool  # whether work may be published with no further checks
+    waits_on_device: bool
+    def start(self, task: Any, /) -> bool:
+        """Publishes a Task of a backlog on the queue that suits it. False if it did nothing."""
+
+    def has_idle(self, priority: int, /) -> bool: ...
+    def set_level(self, priority: int, limit: int, contended: bool, /) -> None: ...
+    def reap_all(self) -> list[Any]:
+        """Gives the queues that have halted, or that have a kernel with RPC in flight."""

@@ -42,11 +42,6 @@ async def running(
                 if not engine.forked:
                     await loop.wait_finished(engine.begin_closing(), grace, shield=True)
             if not engine.forked:
-                while engine.copy_threads.jobs:  # these always end, and their callers insist on it
-                    with _Collecting(errors):
-                        job = next(iter(engine.copy_threads.jobs))
-                        await loop.wait_finished(job, 1, shield=True)
-                        engine.step()
                 stuck = engine.give_up(grace)
     engine.closed = True
     with _Collecting(errors):
@@ -77,6 +72,7 @@ class _Collecting:
 async def _wait_for_open_streams(runtime: Runtime) -> None:
     """Streams that were used without `async with` close as if normally."""
     runtime.engine.check_caller()
+    runtime.engine.queues.reap()
     for task in runtime.engine.unfinished():
         if not task.order.closed:
             await runtime.wait_finished(task)

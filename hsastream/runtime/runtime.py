@@ -1,20 +1,18 @@
 """Joins a device's engine to the event loop that opened it. Every wait goes through here."""
 
-import contextlib
-import math
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
+from threading import get_ident
 from typing import Any, TypeVar, cast
 
 from hsastream.backends.base import Memory
 from hsastream.engine.counter import Counter
 from hsastream.engine.engine import Engine
-from hsastream.engine.memory import Allocation
 from hsastream.engine.order import Order
-from hsastream.engine.task import FINISHED, QUEUED, Task
+from hsastream.engine.task import QUEUED, Task
 from hsastream.engine.workers import Job
 from hsastream.errors import OutOfMemory, WouldBlock
-from hsastream.native._launch import Op
+from hsastream.native._launch import Op, Span
 from hsastream.runtime import loops
 from hsastream.runtime.loops import protected
 from hsastream.runtime.loops.base import Loop, Spawn
@@ -49,12 +47,14 @@ class Runtime:
     def __init__(self, engine: Engine, loop: Loop, future_of: Callable[[Task], object]) -> None:
         self.engine, self.future_of = engine, future_of
         engine.owner = self
+        self.pool = engine.resources.pool
         self._parts: dict[object, Any] = {}
         self.loop = loop
         self.hook_tasks = 0
         self._asyncio_loop = loops.running_asyncio_loop()
         self._budget = LAUNCHES_PER_YIELD
         self._checkpoint_if_cancelled = loops.cancellation_check(loop)
+        self._at_home = loops.home_check(loop)
         self._poller = Poller(engine.backend.worth_polling)
         self._ticking = False
 
@@ -82,6 +82,8 @@ class Runtime:
 
     def caller(self) -> Loop:
         """The caller's loop, which must be one that also serves this device."""
+        if get_ident() == self.engine.thread and not self.engine.forked and self._at_home():
+            return self.loop
         self.engine.check_caller()
         loop = loops.current()
         if self._asyncio_loop is not None or loop is loops.ASYNCIO:
@@ -101,7 +103,7 @@ class Runtime:
                 "for it: pass the job to another task, through a channel or a queue"
             )
 
-    def pace(self) -> Awaitable[None]:
+    def pace(self) -> Awaitable[None] | None:
         """Checks for cancellation. Letting other tasks run costs several launches, so is rarer."""
         self._budget = budget = self._budget - 1
         return self._checkpoint_if_cancelled() if budget > 0 else self._breathe()
@@ -131,10 +133,13 @@ class Runtime:
         if self.hook_tasks:
             self.check_not_in_hook()
         self._budget = LAUNCHES_PER_YIELD
-        await self._poller.poll(loop, task)
-        while task.state != FINISHED and not task.resolved():
-            await loop.park(task)
-        self._poller.ended(task)
+        self._poller.waits = number = self._poller.waits + 1
+        task.hurry()
+        await loop.checkpoint()  # the device works meanwhile
+        if not task.reap():
+            await self._poller.wait(loop, task, number)
+        if self.engine.due:
+            self.engine.settle()
         if raises and task.failure is not None:
             task.failure.throw()
 
@@ -155,23 +160,11 @@ class Runtime:
         await self.wait_finished(job)
         return job.unwrap()
 
-    @protected
-    async def outlast(self, jobs: list[Job[None]]) -> None:
-        """They have all ended when this returns or raises."""
-        try:
-            for job in jobs:
-                await self.result(job)
-        finally:
-            while not all(job.finished() for job in jobs):
-                with contextlib.suppress(KeyboardInterrupt):  # an exception is already on its way
-                    for job in jobs:
-                        await self.caller().wait_finished(job, math.inf, shield=True)
-
     def run_blocking(self, function: Callable[[], T], then: Callable[[T], object]) -> Awaitable[T]:
         """Runs a call to the driver on a thread. The device outlasts it, and then calls `then`."""
         return self.result(self.engine.driver_threads.start(function, then))
 
-    async def allocate(self, size: int, memory: Memory) -> tuple[Allocation, int]:
+    async def allocate(self, size: int, memory: Memory) -> Span:
         resources = self.engine.resources
         while (block := resources.take(size, memory)) is None:
             try:

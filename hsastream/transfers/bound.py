@@ -4,13 +4,11 @@ from typing import Any
 
 from hsastream.args.refusals import Mismatch, check_device, describe, span_of
 from hsastream.engine.engine import Engine
-from hsastream.engine.ops import parts_of, parts_op
-from hsastream.engine.resources import BYTE, new_span
+from hsastream.engine.ops import parts_of
 from hsastream.errors import ArgumentError
 from hsastream.native._launch import Op, Span, unwrap
-from hsastream.transfers.copies import check_pair
+from hsastream.transfers.copies import check_pair, within_device
 from hsastream.transfers.fills import fill_op, pattern_for
-from hsastream.transfers.staging import copy_op
 
 
 def memory_of(engine: Engine, what: str, value: Any) -> Span:
@@ -31,12 +29,7 @@ def _tensors(*sides: Any) -> list[Any] | None:
 def bound_copy(engine: Engine, *sides: Any) -> Op:
     target, source = check_pair(*(memory_of(engine, "bind_copy", side) for side in sides))
     assert isinstance(target, Span) and isinstance(source, Span)
-    if abs(target.address - source.address) >= (size := source.nbytes):
-        op = copy_op(target, source)
-    else:
-        allocation, address = engine.resources.allocate(size, "device")
-        between = new_span(engine, allocation, address, size, (size,), BYTE)
-        op = parts_op(engine, "copy", [copy_op(between, source), copy_op(target, between)])
+    op = within_device(target, source)
     for each in (op, *parts_of(op)):
         each.tensors = _tensors(*sides)
     return op

@@ -8,9 +8,12 @@ import numpy as np
 from hsastream.abi.packet import fill_image
 from hsastream.args.scalars import as_number, convert, from_ml_dtypes
 from hsastream.engine.history import TRANSFER, WRITES
+from hsastream.engine.memory import BYTE
 from hsastream.engine.ops import Kind
+from hsastream.engine.order import Order
 from hsastream.errors import ArgumentError
 from hsastream.native._launch import Op, Span
+from hsastream.transfers.staging import ON_LOOP_BYTES, host_view
 
 _LARGEST_PATTERN = 4096
 # For Python's own numbers, `struct` makes the checks that NumPy needs several calls for.
@@ -75,3 +78,14 @@ def pattern_for(value: Any, dtype: np.dtype[Any]) -> bytes:
 def fill_op(span: Span, pattern: bytes) -> Op:
     image = fill_image(span.address, span.nbytes, pattern)
     return Op(span.engine, Kind.TRANSFER, "fill", image, [(span, TRANSFER | WRITES)])
+
+
+def clear(span: Span) -> None:
+    """Sets a new buffer to zeros, before any work on it."""
+    if span.on_host and span.nbytes <= ON_LOOP_BYTES:
+        host_view(span, BYTE, (span.nbytes,)).fill(0)
+        return
+    task = Order(span.engine).submit(fill_op(span, b"\0"))
+    task.release()
+    if span.on_host:
+        span.allocation.clearing = task

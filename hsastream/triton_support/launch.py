@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-from hsastream.args.refusals import as_tuple, describe
+from hsastream.args.refusals import as_listed, describe
 from hsastream.engine.engine import Engine
 from hsastream.errors import ArgumentError
 from hsastream.graphs.placeholders import Placeholder
@@ -164,11 +164,11 @@ class Launcher:
         self, stream: Any, args: tuple[Any, ...], grid: Any, block: Any, shared: Any, uses: Any
     ) -> Op:
         unwrap(stream).check_open()
-        device, used = stream.device, as_tuple(uses)
-        at_the_call = _current_streams(device, (*args, *used))
+        device, used = stream.device, as_listed(uses)
+        at_the_call = _current_streams(device, (*args, *(used or ())))
         variant, meta = await self.resolve(device, args, grid, used, None)
         # The launch follows the streams that are current now, and another task may have set those.
-        if _current_streams(device, (*args, *used)).shown != at_the_call.shown:
+        if _current_streams(device, (*args, *(used or ()))).shown != at_the_call.shown:
             await unwrap(device).part(ForeignStreams).wait_on_host(at_the_call)
         return self._prepare(variant, meta, grid, block, shared, used)
 
@@ -190,7 +190,9 @@ class Launcher:
                 variants.adopt(value)
             except ArgumentError as error:
                 raise ArgumentError(f"{self.source.name}, parameter {name}: {error}") from None
-        request.streams = _current_streams(device, (*args, *uses, *request.examples.values()))
+        request.streams = _current_streams(
+            device, (*args, *(uses or ()), *request.examples.values())
+        )
         return await self._descend(request, meta, 0)
 
     def _example(self, name: str, placeholder: Placeholder, examples: Mapping[str, Any]) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 
 from hsastream.api.buffer import Buffer
 from hsastream.api.kernel import Bound
-from hsastream.args.refusals import as_tuple
+from hsastream.args.refusals import as_listed
 from hsastream.errors import ArgumentError
 from hsastream.log import logger
 from hsastream.native._launch import unwrap, wrap
@@ -61,7 +61,7 @@ class Trials:
     """The trial runs for one key. The caller's memory is only read, so they can stop anywhere."""
 
     def __init__(self, device: Any, tuner: Any, grid: Any, uses: Any) -> None:
-        self._device, self._tuner, self._grid, self._uses = device, tuner, grid, as_tuple(uses)
+        self._device, self._tuner, self._grid, self._uses = device, tuner, grid, as_listed(uses)
         self._copies: dict[tuple[int, int], tuple[Buffer, Buffer]] = {}  # with their originals
 
     async def fastest(self, candidates: list[tuple[Any, Candidate]]) -> Any:
@@ -104,9 +104,9 @@ class Trials:
 
     def _copy_of(self, buffer: Buffer) -> tuple[Buffer, Buffer]:
         """The bytes of a copy, and the buffer's. An argument that is passed twice has one copy."""
-        place = buffer.address, buffer.nbytes
+        place = address, _ = unwrap(buffer).address, buffer.nbytes
         if place not in self._copies:
-            start = buffer.address % _ALIGNMENT
+            start = address % _ALIGNMENT
             copy = self._device.empty(start + buffer.nbytes, np.uint8, buffer.memory)[start:]
             self._copies[place] = copy, buffer.reshape(-1).view(np.uint8)
         return self._copies[place]

@@ -9,7 +9,7 @@ import structlog
 import trio.testing
 
 import hsastream as hs
-from hsastream.engine import order, queues
+from hsastream.engine import queues
 from tests import loops
 from tests.kit import ONE, open_kit
 
@@ -188,7 +188,7 @@ async def test_a_full_stream_parks_the_task_and_cancelling_it_queues_nothing(
 ):
     monkeypatch.setattr(queues, "RING_CAPACITY", 64 if limit != "slab" else 1024)
     monkeypatch.setattr(queues, "SLAB_BYTES", 4096 if limit == "slab" else 65536)
-    monkeypatch.setattr(order, "PENDING_LIMIT", 80)
+    monkeypatch.setattr(queues, "PENDING_LIMIT", 80)
     async with open_kit(backend) as kit, kit.device.open_stream() as stream:
         count, signal = await kit.ints(), kit.device.signal(int(limit == "backlog"))
         gate, accepted = await kit.hold(stream), 0
@@ -262,7 +262,7 @@ async def test_launch_always_checks_for_cancellation_and_yields_on_a_budget(kit)
 
 @pytest.mark.loops("trio")
 async def test_everything_else_is_a_checkpoint(kit):
-    device, buffer = kit.device, await kit.ints()
+    device, buffer, large = kit.device, await kit.ints(), await kit.ints(1 << 15)
     async with device.open_stream() as stream:
         future = await stream.run(kit["nothing"], **ONE)
         for call in [
@@ -271,7 +271,7 @@ async def test_everything_else_is_a_checkpoint(kit):
             buffer.download,
             device.signal(0).wait,
             lambda: device.upload(np.zeros(1)),
-            lambda: stream.copy(buffer, np.zeros(1, np.int32)),
+            lambda: stream.copy(large, np.zeros(large.shape, np.int32)),
             lambda: stream.copy(np.zeros(1, np.int32), buffer),
             lambda: stream.run(kit["nothing"], **ONE),
         ]:
@@ -302,7 +302,7 @@ async def test_an_interrupted_stream_closes_at_once_and_discards_its_backlog(kit
     with pytest.raises(hs.ClosedResourceError):
         await kit.add(stream, out, 100)
     async with kit.device.open_stream() as later:
-        await kit.add(later, out, 31)
+        await kit.store(later, hs.output(out), 32)
         signal.set(0)
         gate.open()
     assert await out.download() == [32]

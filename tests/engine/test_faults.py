@@ -155,6 +155,7 @@ async def test_a_trap_fails_its_stream_and_its_dependents_alone(surviving, queue
 
         with pytest.raises(hs.KernelFault):
             await bad.run(kit["nothing"], **ONE)
+        await bystander.fill(poisoned, 0)
         for stream in streams[1:]:
             await kit.add(stream, poisoned, 2)
         assert list(await poisoned.download()) == [6] * 4

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hsastream as hs
-from hsastream.engine import order
+from hsastream.engine import queues
 from tests import loops
 from tests.kit import ONE, open_kit, until
 
@@ -80,7 +80,7 @@ async def test_a_refused_launch_leaves_nothing_behind(kit, free):
     count, signal = await kit.ints(), kit.device.signal(5)
     async with kit.device.open_stream() as one, kit.device.open_stream() as two:
         other, own = await kit.hold(one), await kit.hold(two)
-        for _ in range(order.PENDING_LIMIT - 1 - free):
+        for _ in range(queues.PENDING_LIMIT - 1 - free):
             two.launch_nowait(kit["nothing"], **ONE)
         with pytest.raises(hs.ArgumentError):
             two.launch_nowait(kit["tally"], count, 0, **ONE, after=[other.future, None])

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import hsastream as hs
-from hsastream.engine.history import History
+from hsastream.native._launch import unwrap
 from tests import loops
 from tests.kit import open_kit
 
@@ -37,7 +37,7 @@ class Work:
     writes: list[int]
     apply: Callable[[np.ndarray], object]  # gives what it writes, from all the cells
     reads: list[int] = field(default_factory=list)
-    kind: str = "launch"  # or "transfer", "unordered" or "failing"
+    kind: str = "launch"  # or "overwrites", "unordered" or "failing"
     after: list[hs.Future] = field(default_factory=list)
 
 
@@ -109,16 +109,18 @@ class Program:
     async def copy(self, stream):
         out, writes, source, reads = self.pair()
         future = await stream.copy(out, source)
-        self.log.append(Work(future, writes, lambda v: v[reads], reads, "transfer"))
+        self.log.append(Work(future, writes, lambda v: v[reads], reads, "overwrites"))
 
     async def overwrite(self, stream):
         targets = [self.pair()[:2]] * 3 + [(self.counter, [COUNTER]), (self.state, [STATE])]
         (out, writes), value = self.chance.choice(targets), self.chance.randrange(1000)
-        if self.chance.random() < 0.5:
+        if (roll := self.chance.random()) < 0.3:
             future = await stream.fill(out, value)
+        elif roll < 0.6:
+            future = await self.kit.store(stream, hs.output(out), value)
         else:
             future = await stream.copy(out, np.full(out.shape, value, np.int32))
-        self.log.append(Work(future, writes, lambda _: value, kind="transfer"))
+        self.log.append(Work(future, writes, lambda _: value, kind="overwrites"))
 
     async def time_out(self, stream):
         async with loops.cancel_scope(0):
@@ -160,26 +162,19 @@ class Program:
         await self.compare()
 
     def judge(self, failed):
-        """Failures of earlier rounds have been raised. Those of this round had not been."""
-        fresh, failing_streams = {}, set()  # the stream that spoiled each cell in this round
+        failing_streams = set()
         for index, work in enumerate(self.log):
             stream = work.future.stream
             must = bool(self.spoiled & {*work.reads} or failed & {*work.after})
             must |= work.kind == "failing" and stream not in self.timed_out
             may = stream in failing_streams or stream in self.timed_out or work.kind == "failing"
-            for cell in self.spoiled & {*work.writes}:
-                if work.kind == "unordered":  # it does not wait to hear how the others went
-                    may = True
-                elif work.kind != "transfer" and cell in fresh:
-                    known = self.timed_out.get(fresh[cell], STEPS) <= index
-                    must, may = must or not known, True
+            if self.spoiled & {*work.writes} and work.kind != "overwrites":
+                # An unordered launch does not wait to hear how the others went.
+                must, may = must or work.kind != "unordered", True
             if work.future in failed:
                 assert must or may, f"step {index} failed for no reason: {work}"
                 failing_streams.add(stream)
-                if work.kind == "unordered" and COUNTER in self.spoiled:
-                    continue
                 self.spoiled |= {*work.writes}
-                fresh |= dict.fromkeys(work.writes, stream)
                 self.values[work.writes] = np.ma.masked
             else:
                 assert not must, f"step {index} succeeded falsely: {work}"
@@ -216,12 +211,13 @@ async def test_random_programs_with_failures(backend, seed):
 
 @loops.each
 async def test_the_model_notices_a_failure_that_is_forgotten(monkeypatch):
-    locate = History.locate
+    view_of = hs.Buffer.__getitem__
 
-    def forgetful(history, span, overwrites):
-        history.forget_failures(span)
-        return locate(history, span, overwrites)
+    def forgetful(buffer, index):
+        span = unwrap(view := view_of(buffer, index))
+        span.history.forget_failures(span.address, span.nbytes)
+        return view
 
-    monkeypatch.setattr(History, "locate", forgetful)
+    monkeypatch.setattr(hs.Buffer, "__getitem__", forgetful)
     with pytest.raises(AssertionError, match=r"succeeded falsely|is spoiled"):
         await play("cpu", 0)

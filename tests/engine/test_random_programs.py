@@ -5,11 +5,10 @@ import random
 import numpy as np
 import pytest
 
-from hsastream.engine.history import History
-from hsastream.native._launch import Segment, unwrap
-from hsastream.transfers import copies, staging
+import hsastream as hs
+from hsastream.native._launch import History, Span, unwrap, wrap
 from tests import loops
-from tests.kit import ONE, open_kit
+from tests.kit import ONE, open_kit, shrink_copies
 
 LENGTH, BUFFERS, STREAMS, QUEUES, STEPS = 48, 3, 7, 3, 400
 
@@ -126,15 +125,23 @@ class Program:
 @loops.each
 @pytest.mark.parametrize("seed", range(6))
 async def test_random_programs(backend, seed, monkeypatch):
-    monkeypatch.setattr(staging, "CHUNK_BYTES", 64)
-    monkeypatch.setattr(copies, "STAGED_BYTES", 100)
+    shrink_copies(monkeypatch, 64, 100)
     async with open_kit(backend, queues=QUEUES) as kit:
         await Program(kit, seed).run()
 
 
 @loops.each
 async def test_the_random_programs_notice_a_missing_dependency(monkeypatch):
-    monkeypatch.setattr(History, "locate", lambda *_: [Segment(0, 1)])
+    view_of = hs.Buffer.__getitem__
+
+    def with_its_own_history(buffer, index):
+        span = unwrap(view_of(buffer, index))
+        place, kind = (span.address, span.nbytes), (span.shape, span.dtype)
+        own = Span(span.engine, span.allocation, History(*place), *place, *kind)
+        own.on_host = span.on_host
+        return wrap(hs.Buffer, own, None)
+
+    monkeypatch.setattr(hs.Buffer, "__getitem__", with_its_own_history)
     async with open_kit("cpu", queues=QUEUES) as kit:
         program = Program(kit, 0)
         with pytest.raises(AssertionError):
@@ -142,12 +149,10 @@ async def test_the_random_programs_notice_a_missing_dependency(monkeypatch):
         await program.release(None)
 
 
-async def test_tracking_stays_cheap_with_ten_thousand_slices(kit, monkeypatch):
-    """Counted in segments visited, which a busy machine does not change."""
-    buffer, total, visits = await kit.ints(10_000), await kit.ints(), []
+async def test_tracking_stays_cheap_with_ten_thousand_slices(kit):
+    """Counted in the accesses on record, which a busy machine does not change."""
+    buffer, total = await kit.ints(10_000), await kit.ints()
     slices = [buffer[index : index + 1] for index in range(10_000)]
-    cut = History.cut
-    monkeypatch.setattr(History, "cut", lambda *a, **k: visits.extend(r := cut(*a, **k)) or r)
     async with kit.device.open_stream() as one, kit.device.open_stream() as two:
         for turn in range(2):
             for index, part in enumerate(slices):
@@ -156,8 +161,19 @@ async def test_tracking_stays_cheap_with_ten_thousand_slices(kit, monkeypatch):
         await two.wait_idle()
         for _ in range(100):
             await one.launch(kit["mix"], total, buffer, 0, 1, **ONE)
-    assert len(visits) < 4 * 10_000
+    assert len(unwrap(buffer).history) < 10
     assert (await buffer.download() == 2).all()
+
+
+async def test_readers_of_the_whole_and_of_slices_are_each_on_record_once(kit):
+    table, go, out = await kit.ints(500), kit.device.signal(1), await kit.ints(500)
+    for index in range(500):
+        stream, mine = kit.device.open_stream(), out[index : index + 1]
+        await stream.launch(kit["mix"], mine, table, 1, 1, **ONE, after=go)
+        await stream.launch(kit["mix"], mine, table[index : index + 1], 2, 1, **ONE)
+    assert len(unwrap(table).history) <= 2 * 500 + 1
+    go.set(0)
+    assert (await out.download() == 33).all()
 
 
 async def test_finished_slices_are_forgotten(kit):

@@ -13,7 +13,7 @@ import trio.testing
 
 import hsastream as hs
 from hsastream.native._launch import unwrap
-from hsastream.transfers import staging
+from hsastream.transfers import fills, staging
 from tests.conftest import require
 from tests.kit import ONE, open_kit, run_script, until
 
@@ -101,7 +101,7 @@ async def test_large_host_zeros_are_cleared_off_the_loop(device, monkeypatch):
     await device.upload(np.ones(size, np.uint8), "host")
     views, host_view = [], staging.host_view
     with monkeypatch.context() as patch:
-        patch.setattr(staging, "host_view", lambda *args: views.append(args) or host_view(*args))
+        patch.setattr(fills, "host_view", lambda *args: views.append(args) or host_view(*args))
         large, small = device.zeros(size, np.uint8, "host"), device.zeros(1, np.uint8, "host")
     assert [args[0].nbytes for args in views] == [1]
     assert not np.asarray(large).any() and not np.asarray(small).any()

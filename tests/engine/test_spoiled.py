@@ -79,6 +79,9 @@ def readers(kit, other):
         "signal=": lambda s, x, out: s.run(mix, out, x, 0, 1, **ONE, signal=device.signal(1)),
         "bound": lambda s, x, out: s.run(bound(x, out)),
         "graph": lambda s, x, out: s.run(graph(x, out)),
+        "in place": lambda s, x, out: s.run(kit["add"], x, 1, 4, grid=1, block=4),
+        "uses=": lambda s, x, out: s.run(kit["nothing"], **ONE, uses=[x]),
+        "beside an output": lambda s, x, out: s.run(mix, hs.output(out), x, 0, 1, **ONE),
         "unordered": lambda s, x, out: s.run(mix, out, hs.unordered(x), 0, 1, **ONE),
     }
 
@@ -106,7 +109,8 @@ async def test_a_launch_that_is_repeated_sees_a_failure_between_its_runs(kit, ca
     bound = kit["mix"].bind(out, x, 1, 1, **ONE)
     for launch in (bound, kit.device.graph([bound, bound])):
         async with kit.device.open_stream() as stream:
-            await stream.fill(x, 0)
+            for buffer in (x, out):
+                await stream.fill(buffer, 0)
             for _ in range(3):
                 await stream.run(launch)
             await spoil(kit, cause, x)
@@ -126,9 +130,11 @@ async def test_writing_heals_exactly_the_bytes_that_it_writes(kit, cause):
             lambda part: stream.fill(part, 7),
             lambda part: stream.copy(part, sevens),
             lambda part: stream.copy(part, source),
-            lambda part: kit.store(stream, part, 7),
-            lambda part: stream.launch(kit["store"].bind(part, 7, 1, **ONE)),
-            lambda part: stream.launch(kit.device.graph([kit["store"].bind(part, 7, 1, **ONE)])),
+            lambda part: kit.store(stream, hs.output(part), 7),
+            lambda part: stream.launch(kit["store"].bind(hs.output(part), 7, 1, **ONE)),
+            lambda part: stream.launch(
+                kit.device.graph([kit["store"].bind(hs.output(part), 7, 1, **ONE)])
+            ),
         ]
         for index, heal in enumerate(healers, 1):
             with pytest.raises(ERRORS[cause]):
@@ -183,6 +189,18 @@ async def test_an_unordered_launch_heals_nothing(kit, cause):
         await kit.store(stream, hs.unordered(x), 1)
     with pytest.raises(ERRORS[cause]):
         await x.download()
+
+
+@each_cause
+async def test_a_kernel_that_may_read_spoiled_bytes_is_told_what_heals_them(kit, cause):
+    x = await kit.ints()
+    await spoil(kit, cause, x)
+    async with kit.device.open_stream() as stream:
+        with pytest.raises(ERRORS[cause], match=r"a fill, a copy or a launch with hs\.output"):
+            await (await kit.add(stream, x, 1))
+        await kit.store(stream, hs.output(x), 5)
+        await kit.add(stream, x, 1)
+    assert await x.download() == [6]
 
 
 @loops.each

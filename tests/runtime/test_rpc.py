@@ -150,7 +150,7 @@ async def test_a_hook_that_raises_fails_its_launch(kit, talkers, awaited):
             if awaited:
                 with pytest.raises(KeyError, match=r"^1$"):
                     await dependent
-                await kit.add(stream, out, 10)
+                await kit.store(stream, hs.output(out), 10)
     assert len(seen) == 128
     with contextlib.nullcontext() if awaited else pytest.raises(KeyError, match=r"^1$"):
         assert await out.download() == [10]

@@ -8,17 +8,14 @@ import trio
 
 import hsastream as hs
 from hsastream.native._launch import unwrap
-from hsastream.transfers import copies, staging
 from tests import loops
-from tests.kit import ONE, open_kit
+from tests.kit import ONE, open_kit, shrink_copies
 
 
 @pytest.fixture(params=["whole", "chunked"])
 def chunks(request, monkeypatch):
     if request.param == "chunked":
-        monkeypatch.setattr(staging, "CHUNK_BYTES", 200)
-        monkeypatch.setattr(copies, "STAGED_BYTES", 400)
-        monkeypatch.setattr(staging, "ON_LOOP_BYTES", 100)
+        shrink_copies(monkeypatch, 200)
 
 
 def views():

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import hsastream as hs
-from hsastream.transfers import staging
 from tests import loops
-from tests.kit import ONE, open_kit
+from tests.kit import ONE, open_kit, shrink_copies
 
 
 @pytest.fixture
@@ -31,7 +30,7 @@ async def test_after_takes_a_future_or_a_signal_of_another_device(kit, other):
 
 @pytest.mark.parametrize("on", ["the source's stream", "the target's stream"])
 async def test_a_copy_between_devices_is_ordered_on_both(kit, other, on, monkeypatch):
-    monkeypatch.setattr(staging, "CHUNK_BYTES", 100)
+    shrink_copies(monkeypatch, 100)
     for first, second in [(kit, other), (other, kit)]:
         source, target = (
             await first.device.upload(np.arange(999, dtype="i4")),

@@ -15,6 +15,7 @@ from hsastream.backends.base import (
     Limits,
     Link,
     Memory,
+    Priority,
     Reach,
 )
 from hsastream.backends.cpu import host
@@ -43,7 +44,7 @@ def discover() -> list[DeviceInfo]:
     return [DeviceInfo("cpu", 0, host.model().get("model name", f"{arch} processor"), arch)]
 
 
-def open_backend(info: DeviceInfo, wake_fd: int, rings: int) -> Backend:
+def open_backend(info: DeviceInfo, wake_fd: int, queues: int) -> Backend:
     # Each ring carries the descriptor, and gets its thread when it is opened.
     return HostBackend(info)
 
@@ -126,7 +127,7 @@ class HostBackend(Backend):
     def load(self, image: Image) -> HostProgram:
         return HostProgram(image.code)
 
-    def consume(self, ring: int) -> Consumer:
+    def consume(self, ring: int, priority: Priority = Priority.NORMAL) -> Consumer:
         if not self._device:
             raise DeviceUnavailable("the cpu device is closed; open another")
         queue = lib.hs_cpu_consume(self._device, ring)

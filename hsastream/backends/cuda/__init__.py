@@ -24,7 +24,7 @@ def discover() -> list[DeviceInfo]:
     return found
 
 
-def open_backend(info: DeviceInfo, wake_fd: int, rings: int) -> Backend:
+def open_backend(info: DeviceInfo, wake_fd: int, queues: int) -> Backend:
     """Only rings write to `wake_fd`, and each carries it."""
     with unavailable_on_error():
-        return CudaBackend(info, gpus()[info.index], rings)
+        return CudaBackend(info, gpus()[info.index], queues)

@@ -13,9 +13,11 @@ from hsastream.backends.base import (
     DeviceInfo,
     Limits,
     Memory,
+    Priority,
     Program,
     Replay,
     Step,
+    ring_counts,
 )
 from hsastream.backends.cuda import binary, marks, repeat, sanitizer
 from hsastream.backends.cuda.channel import allocate_channel_memory
@@ -42,17 +44,25 @@ class CudaBackend(Backend):
     shares_streams = True
     compiler: NvrtcCompiler
 
-    def __init__(self, info: DeviceInfo, gpu: Gpu, rings: int) -> None:
+    def __init__(self, info: DeviceInfo, gpu: Gpu, queues: int) -> None:
         _check_support(gpu)
         self.info, self._gpu = info, gpu
-        self.limits = _limits(gpu)
+        self.limits, self.default_queues = _limits(gpu), gpu.driver.default_queues()
         self.dlpack_device = (dlpack.CUDA, info.index)
         version = gpu.driver.get("int", "cuDriverGetVersion")
         self.compiler = NvrtcCompiler(gpu.capability, version, partial(assemble, gpu))
         with gpu.current(), ExitStack() as opened:
             # Creating a stream can wait for every running kernel, so `consume` must find them made.
-            idle_stream, *self._spare_streams = (self._stream(opened) for _ in range(rings + 1))
-            self._import_stream = self._stream(opened)
+            idle_stream, counts, numbers = (
+                self._stream(opened),
+                ring_counts(queues),
+                _priorities(gpu),
+            )
+            self._spare_streams = {
+                priority: [self._stream(opened, numbers[priority]) for _ in range(count)]
+                for priority, count in counts.items()
+            }
+            self._import_stream, rings = self._stream(opened), sum(counts.values())
             self._spare_memory = allocate_channel_memory(gpu.driver, rings, idle_stream, opened)
             self._engine = Engine(gpu, idle_stream, self._own_kernels(opened))
             opened.callback(self._engine.stop)
@@ -63,8 +73,10 @@ class CudaBackend(Backend):
             opened.callback(self._allocator.close)
             self._opened: ExitStack | None = opened.pop_all()
 
-    def _stream(self, opened: ExitStack) -> Any:
-        stream = self._gpu.driver.get("void *", "cuStreamCreate", _STREAM_NON_BLOCKING)
+    def _stream(self, opened: ExitStack, priority: int = 0) -> Any:
+        stream = self._gpu.driver.get(
+            "void *", "cuStreamCreateWithPriority", _STREAM_NON_BLOCKING, priority
+        )
         opened.callback(self._gpu.driver.undo, "cuStreamDestroy_v2", stream)
         return stream
 
@@ -129,10 +141,12 @@ class CudaBackend(Backend):
         except DriverError as error:
             raise DeviceLost(f"another library's work failed: {error}") from None
 
-    def consume(self, ring: int) -> Consumer:
-        if not self._spare_streams:
+    def consume(self, ring: int, priority: Priority = Priority.NORMAL) -> Consumer:
+        if not (streams := self._spare_streams[priority]):
             raise DeviceUnavailable("all queues of this device are in use; open it with more")
-        return self._engine.attach(ring, self._spare_streams.pop(0), self._spare_memory.pop(0))
+        return self._engine.attach(
+            ring, streams.pop(0), self._spare_memory.pop(0), priority == Priority.HIGH
+        )
 
     def close(self, *, stuck: bool) -> None:
         opened, self._opened = self._opened, None
@@ -167,6 +181,19 @@ def _check_support(gpu: Gpu) -> None:
             f"the driver offers no stream memory operations on {gpu.name}, which report each "
             "launch's end; update the driver, or open the cpu device instead"
         )
+
+
+def _priorities(gpu: Gpu) -> dict[Priority, int]:
+    """A lower number goes first. The default is the least, so normal streams are one above it."""
+    ends = gpu.driver.ffi.new("int[2]")
+    gpu.driver.call("cuCtxGetStreamPriorityRange", ends, ends + 1)
+    least, greatest = ends
+    return {
+        Priority.LOW: least,
+        Priority.NORMAL: least - (least - greatest > 1),
+        Priority.HIGH: greatest,
+        Priority.OWN: greatest,
+    }
 
 
 def _limits(gpu: Gpu) -> Limits:

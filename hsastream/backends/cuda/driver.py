@@ -10,7 +10,8 @@ from typing import Any
 
 from cffi import FFI
 
-from hsastream.backends.base import rings_wanted
+from hsastream.backends.base import DEFAULT_QUEUES, queues_wanted, ring_counts
+from hsastream.backends.cuda import sanitizer
 from hsastream.errors import DeviceUnavailable, Error
 
 LIBRARY = "libcuda.so.1"
@@ -42,6 +43,8 @@ int cuCtxGetLimit(size_t *value, int limit);
 int cuCtxSetLimit(int limit, size_t value);
 
 int cuStreamCreate(void **stream, unsigned flags);
+int cuStreamCreateWithPriority(void **stream, unsigned flags, int priority);
+int cuCtxGetStreamPriorityRange(int *least, int *greatest);
 int cuStreamSynchronize(void *stream);
 int cuStreamIsCapturing(void *stream, int *status);
 int cuStreamBeginCapture_v2(void *stream, int mode);
@@ -81,6 +84,7 @@ int cuFuncSetAttribute(void *function, int attribute, int value);
 int cuFuncGetParamInfo(void *function, size_t index, size_t *offset, size_t *size);
 """
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+_USUAL_CONNECTIONS, _MOST_CONNECTIONS = 8, 32
 _OTHER_STREAMS = 3  # for allocating, for imports, and the default stream of other libraries
 _opening = threading.Lock()
 
@@ -118,6 +122,8 @@ class DriverError(Error):
 class Driver:
     """The loaded library. Any thread may call it."""
 
+    connections = _USUAL_CONNECTIONS  # how many streams run independently
+
     def __init__(self) -> None:
         self.ffi: Any = FFI()
         self.ffi.cdef(_DECLARATIONS + "void *dlopen(const char *, int), *dlsym(void *, char *);")
@@ -141,6 +147,16 @@ class Driver:
         result = self.ffi.new(f"{ctype} *")
         self.call(name, result, *arguments)
         return result[0]
+
+    def started(self) -> bool:
+        """By anyone in the process. compute-sanitizer would report the refusal that tells us."""
+        count = self.ffi.new("int *")
+        return not sanitizer.watching() and not self._library.cuDeviceGetCount(count)
+
+    def default_queues(self) -> int:
+        """Streams that share a connection hold each other up."""
+        enough = self.connections >= _connections_for(DEFAULT_QUEUES)
+        return DEFAULT_QUEUES if enough else _USUAL_CONNECTIONS
 
     def begin_capture(self, stream: Any) -> None:
         """In a mode that leaves every thread free to allocate and to wait."""
@@ -214,8 +230,12 @@ class Gpu:
             driver.undo("cuCtxPopCurrent_v2", driver.ffi.new("void **"))
 
 
+def _connections_for(queues: int) -> int:
+    return min(sum(ring_counts(queues).values()) + _OTHER_STREAMS, _MOST_CONNECTIONS)
+
+
 @contextmanager
-def _enough_connections() -> Iterator[None]:
+def _enough_connections() -> Iterator[int]:
     """By default streams share 8 hardware queues, and hold each other up there.
 
     Each one more makes the driver slower to report a fault: 0.3 s with 8, 0.6 with 12, 3 with 32.
@@ -223,11 +243,14 @@ def _enough_connections() -> Iterator[None]:
     The first `cuInit` of a process reads the variable. A user's own setting stands.
     """
     if _CONNECTIONS in os.environ:
-        yield
+        setting = os.environ[_CONNECTIONS]
+        yield int(setting) if setting.isdecimal() else _USUAL_CONNECTIONS
         return
-    os.environ[_CONNECTIONS] = str(min(max(rings_wanted.get() + _OTHER_STREAMS, 12), 32))
+    os.environ[_CONNECTIONS] = str(
+        count := _connections_for(max(queues_wanted.get(), _USUAL_CONNECTIONS))
+    )
     try:
-        yield
+        yield count
     finally:
         del os.environ[_CONNECTIONS]
 
@@ -235,7 +258,9 @@ def _enough_connections() -> Iterator[None]:
 @cache
 def _initialise() -> tuple[Gpu, ...]:
     driver = Driver()
-    with _enough_connections():
+    theirs = driver.started() and _CONNECTIONS not in os.environ
+    with _enough_connections() as count:
+        driver.connections = _USUAL_CONNECTIONS if theirs else count
         driver.call("cuInit", 0)
     if (version := driver.get("int", "cuDriverGetVersion")) < LEAST_VERSION:
         raise DeviceUnavailable(

@@ -29,7 +29,8 @@ class Engine:
         self._turn = threading.Lock()
         self.stopped = False
         setup = ffi.new("hs_cuda_setup *", {"context": gpu.context})
-        setup.repeat = [kernels[name] for name in repeat.NAMES]
+        *repeats, setup.transfer = (kernels[name] for name in repeat.NAMES)
+        setup.repeat = repeats
         setup.mark, setup.placeholder = (kernels[name] for name in marks.NAMES)
         for name, field in ffi.typeof("hs_cuda_driver").fields:
             setattr(setup.driver, name, ffi.cast(field.type, driver.address(name)))
@@ -58,8 +59,8 @@ class Engine:
         lib.hs_cuda_build_graphs(self.native, idle_stream)
         self._driver.call("cuStreamSynchronize", idle_stream)
 
-    def attach(self, ring: int, stream: Any, memory: ChannelMemory) -> Consumer:
-        parts = memory.mark, memory.mailbox.address
+    def attach(self, ring: int, stream: Any, memory: ChannelMemory, urgent: bool) -> Consumer:
+        parts = memory.mark, memory.mailbox.address, urgent
         if channel := lib.hs_cuda_attach(self.native, ring, stream, *parts):
             return _Channel(self, channel, memory.mailbox, int(ffi.cast("uintptr_t", stream)))
         raise DeviceUnavailable("the host has no memory for another CUDA queue")

@@ -2,7 +2,7 @@
 
 import ctypes
 
-from hsastream.backends.base import DEFAULT_QUEUES, DeviceInfo
+from hsastream.backends.base import DeviceInfo
 from hsastream.backends.cuda.driver import LIBRARY, Attribute, Driver, gpus
 from hsastream.backends.cuda.toolkit import find_toolkit
 from hsastream.backends.report import Facts, attempt
@@ -17,7 +17,7 @@ def hardware(info: DeviceInfo) -> Facts:
     return {
         "target": info.arch,
         "warp size": str(gpus()[info.index].attribute(Attribute.WARP_SIZE)),
-        "queues": f"{DEFAULT_QUEUES} for streams",
+        "queues": f"{gpus()[info.index].driver.default_queues()} for streams",
     }
 
 

@@ -1,6 +1,6 @@
 """AMD GPUs, through ROCr (`libhsa-runtime64`) and with no HIP runtime."""
 
-from hsastream.backends.base import Backend, DeviceInfo
+from hsastream.backends.base import Backend, DeviceInfo, ring_counts
 from hsastream.backends.hsa.backend import HsaBackend
 from hsastream.backends.hsa.driver import check_driver, hardware_present
 from hsastream.backends.hsa.runtime import reported_as, shared_runtime
@@ -20,7 +20,9 @@ def discover() -> list[DeviceInfo]:
     return found
 
 
-def open_backend(info: DeviceInfo, wake_fd: int, rings: int) -> Backend:
+def open_backend(info: DeviceInfo, wake_fd: int, queues: int) -> Backend:
     """`wake_fd` is not needed here: each ring carries it."""
     with reported_as(DeviceUnavailable, f"cannot open hsa:{info.index}"):
-        return HsaBackend(info, visible_gpus(shared_runtime())[info.index], rings)
+        return HsaBackend(
+            info, visible_gpus(shared_runtime())[info.index], sum(ring_counts(queues).values())
+        )

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from hsastream.abi import dlpack
-from hsastream.backends.base import Backend, Consumer, DeviceInfo, Memory, Program
+from hsastream.backends.base import Backend, Consumer, DeviceInfo, Memory, Priority, Program
 from hsastream.backends.hsa.agent import Agent, Allocator, limits
 from hsastream.backends.hsa.caches import Caches, least_scope
 from hsastream.backends.hsa.compiler import HiprtcCompiler
@@ -82,7 +82,7 @@ class HsaBackend(Backend):
         parts = self._gpu, self._allocator, self._heap, self._init_runner, self._caches
         return HsaProgram(*parts, image.code)
 
-    def consume(self, ring: int) -> Consumer:
+    def consume(self, ring: int, priority: Priority = Priority.NORMAL) -> Consumer:
         self._refuse_if_lost()
         if len(self._consumers) == self._room:
             raise DeviceUnavailable(f"the device was opened for {self._room} queues, all in use")

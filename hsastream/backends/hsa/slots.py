@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from hsastream.backends.base import DEFAULT_QUEUES
+from hsastream.backends.base import Backend
 from hsastream.backends.hsa.agent import Agent
 from hsastream.backends.hsa.declarations import Hsa
 
@@ -32,4 +32,4 @@ def queue_slots(gpu: Agent) -> int:
 
 def default_queues(gpu: Agent) -> int:
     """For streams. Beyond its slots, a GPU makes all its queues take turns."""
-    return max(1, min(DEFAULT_QUEUES, queue_slots(gpu) - _RESERVED_SLOTS))
+    return max(1, min(Backend.default_queues, queue_slots(gpu) - _RESERVED_SLOTS))

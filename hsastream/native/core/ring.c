@@ -124,13 +124,15 @@ void hs_wake_at(hs_ring *ring, uint64_t position) {
 bool hs_spin(hs_ring *ring, uint64_t position, uint64_t nanoseconds) {
     enum { YIELD_EVERY_NS = 16000 };
     uint64_t now = hs_nanoseconds(), deadline = now + nanoseconds, yield_at = now;
-    if (ring->polled) ring->polled(ring);
+    if (ring->hurry) ring->hurry(ring, position);
+    if (!nanoseconds && !ring->crowded) return hs_ring_completed(ring) >= position;
     do {
-        for (int look = 0; look < 64; look++) {
+        bool crowded = atomic_load_explicit(&ring->crowded, memory_order_relaxed);
+        for (int look = 0; look < (crowded ? 1 : 64); look++) {
             if (hs_ring_completed(ring) >= position) return true;
             hs_pause();
         }
-        if (now >= yield_at) {
+        if (crowded || now >= yield_at) {
             sched_yield();
             yield_at = now + YIELD_EVERY_NS;
         }

@@ -30,8 +30,9 @@ typedef struct hs_ring {
     bool copies_on_publish; /* whether `publish` may start a copy itself, which takes a while */
     /* Optional: `wake_at` was just set to a position that has not completed. Must not block. */
     void (*watch)(struct hs_ring *ring);
-    /* Optional: the producer is looking at the counter again and again. Must not block. */
-    void (*polled)(struct hs_ring *ring);
+    /* Optional: somebody is about to wait for this published position, or is polling for it. Must
+     * not block. */
+    void (*hurry)(struct hs_ring *ring, uint64_t position);
     /* Optional, with a word for each slot: there the producer stores the low half of a position
      * whose end nobody can observe by itself. That can change at any time, so it is only advice. */
     _Atomic uint32_t *unobserved;
@@ -50,6 +51,8 @@ typedef struct hs_ring {
     HS_OWN_LINE _Atomic uint64_t wake_at;
     /* Set by hs_ring_halt; the backend clears it when it restarts the ring. */
     _Atomic bool halted;
+    /* Set by the backend while its thread has no core but the producer's. */
+    _Atomic bool crowded;
 } hs_ring;
 
 /* Takes back all that is written and not published. */

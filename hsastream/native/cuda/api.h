@@ -74,6 +74,7 @@ typedef struct {
     hs_cuda_driver driver;
     void *context;
     void *repeat[5]; /* the kernels of repeat.py, for words of 1, 2, 4, 8 and 16 bytes */
+    void *transfer;  /* and its other one */
     uint32_t repeat_groups;
     void *mark, *placeholder; /* the kernels of marks.py */
     /* A timing event that completed at about `anchor_time`. The engine takes it over. */
@@ -111,9 +112,10 @@ void hs_cuda_release_replay(hs_cuda_engine *engine, hs_cuda_replay *replay);
 void hs_cuda_destroy_replay(hs_cuda_replay *replay);
 
 /* Serves the `hs_ring` at this address on a stream. `mark` is two words of pinned memory, `mailbox`
- * an `hs_mailbox` there. NULL if there is no memory. */
+ * an `hs_mailbox` there. After work on an `urgent` one the thread stays awake for longer. NULL if
+ * there is no memory. */
 hs_cuda_channel *hs_cuda_attach(hs_cuda_engine *engine, uint64_t ring, void *stream, uint64_t mark,
-                                uint64_t mailbox);
+                                uint64_t mailbox, bool urgent);
 /* How many positions after the first uncompleted one may have halted the ring instead. */
 uint64_t hs_cuda_uncertain(hs_cuda_channel *channel);
 /* Makes any stream of the current context wait for a published position. False if the driver

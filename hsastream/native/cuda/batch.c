@@ -1,4 +1,5 @@
-/* Submits a run of dispatches as one launch of a graph, which costs a fraction of theirs.
+/* Submits a run of kernels and small copies as one launch of a graph, which costs a fraction of
+ * theirs.
  *
  * Nothing inside a graph can report progress truthfully. A misaligned store just before a warp
  * exits halts only its multiprocessor, and a chain runs on past it, marking kernels included. So a
@@ -16,18 +17,27 @@ enum {
     SILENCE_NS = 5000,
     /* ...or for this long, if the device has so many packets that it will not run dry meanwhile. */
     LONG_SILENCE_NS = 20000,
+    /* ...or for this long, if it has only copies that nobody observes, as before a request's
+       kernels. */
+    COPIES_SILENCE_NS = 40000,
     PLENTY = 32,
+    TRANSFER_NS = 8000,
     ONE_WAVE = 64, /* groups that take no longer than one, as they run side by side */
 };
 
+static bool is_kernel(const hs_packet *packet) {
+    return HS_TYPE(packet->header) == HS_PACKET_DISPATCH;
+}
+
 static bool plain(const hs_packet *packet) {
-    return HS_TYPE(packet->header) == HS_PACKET_DISPATCH && !(packet->flags & HS_TIMED) &&
-           !packet->reserved && !packet->completion_signal &&
-           hs_argument_bytes(packet) <= HS_MOST_ARGUMENT_BYTES;
+    if (packet->flags & HS_TIMED || packet->completion_signal) return false;
+    if (!is_kernel(packet)) return hs_cuda_is_small_transfer(packet);
+    return !packet->reserved && hs_argument_bytes(packet) <= HS_MOST_ARGUMENT_BYTES;
 }
 
 /* Its kernel's last time, scaled up if the grid has grown. */
 static double expected(hs_cuda_engine *engine, const hs_packet *packet) {
+    if (!is_kernel(packet)) return TRANSFER_NS;
     const hs_duration *last = hs_duration_of(engine, packet->kernel_object);
     if (last->function != packet->kernel_object) return INFINITY;
     double growth = (double)hs_groups(packet) / (last->groups < ONE_WAVE ? ONE_WAVE : last->groups);
@@ -76,10 +86,39 @@ static bool submit_batch(hs_cuda_channel *channel, hs_graph *graph, unsigned cou
     return stored;
 }
 
-static bool may_grow(const hs_cuda_channel *channel, unsigned count) {
-    bool plenty = channel->submitted - channel->completed >= PLENTY;
-    return channel->submitted + count == channel->seen &&
-           channel->looked_at - channel->seen_at < (plenty ? LONG_SILENCE_NS : SILENCE_NS);
+static bool has_kernel(const hs_cuda_channel *channel, unsigned count) {
+    while (count)
+        if (is_kernel(hs_upcoming(channel, --count))) return true;
+    return false;
+}
+
+/* A copy engine needs no compute unit, so it is the better way while other streams may hold them
+ * all. That does not count for a copy that comes with a kernel, or straight after one. */
+static bool copies_by_kernel(hs_cuda_channel *channel) {
+    if (hs_channel_working(channel))
+        return is_kernel(hs_ring_slot(channel->ring, channel->submitted));
+    return !hs_cuda_in_flight(channel->engine);
+}
+
+static bool may_grow(const hs_cuda_channel *channel, unsigned count, bool computes) {
+    uint64_t last = channel->submitted + count, silence = SILENCE_NS;
+    if (channel->submitted - channel->completed >= PLENTY) silence = LONG_SILENCE_NS;
+    if (!computes && channel->ring->wake_at > last) silence = COPIES_SILENCE_NS;
+    return last == channel->seen && channel->looked_at - channel->seen_at < silence;
+}
+
+/* How many of the next packets to submit now. */
+static unsigned batch_size(hs_cuda_channel *channel) {
+    unsigned count = joinable(channel), wanted = wanted_size(channel->run);
+    bool computes = has_kernel(channel, count);
+    if (!count) return 1;
+    if (!hs_channel_hurried(channel) || channel->hurried > channel->seen) {
+        if (!computes) wanted = HS_EXACT_BATCH;
+        if (count < wanted && may_grow(channel, count, computes)) return 0;
+        if (count > wanted && count < 2 * HS_EXACT_BATCH && is_kernel(hs_upcoming(channel, 0)))
+            count = wanted;
+    }
+    return computes || copies_by_kernel(channel) ? size_for(count) : 1;
 }
 
 bool hs_cuda_submit_some(hs_cuda_channel *channel) {
@@ -88,14 +127,14 @@ bool hs_cuda_submit_some(hs_cuda_channel *channel) {
         return false;
     if (!channel->engine->graphs || channel->submitted < channel->unbatched)
         return hs_cuda_submit(channel);
-    unsigned count = joinable(channel), wanted = wanted_size(channel->run);
-    if (count && count < wanted && may_grow(channel, count)) {
-        channel->gathered_at = channel->looked_at;
-        return false;
-    }
-    if (count > wanted && count < 2 * HS_EXACT_BATCH) count = wanted;
-    if (count > 1 && channel->cost + size_for(count) > HS_WINDOW) return false;
-    for (count = size_for(count); count > 1; count = size_for(count - 1)) {
+    unsigned count = batch_size(channel);
+    if (!count) channel->gathered_at = channel->looked_at;
+    if (!count || (count > 1 && channel->cost + count > HS_WINDOW)) return false;
+    /* A graph of one is the quicker way to start an idle stream, and the way to copy by kernel. */
+    const hs_packet *next = hs_upcoming(channel, 0);
+    bool single = plain(next) && channel->cost < HS_WINDOW &&
+                  (is_kernel(next) ? !hs_channel_working(channel) : copies_by_kernel(channel));
+    for (; count > 1 || (count && single); count = size_for(count - 1)) {
         hs_graph *graph = hs_cuda_spare_graph(channel, count);
         if (graph) return submit_batch(channel, graph, count);
     }

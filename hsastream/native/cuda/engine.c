@@ -11,6 +11,8 @@ enum {
     GLANCE_NS = 2500,
     PAUSE_NS = 8000, /* between two packets, after which the second begins a new run */
     SPIN_NS = 200000,
+    URGENT_SPIN_NS = 5000000, /* waking the thread would take longer than such work does */
+    HURRIES_A_LOOK = 16,      /* at which core the event loop is on */
     UNYIELDING_NS = 25000, /* outlasts a short kernel's round trip, which a yield would lengthen */
     NAP_DIVISOR = 16,      /* a nap lengthens a wait by at most this part of it */
     LONGEST_NAP_NS = 2000000,
@@ -28,8 +30,9 @@ static hs_cuda_channel *first_channel(hs_cuda_engine *engine) {
 /* Follows a sequentially consistent store of the news, which `nap` looks for after it has set
  * `asleep`: one of the two sees the other. */
 static void wake(hs_cuda_engine *engine) {
-    if (atomic_load(&engine->asleep) && atomic_exchange(&engine->asleep, 0))
-        hs_futex_wake(&engine->asleep, 1);
+    if (!atomic_load(&engine->asleep) || !atomic_exchange(&engine->asleep, 0)) return;
+    hs_cuda_note_core(engine);
+    hs_futex_wake(&engine->asleep, 1);
 }
 
 static void rouse(hs_cuda_engine *engine) {
@@ -48,6 +51,16 @@ static void publish(hs_ring *ring, uint64_t first, uint64_t last) {
 }
 
 static void watch(hs_ring *ring) { rouse(((hs_cuda_channel *)ring->consumer)->engine); }
+
+static void hurry(hs_ring *ring, uint64_t position) {
+    hs_cuda_channel *channel = ring->consumer;
+    if (atomic_load_explicit(&channel->hurried, memory_order_relaxed) >= position)
+        return watch(ring);
+    atomic_store_explicit(&channel->hurried, position, memory_order_release);
+    if (++channel->hurries % HURRIES_A_LOOK == 0) hs_cuda_note_core(channel->engine);
+    rouse(channel->engine);
+    if (ring->crowded) sched_yield();
+}
 
 static bool ended(hs_cuda_engine *engine) { return atomic_load(&engine->state) == HS_ENDED; }
 
@@ -123,13 +136,16 @@ static bool holding(hs_cuda_engine *engine) {
 /* Each look takes the cache line from the producer, so one that is in mid-run gets few. */
 static void look_for_packets(hs_cuda_channel *channel) {
     uint64_t now = hs_nanoseconds();
-    if (channel->seen > channel->submitted && now - channel->looked_at < GLANCE_NS) return;
+    if (channel->seen > channel->submitted && now - channel->looked_at < GLANCE_NS &&
+        !hs_channel_hurried(channel))
+        return;
     uint64_t published = atomic_load(&channel->published);
     channel->looked_at = now;
     if (published == channel->seen) return;
     if (channel->completed == channel->seen && now - channel->seen_at > PAUSE_NS) channel->run = 0;
     channel->seen = published;
     channel->engine->active_at = channel->seen_at = now;
+    if (channel->urgent) channel->engine->urgent_at = now;
 }
 
 /* Gives a channel its turn. Returns whether a packet was submitted or completed. */
@@ -185,14 +201,15 @@ static bool gathering(hs_cuda_engine *engine) {
 /* Nothing moved in the last pass. A mark raises no interrupt, so work in flight is polled, ever
  * more rarely. */
 static void rest(hs_cuda_engine *engine) {
-    uint64_t quiet = hs_nanoseconds() - engine->active_at;
+    uint64_t now = hs_nanoseconds(), quiet = now - engine->active_at;
     bool polling = hs_cuda_in_flight(engine) || gathering(engine);
-    if (quiet < SPIN_NS) {
-        for (int look = 0; look < (polling ? 6 : 256); look++) {
+    if (quiet < SPIN_NS || now - engine->urgent_at < URGENT_SPIN_NS) {
+        for (int look = 0; look < (engine->crowded ? 1 : polling ? 2 : 64); look++) {
             if (has_news(engine)) return;
             hs_pause();
         }
-        if (quiet > UNYIELDING_NS) sched_yield(); /* the event loop may need this core */
+        if (engine->crowded || quiet > UNYIELDING_NS)
+            sched_yield(); /* the event loop may need this core */
         return;
     }
     look_for_fault(engine);
@@ -239,6 +256,7 @@ static void *run(void *argument) {
         if (atomic_load(&engine->roused) && atomic_exchange(&engine->roused, false))
             engine->active_at = hs_nanoseconds();
         if (ended(engine)) break;
+        hs_cuda_avoid_producer(engine);
         bool hold = holding(engine) || hs_cuda_draining(engine), moved = false;
         for (hs_cuda_channel *channel = first_channel(engine); channel; channel = channel->next)
             moved |= serve(channel, hold);
@@ -251,8 +269,10 @@ static void *run(void *argument) {
 hs_cuda_engine *hs_cuda_start(const hs_cuda_setup *setup) {
     hs_cuda_engine *engine = aligned_alloc(_Alignof(hs_cuda_engine), sizeof *engine);
     if (!engine) return NULL;
-    *engine = (hs_cuda_engine){
-        .setup = *setup, .lock = PTHREAD_MUTEX_INITIALIZER, .patience = FIRST_PATIENCE_NS};
+    *engine = (hs_cuda_engine){.setup = *setup,
+                               .lock = PTHREAD_MUTEX_INITIALIZER,
+                               .patience = FIRST_PATIENCE_NS,
+                               .producer_core = -1};
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -305,7 +325,7 @@ void hs_cuda_destroy(hs_cuda_engine *engine) {
 }
 
 hs_cuda_channel *hs_cuda_attach(hs_cuda_engine *engine, uint64_t address, void *stream,
-                                uint64_t mark, uint64_t mailbox) {
+                                uint64_t mark, uint64_t mailbox, bool urgent) {
     hs_ring *ring = (hs_ring *)address;
     size_t size = sizeof(hs_cuda_channel) + ring->capacity * (sizeof(double[2]) + sizeof(uint32_t));
     hs_cuda_channel *channel = aligned_alloc(64, (size + 63) & -(size_t)64);
@@ -316,12 +336,14 @@ hs_cuda_channel *hs_cuda_attach(hs_cuda_engine *engine, uint64_t address, void *
                                  .stream = stream,
                                  .mark = (void *)mark,
                                  .mailbox = (void *)mailbox,
+                                 .urgent = urgent,
                                  .times = (void *)(channel + 1)};
     atomic_store(channel->mark, 0);
     atomic_store(channel->mark + 1, 0);
     ring->consumer = channel;
     ring->publish = publish;
-    ring->watch = ring->polled = watch;
+    ring->watch = watch;
+    ring->hurry = hurry;
     ring->unobserved =
         memset(channel->times + ring->capacity, 0, ring->capacity * sizeof(uint32_t));
     ring->counter = &channel->counter;
@@ -345,6 +367,7 @@ bool hs_cuda_has_room(hs_cuda_channel *channel) {
 }
 
 bool hs_cuda_hand_over(hs_cuda_channel *channel, uint64_t position) {
+    hurry(channel->ring, position);
     for (uint64_t start = hs_nanoseconds(); atomic_load(&channel->handed) < position; hs_pause()) {
         uint64_t waited = hs_nanoseconds() - start;
         if (waited < UNYIELDING_NS) continue;

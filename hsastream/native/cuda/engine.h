@@ -28,6 +28,11 @@
 /* In place of a flight's mark: its `done` tells. */
 #define HS_BY_EVENT 0
 
+enum {
+    HS_MOST_ARGUMENT_BYTES = 512,  /* in a batch: what the placeholder of marks.py takes */
+    HS_SMALL_TRANSFER = 128 << 10, /* up to which a kernel copies sooner than a copy engine */
+};
+
 typedef struct hs_cuda_graphs hs_cuda_graphs;
 
 /* A packet that the driver has. */
@@ -50,8 +55,11 @@ struct hs_cuda_channel {
     _Atomic uint64_t *mark;
     hs_mailbox *mailbox;
     double (*times)[2]; /* by slot; published by `counter` */
+    bool urgent;
 
     HS_OWN_LINE _Atomic uint64_t published;
+    uint32_t hurries;                     /* the event loop's own count */
+    HS_OWN_LINE _Atomic uint64_t hurried; /* the position that somebody last began to wait for */
     HS_OWN_LINE _Atomic int64_t counter;
     _Atomic uint64_t uncertain;
     HS_OWN_LINE _Atomic uint64_t handed; /* `submitted`, for hs_cuda_hold; publishes its flight */
@@ -93,7 +101,8 @@ struct hs_cuda_engine {
     _Atomic uint32_t state;
 
     HS_OWN_LINE _Atomic uint32_t asleep;
-    _Atomic bool roused; /* there is news other than a packet */
+    _Atomic bool roused;       /* there is news other than a packet */
+    _Atomic int producer_core; /* where the event loop was just now, or -1 */
 
     /* Guards the next three fields, new channels, and writes to the wake descriptor. Never held
      * across a driver call. */
@@ -102,7 +111,8 @@ struct hs_cuda_engine {
     hs_cuda_failure failure;
 
     /* The thread's own, in nanoseconds. */
-    uint64_t active_at, hold_until, patience, drain_until;
+    uint64_t active_at, urgent_at, hold_until, patience, drain_until;
+    bool crowded;                   /* whether it has no core but the event loop's */
     hs_cuda_graphs *_Atomic graphs; /* set once, before any channel */
     hs_duration durations[1 << HS_DURATION_BITS];
     hs_cuda_channel *drainer; /* whose next packet is a replay that waits for an idle device */
@@ -147,8 +157,15 @@ static inline uint32_t hs_dispatch_cost(const hs_packet *packet) {
     return 1 + hs_argument_bytes(packet) / 2048;
 }
 
-static inline bool hs_is_wait(const hs_packet *packet) {
-    return HS_TYPE(packet->header) == HS_PACKET_VENDOR && packet->setup == HS_WAIT;
+static inline bool hs_is_vendor(const hs_packet *packet, uint16_t format) {
+    return HS_TYPE(packet->header) == HS_PACKET_VENDOR && packet->setup == format;
+}
+
+static inline bool hs_is_wait(const hs_packet *packet) { return hs_is_vendor(packet, HS_WAIT); }
+
+/* Whether somebody waits for a packet that the driver does not have yet. */
+static inline bool hs_channel_hurried(hs_cuda_channel *channel) {
+    return atomic_load_explicit(&channel->hurried, memory_order_acquire) > channel->submitted;
 }
 
 /* Whether the call succeeded. If not, the engine ends and every ring halts. */
@@ -161,10 +178,9 @@ void hs_cuda_notify(hs_cuda_channel *channel);
 
 /* Hands the channel's next packet to the driver. False if it has to wait, or failed. */
 bool hs_cuda_submit(hs_cuda_channel *channel);
-/* Its parts: what goes before and after a packet's own calls, a launch, and an ordered store. */
+/* Its parts: what goes before and after a packet's own calls, and an ordered store. */
 bool hs_cuda_begin(hs_cuda_channel *channel, const hs_packet *packet);
 bool hs_cuda_finish(hs_cuda_channel *channel, const hs_packet *packet, uint32_t cost);
-bool hs_cuda_dispatch(hs_cuda_channel *channel, const hs_packet *packet);
 bool hs_cuda_store(hs_cuda_channel *channel, _Atomic uint64_t *word, uint64_t value);
 /* Moves to the stream that the next packet names, which then follows all that is in flight. */
 bool hs_cuda_choose_stream(hs_cuda_channel *channel);
@@ -181,6 +197,25 @@ bool hs_cuda_submit_some(hs_cuda_channel *channel);
 /* Takes the users' kernels out of the graphs. Nothing is in flight. */
 void hs_cuda_clear_graphs(hs_cuda_engine *engine);
 void hs_cuda_destroy_graphs(hs_cuda_engine *engine);
+
+/* dispatch.c. A kernel's parameters, with what they point to. */
+typedef struct {
+    hs_cuda_node node;
+    void *extra[5];
+    size_t size;
+} hs_launch;
+const hs_cuda_node *hs_cuda_describe(hs_launch *launch, const hs_packet *packet);
+bool hs_cuda_dispatch(hs_cuda_channel *channel, const hs_packet *packet);
+/* Where a dispatch of one of our own kernels has its arguments. */
+typedef uint64_t hs_own_arguments[5];
+/* Covers `size` bytes of the target with the first `period` bytes of the source. */
+hs_packet hs_cuda_repeat(const hs_cuda_setup *setup, hs_own_arguments arguments, uint64_t target,
+                         uint64_t size, uint64_t source, uint64_t period);
+bool hs_cuda_is_small_transfer(const hs_packet *packet);
+/* Of a dispatch or a small transfer. All the latter have one kernel, so that their size and
+ * alignment change only a graph's arguments. */
+hs_packet hs_cuda_as_kernel(const hs_cuda_setup *setup, hs_own_arguments arguments,
+                            const hs_packet *packet);
 /* A dispatch that does nothing. */
 hs_packet hs_cuda_placeholder(const hs_cuda_setup *setup);
 bool hs_cuda_add_node(const hs_cuda_setup *setup, void **node, void *graph, void **after,
@@ -191,3 +226,7 @@ bool hs_cuda_submit_replay(hs_cuda_channel *channel, const hs_packet *packet);
 /* Whether to submit nothing for now, so that a replay can be instantiated. */
 bool hs_cuda_draining(hs_cuda_engine *engine);
 bool hs_cuda_in_flight(hs_cuda_engine *engine);
+
+/* cores.c. The event loop calls the first, and the thread the second. */
+void hs_cuda_note_core(hs_cuda_engine *engine);
+void hs_cuda_avoid_producer(hs_cuda_engine *engine);

@@ -24,7 +24,12 @@ struct hs_graph {
 
 /* A loop needs a graph for each place in its body where a batch may start, and a few in flight. */
 static unsigned copies_of(unsigned size) {
-    return size < HS_EXACT_BATCH ? 3 : size == 16 ? 24 : size == 32 ? 16 : size == 64 ? 8 : 0;
+    return size <= 4               ? 12
+           : size < HS_EXACT_BATCH ? 8
+           : size == 16            ? 24
+           : size == 32            ? 16
+           : size == 64            ? 8
+                                   : 0;
 }
 
 struct hs_cuda_graphs {
@@ -33,43 +38,6 @@ struct hs_cuda_graphs {
     uint64_t launches;
     hs_graph all[];
 };
-
-/* A node's parameters, with what they point to. */
-typedef struct {
-    hs_cuda_node node;
-    void *extra[5];
-    size_t size;
-} launch;
-
-static const hs_cuda_node *dispatch_node(launch *launch, const hs_packet *packet) {
-    const uint32_t *groups = packet->grid_size;
-    const uint16_t *block = packet->group_size;
-    void *extra[] = {HS_LAUNCH_PARAM_BUFFER_POINTER, packet->kernarg, HS_LAUNCH_PARAM_BUFFER_SIZE,
-                     &launch->size, NULL};
-    launch->size = hs_argument_bytes(packet);
-    launch->node = (hs_cuda_node){.function = (void *)packet->kernel_object,
-                                  .groups = {groups[0], groups[1], groups[2]},
-                                  .block = {block[0], block[1], block[2]},
-                                  .shared = packet->group_segment_size};
-    if (launch->size) launch->node.extra = memcpy(launch->extra, extra, sizeof extra);
-    return &launch->node;
-}
-
-hs_packet hs_cuda_placeholder(const hs_cuda_setup *setup) {
-    static char zeros[HS_MOST_ARGUMENT_BYTES];
-    return (hs_packet){.group_size = {1, 1, 1},
-                       .grid_size = {1, 1, 1},
-                       .private_segment_size = sizeof zeros,
-                       .kernel_object = (uint64_t)setup->placeholder,
-                       .kernarg = zeros};
-}
-
-bool hs_cuda_add_node(const hs_cuda_setup *setup, void **node, void *graph, void **after,
-                      size_t count, const hs_packet *packet) {
-    launch launch;
-    return !setup->driver.cuGraphAddKernelNode_v2(node, graph, after, count,
-                                                  dispatch_node(&launch, packet));
-}
 
 static void remember(step *step, const hs_packet *packet) {
     step->packet = *packet;
@@ -107,7 +75,7 @@ static void destroy(const hs_cuda_driver *driver, hs_cuda_graphs *graphs) {
 
 void hs_cuda_build_graphs(hs_cuda_engine *engine, void *stream) {
     size_t count = 0, steps = 0;
-    for (unsigned size = 2; size <= HS_MOST_BATCH; size++) {
+    for (unsigned size = 1; size <= HS_MOST_BATCH; size++) {
         count += copies_of(size);
         steps += copies_of(size) * size;
     }
@@ -116,7 +84,7 @@ void hs_cuda_build_graphs(hs_cuda_engine *engine, void *stream) {
     step *next = graphs->steps = calloc(steps, sizeof(step));
     bool built = next;
     graphs->end = graphs->all;
-    for (unsigned size = 2; size <= HS_MOST_BATCH; size++) {
+    for (unsigned size = 1; size <= HS_MOST_BATCH; size++) {
         graphs->by_size[size] = graphs->end;
         for (unsigned copy = 0; built && copy < copies_of(size); copy++, next += size) {
             *graphs->end = (hs_graph){.count = size, .steps = next};
@@ -135,11 +103,11 @@ void hs_cuda_destroy_graphs(hs_cuda_engine *engine) {
 }
 
 static bool set_step(hs_cuda_engine *engine, hs_graph *graph, step *step, const hs_packet *packet) {
-    launch launch;
+    hs_launch launch;
     if (unchanged(step, packet)) return true;
     step->packet.header = HS_PACKET_INVALID; /* equals nothing, should the update fail halfway */
     if (engine->setup.driver.cuGraphExecKernelNodeSetParams_v2(graph->executable, step->node,
-                                                               dispatch_node(&launch, packet)))
+                                                               hs_cuda_describe(&launch, packet)))
         return false;
     remember(step, packet);
     return true;
@@ -158,8 +126,11 @@ void hs_cuda_clear_graphs(hs_cuda_engine *engine) {
 
 static uint64_t hash_functions(const hs_cuda_channel *channel, unsigned count) {
     uint64_t hash = 0;
-    for (unsigned index = 0; index < count; index++)
-        hash = (hash << 7 | hash >> 57) * 31 + hs_upcoming(channel, index)->kernel_object;
+    for (unsigned index = 0; index < count; index++) {
+        const hs_packet *packet = hs_upcoming(channel, index);
+        bool transfers = HS_TYPE(packet->header) == HS_PACKET_VENDOR;
+        hash = (hash << 7 | hash >> 57) * 31 + (transfers ? 1 : packet->kernel_object);
+    }
     return hash;
 }
 
@@ -179,9 +150,12 @@ void *hs_cuda_fill_graph(hs_cuda_channel *channel, hs_graph *graph) {
     hs_cuda_graphs *graphs = channel->engine->graphs;
     graph->used_at = ++graphs->launches;
     graph->functions = hash_functions(channel, graph->count);
-    for (unsigned index = 0; index < graph->count; index++)
-        if (!set_step(channel->engine, graph, &graph->steps[index], hs_upcoming(channel, index)))
-            return NULL;
+    for (unsigned index = 0; index < graph->count; index++) {
+        hs_own_arguments arguments;
+        hs_packet packet =
+            hs_cuda_as_kernel(&channel->engine->setup, arguments, hs_upcoming(channel, index));
+        if (!set_step(channel->engine, graph, &graph->steps[index], &packet)) return NULL;
+    }
     graph->channel = channel;
     graph->last = channel->submitted + graph->count;
     return graph->executable;

@@ -5,7 +5,6 @@
 enum {
     HS_EXACT_BATCH = 16, /* up to here there are graphs of every size, and then of powers of two */
     HS_MOST_BATCH = 64,
-    HS_MOST_ARGUMENT_BYTES = 512, /* what the placeholder of marks.py takes */
 };
 
 typedef struct hs_graph hs_graph;

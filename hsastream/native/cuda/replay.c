@@ -9,8 +9,6 @@
 enum {
     RUN = 32,           /* the cost of the single steps between two reports of progress */
     DRAIN_NS = 2000000, /* that all channels are held at most, in the hope of an idle moment */
-    REPEAT_BLOCK = 256,
-    WIDEST_WORD = 16,
 };
 
 struct hs_cuda_replay {
@@ -56,38 +54,20 @@ void hs_cuda_destroy_replay(hs_cuda_replay *replay) { free(replay); }
 
 bool hs_cuda_instantiated(hs_cuda_replay *replay) { return replay->executable; }
 
-/* What the kernels of repeat.py take. */
-typedef struct {
-    uint64_t target, words, source, period_words;
-} repetition;
-
-static hs_packet repeat_packet(const hs_cuda_setup *setup, repetition *arguments, uint64_t target,
-                               uint64_t size, uint64_t source, uint64_t period) {
-    int shift = __builtin_ctzll(target | size | source | period | WIDEST_WORD);
-    *arguments = (repetition){target, size >> shift, source, period >> shift};
-    uint64_t groups = (arguments->words + REPEAT_BLOCK - 1) / REPEAT_BLOCK;
-    if (groups > setup->repeat_groups) groups = setup->repeat_groups;
-    return (hs_packet){.group_size = {REPEAT_BLOCK, 1, 1},
-                       .grid_size = {groups, 1, 1},
-                       .private_segment_size = sizeof *arguments,
-                       .kernel_object = (uint64_t)setup->repeat[shift],
-                       .kernarg = arguments};
-}
-
 /* A step as a dispatch, until the next call. Copies and fills are kernels too, so that the graph
  * stays on one engine of the device. */
 static hs_packet step_packet(hs_cuda_engine *engine, hs_cuda_replay *replay, uint32_t index,
-                             const char *values, repetition *arguments) {
+                             const char *values, hs_own_arguments arguments) {
     const hs_cuda_step *step = &replay->steps[index];
     hs_packet packet;
     memcpy(&packet, step->image, sizeof packet);
     if (HS_TYPE(packet.header) == HS_PACKET_BARRIER_AND) return hs_cuda_placeholder(&engine->setup);
     if (HS_TYPE(packet.header) == HS_PACKET_VENDOR)
         return packet.setup == HS_COPY
-                   ? repeat_packet(&engine->setup, arguments, packet.copy.target, packet.copy.size,
-                                   packet.copy.source, packet.copy.size)
-                   : repeat_packet(&engine->setup, arguments, packet.fill.target, packet.fill.size,
-                                   step->pattern, step->period);
+                   ? hs_cuda_repeat(&engine->setup, arguments, packet.copy.target, packet.copy.size,
+                                    packet.copy.source, packet.copy.size)
+                   : hs_cuda_repeat(&engine->setup, arguments, packet.fill.target, packet.fill.size,
+                                    step->pattern, step->period);
     for (uint32_t each = 0; each < step->patch_count; each++) {
         hs_cuda_patch patch = step->patches[each];
         memcpy(step->image + patch.target, values + patch.source, patch.size);
@@ -102,8 +82,8 @@ static bool add_node(hs_cuda_engine *engine, hs_cuda_replay *replay, uint32_t in
     if (step->child)
         return !engine->setup.driver.cuGraphAddChildGraphNode(node, replay->graph, after,
                                                               step->edges, step->child);
-    repetition arguments;
-    hs_packet packet = step_packet(engine, replay, index, replay->values, &arguments);
+    hs_own_arguments arguments;
+    hs_packet packet = step_packet(engine, replay, index, replay->values, arguments);
     return hs_cuda_add_node(&engine->setup, node, replay->graph, after, step->edges, &packet);
 }
 
@@ -142,20 +122,11 @@ static bool differs(const hs_cuda_step *step, const char *old, const char *new) 
 
 static bool set_node(hs_cuda_engine *engine, hs_cuda_replay *replay, uint32_t index,
                      const char *values) {
-    repetition arguments;
-    hs_packet packet = step_packet(engine, replay, index, values, &arguments);
-    size_t size = hs_argument_bytes(&packet);
-    void *extra[] = {HS_LAUNCH_PARAM_BUFFER_POINTER, packet.kernarg, HS_LAUNCH_PARAM_BUFFER_SIZE,
-                     &size, NULL};
-    const uint32_t *groups = packet.grid_size;
-    const uint16_t *block = packet.group_size;
-    hs_cuda_node node = {.function = (void *)packet.kernel_object,
-                         .groups = {groups[0], groups[1], groups[2]},
-                         .block = {block[0], block[1], block[2]},
-                         .shared = packet.group_segment_size,
-                         .extra = extra};
+    hs_own_arguments arguments;
+    hs_packet packet = step_packet(engine, replay, index, values, arguments);
+    hs_launch launch;
     return HS_CALL(engine, cuGraphExecKernelNodeSetParams_v2, replay->executable,
-                   replay->nodes[index], &node);
+                   replay->nodes[index], hs_cuda_describe(&launch, &packet));
 }
 
 /* The driver leaves the launches that it already has as they are. */
@@ -210,9 +181,8 @@ static bool launch_whole(hs_cuda_channel *channel, hs_cuda_replay *replay, const
 static bool launch_run(hs_cuda_channel *channel, hs_cuda_replay *replay, const char *values) {
     for (uint64_t end = channel->stepped + RUN;
          channel->step < replay->count && channel->stepped < end;) {
-        repetition arguments;
-        hs_packet packet =
-            step_packet(channel->engine, replay, channel->step++, values, &arguments);
+        hs_own_arguments arguments;
+        hs_packet packet = step_packet(channel->engine, replay, channel->step++, values, arguments);
         if (!hs_cuda_dispatch(channel, &packet)) return false;
         channel->stepped += hs_dispatch_cost(&packet);
     }

@@ -1,30 +1,14 @@
 /* Turns one packet into driver calls, none of which waits for the device. */
 #include "engine.h"
 
-enum { REPEAT_BLOCK = 256, WIDEST_WORD = 16, LARGE_COPY = 1 << 18 };
+enum { LARGE_COPY = 1 << 18 };
 
-bool hs_cuda_dispatch(hs_cuda_channel *channel, const hs_packet *packet) {
-    size_t size = hs_argument_bytes(packet);
-    void *extra[] = {HS_LAUNCH_PARAM_BUFFER_POINTER, packet->kernarg, HS_LAUNCH_PARAM_BUFFER_SIZE,
-                     &size, NULL};
-    const uint32_t *groups = packet->grid_size;
-    const uint16_t *block = packet->group_size;
-    return HS_CALL(channel->engine, cuLaunchKernel, (void *)packet->kernel_object, groups[0],
-                   groups[1], groups[2], block[0], block[1], block[2], packet->group_segment_size,
-                   channel->stream, NULL, size ? extra : NULL);
-}
-
-/* Covers `size` bytes of the target with the first `period` bytes of the source. */
 static bool repeat(hs_cuda_channel *channel, uint64_t target, uint64_t size, uint64_t source,
                    uint64_t period) {
-    const hs_cuda_setup *setup = &channel->engine->setup;
-    int shift = __builtin_ctzll(target | source | period | WIDEST_WORD);
-    uint64_t words = size >> shift, period_words = period >> shift;
-    uint64_t groups = (words + REPEAT_BLOCK - 1) / REPEAT_BLOCK;
-    if (groups > setup->repeat_groups) groups = setup->repeat_groups;
-    void *parameters[] = {&target, &words, &source, &period_words};
-    return HS_CALL(channel->engine, cuLaunchKernel, setup->repeat[shift], groups, 1, 1,
-                   REPEAT_BLOCK, 1, 1, 0, channel->stream, parameters, NULL);
+    hs_own_arguments arguments;
+    hs_packet packet =
+        hs_cuda_repeat(&channel->engine->setup, arguments, target, size, source, period);
+    return hs_cuda_dispatch(channel, &packet);
 }
 
 static bool on_host(hs_cuda_engine *engine, uint64_t address) {
@@ -106,15 +90,11 @@ bool hs_cuda_begin(hs_cuda_channel *channel, const hs_packet *packet) {
     return record(channel, &flight->start, HS_EVENT_DEFAULT);
 }
 
-static bool is_vendor(const hs_packet *packet, uint16_t format) {
-    return HS_TYPE(packet->header) == HS_PACKET_VENDOR && packet->setup == format;
-}
-
 bool hs_cuda_finish(hs_cuda_channel *channel, const hs_packet *packet, uint32_t cost) {
     uint64_t position = channel->submitted + 1, mark = position;
     hs_flight *flight = hs_channel_flight(channel, position);
     if (packet->flags & HS_TIMED && !record(channel, &flight->end, HS_EVENT_DEFAULT)) return false;
-    if (is_vendor(packet, HS_COPY) && packet->copy.size >= LARGE_COPY) {
+    if (hs_is_vendor(packet, HS_COPY) && packet->copy.size >= LARGE_COPY) {
         if (!record(channel, &flight->done, HS_EVENT_DISABLE_TIMING)) return false;
         channel->unmarked = position;
         mark = HS_BY_EVENT;
@@ -141,7 +121,7 @@ bool hs_cuda_choose_stream(hs_cuda_channel *channel) {
 bool hs_cuda_catch_up(hs_cuda_channel *channel) {
     if (channel->unmarked <= channel->completed) return true;
     const hs_packet *next = hs_ring_slot(channel->ring, channel->submitted + 1);
-    if (HS_TYPE(next->header) != HS_PACKET_DISPATCH && !is_vendor(next, HS_CUDA_REPLAY))
+    if (HS_TYPE(next->header) != HS_PACKET_DISPATCH && !hs_is_vendor(next, HS_CUDA_REPLAY))
         return true;
     uint64_t mark = channel->unmarked;
     void *parameters[] = {&channel->mark, &mark};
@@ -165,7 +145,7 @@ static bool premature(const hs_packet *packet) {
 
 bool hs_cuda_submit(hs_cuda_channel *channel) {
     const hs_packet *packet = hs_ring_slot(channel->ring, channel->submitted + 1);
-    if (is_vendor(packet, HS_CUDA_REPLAY)) return hs_cuda_submit_replay(channel, packet);
+    if (hs_is_vendor(packet, HS_CUDA_REPLAY)) return hs_cuda_submit_replay(channel, packet);
     uint32_t cost = cost_of(packet);
     if (channel->cost + cost > HS_WINDOW || premature(packet)) return false;
     return hs_cuda_begin(channel, packet) && run(channel, packet) &&

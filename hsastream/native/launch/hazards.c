@@ -1,17 +1,24 @@
 /* The second step of a launch: finds the Tasks that it must wait for, and stamps it on its memory.
  *
- * A Segment is a range of bytes with one history. Python's `History` cuts and merges them, and a
- * Span remembers those that cover it. `stamp` is the only writer of hazards. */
-#include "launch.h"
+ * A History has the accesses to an allocation that may still matter: for each kind, a set of
+ * ranges. `stamp` is the only writer of hazards. */
+#include "intervals.h"
 
-enum {
-    FEW_TASKS = 8,    /* a list is pruned when it has doubled from here */
-    FEW_SEGMENTS = 4, /* a span that has more asks its history each time, which may merge them */
-};
+enum { FEW = 8 }; /* accesses, among which it is not worth looking for those that have finished */
+
+typedef struct {
+    PyObject base;
+    Interval *accesses[KINDS];
+    uint64_t start, end;
+    Py_ssize_t count, prune_at;
+    uint64_t failures_seen;
+    bool spoiled; /* whether a writer may have failed, as of `failures_seen` */
+} History;
 
 #define BIT(kind) (1 << (kind))
 #define LAUNCHES (BIT(LAUNCH) | BIT(LAUNCH | WRITES))
 #define TRANSFERS (BIT(TRANSFER) | BIT(TRANSFER | WRITES))
+#define ALL (BIT(KINDS) - 1)
 #define WRITERS (BIT(LAUNCH | WRITES) | BIT(UNORDERED | WRITES) | BIT(TRANSFER | WRITES))
 
 /* The kinds that each kind must wait for. Two accesses conflict if either writes, unless both are
@@ -22,299 +29,317 @@ static const int CONFLICTS[KINDS] = {
     [UNORDERED] = TRANSFERS & WRITERS,
     [UNORDERED | WRITES] = TRANSFERS,
     [TRANSFER] = WRITERS,
-    [TRANSFER | WRITES] = BIT(KINDS) - 1,
+    [TRANSFER | WRITES] = ALL,
 };
 
 /* The kinds that each makes redundant: whatever conflicts with those also conflicts with it. */
 static const int REPLACES[KINDS] = {
     [LAUNCH | WRITES] = LAUNCHES,
-    [TRANSFER | WRITES] = BIT(KINDS) - 1,
+    [TRANSFER | WRITES] = ALL,
 };
 
-static Py_ssize_t length(PyObject *list) { return list ? Py_SIZE(list) : 0; }
-
-static Task *task_at(PyObject *list, Py_ssize_t index) {
-    return (Task *)PyList_GetItem(list, index);
-}
-
-static bool append(PyObject **list, void *item) {
-    return (*list || (*list = PyList_New(0))) && !PyList_Append(*list, item);
-}
+#define EACH_KIND(kind, mask)                                                                      \
+    for (int kind = 0; kind < KINDS; kind++)                                                       \
+        if (BIT(kind) & (mask))
 
 /* A write that failed matters for ever, since its bytes hold nothing good. */
 static bool matters(const Task *task, int kind) {
     return task->state != FINISHED || (kind & WRITES && present(task->failure));
 }
 
-/* Dropping a Task can run a finalizer. So what a stamp replaces is put aside until the end. */
-static bool set_aside(PyObject **replaced, Task *task) {
-    return Py_REFCNT((PyObject *)task) > 1 || append(replaced, task);
-}
-
-static bool prune(Segment *segment, int kind, PyObject **replaced) {
-    PyObject *list = segment->tasks[kind];
-    Py_ssize_t kept = 0, count = length(list);
-    bool spoiled = false; /* one finished failure says as much as many */
-    for (Py_ssize_t index = 0; index < count; index++) {
-        Task *task = task_at(list, index);
-        bool redundant = spoiled && task->state == FINISHED;
-        spoiled |= task->state == FINISHED && matters(task, kind);
-        if (redundant || !matters(task, kind)) {
-            if (!append(replaced, task)) return false;
-        } else if (PyList_SetItem(list, kept++, Py_NewRef((PyObject *)task))) {
-            return false;
-        }
-    }
-    return kept == count || !PyList_SetSlice(list, kept, count, NULL);
-}
-
 bool add_dependency(Task *task, Task *earlier, bool needed) {
     if (earlier->marks[needed] == task->serial) return true;
     earlier->marks[needed] = task->serial;
-    return append(needed ? &task->needs : &task->follows, earlier);
+    PyObject **list = needed ? &task->needs : &task->follows;
+    return (*list || (*list = PyList_New(0))) && !PyList_Append(*list, (PyObject *)earlier);
 }
 
-/* Passes the failure on if this access may read what the failed Task should have written. A kernel
- * may read through any pointer, so it can write the bytes anew only once that has been raised. */
-static bool depend_on_failure(Task *task, int kind, Task *failed) {
-    if (kind == (TRANSFER | WRITES)) return true;
-    if (kind & WRITES) {
-        PyObject *raised = PyObject_GetAttrString(failed->failure, "raised");
+typedef struct {
+    Task *task;
+    int kind, earlier_kind;
+} Search;
+
+/* Only what overwrites its bytes whole is spared a failure to write them. A kernel may read through
+ * any pointer, whether or not it also writes there. Unordered writers go on once the failure has
+ * been raised, as they never waited for one another, and the bytes stay spoiled. */
+static bool inherit_failure(Interval *earlier, void *context) {
+    const Search *search = context;
+    if (!present(earlier->task->failure) || search->kind == OVERWRITE) return true;
+    if (search->kind == (UNORDERED | WRITES)) {
+        PyObject *raised = PyObject_GetAttrString(earlier->task->failure, "raised");
         Py_XDECREF(raised);
         if (raised != Py_False) return raised;
     }
-    return add_dependency(task, failed, true);
+    return add_dependency(search->task, earlier->task, true);
 }
 
-static bool depend_on(Task *task, int kind, Task *earlier, bool wrote) {
-    if (wrote && present(earlier->failure)) {
-        if (!depend_on_failure(task, kind, earlier)) return false;
-        wrote = false;
-    }
+static bool depend_on(Interval *interval, void *context) {
+    const Search *search = context;
+    Task *task = search->task, *earlier = interval->task;
     /* A stream keeps its own order, and its failures spread along it. Only a fence fails alone. */
     if (earlier->order == task->order && !earlier->settles_on_host) return true;
     /* A trace draws its arrows from finished work too. */
     if (earlier->state == FINISHED && !((Order *)task->order)->traced) return true;
-    if (kind & WRITES && !add_dependency(task, earlier, false)) return false;
-    return !wrote || kind == (TRANSFER | WRITES) || add_dependency(task, earlier, true);
+    if (search->kind & WRITES && !add_dependency(task, earlier, false)) return false;
+    bool reads_result =
+        search->earlier_kind & WRITES && search->kind != OVERWRITE &&
+        !present(earlier->failure); /* inherit_failure has judged those that have failed */
+    return !reads_result || add_dependency(task, earlier, true);
 }
 
-static void find_spoiler(Segment *segment) {
-    Task *spoiler = NULL;
-    for (int kind = WRITES; kind < KINDS; kind += 2) {
-        for (Py_ssize_t index = 0; index < length(segment->tasks[kind]); index++) {
-            Task *writer = task_at(segment->tasks[kind], index);
-            if (present(writer->failure)) spoiler = writer;
-        }
-    }
-    segment->failures_seen = failure_count;
-    replace(&segment->spoiler, spoiler);
+static bool has_not_failed(Interval *interval, void *Py_UNUSED(context)) {
+    return !present(interval->task->failure);
 }
 
-static bool find_in_segment(Task *task, int kind, Segment *segment) {
-    if (segment->failures_seen != failure_count) find_spoiler(segment);
-    if (segment->spoiler && !depend_on_failure(task, kind, (Task *)segment->spoiler)) return false;
-    for (int other = 0; other < KINDS; other++) {
-        PyObject *list = CONFLICTS[kind] & BIT(other) ? segment->tasks[other] : NULL;
-        for (Py_ssize_t index = 0; index < length(list); index++)
-            if (!depend_on(task, kind, task_at(list, index), other & WRITES)) return false;
-    }
-    return true;
+static bool spoiled(History *self) {
+    if (self->failures_seen == failure_count) return self->spoiled;
+    self->failures_seen = failure_count;
+    self->spoiled = false;
+    EACH_KIND (kind, WRITERS)
+        self->spoiled |=
+            !visit_intervals(self->accesses[kind], 0, UINT64_MAX, has_not_failed, NULL);
+    return self->spoiled;
 }
 
-static bool tracked(const Span *span) { return span->nbytes && present(span->history); }
-
-static Segment *segment_at(const Span *span, Py_ssize_t index) {
-    return (Segment *)PyList_GetItem(span->segments, index);
+static History *history_of(const Span *span) {
+    return span->nbytes && present(span->history) ? (History *)span->history : NULL;
 }
 
-static bool located(const Span *span, Py_ssize_t most) {
-    if (!present(span->segments) || length(span->segments) > most) return false;
-    for (Py_ssize_t index = 0; index < length(span->segments); index++)
-        if (!segment_at(span, index)->current) return false;
-    return true;
-}
-
-/* Locating one span can cut the segments of another, so this goes on until none has changed. It
- * ends because only the first round may merge. */
-static bool locate_all(Op *op, PyObject *order) {
-    for (bool first = true, changed = true; changed; first = false) {
-        changed = false;
-        for (Access *access = op->accesses; access < op->accesses + op->access_count; access++) {
-            Span *span = access->span;
-            if (!tracked(span) || located(span, first ? FEW_SEGMENTS : PY_SSIZE_T_MAX)) continue;
-            PyObject *reader = !first ? NULL : REPLACES[access->kind] ? Py_None : order;
-            PyObject *found = PyObject_CallMethodObjArgs(
-                span->history, first ? names.locate : names.cut, span, reader, NULL);
-            bool valid = found && expect_type(found, &PyList_Type);
-            if (valid) replace(&span->segments, found);
-            Py_XDECREF(found);
-            if (!valid) return false;
-            changed = true;
-        }
-    }
-    return true;
+static bool visit_span(const Span *span, int kind, Visitor *visit, void *context) {
+    Interval *root = ((History *)span->history)->accesses[kind];
+    return !root ||
+           visit_intervals(root, span->address, span->address + span->nbytes, visit, context);
 }
 
 bool find_hazards(Task *task) {
     Op *op = (Op *)task->op;
-    if (!locate_all(op, task->order)) return false;
     for (Access *access = op->accesses; access < op->accesses + op->access_count; access++) {
-        const Span *span = access->span;
-        for (Py_ssize_t index = 0; tracked(span) && index < length(span->segments); index++)
-            if (!find_in_segment(task, access->kind, segment_at(span, index))) return false;
+        History *history = history_of(access->span);
+        if (!history) continue;
+        Search search = {task, access->kind, 0};
+        EACH_KIND (kind, spoiled(history) ? WRITERS : 0)
+            if (!visit_span(access->span, kind, inherit_failure, &search)) return false;
+        EACH_KIND (kind, CONFLICTS[access->kind]) {
+            search.earlier_kind = kind;
+            if (!visit_span(access->span, kind, depend_on, &search)) return false;
+        }
     }
     return true;
 }
 
-static bool keep_only(PyObject *list, Py_ssize_t kept, PyObject **replaced) {
-    Py_ssize_t count = length(list);
-    for (Py_ssize_t index = 0; index < count; index++)
-        if (!set_aside(replaced, task_at(list, index))) return false;
-    return count <= kept || !PyList_SetSlice(list, kept, count, NULL);
+/* Dropping a Task can run a finalizer. So the last references are put aside until the end. */
+static void set_aside(Task *task, Task **replaced) {
+    if (Py_REFCNT((PyObject *)task) > 1) return Py_DECREF(task);
+    task->next_replaced = *replaced;
+    *replaced = task;
 }
 
-/* The bytes are written anew, so failed writers that stay on record now count only for order. */
-static bool forgive(Segment *segment, int kind, PyObject **replaced) {
-    PyObject *list = segment->tasks[kind];
-    if (!length(list) || !prune(segment, kind, replaced)) return !PyErr_Occurred();
-    for (Py_ssize_t index = length(list); segment->spoiler && index--;) {
-        Task *task = task_at(list, index);
-        if (present(task->failure) && (!append(&segment->tasks[TRANSFER], task) ||
-                                       PyList_SetSlice(list, index, index + 1, NULL)))
+void drop_replaced(Task *replaced) {
+    for (Task *next; replaced; replaced = next) {
+        next = replaced->next_replaced;
+        Py_DECREF(replaced);
+    }
+}
+
+static bool record(History *self, int kind, Task *task, uint64_t start, uint64_t end) {
+    Interval *added = PyMem_Malloc(sizeof *added);
+    if (!added) return PyErr_NoMemory();
+    *added = (Interval){.task = (Task *)Py_NewRef((PyObject *)task), .start = start, .end = end};
+    self->accesses[kind] = insert_interval(self->accesses[kind], added);
+    self->count++;
+    self->spoiled |= kind & WRITES && present(task->failure);
+    return true;
+}
+
+/* Takes a range out of the accesses of one kind that are `wanted`, or else out of all of them. */
+static bool erase(History *self, int kind, uint64_t start, uint64_t end, Visitor *wanted,
+                  void *context, Task **replaced) {
+    if (!self->accesses[kind]) return true;
+    Interval *taken = NULL;
+    self->accesses[kind] =
+        take_intervals(self->accesses[kind], start, end, wanted, context, &taken);
+    bool kept = true;
+    for (Interval *next; taken; taken = next) {
+        next = taken->left;
+        if (matters(taken->task, kind)) {
+            if (taken->start < start) kept &= record(self, kind, taken->task, taken->start, start);
+            if (taken->end > end) kept &= record(self, kind, taken->task, end, taken->end);
+        }
+        set_aside(taken->task, replaced);
+        PyMem_Free(taken);
+        self->count--;
+    }
+    return kept;
+}
+
+typedef struct {
+    int kind;
+    const Interval *failed; /* the last that was kept for its failure */
+} Pruning;
+
+/* One finished failure to write some bytes says as much as many. */
+static bool needless(Interval *interval, void *context) {
+    Pruning *pruning = context;
+    if (!matters(interval->task, pruning->kind)) return true;
+    if (interval->task->state != FINISHED) return false;
+    if (pruning->failed && pruning->failed->end >= interval->end) return true;
+    pruning->failed = interval;
+    return false;
+}
+
+static bool succeeded(Interval *interval, void *Py_UNUSED(context)) {
+    return !matters(interval->task, WRITES);
+}
+
+static bool stamp_access(Task *task, int kind, History *history, uint64_t start, uint64_t end,
+                         Task **replaced) {
+    EACH_KIND (other, REPLACES[kind])
+        if (!erase(history, other, start, end, NULL, NULL, replaced)) return false;
+    /* Or else each later access would look at them again. */
+    bool forgets = history->count > FEW && !((Order *)task->order)->traced;
+    EACH_KIND (other, forgets ? CONFLICTS[kind] : 0)
+        if (!erase(history, other, start, end, succeeded, NULL, replaced)) return false;
+    if (history->count > FEW + history->prune_at) {
+        EACH_KIND (other, ALL)
+            erase(history, other, 0, UINT64_MAX, needless, &(Pruning){other, NULL}, replaced);
+        history->prune_at = 2 * history->count;
+    }
+    /* Within a stream, a later access stands for an earlier one of its kind. */
+    Interval *same = find_interval(history->accesses[kind], start, end, task->order);
+    if (!same || present(same->task->failure)) return record(history, kind, task, start, end);
+    Task *earlier = same->task;
+    same->task = (Task *)Py_NewRef((PyObject *)task);
+    set_aside(earlier, replaced);
+    return true;
+}
+
+bool stamp(Task *task, Task **replaced) {
+    Op *op = (Op *)task->op;
+    for (Access *access = op->accesses; access < op->accesses + op->access_count; access++) {
+        const Span *span = access->span;
+        History *history = history_of(span);
+        if (history && !stamp_access(task, access->kind, history, span->address,
+                                     span->address + span->nbytes, replaced))
             return false;
     }
     return true;
 }
 
-static bool stamp_segment(Task *task, int kind, Segment *segment, PyObject **replaced) {
-    for (int other = 0; REPLACES[kind] && other < KINDS; other++) {
-        PyObject *list = segment->tasks[other];
-        if (!length(list)) continue;
-        bool done = REPLACES[kind] & BIT(other) ? keep_only(list, other == kind, replaced)
-                    : other & WRITES            ? forgive(segment, other, replaced)
-                                                : prune(segment, other, replaced);
-        if (!done) return false;
-    }
-    if (REPLACES[kind] && segment->spoiler) {
-        if (!append(replaced, segment->spoiler)) return false;
-        Py_CLEAR(segment->spoiler);
-    }
-    PyObject *list = segment->tasks[kind];
-    Py_ssize_t count = length(list);
-    Task *last = count ? task_at(list, count - 1) : NULL;
-    /* Within a stream, a later access stands for an earlier one of its kind. */
-    if (last && (REPLACES[kind] || (last->order == task->order && !present(last->failure))))
-        return set_aside(replaced, last) &&
-               !PyList_SetItem(list, count - 1, Py_NewRef((PyObject *)task));
-    if (count >= FEW_TASKS + segment->prune_at) {
-        if (!prune(segment, kind, replaced)) return false;
-        segment->prune_at = 2 * length(list);
-    }
-    return append(&segment->tasks[kind], task);
-}
-
-bool stamp(Task *task, PyObject **replaced) {
-    Op *op = (Op *)task->op;
-    for (Access *access = op->accesses; access < op->accesses + op->access_count; access++) {
-        const Span *span = access->span;
-        for (Py_ssize_t index = 0; tracked(span) && index < length(span->segments); index++)
-            if (!stamp_segment(task, access->kind, segment_at(span, index), replaced)) return false;
-    }
-    return true;
-}
-
-static bool absorb(Segment *self, PyObject *sources) {
-    static uint64_t mark = 1ull << 63; /* apart from the serials of Tasks */
-    for (int kind = 0; kind < KINDS; kind++) {
-        mark++;
-        for (Py_ssize_t source = 0; source < length(sources); source++) {
-            Segment *segment = (Segment *)PyList_GetItem(sources, source);
-            segment->current = false;
-            for (Py_ssize_t index = 0; index < length(segment->tasks[kind]); index++) {
-                Task *task = task_at(segment->tasks[kind], index);
-                if (task->marks[0] == mark || !matters(task, kind)) continue;
-                task->marks[0] = mark;
-                if (!append(&self->tasks[kind], task)) return false;
-            }
-        }
-    }
-    return true;
-}
-
-static PyObject *segment_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    PyObject *start, *end, *sources = NULL;
-    if (!PyArg_UnpackTuple(args, "Segment", 2, 3, &start, &end, &sources) ||
-        (sources && !expect_type(sources, &PyList_Type)))
-        return NULL;
-    for (Py_ssize_t index = 0; index < length(sources); index++)
-        if (!expect_type(PyList_GetItem(sources, index), SegmentType)) return NULL;
-    Segment *self = (Segment *)PyType_GenericAlloc(type, 0);
+PyObject *new_history(uint64_t start, uint64_t size) {
+    History *self = (History *)PyType_GenericAlloc(HistoryType, 0);
     if (!self) return NULL;
-    self->start = PyLong_AsUnsignedLongLong(start);
-    self->end = PyLong_AsUnsignedLongLong(end);
-    self->current = true;
-    if (PyErr_Occurred() || !absorb(self, sources)) Py_CLEAR(self);
+    self->start = start;
+    self->end = start + size;
     return (PyObject *)self;
 }
 
-static PyObject *segment_accesses(Segment *self, PyObject *Py_UNUSED(nothing)) {
-    PyObject *found = PyList_New(0);
-    for (int kind = 0; kind < KINDS; kind++) {
-        for (Py_ssize_t index = 0; found && index < length(self->tasks[kind]); index++) {
-            Task *task = task_at(self->tasks[kind], index);
-            if (!matters(task, kind)) continue;
-            PyObject *pair = Py_BuildValue("Oi", task, kind);
-            if (!pair || PyList_Append(found, pair)) Py_CLEAR(found);
-            Py_XDECREF(pair);
-        }
+/* As a read, which orders later writes and passes on no failure. */
+static bool inherit_order(Interval *interval, void *context) {
+    History *self = context;
+    return interval->task->state == FINISHED ||
+           record(self, TRANSFER, interval->task, self->start, self->end);
+}
+
+static PyObject *history_new(PyTypeObject *Py_UNUSED(type), PyObject *args,
+                             PyObject *Py_UNUSED(keywords)) {
+    unsigned long long start, size;
+    History *before = NULL;
+    if (!PyArg_ParseTuple(args, "KK|O!", &start, &size, HistoryType, &before)) return NULL;
+    PyObject *self = new_history(start, size);
+    EACH_KIND (kind, before ? ALL : 0)
+        if (self && !visit_intervals(before->accesses[kind], 0, UINT64_MAX, inherit_order, self))
+            Py_CLEAR(self);
+    return self;
+}
+
+typedef struct {
+    PyObject *found; /* a dict, by Task and kind */
+    int kind;
+} Listing;
+
+static bool list_access(Interval *interval, void *context) {
+    const Listing *listing = context;
+    if (!matters(interval->task, listing->kind)) return true;
+    PyObject *pair = Py_BuildValue("Oi", interval->task, listing->kind);
+    bool listed = pair && !PyDict_SetItem(listing->found, pair, Py_None);
+    Py_XDECREF(pair);
+    return listed;
+}
+
+static bool read_range(PyObject *args, uint64_t *start, uint64_t *end) {
+    unsigned long long address = 0, size = UINT64_MAX;
+    bool read = PyArg_ParseTuple(args, "|KK", &address, &size);
+    *start = address;
+    *end = size ? address + size : 0;
+    return read;
+}
+
+static PyObject *history_accesses(History *self, PyObject *args) {
+    uint64_t start, end;
+    if (!read_range(args, &start, &end)) return NULL;
+    int collecting = PyGC_Disable(); /* a finalizer could change the tree that is being walked */
+    PyObject *found = PyDict_New();
+    EACH_KIND (kind, ALL)
+        if (found && !visit_intervals(self->accesses[kind], start, end, list_access,
+                                      &(Listing){found, kind}))
+            Py_CLEAR(found);
+    if (collecting) PyGC_Enable();
+    PyObject *list = found ? PyDict_Keys(found) : NULL;
+    Py_XDECREF(found);
+    return list;
+}
+
+static bool finished(Interval *interval, void *Py_UNUSED(context)) {
+    return interval->task->state == FINISHED;
+}
+
+static PyObject *history_forget_failures(History *self, PyObject *args) {
+    uint64_t start, end;
+    Task *replaced = NULL;
+    bool forgotten = read_range(args, &start, &end);
+    EACH_KIND (kind, WRITERS)
+        forgotten = forgotten && erase(self, kind, start, end, finished, NULL, &replaced);
+    drop_replaced(replaced);
+    return forgotten ? Py_NewRef(Py_None) : NULL;
+}
+
+static Py_ssize_t history_length(History *self) { return self->count; }
+
+static int visit_tree(Interval *root, visitproc visit, void *arg) {
+    for (; root; root = root->right) {
+        Py_VISIT(root->task);
+        int stop = visit_tree(root->left, visit, arg);
+        if (stop) return stop;
     }
-    return found;
+    return 0;
 }
 
-/* The next Task from `index` on that is not merely an earlier read by this order. */
-static Task *next_telling(PyObject *list, Py_ssize_t *index, int kind, PyObject *order) {
-    while (*index < length(list)) {
-        Task *task = task_at(list, (*index)++);
-        if (matters(task, kind) && (kind & WRITES || task->order != order)) return task;
-    }
-    return NULL;
+static int history_traverse(History *self, visitproc visit, void *arg) {
+    Py_VISIT(Py_TYPE((PyObject *)self));
+    int stop = 0;
+    for (int kind = 0; !stop && kind < KINDS; kind++)
+        stop = visit_tree(self->accesses[kind], visit, arg);
+    return stop;
 }
 
-/* Takes another segment and an order. */
-static PyObject *segment_resembles(Segment *self, PyObject *const *args, Py_ssize_t count) {
-    if (!expect_count(count, 2) || !expect_type(args[0], SegmentType)) return NULL;
-    for (int kind = 0; kind < KINDS; kind++) {
-        Py_ssize_t ours = 0, theirs = 0;
-        Task *task;
-        do {
-            task = next_telling(self->tasks[kind], &ours, kind, args[1]);
-            if (task != next_telling(((Segment *)args[0])->tasks[kind], &theirs, kind, args[1]))
-                Py_RETURN_FALSE;
-        } while (task);
-    }
-    Py_RETURN_TRUE;
+static int history_clear(PyObject *self) {
+    Task *replaced = NULL;
+    EACH_KIND (kind, ALL)
+        erase((History *)self, kind, 0, UINT64_MAX, NULL, NULL, &replaced);
+    drop_replaced(replaced);
+    return 0;
 }
 
-static PyObject *segment_spoiled(Segment *self, void *Py_UNUSED(closure)) {
-    if (self->failures_seen != failure_count) find_spoiler(self);
-    return PyBool_FromLong(self->spoiler != NULL);
-}
+DEFINE_DEALLOC(history)
 
-DEFINE_COLLECTION(segment, Segment)
-DEFINE_DEALLOC(segment)
-
-static PyMemberDef members[] = {READ_ONLY(Segment, start, T_ULONGLONG),
-                                READ_ONLY(Segment, end, T_ULONGLONG),
-                                MEMBER(Segment, current, T_BOOL),
+static PyMemberDef members[] = {
+    READ_ONLY(History, start, T_ULONGLONG), READ_ONLY(History, end, T_ULONGLONG), {0}};
+static PyMethodDef methods[] = {METHOD("accesses", history_accesses, METH_VARARGS),
+                                METHOD("forget_failures", history_forget_failures, METH_VARARGS),
                                 {0}};
-static PyMethodDef methods[] = {METHOD("accesses", segment_accesses, METH_NOARGS),
-                                METHOD("resembles", segment_resembles, METH_FASTCALL),
-                                {0}};
-static PyGetSetDef properties[] = {{"spoiled", (getter)segment_spoiled, NULL, NULL, NULL}, {0}};
-static PyType_Slot slots[] = {COLLECTION_SLOTS(segment),  {Py_tp_new, segment_new},
-                              {Py_tp_members, members},   {Py_tp_methods, methods},
-                              {Py_tp_getset, properties}, {0}};
+static PyType_Slot slots[] = {COLLECTION_SLOTS(history),      {Py_tp_new, history_new},
+                              {Py_tp_members, members},       {Py_tp_methods, methods},
+                              {Py_sq_length, history_length}, {0}};
 
-PyType_Spec segment_spec = {"hsastream.native._launch.Segment", sizeof(Segment), 0,
+PyType_Spec history_spec = {"hsastream.native._launch.History", sizeof(History), 0,
                             TYPE_FLAGS & ~Py_TPFLAGS_BASETYPE, slots};

@@ -26,11 +26,16 @@ static PyObject *inbox_wake(Inbox *self, PyObject *Py_UNUSED(nothing)) {
     Py_RETURN_NONE;
 }
 
+void wake_if_armed(PyObject *inbox) {
+    Inbox *self = (Inbox *)inbox;
+    if (self->armed && self->wake_fd >= 0) eventfd_write(self->wake_fd, 1);
+    self->armed = false;
+}
+
 static PyObject *inbox_put(Inbox *self, PyObject *item) {
     if (PyList_Append(self->items, item)) return NULL;
-    if (!self->armed) Py_RETURN_NONE;
-    self->armed = false;
-    return inbox_wake(self, NULL);
+    wake_if_armed((PyObject *)self);
+    Py_RETURN_NONE;
 }
 
 static PyMemberDef members[] = {READ_ONLY(Inbox, items, T_OBJECT_EX),

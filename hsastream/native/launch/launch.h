@@ -1,8 +1,11 @@
-/* The three steps of a launch, as types for Python. `_launch.pyi` documents what Python sees.
+/* The steps that every piece of work takes, as types for Python. `_launch.pyi` documents what
+ * Python sees.
  *
  * prepare.c  checks and packs arguments into an Op.
  * hazards.c  finds what a Task must wait for, and stamps it on the memory that it uses.
- * publish.c  puts a Task into a ring, and retires it.
+ * route.c    chooses its queue.
+ * publish.c  puts it into that queue's ring, and retires it.
+ * pool.c     gives it memory, and bytes.c moves an array's bytes to and from that.
  *
  * Only the device's thread gets past `Order.submit`'s checks, and all of it holds the GIL. No
  * bytecode runs between a Task's packets being written and the Task being recorded, so an exception
@@ -34,21 +37,16 @@ typedef struct {
 /* A kind of access is one of three classes, plus WRITES or not. */
 enum { WRITES = 1, LAUNCH = 0, UNORDERED = 2, TRANSFER = 4, KINDS = 6 };
 
-typedef struct {
-    PyObject base;
-    /* For each kind, a list of the Tasks that may still matter; and a failed writer among them, as
-     * of `failures_seen`. */
-    REFERENCES(tasks[KINDS], *spoiler);
-    uint64_t start, end, failures_seen;
-    Py_ssize_t prune_at;
-    char current; /* until another segment takes over any of its bytes */
-} Segment;
+/* That of a fill, a copy's target and `hs.output`: it reads nothing, and writes every byte. */
+enum { OVERWRITE = TRANSFER | WRITES };
 
 typedef struct {
     PyObject base;
-    REFERENCES(engine, *allocation, *history, *shape, *dtype, *segments);
+    REFERENCES(engine, *allocation, *history, *shape, *dtype);
     uint64_t address, nbytes;
-    char unordered, read_only, on_host;
+    char unordered, output, read_only, on_host;
+    /* Its allocation is an `engine.reuse.Tentative`, from whose start `address` counts. */
+    char tentative;
 } Span;
 
 typedef struct {
@@ -70,6 +68,7 @@ typedef struct {
     const hs_ring *last_ring; /* where its arguments were last put */
     uint64_t last_block;
     int kind, rpc, flags; /* the flags are for each of its packets */
+    char hides, listed;   /* whether it may hold addresses, and whether it was given `uses=` */
 } Op;
 
 /* The flags of `backends.base.Rpc`. */
@@ -77,23 +76,27 @@ enum { RPC_PRINTS = 1, RPC_CALLS = 2, RPC_EXCLUSIVE = 4 };
 
 enum { WAITING, QUEUED, ON_HOST, FINISHED };
 
-typedef struct {
+typedef struct Task {
     PyObject base;
     REFERENCES(order, *op, *queue, *previous, *needs, *follows, *failure, *session, *listeners,
                *dependents, *link, *times, *due);
     PyObject *future; /* borrowed: a Handle clears this as it goes */
     uint64_t serial, first, position, foreign_stream;
     uint64_t marks[2]; /* by which a list under construction knows that it has this Task */
+    struct Task *next_replaced;
     int state;
     char accepted, timed, settles_on_host, wanted, awaited, returned;
 } Task;
 
+/* As `backends.base.Priority`. The last is that of the device's own copies and fills. */
+enum { LOW, NORMAL, HIGH, OWN };
+
 typedef struct {
     PyObject base;
-    REFERENCES(engine, *queue, *last, *backlog, *due, *task_type, *failure);
-    Py_ssize_t pending, limit;
-    uint64_t thread, foreign_stream;
-    char open, timed, traced, hooked;
+    REFERENCES(engine, *queues, *queue, *last, *backlog, *failure, *stream);
+    Py_ssize_t pending;
+    int priority;
+    char open, timed, traced, hooked, has_turn;
 } Order;
 
 enum { MOST_QUEUES = 128 };
@@ -106,18 +109,29 @@ typedef struct {
     uint64_t capacity, head, tail;
     uint64_t retired, rpc_until, waits_until, wanted_until, wake_at;
     uint64_t awaited[MOST_QUEUES]; /* by another queue's index: the last position waited for */
-    int index;
-    char direct, shared, dead;
+    int index, priority;
+    char shared, dead;
 } Queue;
 
-extern PyTypeObject *HandleType, *SegmentType, *SpanType, *OpType, *TableType, *TaskType,
-    *OrderType, *QueueType;
-extern PyType_Spec handle_spec, inbox_spec, segment_spec, span_spec, op_spec, table_spec, task_spec,
-    order_spec, queue_spec;
+typedef struct {
+    PyObject base;
+    REFERENCES(all, *due, *task_type, *backlog_type, *exposed);
+    uint64_t thread;
+    Py_ssize_t pending_limit;
+    int limits[OWN];
+    char contended[OWN], direct, waits_on_device;
+} Queues;
 
-/* Of the Python methods that are called often. */
+extern PyTypeObject *HandleType, *HistoryType, *SpanType, *OpType, *TableType, *TaskType,
+    *OrderType, *QueueType, *QueuesType, *AllocationType, *RegionType, *PoolType;
+extern PyType_Spec handle_spec, inbox_spec, history_spec, span_spec, op_spec, table_spec, task_spec,
+    order_spec, queue_spec, queues_spec, allocation_spec, region_spec, pool_spec;
+
+/* Constants, most of them the names of Python methods that are called often. */
 extern struct names {
-    PyObject *adopt, *append, *convert, *count, *cut, *held, *locate, *screen;
+    PyObject *adopt, *append, *connect, *convert, *count, *held, *host, *place, *queues, *screen;
+    PyObject *empty_tuple,
+        *copy_labels[2][2]; /* by whether the source and target are on the host */
 } names;
 
 /* Rises whenever any Task is given a failure. */
@@ -152,6 +166,7 @@ void clear_references(void *self, size_t count);
 void free_object(void *self, inquiry clear);
 bool expect_count(Py_ssize_t given, Py_ssize_t wanted);
 bool expect_type(PyObject *object, PyTypeObject *type);
+bool call(PyObject *object, PyObject *name, PyObject *argument);
 
 #define DEFINE_COLLECTION(prefix, type)                                                            \
     static int prefix##_traverse(PyObject *self, visitproc visit, void *arg) {                     \
@@ -173,7 +188,29 @@ bool expect_type(PyObject *object, PyTypeObject *type);
 PyObject *wrap(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *unwrap(PyObject *module, PyObject *object);
 
+/* inbox.c */
+void wake_if_armed(PyObject *inbox);
+
+/* span.c. `settle` gives a tentative Span its place, and must come before any use of that. */
+Span *new_span(PyObject *engine, PyObject *allocation, PyObject *shape, PyObject *dtype);
+bool settle_tentative(Span *span, PyObject *beside, PyObject *order);
+static inline bool settle(Span *span) {
+    return !span->tentative || settle_tentative(span, names.empty_tuple, Py_None);
+}
+PyObject *settle_among(PyObject *module, PyObject *const *args, Py_ssize_t count);
+
+static inline int launch_access(const Span *span, bool writes) {
+    if (writes && span->output) return OVERWRITE;
+    return (span->unordered ? UNORDERED : LAUNCH) | (writes ? WRITES : 0);
+}
+
+/* pool.c and bytes.c */
+PyObject *block_size(PyObject *module, PyObject *size);
+PyObject *put_bytes(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *get_bytes(PyObject *module, PyObject *const *args, Py_ssize_t count);
+
 /* op.c */
+PyObject *copy_op(PyObject *module, PyObject *const *args, Py_ssize_t count);
 Op *new_op(PyObject *engine, int kind, PyObject *subject, Py_ssize_t accesses, Py_ssize_t size);
 static inline void add_access(Op *op, Span *span, int kind) {
     op->accesses[op->access_count++] = (Access){(Span *)Py_NewRef((PyObject *)span), kind};
@@ -197,13 +234,31 @@ PyObject *table_links(PyObject *table);
 /* hazards.c. Each returns false with an exception set if it fails. */
 bool add_dependency(Task *task, Task *earlier, bool needed);
 bool find_hazards(Task *task);
-bool stamp(Task *task, PyObject **replaced);
+bool stamp(Task *task, Task **replaced);
+PyObject *new_history(uint64_t start, uint64_t size);
+/* Lets go of the Tasks that stamps have replaced, which can run finalizers. */
+void drop_replaced(Task *replaced);
 
 /* task.c */
-bool accept_task(Task *task, PyObject **replaced);
+bool accept_task(Task *task, Task **replaced);
 bool move(Task *task, int state);
+bool fail_task(Task *task, PyObject *failure);
+
+/* route.c. As `publish`, on whichever queue suits. With `thorough`, Python may run. */
+int start_task(Task *task, bool thorough);
+
+/* Whether a packet can be made to come after it, with no word from the host. */
+static inline bool device_can_follow(const Task *earlier) {
+    if (earlier->state != QUEUED) return earlier->state == FINISHED;
+    return !earlier->settles_on_host && !((Queue *)earlier->queue)->dead;
+}
+
+static inline bool idle(const Queue *queue) {
+    return queue->head == queue->tail || hs_ring_completed(queue->ring) == queue->ring->written;
+}
 
 /* publish.c */
+bool reap(Queue *queue);
 int publish(Queue *queue, Task *task, bool may_wait);
 void update_observed(const Task *task);
 void watch(Queue *queue, uint64_t position);

@@ -1,8 +1,8 @@
 /* The extension module, and what its types share. */
 #include "launch.h"
 
-PyTypeObject *HandleType, *SegmentType, *SpanType, *OpType, *TableType, *TaskType, *OrderType,
-    *QueueType;
+PyTypeObject *HandleType, *HistoryType, *SpanType, *OpType, *TableType, *TaskType, *OrderType,
+    *QueueType, *QueuesType, *AllocationType, *RegionType, *PoolType;
 
 struct names names;
 
@@ -39,7 +39,18 @@ bool expect_type(PyObject *object, PyTypeObject *type) {
     return false;
 }
 
-static PyMethodDef functions[] = {METHOD("wrap", wrap, METH_FASTCALL),
+bool call(PyObject *object, PyObject *name, PyObject *argument) {
+    PyObject *result = PyObject_CallMethodObjArgs(object, name, argument, NULL);
+    Py_XDECREF(result);
+    return result;
+}
+
+static PyMethodDef functions[] = {METHOD("block_size", block_size, METH_O),
+                                  METHOD("place", settle_among, METH_FASTCALL),
+                                  METHOD("copy_op", copy_op, METH_FASTCALL),
+                                  METHOD("put_bytes", put_bytes, METH_FASTCALL),
+                                  METHOD("get_bytes", get_bytes, METH_FASTCALL),
+                                  METHOD("wrap", wrap, METH_FASTCALL),
                                   METHOD("unwrap", unwrap, METH_O),
                                   METHOD("describe_tensor", describe_tensor, METH_FASTCALL),
                                   METHOD("recall_tensor", recall_tensor, METH_FASTCALL),
@@ -56,13 +67,37 @@ PyMODINIT_FUNC PyInit__launch(void) {
         PyTypeObject **type;
         PyType_Spec *spec;
     } types[] = {
-        {&HandleType, &handle_spec}, {&inbox_type, &inbox_spec}, {&SegmentType, &segment_spec},
-        {&SpanType, &span_spec},     {&OpType, &op_spec},        {&TableType, &table_spec},
-        {&TaskType, &task_spec},     {&OrderType, &order_spec},  {&QueueType, &queue_spec},
+        {&HandleType, &handle_spec},
+        {&inbox_type, &inbox_spec},
+        {&HistoryType, &history_spec},
+        {&SpanType, &span_spec},
+        {&OpType, &op_spec},
+        {&TableType, &table_spec},
+        {&TaskType, &task_spec},
+        {&OrderType, &order_spec},
+        {&QueueType, &queue_spec},
+        {&QueuesType, &queues_spec},
+        {&AllocationType, &allocation_spec},
+        {&RegionType, &region_spec},
+        {&PoolType, &pool_spec},
     };
 #define INTERN(name) .name = PyUnicode_InternFromString(#name)
-    names = (struct names){INTERN(adopt), INTERN(append), INTERN(convert), INTERN(count),
-                           INTERN(cut),   INTERN(held),   INTERN(locate),  INTERN(screen)};
+    names = (struct names){INTERN(adopt),
+                           INTERN(append),
+                           INTERN(connect),
+                           INTERN(convert),
+                           INTERN(count),
+                           INTERN(held),
+                           INTERN(host),
+                           INTERN(place),
+                           INTERN(queues),
+                           INTERN(screen),
+                           .empty_tuple = PyTuple_New(0)};
+    const char *memories[] = {"device", "host"};
+    for (int source = 0; source < 2; source++)
+        for (int target = 0; target < 2; target++)
+            names.copy_labels[source][target] =
+                PyUnicode_FromFormat("copy %s to %s", memories[source], memories[target]);
     PyObject *module = PyErr_Occurred() ? NULL : PyModule_Create(&definition);
     for (size_t index = 0; module && index < sizeof types / sizeof *types; index++) {
         *types[index].type = (PyTypeObject *)PyType_FromSpec(types[index].spec);

@@ -1,63 +1,5 @@
-/* An Op is the record of some work, and a Span is a range of memory that it uses. */
+/* An Op is the record of some work. */
 #include "launch.h"
-
-DEFINE_COLLECTION(span, Span)
-DEFINE_DEALLOC(span)
-
-/* Takes the address, the size, the shape and the dtype. */
-static PyObject *make_span(PyObject *engine, PyObject *allocation, PyObject *history,
-                           PyObject *const *place) {
-    uint64_t address = PyLong_AsUnsignedLongLong(place[0]);
-    uint64_t nbytes = PyLong_AsUnsignedLongLong(place[1]);
-    Span *self = PyErr_Occurred() ? NULL : (Span *)PyType_GenericAlloc(SpanType, 0);
-    if (!self) return NULL;
-    self->engine = Py_NewRef(engine);
-    self->allocation = Py_NewRef(allocation);
-    self->history = Py_XNewRef(history);
-    self->address = address;
-    self->nbytes = nbytes;
-    self->shape = Py_NewRef(place[2]);
-    self->dtype = Py_NewRef(place[3]);
-    return (PyObject *)self;
-}
-
-static PyObject *span_new(PyTypeObject *Py_UNUSED(type), PyObject *args,
-                          PyObject *Py_UNUSED(keywords)) {
-    PyObject *engine, *allocation, *history, *place[4];
-    if (!PyArg_UnpackTuple(args, "Span", 7, 7, &engine, &allocation, &history, &place[0], &place[1],
-                           &place[2], &place[3]))
-        return NULL;
-    return make_span(engine, allocation, history, place);
-}
-
-static PyObject *span_derive(Span *self, PyObject *const *args, Py_ssize_t count) {
-    if (!expect_count(count, 4)) return NULL;
-    Span *other = (Span *)make_span(self->engine, self->allocation, self->history, args);
-    if (!other) return NULL;
-    other->unordered = self->unordered;
-    other->read_only = self->read_only;
-    other->on_host = self->on_host;
-    if (other->address == self->address && other->nbytes == self->nbytes)
-        other->segments = Py_XNewRef(self->segments);
-    return (PyObject *)other;
-}
-
-static PyMemberDef span_members[] = {
-    READ_ONLY(Span, engine, T_OBJECT_EX),  READ_ONLY(Span, allocation, T_OBJECT_EX),
-    MEMBER(Span, history, T_OBJECT_EX),    READ_ONLY(Span, shape, T_OBJECT_EX),
-    READ_ONLY(Span, dtype, T_OBJECT_EX),   MEMBER(Span, segments, T_OBJECT),
-    READ_ONLY(Span, address, T_ULONGLONG), READ_ONLY(Span, nbytes, T_ULONGLONG),
-    MEMBER(Span, unordered, T_BOOL),       MEMBER(Span, read_only, T_BOOL),
-    MEMBER(Span, on_host, T_BOOL),         {0}};
-static PyMethodDef span_methods[] = {METHOD("derive", span_derive, METH_FASTCALL), {0}};
-static PyType_Slot span_slots[] = {COLLECTION_SLOTS(span),
-                                   {Py_tp_new, span_new},
-                                   {Py_tp_members, span_members},
-                                   {Py_tp_methods, span_methods},
-                                   {0}};
-
-PyType_Spec span_spec = {"hsastream.native._launch.Span", sizeof(Span), 0,
-                         TYPE_FLAGS & ~Py_TPFLAGS_BASETYPE, span_slots};
 
 static int op_traverse(Op *self, visitproc visit, void *arg) {
     for (Py_ssize_t index = 0; index < self->access_count; index++)
@@ -109,11 +51,32 @@ static PyObject *op_new(PyTypeObject *Py_UNUSED(type), PyObject *args,
     for (Py_ssize_t index = 0; self && index < count; index++) {
         PyObject *access = PyList_GetItem(accesses, index), *span;
         int kind;
-        if (access && PyArg_ParseTuple(access, "O!i", SpanType, &span, &kind))
+        if (access && PyArg_ParseTuple(access, "O!i", SpanType, &span, &kind) &&
+            settle((Span *)span))
             add_access(self, (Span *)span, (unsigned)kind % KINDS);
         else
             Py_CLEAR(self);
     }
+    return (PyObject *)self;
+}
+
+/* Takes the target and the source, which must not overlap. */
+PyObject *copy_op(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (!expect_count(count, 2) || !expect_type(args[0], SpanType) ||
+        !expect_type(args[1], SpanType))
+        return NULL;
+    Span *target = (Span *)args[0], *source = (Span *)args[1];
+    if (!settle(target) || !settle(source)) return NULL;
+    PyObject *label = names.copy_labels[!!source->on_host][!!target->on_host];
+    Op *self = new_op(target->engine, OP_TRANSFER, label, 2, sizeof(hs_packet));
+    if (!self) return NULL;
+    hs_packet packet = {.header = HS_HEADER(HS_PACKET_VENDOR),
+                        .setup = HS_COPY,
+                        .copy = {target->address, source->address, source->nbytes}};
+    if (!source->nbytes) packet = (hs_packet){.header = HS_HEADER(HS_PACKET_BARRIER_AND)};
+    memcpy(self->image, &packet, sizeof packet);
+    add_access(self, source, TRANSFER);
+    add_access(self, target, OVERWRITE);
     return (PyObject *)self;
 }
 
@@ -132,7 +95,7 @@ static PyObject *op_accesses(Op *self, void *Py_UNUSED(closure)) {
 }
 
 static PyMemberDef op_members[] = {READ_ONLY(Op, engine, T_OBJECT_EX),
-                                   READ_ONLY(Op, subject, T_OBJECT_EX),
+                                   MEMBER(Op, subject, T_OBJECT_EX),
                                    MEMBER(Op, signature, T_OBJECT),
                                    MEMBER(Op, grid, T_OBJECT),
                                    MEMBER(Op, block, T_OBJECT),
@@ -147,6 +110,8 @@ static PyMemberDef op_members[] = {READ_ONLY(Op, engine, T_OBJECT_EX),
                                    MEMBER(Op, rpc, T_INT),
                                    MEMBER(Op, flags, T_INT),
                                    READ_ONLY(Op, kind, T_INT),
+                                   MEMBER(Op, hides, T_BOOL),
+                                   MEMBER(Op, listed, T_BOOL),
                                    {0}};
 static PyGetSetDef op_properties[] = {{"image", (getter)op_image, NULL, NULL, NULL},
                                       {"accesses", (getter)op_accesses, NULL, NULL, NULL},

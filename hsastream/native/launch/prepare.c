@@ -9,7 +9,7 @@
 enum { OTHER, POINTER, INTEGER, FLOAT32, FLOAT64 };
 
 typedef struct {
-    int kind, writes;
+    int kind, writes, hides;
     Py_ssize_t offset, size;
     long long least;
     unsigned long long most, multiple;
@@ -199,10 +199,6 @@ static bool convert(Table *table, Py_ssize_t index, PyObject *value, char *place
     return size >= 0;
 }
 
-static int launch_access(const Span *span, bool writes) {
-    return (span->unordered ? UNORDERED : LAUNCH) | (writes ? WRITES : 0);
-}
-
 /* The Span of a tensor's memory, or None for any other value. The Op keeps the tensor. */
 static PyObject *adopt(Table *table, Op *op, PyObject *value) {
     PyObject *buffer = PyObject_CallMethodObjArgs(table->engine, names.adopt, value, NULL);
@@ -223,14 +219,23 @@ static bool pack_tensor(Table *table, Op *op, Py_ssize_t index, PyObject *value,
     return packed;
 }
 
+/* No count or size is as large as the addresses that buffers have. */
+static bool may_be_address(const char *place) {
+    int64_t value;
+    memcpy(&value, place, sizeof value);
+    return value >> 32 > 0;
+}
+
 static bool pack(Table *table, Op *op, Py_ssize_t index, PyObject *value) {
     const Row *row = &table->rows[index];
     char *place = op->image + sizeof(hs_packet) + row->offset;
     bool packed = false;
+    op->hides |= row->hides;
     if (row->kind == POINTER) {
         if (value == Py_None) return true;
         Span *span = span_of(value);
         if (!span) return pack_tensor(table, op, index, value, place);
+        if (!settle(span)) return false;
         add_access(op, span, launch_access(span, row->writes));
         packed = pack_pointer(table, row, span, place);
     } else if (row->kind == INTEGER) {
@@ -238,7 +243,9 @@ static bool pack(Table *table, Op *op, Py_ssize_t index, PyObject *value) {
     } else if (row->kind != OTHER) {
         packed = pack_real(row, value, place);
     }
-    return packed || convert(table, index, value, place);
+    if (!packed && !convert(table, index, value, place)) return false;
+    op->hides |= row->kind == INTEGER && row->size == 8 && may_be_address(place);
+    return true;
 }
 
 /* `uses=` as a tuple of this device's buffers and tensors. */
@@ -255,16 +262,19 @@ static PyObject *used_buffers(Table *table, PyObject *uses) {
     return buffers;
 }
 
-/* A global that the launch was given unordered is not ordered behind its back. */
+/* A global that the launch was given unordered, or as an output, is taken as just that. */
 static void add_implicit(Table *table, Op *op) {
     Py_ssize_t explicit = op->access_count;
     for (Py_ssize_t index = 0; index < Py_SIZE(table->implicit); index++) {
         PyObject *pair = PyTuple_GetItem(table->implicit, index);
         Span *span = (Span *)PyTuple_GetItem(pair, 0);
         int kind = PyLong_AsLong(PyTuple_GetItem(pair, 1));
-        for (Access *given = op->accesses; given < op->accesses + explicit; given++)
-            if (given->span->unordered && given->span->history == span->history)
-                kind = UNORDERED | (kind & WRITES);
+        for (Access *given = op->accesses; given < op->accesses + explicit; given++) {
+            if (given->span->history != span->history) continue;
+            if (given->span->unordered) kind = UNORDERED | (kind & WRITES);
+            if (given->kind == OVERWRITE && given->span->nbytes == span->nbytes) kind = OVERWRITE;
+        }
+        op->hides |= kind != OVERWRITE && span->nbytes % sizeof(void *) == 0;
         add_access(op, span, kind);
     }
 }
@@ -272,7 +282,7 @@ static void add_implicit(Table *table, Op *op) {
 static void empty_grid(Op *op) {
     hs_packet nothing = {.header = HS_HEADER(HS_PACKET_BARRIER_AND)};
     memcpy(op->image, &nothing, op->size = sizeof nothing);
-    op->rpc = 0;
+    op->rpc = op->hides = 0;
     while (op->access_count)
         Py_DECREF(op->accesses[--op->access_count].span);
 }
@@ -291,8 +301,10 @@ static bool fill_op(Table *table, Op *op, PyObject *const *args, PyObject *uses)
         PyObject *buffer = span_of(used) ? Py_NewRef(used) : adopt(table, op, used);
         if (!buffer) return false;
         Span *span = span_of(buffer);
-        if (span) add_access(op, span, launch_access(span, !span->read_only));
+        bool placed = !span || settle(span);
+        if (span && placed) add_access(op, span, launch_access(span, !span->read_only));
         Py_DECREF(buffer);
+        if (!placed) return false;
     }
     add_implicit(table, op);
     int flags = table->rpc ? HS_HOST_MEMORY : 0;
@@ -316,12 +328,13 @@ static PyObject *table_prepare(Table *table, PyObject *const *args, Py_ssize_t c
     if (given < 0) return NULL;
     if (given != table->row_count)
         return PyObject_CallMethod((PyObject *)table, "refuse_count", "n", given);
-    bool none = PyTuple_CheckExact(args[4]) && !Py_SIZE(args[4]);
-    PyObject *uses = none ? Py_NewRef(args[4]) : used_buffers(table, args[4]);
+    bool listed = args[4] != Py_None;
+    PyObject *uses = !listed ? Py_NewRef(names.empty_tuple) : used_buffers(table, args[4]);
     if (!uses) return NULL;
     Py_ssize_t accesses = table->pointer_count + Py_SIZE(uses) + Py_SIZE(table->implicit);
     Op *op = new_op(table->engine, OP_KERNEL, table->subject ?: Py_None, accesses,
                     Py_SIZE(table->image));
+    if (op) op->listed = listed;
     if (op && !fill_op(table, op, args, uses)) Py_CLEAR(op);
     Py_DECREF(uses);
     return (PyObject *)op;
@@ -346,9 +359,9 @@ static bool read_tables(Table *self, PyObject *image, PyObject *rows, PyObject *
     self->fields = PyMem_Calloc(self->field_count, sizeof(Field));
     if (!self->rows || !self->fields) return PyErr_NoMemory();
     for (Row *row = self->rows; row < self->rows + self->row_count; row++) {
-        if (!PyArg_ParseTuple(PyTuple_GetItem(rows, row - self->rows), "innpLKKO", &row->kind,
+        if (!PyArg_ParseTuple(PyTuple_GetItem(rows, row - self->rows), "innpLKKOp", &row->kind,
                               &row->offset, &row->size, &row->writes, &row->least, &row->most,
-                              &row->multiple, &row->accepted) ||
+                              &row->multiple, &row->accepted, &row->hides) ||
             !fits(sizeof(hs_packet) + row->offset, row->size, image))
             return false;
         self->pointer_count += row->kind == POINTER;

@@ -12,10 +12,6 @@ static Task **slot(const Queue *queue, uint64_t index) {
     return &queue->tasks[index & (queue->capacity - 1)];
 }
 
-static bool idle(const Queue *queue) {
-    return queue->head == queue->tail || hs_ring_completed(queue->ring) == queue->ring->written;
-}
-
 /* The loop is woken only for the lowest wanted position, as each wake-up costs many launches. */
 void watch(Queue *queue, uint64_t position) {
     if (position > queue->wanted_until) queue->wanted_until = position;
@@ -45,9 +41,9 @@ typedef struct {
 
 /* Whether the device can see to it that `earlier` ends first. */
 static bool can_follow(Route *route, Task *earlier) {
+    if (!device_can_follow(earlier)) return false;
     if (earlier->state == FINISHED) return true;
     Queue *queue = route->queue, *other = (Queue *)earlier->queue;
-    if (earlier->state != QUEUED || earlier->settles_on_host || other->dead) return false;
     if (other == queue) {
         route->behind_tail |= earlier->position == queue->ring->written;
         return true;
@@ -148,7 +144,7 @@ static void ring_doorbell(hs_ring *ring, const Task *task) {
 /* 1 if it has started the Task, 0 if it did nothing, and -1 with an exception. `may_wait` lets it
  * put a wait for another queue into one that has none yet. */
 int publish(Queue *self, Task *task, bool may_wait) {
-    if (self->dead || task->state != WAITING || !present(task->op) ||
+    if (self->dead || task->state != WAITING || present(task->failure) || !present(task->op) ||
         ((Op *)task->op)->kind >= OP_FENCE)
         return 0;
     Route route;
@@ -163,7 +159,7 @@ int publish(Queue *self, Task *task, bool may_wait) {
         return 0;
     /* A collection could run finalizers, and so bytecode. */
     int collecting = PyGC_Disable();
-    PyObject *replaced = NULL;
+    Task *replaced = NULL;
     *slot(self, self->tail++) = (Task *)Py_NewRef((PyObject *)task);
     task->queue = Py_NewRef((PyObject *)self);
     replace(&((Order *)task->order)->queue, self);
@@ -175,14 +171,8 @@ int publish(Queue *self, Task *task, bool may_wait) {
     if (task->wanted) watch(self, task->position);
     Py_CLEAR(task->previous);
     Py_CLEAR(task->follows);
-    Py_XDECREF(replaced);
+    drop_replaced(replaced);
     return recorded ? 1 : -1;
-}
-
-static PyObject *queue_publish(Queue *self, PyObject *const *args, Py_ssize_t count) {
-    if (!expect_count(count, 2) || !expect_type(args[0], TaskType)) return NULL;
-    int published = publish(self, (Task *)args[0], args[1] == Py_True);
-    return published < 0 ? NULL : PyBool_FromLong(published);
 }
 
 static bool read_times(Queue *self, Task *task) {
@@ -201,9 +191,8 @@ static void watch_next(Queue *self) {
         if ((*slot(self, index))->wanted) return watch(self, (*slot(self, index))->position);
 }
 
-static PyObject *queue_retire(Queue *self, PyObject *position) {
-    uint64_t completed = PyLong_AsUnsignedLongLong(position);
-    bool sound = !PyErr_Occurred();
+static bool retire(Queue *self, uint64_t completed) {
+    bool sound = true;
     while (sound && self->head < self->tail && (*slot(self, self->head))->position <= completed) {
         Task *task = *slot(self, self->head);
         if (task->timed && !present(task->times) && !present(task->failure) && !self->dead) {
@@ -220,16 +209,33 @@ static PyObject *queue_retire(Queue *self, PyObject *position) {
         Py_DECREF(task);
     }
     watch_next(self);
-    return sound ? Py_NewRef(Py_None) : NULL;
+    return sound;
+}
+
+/* Retires what has completed, once all that it asked of the host has been taken. */
+bool reap(Queue *self) {
+    if (self->dead || self->head == self->tail) return true;
+    uint64_t completed = hs_ring_completed(self->ring);
+    if (completed <= self->retired) return true;
+    if (self->rpc_until > self->retired) {
+        PyObject *taken = PyObject_CallMethod((PyObject *)self, "take_requests", "K", completed);
+        if (!taken) return false;
+        Py_DECREF(taken);
+    }
+    return retire(self, completed);
+}
+
+static PyObject *queue_reap(Queue *self, PyObject *Py_UNUSED(nothing)) {
+    return reap(self) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *queue_retire_all(Queue *self, PyObject *Py_UNUSED(nothing)) {
+    return retire(self, HS_NEVER) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *queue_completed(Queue *self, PyObject *Py_UNUSED(nothing)) {
     bool settled = self->dead || self->head == self->tail;
     return PyLong_FromUnsignedLongLong(settled ? self->retired : hs_ring_completed(self->ring));
-}
-
-static PyObject *queue_idle(Queue *self, PyObject *Py_UNUSED(nothing)) {
-    return PyBool_FromLong(self->dead || idle(self));
 }
 
 static PyObject *queue_task_at(Queue *self, PyObject *position) {
@@ -258,11 +264,12 @@ static PyObject *queue_last(Queue *self, void *Py_UNUSED(closure)) {
 
 static int queue_init(Queue *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     unsigned long long address;
-    if (!PyArg_ParseTuple(args, "Ki", &address, &self->index)) return -1;
+    if (!PyArg_ParseTuple(args, "Kii", &address, &self->index, &self->priority)) return -1;
     if (self->ring || self->index < 0 || self->index >= MOST_QUEUES) {
         PyErr_SetString(PyExc_ValueError, "a queue is made once, with a small index");
         return -1;
     }
+    self->shared = self->priority == OWN;
     self->ring = (hs_ring *)address;
     self->capacity = self->ring->capacity;
     self->wake_at = HS_NEVER;
@@ -294,15 +301,15 @@ static void queue_dealloc(Queue *self) {
 static PyMemberDef members[] = {MEMBER(Queue, consumer, T_OBJECT_EX),
                                 READ_ONLY(Queue, retired, T_ULONGLONG),
                                 READ_ONLY(Queue, rpc_until, T_ULONGLONG),
-                                READ_ONLY(Queue, waits_until, T_ULONGLONG),
-                                MEMBER(Queue, direct, T_BOOL),
-                                MEMBER(Queue, shared, T_BOOL),
+
+                                READ_ONLY(Queue, priority, T_INT),
+
                                 MEMBER(Queue, dead, T_BOOL),
                                 {0}};
-static PyMethodDef methods[] = {METHOD("publish", queue_publish, METH_FASTCALL),
-                                METHOD("retire", queue_retire, METH_O),
+static PyMethodDef methods[] = {METHOD("reap", queue_reap, METH_NOARGS),
+                                METHOD("retire_all", queue_retire_all, METH_NOARGS),
                                 METHOD("completed", queue_completed, METH_NOARGS),
-                                METHOD("idle", queue_idle, METH_NOARGS),
+
                                 METHOD("task_at", queue_task_at, METH_O),
                                 METHOD("tasks", queue_tasks, METH_NOARGS),
                                 {0}};

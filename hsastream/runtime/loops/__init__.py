@@ -1,6 +1,6 @@
 """The event loops that hsastream runs on: trio and asyncio."""
 
-from asyncio import AbstractEventLoop, current_task, get_running_loop, sleep
+from asyncio import AbstractEventLoop, current_task, events
 from collections.abc import Awaitable, Callable
 
 from trio.lowlevel import enable_ki_protection, in_trio_task, start_thread_soon
@@ -14,6 +14,7 @@ __all__ = [
     "TRIO",
     "cancellation_check",
     "current",
+    "home_check",
     "protected",
     "running_asyncio_loop",
     "start_thread",
@@ -25,11 +26,8 @@ TRIO, ASYNCIO = TrioLoop(), AsyncioLoop()
 protected = enable_ki_protection
 
 
-def running_asyncio_loop() -> AbstractEventLoop | None:
-    try:
-        return get_running_loop()
-    except RuntimeError:
-        return None
+# Despite its name it is in `asyncio.__all__`. It gives None where `get_running_loop` raises.
+running_asyncio_loop: Callable[[], AbstractEventLoop | None] = events._get_running_loop  # noqa: SLF001
 
 
 def current() -> Loop:
@@ -41,20 +39,29 @@ def current() -> Loop:
     return ASYNCIO
 
 
-def cancellation_check(home: Loop) -> Callable[[], Awaitable[None]]:
+def home_check(home: Loop) -> Callable[[], bool]:
+    """The cheapest test that the caller is on the very loop that is running now."""
+    host = running_asyncio_loop()
+    if home is ASYNCIO:
+        return lambda: running_asyncio_loop() is host and not in_trio_task()
+    return (
+        in_trio_task if host is None else lambda: running_asyncio_loop() is host and in_trio_task()
+    )
+
+
+def cancellation_check(home: Loop) -> Callable[[], Awaitable[None] | None]:
     """The cheapest `checkpoint_if_cancelled` that suits every caller of a device opened here.
 
-    Only where trio is asyncio's guest, or may become it, can callers be on either loop.
+    It gives None if there is nothing to await. Only where trio is asyncio's guest, or may become
+    it, can callers be on either loop.
     """
     if (host := running_asyncio_loop()) is None:
         return home.checkpoint_if_cancelled
 
-    async def asyncio_first() -> None:
+    def asyncio_first() -> Awaitable[None] | None:
         if (task := current_task(host)) is None:  # a guest runs in callbacks, not in a task
-            if in_trio_task():
-                await TRIO.checkpoint_if_cancelled()
-        elif task.cancelling():
-            await sleep(0)
+            return TRIO.checkpoint_if_cancelled() if in_trio_task() else None
+        return ASYNCIO.checkpoint() if task.cancelling() else None
 
     return asyncio_first if home is ASYNCIO else lambda: current().checkpoint_if_cancelled()
 

@@ -6,7 +6,8 @@ import math
 import signal
 import socket
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+import types
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
 import outcome
@@ -80,8 +81,9 @@ class AsyncioLoop(Loop):
     cancelled = asyncio.CancelledError
     current_task = staticmethod(asyncio.current_task)
 
-    def checkpoint(self) -> Awaitable[None]:
-        return asyncio.sleep(0)
+    @types.coroutine
+    def checkpoint(self) -> Generator[None, None, None]:
+        yield  # as `asyncio.sleep(0)` does, two calls further down
 
     def sleep(self, seconds: float) -> Awaitable[None]:
         return asyncio.sleep(seconds)

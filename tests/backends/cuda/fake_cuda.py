@@ -221,7 +221,7 @@ class Rig:
         self._kept += (slab, mark, box)
         ring = BareRing(1024, number(slab), len(slab), self.wake_fd)
         self.channels[stream] = lib.hs_cuda_attach(
-            self.engine, ring.address, ffi.cast("void *", stream), number(mark), number(box)
+            self.engine, ring.address, ffi.cast("void *", stream), number(mark), number(box), False
         )
         return ring
 

@@ -47,10 +47,11 @@ def rig(duration):
     assert not rig.driver.graphs and not rig.driver.executables and not rig.driver.events
 
 
-def test_a_lone_launch_needs_no_graph(rig):
-    rig.driver.allow(1, rig.launch(1))
-    eventually(lambda: rig.completed(1) == 1)
-    assert not rig.driver.calls["graphs launched"]
+def test_a_lone_launch_goes_as_a_graph_only_to_an_idle_stream(rig):
+    rig.ends(1, rig.launch(1, 7))
+    assert rig.driver.calls["graphs launched"] == 1
+    rig.finish(1, rig.ends(1, rig.launch(1, 8))[-1])
+    assert (rig.driver.ran[1], rig.driver.calls["graphs launched"]) == ([7, 8], 1)
 
 
 @pytest.mark.parametrize("launches", [3, 7, 20, 33, 103])
@@ -331,6 +332,7 @@ def test_a_replay_goes_step_by_step_until_the_device_has_been_idle(rig):
     assert len(rig.driver.executables) == built
     rig.driver.allow(1, 1)
     eventually(lambda: rig.completed(1))
+    rig.driver.calls.clear()
     chain.launch(2)
     eventually(lambda: rig.completed(2) == 2)
     assert rig.driver.ran[2] == [*range(1000)] * 2

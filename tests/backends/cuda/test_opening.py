@@ -20,7 +20,7 @@ UNKNOWN = 999
 # What makes each thing, and what gives it back.
 PAIRS = {
     "cuCtxPushCurrent_v2": "cuCtxPopCurrent_v2",
-    "cuStreamCreate": "cuStreamDestroy_v2",
+    "cuStreamCreateWithPriority": "cuStreamDestroy_v2",
     "cuEventCreate": "cuEventDestroy_v2",
     "cuMemPoolCreate": "cuMemPoolDestroy",
     "cuMemAlloc_v2": "cuMemFree_v2",

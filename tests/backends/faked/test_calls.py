@@ -117,7 +117,6 @@ async def test_an_import_of_a_tensor_that_a_call_failed_to_write_is_sound(kit, s
     x = library.tensor([1] * 4)
     with pytest.raises(ZeroDivisionError):
         await stream.launch(kit.device.external(lambda native: 1 / 0, writes=[x]))
-    await stream.wait_idle()
     with library.on(library.stream()):
         x.fill(5)
         buffer = await kit.device.from_dlpack(x)
@@ -185,8 +184,8 @@ async def test_a_captured_call_is_replayed_within_one_graph(kit, stream, library
     with library.on(library.stream()):
         await pipeline.replay_until_captured(stream)
         calls = len(pipeline.copy.streams)
+        await (gate := await kit.hold(stream)).reached()
         with fake_cuda.counting() as made:
-            gate = await kit.hold(stream)
             for n in range(2, 12):
                 await pipeline.replay(stream, n)
             gate.open()

@@ -40,7 +40,7 @@ async def test_closing_a_device_undoes_what_opening_it_made(backend):
     with fake_cuda.counting() as made:
         async with hs.open_device(backend):
             pass
-    assert made["cuStreamCreate"] == made["cuStreamDestroy"] > 0
+    assert made["cuStreamCreateWithPriority"] == made["cuStreamDestroy"] > 0
     assert made["cuGraphInstantiateWithFlags"] == made["cuGraphExecDestroy"] > 0
 
 

@@ -23,6 +23,14 @@ KERNEL(repeat_4) { repeat(work, 4); }
 KERNEL(repeat_8) { repeat(work, 8); }
 KERNEL(repeat_16) { repeat(work, 16); }
 
+KERNEL(transfer) {
+    const uint64_t *arguments = (const uint64_t *)work->kernarg;
+    char *target = (char *)arguments[0];
+    if (arguments[2]) return (void)memcpy(target, (const char *)arguments[2], arguments[1]);
+    for (uint64_t at = 0; at < arguments[1]; at++)
+        target[at] = ((const char *)&arguments[3])[at % 16];
+}
+
 /* Of backends/cuda/marks.py. */
 KERNEL(mark) {
     const uint64_t *arguments = (const uint64_t *)work->kernarg;
@@ -31,7 +39,7 @@ KERNEL(mark) {
 KERNEL(placeholder) {}
 
 /* The offset and size of each parameter. */
-static const hs_cpu_parameter words[] = {{0, 8, 0}, {8, 8, 0}, {16, 8, 0}, {24, 8, 0}};
+static const hs_cpu_parameter words[] = {{0, 8, 0}, {8, 8, 0}, {16, 8, 0}, {24, 8, 0}, {32, 8, 0}};
 static const hs_cpu_parameter block[] = {{0, 512, 0}};
 
 #define ROW(kernel, layout, count)                                                                 \
@@ -44,7 +52,7 @@ static const hs_cpu_parameter block[] = {{0, 512, 0}};
 static const hs_cpu_kernel table[] = {
     ROW(repeat_1, words, 4),    ROW(repeat_2, words, 4),  ROW(repeat_4, words, 4),
     ROW(repeat_8, words, 4),    ROW(repeat_16, words, 4), ROW(mark, words, 2),
-    ROW(placeholder, block, 1),
+    ROW(placeholder, block, 1), ROW(transfer, words, 5),
 };
 
 const hs_cpu_kernel *own_kernel(const char *name, size_t length) {

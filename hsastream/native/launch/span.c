@@ -1,0 +1,126 @@
+/* A Span is a typed range of an allocation. */
+#include "launch.h"
+
+static Py_ssize_t tentative_spans;
+
+DEFINE_COLLECTION(span, Span)
+
+static void span_dealloc(Span *self) {
+    tentative_spans -= self->tentative;
+    free_object(self, span_clear);
+}
+
+/* With no history and no bytes as yet. */
+Span *new_span(PyObject *engine, PyObject *allocation, PyObject *shape, PyObject *dtype) {
+    Span *self = (Span *)PyType_GenericAlloc(SpanType, 0);
+    if (!self) return NULL;
+    self->engine = Py_NewRef(engine);
+    self->allocation = Py_NewRef(allocation);
+    self->shape = Py_NewRef(shape);
+    self->dtype = Py_NewRef(dtype);
+    return self;
+}
+
+static PyObject *span_new(PyTypeObject *Py_UNUSED(type), PyObject *args, PyObject *keywords) {
+    static char *keys[] = {"", "", "", "", "", "", "", "tentative", NULL};
+    PyObject *engine, *allocation, *history, *shape, *dtype;
+    unsigned long long address, nbytes;
+    int tentative = false;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "OOOKKOO|$p", keys, &engine, &allocation,
+                                     &history, &address, &nbytes, &shape, &dtype, &tentative) ||
+        (present(history) && !expect_type(history, HistoryType)))
+        return NULL;
+    Span *self = new_span(engine, allocation, shape, dtype);
+    if (!self) return NULL;
+    self->history = Py_NewRef(history);
+    self->address = address;
+    self->nbytes = nbytes;
+    tentative_spans += self->tentative = tentative;
+    return (PyObject *)self;
+}
+
+/* Takes the offset, the size, the shape and the dtype. */
+static PyObject *span_derive(Span *self, PyObject *const *args, Py_ssize_t count) {
+    if (!expect_count(count, 4)) return NULL;
+    uint64_t offset = PyLong_AsUnsignedLongLong(args[0]);
+    uint64_t nbytes = PyLong_AsUnsignedLongLong(args[1]);
+    Span *other =
+        PyErr_Occurred() ? NULL : new_span(self->engine, self->allocation, args[2], args[3]);
+    if (!other) return NULL;
+    other->history = Py_XNewRef(self->history);
+    other->address = self->address + offset;
+    other->nbytes = nbytes;
+    other->unordered = self->unordered;
+    other->output = self->output;
+    other->read_only = self->read_only;
+    other->on_host = self->on_host;
+    tentative_spans += other->tentative = self->tentative;
+    return (PyObject *)other;
+}
+
+bool settle_tentative(Span *self, PyObject *beside, PyObject *order) {
+    Span *whole =
+        (Span *)PyObject_CallMethodObjArgs(self->allocation, names.place, beside, order, NULL);
+    bool placed = whole && expect_type((PyObject *)whole, SpanType);
+    if (placed && self->tentative) {
+        self->tentative = false;
+        tentative_spans--;
+        self->address += whole->address;
+        replace(&self->history, whole->history);
+        replace(&self->allocation, whole->allocation);
+    }
+    Py_XDECREF((PyObject *)whole);
+    return placed;
+}
+
+/* Takes a tuple of the values that some work is about to be given, and its Order or None. */
+PyObject *settle_among(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (!expect_count(count, 2)) return NULL;
+    PyObject *values = args[0], *order = args[1];
+    for (Py_ssize_t index = 0; tentative_spans && index < PyTuple_Size(values); index++) {
+        Span *span = span_of(PyTuple_GetItem(values, index));
+        if (span && span->tentative && !settle_tentative(span, values, order)) return NULL;
+    }
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *span_address(Span *self, void *Py_UNUSED(closure)) {
+    return settle(self) ? PyLong_FromUnsignedLongLong(self->address) : NULL;
+}
+
+static PyObject *span_allocation(Span *self, void *Py_UNUSED(closure)) {
+    return settle(self) ? Py_NewRef(self->allocation ?: Py_None) : NULL;
+}
+
+static PyObject *span_history(Span *self, void *Py_UNUSED(closure)) {
+    return settle(self) ? Py_NewRef(self->history ?: Py_None) : NULL;
+}
+
+static PyObject *span_packet_flags(Span *self, void *Py_UNUSED(closure)) {
+    return PyLong_FromLong(packet_flags(self));
+}
+
+static PyObject *span_launch_access(Span *self, PyObject *writes) {
+    return PyLong_FromLong(launch_access(self, writes == Py_True));
+}
+
+static PyMemberDef members[] = {
+    READ_ONLY(Span, engine, T_OBJECT_EX), READ_ONLY(Span, shape, T_OBJECT_EX),
+    READ_ONLY(Span, dtype, T_OBJECT_EX),  READ_ONLY(Span, nbytes, T_ULONGLONG),
+    READ_ONLY(Span, tentative, T_BOOL),   MEMBER(Span, unordered, T_BOOL),
+    MEMBER(Span, output, T_BOOL),         MEMBER(Span, read_only, T_BOOL),
+    MEMBER(Span, on_host, T_BOOL),        {0}};
+static PyGetSetDef properties[] = {{"address", (getter)span_address, NULL, NULL, NULL},
+                                   {"allocation", (getter)span_allocation, NULL, NULL, NULL},
+                                   {"history", (getter)span_history, NULL, NULL, NULL},
+                                   {"packet_flags", (getter)span_packet_flags, NULL, NULL, NULL},
+                                   {0}};
+static PyMethodDef methods[] = {METHOD("derive", span_derive, METH_FASTCALL),
+                                METHOD("launch_access", span_launch_access, METH_O),
+                                {0}};
+static PyType_Slot slots[] = {COLLECTION_SLOTS(span),   {Py_tp_new, span_new},
+                              {Py_tp_members, members}, {Py_tp_getset, properties},
+                              {Py_tp_methods, methods}, {0}};
+
+PyType_Spec span_spec = {"hsastream.native._launch.Span", sizeof(Span), 0,
+                         TYPE_FLAGS & ~Py_TPFLAGS_BASETYPE, slots};

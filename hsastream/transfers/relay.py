@@ -1,0 +1,88 @@
+"""Copies that go on with no caller: between two devices, or out of an array that was set aside."""
+
+import contextlib
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import numpy as np
+
+from hsastream.engine.memory import BYTE
+from hsastream.engine.order import Order
+from hsastream.engine.task import WAITING, Failure, Task
+from hsastream.errors import ClosedResourceError, Discarded, Error
+from hsastream.native._launch import Span
+from hsastream.runtime.runtime import Runtime, hook_call, runtime_of
+from hsastream.transfers.chunked import CHUNK_BYTES, HostCopy, host_copy
+
+
+async def between_devices(runtime: Runtime, order: Order, target: Span, source: Span) -> Task:
+    """The caller waits for neither device. Each has a fence, and the host relays the bytes."""
+    await runtime.caller().checkpoint()
+    inward = target.engine is order.engine
+    far = source if inward else target
+    other = runtime_of(far.engine)
+    other.caller()
+    other.engine.check_open()
+    labels = ("copy to another device", "copy from another device")
+    near_copy = await host_copy(
+        runtime, order, labels[inward], target if inward else source, writes=inward
+    )
+    with contextlib.ExitStack() as undo:
+        undo.push(near_copy)
+        far_order = Order(other.engine)
+        far_copy = await host_copy(other, far_order, labels[not inward], far, writes=not inward)
+        undo.pop_all()
+    into, out_of = (near_copy, far_copy) if inward else (far_copy, near_copy)
+    in_background(runtime, [into, out_of], partial(_relay, into, out_of, source.nbytes))
+    return near_copy.task
+
+
+async def _relay(into: HostCopy, out_of: HostCopy, size: int) -> None:
+    between = np.empty(min(size, 4 * CHUNK_BYTES), BYTE)
+    for start in range(0, size, max(len(between), 1)):
+        chunk = between[: size - start]
+        await out_of.read(chunk, start, BYTE)
+        await into.write(chunk, start, BYTE)
+
+
+def in_background(
+    runtime: Runtime, copies: list[HostCopy], transfer: Callable[[], Awaitable[None]]
+) -> None:
+    """Runs `transfer` once it is the turn of all these copies. They fail together."""
+    tasks, decided = [copy.task for copy in copies], runtime.engine.fence()
+    failure: Failure | None = Failure.known(Discarded("a device closed during a copy"))
+
+    def first_failure() -> Failure | None:
+        return next((task.failure for task in tasks if task.failure is not None), None)
+
+    def look() -> None:
+        # After a failure of one, the turn of another may never come.
+        if first_failure() or all(task.state != WAITING for task in tasks):
+            runtime.engine.complete(decided)
+
+    async def run() -> None:
+        nonlocal failure
+        hook_call.set(None)  # a hook may have queued this copy, but does not wait for it
+        for task in tasks:
+            task.listen(look)
+        look()
+        await runtime.wait_finished(decided)
+        try:
+            if not first_failure():
+                for copy in copies:
+                    await copy.begin()
+                await transfer()
+            failure = None
+        except ClosedResourceError:
+            pass  # the program closed the device itself, so the copy is merely discarded
+        except Error as error:
+            failure = first_failure() or runtime.engine.new_failure(error)
+
+    def done() -> None:
+        if (cause := first_failure() or failure) is not None:
+            for task in tasks:
+                task.order.fail(task, cause)
+        for copy in copies:
+            copy.__exit__(None, None, None)
+
+    runtime.spawn(run, done)
