@@ -261,7 +261,7 @@ class Order(_launch.Order):
         if (task := self._watched) is not None and task.state == WAITING:
             for need in task.needs or ():
                 if need.failure is not None:
-                    if need.failure.raised:
+                    if need.failure.raised and task.op.kind in (Kind.KERNEL, Kind.REPLAY):
                         _explain_spoiled(need.failure.error)
                     self.fail(task, need.failure)
                     return
