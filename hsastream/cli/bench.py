@@ -1,17 +1,19 @@
 """`hsastream bench` and `hsastream compare`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import trio
 
 import hsastream as hs
-from hsastream.bench import Report, chain, compare, comparison, copies, sweep, waits
-from hsastream.bench.heats import Peer, with_ratios
+from hsastream.bench import Report, chain, compare, comparison, copies, pipeline, sweep, waits
+from hsastream.bench.cupy_pipeline import rival_for
+from hsastream.bench.heats import Heat, Peer, with_ratios
 from hsastream.bench.hip import Hip
 from hsastream.bench.overhead import launch_overhead
 from hsastream.bench.report import check_suffix
+from hsastream.bench.request_cost import request_cost
 from hsastream.bench.workload import Workload
 from hsastream.cli import devices, sweep_file
 from hsastream.cli.terminal import console
@@ -43,16 +45,25 @@ async def _machine(name: str | None, rounds: int, quick: bool, report: Report) -
         size = ", quick: too few operations to compare" if quick else ""
         print(f"\nMedians on {device.backend}:{device.index} (rounds: {rounds}{size}).")
         work, peer = await Workload.make(device), _hip(device)
-        report.describe("launches, waits and copies", device)
+        report.describe("launches, waits, copies and pipelines", device)
         report.stopped = "incomplete"
         overhead = await (await launch_overhead(device, quick=quick)).run(device, rounds)
         print(overhead, end="\n\n", flush=True)
         report.rows += overhead.rows
-        for subject in (chain, waits, copies):
-            for heat in subject.heats(work, peer, quick=quick):
+
+        async def run_heats(heats: Iterable[Heat]) -> None:
+            for heat in heats:
                 part = await heat.run(device, rounds)
                 print(with_ratios(part), flush=True)
                 report.rows += [replace(row, name=f"{heat.title}: {row.name}") for row in part]
+
+        for subject in (chain, waits, copies):
+            await run_heats(subject.heats(work, peer, quick=quick))
+        rival, note = rival_for(device)
+        print(note, end="\n\n")
+        await run_heats(pipeline.heats(await pipeline.Pipeline.make(device), rival, quick=quick))
+        if device.backend == "cpu":
+            await run_heats([await request_cost(device, quick=quick)])
         report.stopped = None
 
 
