@@ -22,6 +22,7 @@ EXPECTED = {
     "chunked_pipeline.py": "8 chunks match NumPy",
     "deadline_server.py": "request 1: too slow\nrequest 2: 55\n",
     "graph_replay.py": "200 steps in 4 launches, heat kept: True",
+    "pipeline.py": "64 answers match NumPy, and 0 were late",
 }
 
 
