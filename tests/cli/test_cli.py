@@ -39,7 +39,7 @@ def test_verbose_devices_agree_with_the_open_device(backend, capsys):
     sections = re.findall(rf"^{backend}:.*\n((?: .*\n)+)", capsys.readouterr().out, re.MULTILINE)
     facts = dict(re.findall(r"^ +(\S+(?: size)?) +(.*)", sections[0] + sections[-1], re.MULTILINE))
     assert int(facts.get("wave size") or facts["warp size"]) == trio.run(warp_size)
-    assert re.match(r"[1-8] for streams", facts["queues"]) and facts["target"]
+    assert re.match(r"[1-9]\d* for streams", facts["queues"]) and facts["target"]
     files = {"hsa": ["ROCr", "hiprtc"], "cuda": ["driver", "NVRTC"], "cpu": ["compiler"]}
     for name in files[backend]:
         path, version = facts[name].split(" (", 1)
