@@ -30,9 +30,8 @@ async def measure(loop: str, options: argparse.Namespace) -> bool:
             rates = (f"{1 / row.median:,.0f}" if row.samples else "-" for row in report)
             print(f"{with_ratios(report)}Requests a second: {'; '.join(rates)}\n", flush=True)
             failed |= any(row.error for row in report)
-        if device.backend == "cpu":
-            heat = await request_cost(device, quick=options.quick)
-            print(with_ratios(await heat.run(device, options.rounds)), flush=True)
+        heat = await request_cost(device, quick=options.quick)
+        print(with_ratios(await heat.run(device, options.rounds)), flush=True)
     return failed
 
 

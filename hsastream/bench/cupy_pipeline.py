@@ -152,8 +152,8 @@ class CuPyPipeline:
 
 def rival_for(device: Device) -> tuple[CuPyPipeline | None, str]:
     """CuPy if it can race here, and a line that says how it is called or why it is not."""
-    if device.backend != "cuda":
-        return None, "The pipeline has no peer here."
+    if not device.arch.startswith("sm_"):
+        return None, f"CuPy is left out: it races on NVIDIA GPUs, and this is {device.arch}"
     try:
         rival = CuPyPipeline(device)
     except Exception as error:

@@ -99,8 +99,8 @@ def _serving(form: Callable[[int], Handler], load: Load) -> Contender:
 
 
 def heats(ours: Pipeline, rival: Rival | None, *, quick: bool = False) -> Iterator[Heat]:
-    # A CPU needs milliseconds for a large frame, and more clients would only lengthen the round.
-    large = (2,) if ours.device.backend == "cpu" else (8, 64)
+    # A few cores need milliseconds for a large frame, so more clients only lengthen the round.
+    large = (2,) if ours.device.limits.compute_units <= 16 else (8, 64)
     cases: list[tuple[str, list[int], tuple[int, ...]]] = [
         ("16 KiB", [_SMALL] * 5, (1, 64, 256)),
         ("2 MiB", [_LARGE] * 3, large),

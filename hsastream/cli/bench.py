@@ -62,8 +62,7 @@ async def _machine(name: str | None, rounds: int, quick: bool, report: Report) -
         rival, note = rival_for(device)
         print(note, end="\n\n")
         await run_heats(pipeline.heats(await pipeline.Pipeline.make(device), rival, quick=quick))
-        if device.backend == "cpu":
-            await run_heats([await request_cost(device, quick=quick)])
+        await run_heats([await request_cost(device, quick=quick)])
         report.stopped = None
 
 

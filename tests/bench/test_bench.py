@@ -225,7 +225,7 @@ def test_the_command_reports_on_the_machine(backend, tmp_path):
         assert title in output and f"{title}: hsastream" in names
         assert (f"{title}: {peer}" in names) == (backend == "hsa")
     assert "A request of 1 KiB, with 2 clients: hsastream, a graph" in names
-    assert ("The event loop's processor time" in output) == (backend == "cpu")
+    assert "The event loop's processor time" in output
     assert ("hipModuleLaunchKernel" if backend == "hsa" else "HIP is left out") in output
     assert "for streams" in output  # from `devices --verbose`
 
