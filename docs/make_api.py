@@ -25,7 +25,7 @@ SECTIONS = {
     "Devices": "open_device devices Device DeviceInfo Limits DeviceStatistics",
     "Modules and kernels": "Module Kernel Bound Graph Placeholder placeholder cover exactly teams",
     "Streams": "Stream Future Signal Message StreamStatistics",
-    "Buffers": "Buffer unordered",
+    "Buffers": "Buffer unordered output",
     "Beside PyTorch and Triton": "External Strided strided TritonKernel triton",
     "Errors": " ".join(sorted(ERRORS, key=lambda name: name != "Error")),
     "Binaries": "inspect CodeObjectInfo KernelInfo ArgInfo",

@@ -37,7 +37,7 @@ from hsastream.debug.guards import Guards
 from hsastream.engine.counter import Counter
 from hsastream.engine.memory import LARGEST_SHARED_BLOCK, tracked
 from hsastream.engine.resources import Code
-from hsastream.engine.reuse import Claim, Then
+from hsastream.engine.reuse import Then, new_claim
 from hsastream.engine.task import WAITING
 from hsastream.errors import ArgumentError, CompileError, LoadError
 from hsastream.graphs.placeholders import Placeholder, names_in
@@ -283,7 +283,7 @@ class Device(Public[Runtime]):
         if self._guards is not None:
             span = self._guards.allocate(size, _check(memory), sizes, checked)
         elif size > LARGEST_SHARED_BLOCK and _check(memory) == "device":
-            claim = Claim()
+            claim = new_claim()
             return wrap(Buffer, resources.reuse.buffer(size, sizes, checked, claim, then), claim)
         else:
             span = tracked(resources.allocate(size, _check(memory)), sizes, checked)
@@ -323,9 +323,8 @@ class Device(Public[Runtime]):
           OutOfMemory: if there is no room.
         """
         runtime = self._inner
-        await (
-            runtime.caller().checkpoint()
-        )  # first, so that the copy joins the work that follows it
+        # First, so that the copy joins the work that follows it.
+        await runtime.caller().checkpoint()
         if isinstance(array, Buffer):
             raise ArgumentError("upload takes an array: copy a buffer with `await stream.copy`")
         array, claim = np.asarray(array), None
@@ -338,7 +337,7 @@ class Device(Public[Runtime]):
                 span = tracked(await runtime.allocate(size, _check(memory)), shape, dtype)
                 runtime.pool.learn(native, dtype)
                 if size > LARGEST_SHARED_BLOCK and memory == "device":
-                    runtime.engine.resources.reuse.watch(span, claim := Claim())
+                    runtime.engine.resources.reuse.watch(span, claim := new_claim())
         await copies.upload(runtime, span, array)
         return wrap(Buffer, span, claim)
 

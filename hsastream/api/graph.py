@@ -7,11 +7,12 @@ from hsastream.api.external import External
 from hsastream.api.kernel import Bound
 from hsastream.args.refusals import describe
 from hsastream.engine.engine import Engine
+from hsastream.engine.reuse import place
 from hsastream.errors import ArgumentError
 from hsastream.graphs.joining import dependencies
 from hsastream.graphs.plans import FilledTemplate, GraphTemplate
 from hsastream.graphs.templates import Template
-from hsastream.native._launch import place, unwrap, wrap
+from hsastream.native._launch import any_tentative, unwrap, wrap
 from hsastream.public import Public
 
 
@@ -58,7 +59,8 @@ class Graph(Public[Template]):
             wanted = ", ".join(self.placeholders) or "no values"
             raise ArgumentError(f"{self!r} takes {wanted}, but got {', '.join(values) or 'none'}")
         graph.engine.check_open(allow_lost=True)
-        place(tuple(values.values()), None)
+        if any_tentative(given := tuple(values.values())):
+            place(given, lambda a: graph.bind(dict(zip(values, a, strict=True))).accesses, None)
         return wrap(Graph, FilledTemplate(graph, values), graph)
 
     def __len__(self) -> int:

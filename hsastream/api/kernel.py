@@ -12,9 +12,10 @@ from hsastream.args.refusals import as_listed
 from hsastream.args.signature import Signature
 from hsastream.engine.history import WRITES
 from hsastream.engine.ops import parts_of
+from hsastream.engine.reuse import place
 from hsastream.graphs.placeholders import find_holes
 from hsastream.graphs.templates import Template
-from hsastream.native._launch import place, unwrap, wrap
+from hsastream.native._launch import any_tentative, unwrap, wrap
 from hsastream.public import Public
 
 if TYPE_CHECKING:
@@ -62,8 +63,9 @@ class Kernel(Public[Signature]):
         """
         signature, used = self._inner, as_listed(uses)
         signature.engine.check_open(allow_lost=True)
-        place(args, None)
         zeroed, holes = find_holes(signature, args)
+        if any_tentative(zeroed):
+            place(zeroed, lambda a: signature.prepare(a, grid, block, shared, used).accesses, None)
         op = signature.prepare(zeroed, grid, block, shared, used)
         return wrap(
             Bound, Template(op, f"<Bound {self.name}>", (*args, *(used or ())), holes), self

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Iterable, Mapping
+import weakref
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from types import TracebackType
@@ -16,17 +17,19 @@ from hsastream.api.message import PrintHook, printer
 from hsastream.api.signal import Signal
 from hsastream.api.triton import TritonKernel
 from hsastream.args.geometry import Grid, Size
-from hsastream.args.refusals import as_tuple, describe
+from hsastream.args.refusals import as_listed, as_tuple, describe
 from hsastream.backends.base import Priority
 from hsastream.engine.counter import Counter
-from hsastream.engine.ops import Kind, mark_op
+from hsastream.engine.history import OVERWRITE, TRANSFER
+from hsastream.engine.ops import Access, Kind, mark_op
 from hsastream.engine.order import Order
+from hsastream.engine.reuse import Rehearsal, place
 from hsastream.engine.task import WAITING, Task
 from hsastream.errors import ArgumentError, WouldBlock
 from hsastream.interop.foreign import ForeignStreams
 from hsastream.interop.tensors import Tensors, is_tensor
 from hsastream.log import debugging, logger
-from hsastream.native._launch import Span, place, unwrap, wrap
+from hsastream.native._launch import Span, any_tentative, unwrap, wrap
 from hsastream.public import Public
 from hsastream.runtime.hooks import Handler, StreamHooks
 from hsastream.runtime.loops import protected
@@ -64,6 +67,7 @@ class StreamOrder(Order):
 
     runtime: Runtime
     name: str
+    _stream: Callable[[], Stream | None] = staticmethod(lambda: None)
 
     @cached_property
     def hooks(self) -> StreamHooks:  # type: ignore[override]
@@ -76,6 +80,34 @@ class StreamOrder(Order):
     @cached_property
     def writer(self) -> copies.Writer:
         return copies.Writer(self.runtime, self)
+
+    @property
+    def stream(self) -> Stream:
+        """Held weakly, as a cycle would leave every closed stream to the collector."""
+        if (stream := self._stream()) is None:
+            self._stream = weakref.ref(stream := wrap(Stream, self, self.runtime.device))
+        return stream
+
+    def rehearsal(self, kernel: Launchable, *options: Any) -> Rehearsal:
+        def rehearse(args: tuple[Any, ...]) -> Iterable[Access]:
+            inner: Any = unwrap(kernel)
+            if type(kernel) is TritonKernel:
+                op = inner.prepare_on(self.engine, args, *options)
+            else:
+                op = inner.prepare(args, *options)
+            return op.accesses if op else ()
+
+        _check_launchable(kernel)
+        self.check_open()
+        return rehearse
+
+    async def place(self, values: tuple[Any, ...], rehearse: Rehearsal) -> None:
+        """As `reuse.place`, and the pool grows without blocking the loop."""
+        await self.runtime.caller().checkpoint_if_cancelled()
+        unplaced = place(values, rehearse, self)
+        if not any(map(is_tensor, values)):  # or another task could change their current stream
+            for tentative in unplaced:
+                await self.runtime.find_block(tentative)
 
     def copy(self, target: Span | Array, source: Span | Array) -> Awaitable[Task]:
         runtime, engine = self.runtime, self.engine
@@ -116,6 +148,11 @@ class StreamOrder(Order):
         if not task.finished():
             await foreign.submit(self, edge, streams, shield=True)
         return task
+
+
+def _copy_accesses(sides: tuple[Any, ...]) -> list[Access]:
+    kinds = zip(sides, (OVERWRITE, TRANSFER), strict=False)
+    return [(side, kind) for side, kind in kinds if type(side) is Span]
 
 
 def _conditions(after: After | None, signal: Signal | None) -> tuple[list[Task], Counter | None]:
@@ -208,7 +245,10 @@ class Stream(Public[StreamOrder]):
             await future
         """
         order = self._inner
-        place(args, order)
+        if uses is not None:
+            uses = as_tuple(uses)  # held until it is queued, so that their memory is not reused
+        if any_tentative(args):
+            await order.place(args, order.rehearsal(kernel, grid, block, shared, uses))
         if type(kernel) is TritonKernel:
             inner = unwrap(kernel)
             op = inner.prepare_on(order.engine, args, grid, block, shared, uses)
@@ -263,7 +303,9 @@ class Stream(Public[StreamOrder]):
           ArgumentError: also for work on tensors that `launch` would have to see to its end.
         """
         order = self._inner
-        place(args, order)
+        if any_tentative(args):
+            uses = as_listed(uses)
+            place(args, order.rehearsal(kernel, grid, block, shared, uses), order)
         if type(kernel) is TritonKernel:
             op = unwrap(kernel).prepare_on(order.engine, args, grid, block, shared, uses)
             if op is None:
@@ -304,14 +346,19 @@ class Stream(Public[StreamOrder]):
           ArgumentError: if the two sides do not match, or the target is read-only.
         """
         order = self._inner
+        runtime = order.runtime
         if is_tensor(target) or is_tensor(source):
             return wrap(Future, await order.copy_tensors((target, source)), "copy")
-        if (pause := order.runtime.pace()) is not None:
+        if (pause := runtime.pace()) is not None:
             await pause
         if not order.open:
             order.check_open()
-        place((target, source), order)
-        return wrap(Future, await order.copy(*copies.check_pair(target, source)), "copy")
+        if (op := runtime.pool.small_upload(target, source, copies.SMALL_BYTES)) is not None:
+            return wrap(Future, await runtime.submit(order, op), "copy")
+        sides = copies.check_pair(target, source)
+        if any_tentative(sides):
+            await order.place(sides, _copy_accesses)
+        return wrap(Future, await order.copy(*sides), "copy")
 
     @protected
     async def fill(self, buffer: Any, value: Any, /) -> Future:
@@ -332,8 +379,10 @@ class Stream(Public[StreamOrder]):
             await pause
         if type(span) is not Span or span.engine is not order.engine or span.read_only:
             raise ArgumentError(f"fill takes a writable Buffer of its own device, not {buffer!r}")
-        place((span,), order)
-        op = fill_op(span, pattern_for(value, span.dtype))
+        pattern = pattern_for(value, span.dtype)
+        if span.tentative:
+            await order.place((span,), _copy_accesses)
+        op = fill_op(span, pattern)
         if streams is not None:
             op.tensors = [buffer]
             return wrap(Future, await order.foreign.submit(order, op, streams), "fill")
@@ -421,7 +470,6 @@ def open_stream(
         order.hooks = StreamHooks(
             runtime, None if on_print is None else printer(on_print), handlers
         )
-    order.stream = stream = wrap(Stream, order, runtime.device)
     if debugging():
         logger().debug("stream_opened", stream=name)
-    return stream
+    return order.stream

@@ -3,41 +3,45 @@
 A launch that may hide addresses, and lists nothing in `uses=`, is taken to use them all.
 """
 
-from __future__ import annotations
-
 import weakref
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
 
+from hsastream.engine.history import OVERWRITE
 from hsastream.engine.memory import BYTE, keeper
 from hsastream.engine.ops import Access
-from hsastream.native._launch import Allocation, Span
-
-if TYPE_CHECKING:
-    from hsastream.engine.engine import Engine
+from hsastream.native._launch import Allocation, Op, Span
 
 
-class _Exposed(NamedTuple):
-    start: int
-    end: int
-    read_only: bool
-
-
-class Exposure(dict[weakref.ref[Allocation], _Exposed]):
+class Exposure(dict[weakref.ref[Allocation], Access]):
     def add(self, span: Span) -> None:
         allocation, start, end = span.allocation, span.address, span.address + span.nbytes
         if known := self.get(weakref.ref(allocation)):
-            start, end = min(start, known.start), max(end, known.end)
-        allocation.history = span.history
-        self[weakref.ref(allocation, self.pop)] = _Exposed(start, end, span.read_only)
+            start, end = min(start, known[0].address), max(end, known[0].address + known[0].nbytes)
+        # Holding the allocation itself, launches could hand a dropped buffer on for ever.
+        held = Allocation(allocation.memory, None) if span.engine.checking else keeper(allocation)
+        exposed = _with_allocation(span, held, start, end - start)
+        self[weakref.ref(allocation, self.pop)] = exposed, exposed.launch_access(not span.read_only)
 
-    def accesses(self, engine: Engine) -> Iterator[Access]:
-        for reference, (start, end, read_only) in list(self.items()):
-            if (allocation := reference()) is None:
-                continue
-            # Holding the allocation itself, launches could hand a dropped buffer on for ever. But a
-            # checking device knows a buffer by it.
-            held = allocation if engine.checking else keeper(allocation)
-            span = Span(engine, held, allocation.history, start, end - start, (), BYTE)
-            span.on_host = allocation.memory == "host"
-            yield span, span.launch_access(not read_only)
+    def accesses(self, op: Op) -> list[Access]:
+        """What the Op is taken to use, beside what it lists."""
+        found = list(self.values())
+        if op.engine.checking:  # which knows a buffer by its allocation
+            found = [
+                (_with_allocation(span, allocation, span.address, span.nbytes), kind)
+                for reference, (span, kind) in list(self.items())
+                if (allocation := reference()) is not None
+            ]
+        for output, kind in op.accesses:
+            if kind == OVERWRITE:
+                found = [each for each in found if not _covers(output, each[0])]
+        return found
+
+
+def _with_allocation(span: Span, allocation: Allocation, address: int, size: int) -> Span:
+    other = Span(span.engine, allocation, span.history, address, size, (), BYTE)
+    other.on_host = span.on_host
+    return other
+
+
+def _covers(outer: Span, inner: Span) -> bool:
+    offset = inner.address - outer.address
+    return outer.history is inner.history and 0 <= offset <= outer.nbytes - inner.nbytes

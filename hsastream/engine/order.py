@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hsastream.backends.base import Priority
 from hsastream.engine.counter import Counter
@@ -39,8 +39,10 @@ class Order(_launch.Order):
     backlog: deque[Task]
     hooks: Hooks
     failure: Failure | None
+    stream: Any = None  # what users know it by
     broken = False  # by a fault on the device, so that all later work fails too
     closed = False
+    initialises = False  # whether it writes all of a new buffer, before any other work on that
     traceable = True
     _obstacle: Task | None = None  # what the first of the backlog is waiting for
     _watched: Task | None = None  # the Task whose needs will tell us if they fail
@@ -70,9 +72,7 @@ class Order(_launch.Order):
         elif op.kind == Kind.PARTS:
             parts = op.parts
         elif op.hides and not op.listed and self.queues.exposed:
-            parts = [
-                with_accesses(op, [*self.queues.exposed.accesses(self.engine)], [], listed=True)
-            ]
+            parts = [with_accesses(op, self.queues.exposed.accesses(op), [], listed=True)]
         else:
             return None
         return self._submit_parts(parts, needs, signal, foreign_stream)

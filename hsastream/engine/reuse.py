@@ -2,40 +2,47 @@
 
 The new buffer's history begins with that work, so any choice of block is safe. But a bad one would
 put new work behind an unrelated kernel, and nobody knows at `empty` which stream will use a buffer.
-So it is *tentative* until its first use. It then takes a block whose work that use follows anyway,
-or else a block with none.
+So it is *tentative* until its first use. If that writes all of it, it takes a block whose work that
+use follows anyway. Otherwise it takes a block with none.
 """
 
 from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hsastream.engine.history import WRITES, accesses
+from hsastream.engine.history import UNORDERED, WRITES, accesses
 from hsastream.engine.memory import BYTE, keeper, tracked
+from hsastream.engine.ops import Access
 from hsastream.engine.task import Task
 from hsastream.errors import ClosedResourceError, Error
-from hsastream.native._launch import Allocation, History, Inbox, Span, block_size, unwrap
+from hsastream.native._core import ffi
+from hsastream.native._launch import Allocation, History, Inbox, Span, block_size, unwrap, wrap
 
 if TYPE_CHECKING:
     from hsastream.engine.engine import Engine
 
 _Spare = weakref.ref[Allocation]
+Claim = object  # a buffer and its views hold it, and work in flight does not
 Then = Callable[[Span], object]
+Rehearsal = Callable[[tuple[Any, ...]], Iterable[Access]]
+
+_NOWHERE = 1 << 12  # the address of a stand-in
 
 
-class Claim:
-    """A buffer and its views hold this, and work in flight does not."""
-
-    __slots__ = ("__weakref__",)
+def new_claim() -> Claim:
+    """The cycle collector cannot see it, so it does not die early in a cycle that is revived."""
+    return ffi.new("char *")
 
 
 def _users(allocation: Allocation) -> list[Task]:
-    return [task for task, _ in allocation.history.accesses() if not task.finished()]
+    """What has yet to finish on it, but for work that the rest is known to follow."""
+    tasks = [task for task, _ in allocation.history.accesses() if not task.finished()]
+    return [task for task in tasks if not task.order.initialises] or tasks
 
 
 class Reuse:
@@ -120,51 +127,105 @@ class Tentative:
         then: Then | None,
         reserved: Allocation,
     ) -> None:
-        self._reuse, self._size, self._claim, self._then = reuse, size, claim, then
+        self._reuse, self.size, self._claim, self._then = reuse, size, claim, then
         self._reserved: Allocation | None = reserved
-        self._placed: Span | None = None
+        self.placed: Span | None = None
 
-    def place(self, beside: tuple[Any, ...], order: object) -> Span:
-        """For work that is also given the values `beside` it, on an Order if that is known."""
-        if self._placed is None:
-            self._placed = span = self._choose(list(_writers(beside)), order)
-            self._reserved = None
-            if (claim := self._claim()) is not None:
-                self._reuse.watch(span, claim)
-            if self._then is not None:
-                self._then(span)
-        return self._placed
+    def place(self) -> Span:
+        """Its bytes, for a use that is about to be made. This blocks if the pool has to grow."""
+        engine = self._reuse.engine
+        engine.check_caller()
+        if self.placed is None and not self.inherit(None, []):
+            try:
+                self.take(engine.resources.allocate(self.size, "device"))
+            except (Error, ClosedResourceError):  # waiting for other work is better than failing
+                self._take_over(self._reserved)
+        assert self.placed is not None
+        if (then := self._then) is not None:
+            self._then = None
+            try:
+                then(self.placed)
+            except BaseException:
+                self._then = then
+                raise
+        return self.placed
 
-    def _choose(self, writers: list[Task], order: object) -> Span:
+    def inherit(self, order: object, writers: list[Task]) -> bool:
+        """Takes a block, if one has no work but that of this Order or ahead of these writers."""
+
         def followed(user: Task) -> bool:
             return user.order is order or any(
                 each.order is user.order and each.serial >= user.serial for each in writers
             )
 
-        reuse, reserved = self._reuse, self._reserved
-        assert reserved is not None
-        if all(map(followed, _users(reserved))):
-            return self._inherit(reserved)
+        assert self._reserved is not None
+        if all(map(followed, _users(self._reserved))):
+            self._take_over(self._reserved)
+            return True
         for each in dict.fromkeys([order, *(writer.order for writer in writers)]):
-            spare = reuse.take(self._size, each)
+            spare = self._reuse.take(self.size, each)
             if spare is not None and all(map(followed, _users(spare))):
-                reuse.offer(reserved)
-                return self._inherit(spare)
-            reuse.offer(spare)
-        try:
-            block = reuse.engine.resources.allocate(self._size, "device")
-        except (Error, ClosedResourceError):  # waiting for unrelated work is better than failing
-            return self._inherit(reserved)
-        reuse.offer(reserved)
-        return tracked(block, (), BYTE)
+                self._take_over(spare)
+                return True
+            self._reuse.offer(spare)
+        return False
 
-    def _inherit(self, spare: Allocation) -> Span:
-        place, own = (spare.history.start, self._size), Allocation("device", keeper(spare))
-        return Span(self._reuse.engine, own, History(*place, spare.history), *place, (), BYTE)
+    def take(self, block: Span) -> None:
+        """A block with no work on it."""
+        if self.placed is None:
+            self._reuse.offer(self._reserved)
+            self._settle(tracked(block, (), BYTE))
+
+    def _take_over(self, spare: Allocation | None) -> None:
+        assert spare is not None
+        if spare is not self._reserved:
+            self._reuse.offer(self._reserved)
+        place, own = (spare.history.start, self.size), Allocation("device", keeper(spare))
+        history = History(*place, spare.history)
+        self._settle(Span(self._reuse.engine, own, history, *place, (), BYTE))
+
+    def _settle(self, span: Span) -> None:
+        self.placed, self._reserved = span, None
+        if (claim := self._claim()) is not None:
+            self._reuse.watch(span, claim)
 
 
-def _writers(values: tuple[Any, ...]) -> Iterator[Task]:
-    """Work that any use of these values follows."""
-    for span in map(unwrap, values):
-        if type(span) is Span and not (span.tentative or span.unordered):
-            yield from (task for task, kind in accesses(span) if kind & WRITES)
+def place(values: tuple[Any, ...], rehearse: Rehearsal, order: object) -> list[Tentative]:
+    """Lets the tentative buffers among some work's values inherit, and lists those that did not.
+
+    `rehearse` gives the work's accesses for other values. So work that is refused places nothing.
+    """
+    found: dict[Span, Tentative] = {}
+    work = list(rehearse(tuple(_stand_in(value, found) for value in values)))
+    writers = list(_writers(work))
+    for span, kind in work:
+        tentative = found.get(span)
+        if tentative and tentative.placed is None and _fills(tentative, span, kind):
+            tentative.inherit(order, writers)
+    unplaced = (each for each in dict.fromkeys(found.values()) if each.placed is None)
+    return [each for each in unplaced if not each.inherit(None, [])]
+
+
+def _fills(tentative: Tentative, span: Span, kind: int) -> bool:
+    """Whether all later use of the buffer has to follow this access."""
+    return span.nbytes == tentative.size and kind & (WRITES | UNORDERED) == WRITES
+
+
+def _stand_in(value: Any, found: dict[Span, Tentative]) -> Any:
+    span = unwrap(value)
+    if type(span) is not Span or span.tentative is None or span.tentative.placed is not None:
+        return value
+    place, nothing = (_NOWHERE, span.nbytes), Allocation("device", None)
+    other = Span(span.engine, nothing, History(*place), *place, span.shape, span.dtype)
+    other.unordered, other.output = span.unordered, span.output
+    found[other] = span.tentative
+    return other if value is span else wrap(type(value), other, None)
+
+
+def _writers(work: list[Access]) -> Iterator[Task]:
+    """What work with these accesses is sure to follow."""
+    for span, kind in work:
+        if not kind & UNORDERED and span.history is not None:
+            for task, earlier in accesses(span):
+                if earlier & (WRITES | UNORDERED) == WRITES:
+                    yield task

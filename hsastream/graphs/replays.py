@@ -15,7 +15,7 @@ from hsastream.engine.resources import Code
 from hsastream.graphs.joining import Ranges, dependencies, merge_accesses
 from hsastream.graphs.placeholders import Hole, Values
 from hsastream.graphs.templates import Template, take_pointers
-from hsastream.native._launch import History, Op, Span, put_bytes
+from hsastream.native._launch import History, Op, Span, put_bytes, unwrap
 
 _WIDEST_WORD = 16
 
@@ -101,7 +101,7 @@ class ReplayTemplate(Template):
 
     def _accesses(self, spans: dict[str, Span]) -> list[Access]:
         """Those that were worked out for stand-ins hold for buffers that are as far apart."""
-        if any(span.unordered or self._ranges.meets(span) for span in spans.values()) or any(
+        if any(s.unordered or s.output or self._ranges.meets(s) for s in spans.values()) or any(
             one.history is other.history for one, other in combinations(spans.values(), 2)
         ):
             return self._merge(spans)
@@ -114,7 +114,9 @@ class ReplayTemplate(Template):
         op = Op(self._engine, Kind.REPLAY, self._subject, self._image(block), accesses)
         op.alignment, op.keeps, op.hides = self._alignment, self._keeps, self._hides
         op.tensors = self._tensors + tensors or None
-        op.steps = partial(one_by_one, self._steps, values)
+        # Work in flight holds no Buffer, so that one which is dropped can be reused.
+        ours = {name: span for name, span in spans.items() if unwrap(values[name]) is span}
+        op.steps = partial(one_by_one, self._steps, {**values, **ours})
         for span in spans.values():
             op.flags |= span.packet_flags
         return op

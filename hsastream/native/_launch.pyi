@@ -62,8 +62,8 @@ def put_bytes(target: Span, source: object, /) -> bool:
     """Copies into memory that the host reaches. False, with nothing done, unless contiguous."""
 
 def get_bytes(source: Span, target: object, /) -> bool: ...
-def place(values: tuple[Any, ...], order: object, /) -> None:
-    """Places the tentative buffers among the values of some work: see `engine.reuse`."""
+def any_tentative(values: tuple[Any, ...], /) -> bool:
+    """Whether one is a buffer that has yet to be placed: see `engine.reuse`."""
 
 class History:
     """The accesses to some bytes. It may begin after the unfinished work of another."""
@@ -113,6 +113,9 @@ class Pool:
     def take(self, size: int, memory: str, /) -> Span | None:
         """A block with no history, if one is at hand."""
 
+    def small_upload(self, target: object, source: object, most: int, /) -> Op | None:
+        """Sets an array aside and gives its copy, if all is plainly right and a block is free."""
+
     def take_from(self, shelf: list[Any], size: int, /) -> Span | None: ...
     def small_buffer(self, shape: object, dtype: object, memory: object, /) -> Span | None:
         """With a history, if the arguments are plainly right and a small block is at hand."""
@@ -130,7 +133,7 @@ class Span:
     nbytes: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    tentative: bool
+    tentative: Any  # an `engine.reuse.Tentative`, or None
     unordered: bool
     output: bool
     read_only: bool
@@ -242,7 +245,6 @@ class Order:
     last: Any | None  # unless it has finished
     backlog: deque[Any]  # an empty tuple until there has been one
     failure: Any  # which all new work inherits
-    stream: Any
     pending: int
     priority: int
     open: bool

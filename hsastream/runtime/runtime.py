@@ -1,5 +1,6 @@
 """Joins a device's engine to the event loop that opened it. Every wait goes through here."""
 
+import contextlib
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from threading import get_ident
@@ -9,6 +10,7 @@ from hsastream.backends.base import Memory
 from hsastream.engine.counter import Counter
 from hsastream.engine.engine import Engine
 from hsastream.engine.order import Order
+from hsastream.engine.reuse import Tentative
 from hsastream.engine.task import QUEUED, Task
 from hsastream.engine.workers import Job
 from hsastream.errors import OutOfMemory, WouldBlock
@@ -174,6 +176,10 @@ class Runtime:
                     break
                 await self.result(resources.grow(size, memory, evict=True))
         return block
+
+    async def find_block(self, tentative: Tentative) -> None:
+        with contextlib.suppress(OutOfMemory):  # then it takes the block that it has in reserve
+            tentative.take(await self.allocate(tentative.size, "device"))
 
 
 def runtime_of(engine: Engine) -> Runtime:

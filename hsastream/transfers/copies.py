@@ -84,6 +84,7 @@ async def stage(runtime: Runtime, target: Span, source: Array) -> Op:
 async def upload(runtime: Runtime, target: Span, source: Array) -> None:
     """Into a new buffer. It returns when later work may follow, and a view would show the bytes."""
     order = Order(runtime.engine)
+    order.initialises = True
     if not _is_staged_whole(target):
         await _write_in_turn(runtime, order, target, source)
         return
@@ -106,9 +107,11 @@ async def _write_in_turn(runtime: Runtime, order: Order, target: Span, source: A
 async def read(runtime: Runtime, order: Order, target: Array, source: Span) -> Task:
     if runtime.hook_tasks:
         runtime.check_not_in_hook()
-    if not _is_staged_whole(source):
-        return await _read_in_turn(runtime, order, target, source)
-    size = source.nbytes
+    if (size := source.nbytes) > SMALL_BYTES:
+        if source.tentative and source.tentative.placed is None:
+            await runtime.find_block(source.tentative)
+        if not _is_staged_whole(source):
+            return await _read_in_turn(runtime, order, target, source)
     staged = runtime.pool.take(size, "host") or await runtime.allocate(size, "host")
     task = await runtime.submit(order, copy_op(staged, source))
     await runtime.wait(task)

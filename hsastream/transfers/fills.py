@@ -85,7 +85,9 @@ def clear(span: Span) -> None:
     if span.on_host and span.nbytes <= ON_LOOP_BYTES:
         host_view(span, BYTE, (span.nbytes,)).fill(0)
         return
-    task = Order(span.engine).submit(fill_op(span, b"\0"))
+    order = Order(span.engine)
+    order.initialises = True
+    task = order.submit(fill_op(span, b"\0"))
     task.release()
     if span.on_host:
         span.allocation.clearing = task

@@ -1,6 +1,8 @@
 """Order, independence, signals and closing: promises 3, 6, 7 and 9."""
 
+import gc
 import random
+import weakref
 
 import anyio
 import numpy as np
@@ -11,7 +13,7 @@ import trio.testing
 import hsastream as hs
 from hsastream.engine import queues
 from tests import loops
-from tests.kit import ONE, open_kit
+from tests.kit import ONE, open_kit, run_script
 
 pytestmark = pytest.mark.loops("trio", "asyncio")
 
@@ -416,3 +418,45 @@ async def test_the_device_reports_skipped_work_of_a_stream_that_was_never_closed
                     await kit.store(stream, x, 1, after=kit.device.signal(1))
                     await kit.add(bare, x, 1)
                     scope.cancel()
+
+
+async def test_would_block_says_why(kit):
+    async with kit.device.open_stream("full") as stream:
+        go = kit.device.signal(1)
+        with pytest.raises(hs.WouldBlock, match="full> is 1,024 launches ahead"):
+            while True:
+                stream.launch_nowait(kit["nothing"], **ONE, after=go)
+        go.set(0)
+
+
+async def test_a_closed_stream_goes_without_the_collector(kit):
+    gc.disable()
+    try:
+        async with kit.device.open_stream("brief") as stream:
+            future = await stream.launch(kit["nothing"], **ONE)
+            assert future.stream is stream
+        gone = weakref.ref(stream)
+        del stream
+        assert gone() is None
+        assert future.stream.name == "brief"
+    finally:
+        gc.enable()
+
+
+def test_statistics_in_a_signal_handler_disturb_no_wait():
+    script = """
+    import signal
+
+    async def main():
+        async with open_kit(None) as kit, kit.device.open_stream() as stream:
+            signal.signal(signal.SIGALRM, lambda *_: (kit.device.statistics(), stream.statistics()))
+            signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)
+            for _ in range(3000):
+                with trio.fail_after(20):
+                    await stream.run(kit["nothing"], **ONE)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            print("done")
+
+    trio.run(main)
+    """
+    assert run_script("cpu", script).stdout == "done\n"

@@ -246,3 +246,12 @@ async def test_unordered_launches_keep_their_place_among_transfers(kit, transfer
         assert not last.done()
         signal.set(0)
     assert await x.download() == [6]
+
+
+@loops.each
+async def test_an_output_heals_through_a_placeholder(kit):
+    await spoil(kit, "timeout", x := await kit.ints())
+    steps = [kit["store"].bind(hs.placeholder("x"), 3, 1, **ONE), kit["nothing"].bind(**ONE)]
+    async with kit.device.open_stream() as stream:
+        await stream.launch(kit.device.graph(steps).bind(x=hs.output(x)))
+    assert await x.download() == [3]

@@ -174,3 +174,33 @@ async def test_refusals(kit):
             with pytest.raises(hs.ArgumentError, match=message):
                 refused()
     assert await out.download() == [0]
+
+
+@pytest.mark.parametrize("storage", ["", "static"])
+async def test_a_write_to_a_placeholder_is_known_beside_globals(kit, storage):
+    source = "__device__ int a, b; __global__ void k(int* x, int* y) { *x = ++a, *y = ++b; }"
+    kernel = (await kit.device.compile(f"{storage} {source}"))["k"]
+    graph = kit.device.graph([kernel.bind(*map(hs.placeholder, "xy"), **ONE)] * 2)
+    async with kit.device.open_stream() as stream:
+        for replay, name in enumerate("xy", 1):
+            buffers, gate = {each: await kit.ints() for each in "xy"}, await kit.hold(stream)
+            await stream.launch(graph.bind(**buffers))
+            async with kit.device.open_stream() as other:
+                await other.copy(seen := await kit.ints(), buffers[name])
+                gate.open()
+            assert await seen.download() == [2 * replay]
+
+
+async def test_a_launch_with_a_placeholder_reads_its_other_arguments_once(device):
+    source = (
+        "struct P { int layer; }; __global__ void k(int* out, P p, int n) { out[p.layer] = n; }"
+    )
+    kernel, out = (await device.compile(source))["k"], device.zeros(3, np.int32)
+    parameters, steps = np.zeros(1, [("layer", "i4")])[0], []
+    for layer in range(3):
+        parameters["layer"] = layer
+        steps += [kernel.bind(out, parameters, hs.placeholder("n"), **ONE)]
+        steps += [device.external(lambda _: None)]
+    async with device.open_stream() as stream:
+        await stream.run(device.graph(steps).bind(n=7))
+    assert list(await out.download()) == [7, 7, 7]

@@ -221,3 +221,14 @@ async def test_the_pool_gives_back_what_it_cannot_justify_keeping(device):
     with trio.fail_after(10):
         while device.statistics().pool_bytes > 4 << 20:
             await trio.sleep(0.001)
+
+
+@pytest.mark.parametrize("side", [4, 20, 40])
+@pytest.mark.parametrize("inward", [False, True])
+async def test_a_copy_with_a_view_of_its_own_bytes_transposes(device, monkeypatch, side, inward):
+    shrink_copies(monkeypatch, 256)
+    start = np.arange(side * side, dtype=np.int32).reshape(side, side)
+    buffer = await device.upload(start, "host")
+    async with device.open_stream() as stream:
+        await stream.copy(*(buffer, np.asarray(buffer).T)[:: 1 if inward else -1])
+    assert (np.asarray(buffer) == start.T).all()

@@ -125,18 +125,19 @@ bool hs_spin(hs_ring *ring, uint64_t position, uint64_t nanoseconds) {
     enum { YIELD_EVERY_NS = 16000 };
     uint64_t now = hs_nanoseconds(), deadline = now + nanoseconds, yield_at = now;
     if (ring->hurry) ring->hurry(ring, position);
-    if (!nanoseconds && !ring->crowded) return hs_ring_completed(ring) >= position;
-    do {
-        bool crowded = atomic_load_explicit(&ring->crowded, memory_order_relaxed);
-        for (int look = 0; look < (crowded ? 1 : 64); look++) {
+    for (; now < deadline; now = hs_nanoseconds()) {
+        bool attended = atomic_load_explicit(&ring->attended, memory_order_relaxed);
+        for (int look = 0; look < (attended ? 1 : 64); look++) {
             if (hs_ring_completed(ring) >= position) return true;
             hs_pause();
         }
-        if (crowded || now >= yield_at) {
+        if (attended) {
+            ring->hurry(ring, position);
+        } else if (now >= yield_at) {
             sched_yield();
             yield_at = now + YIELD_EVERY_NS;
         }
-    } while ((now = hs_nanoseconds()) < deadline);
+    }
     return hs_ring_completed(ring) >= position;
 }
 

@@ -51,8 +51,9 @@ typedef struct hs_ring {
     HS_OWN_LINE _Atomic uint64_t wake_at;
     /* Set by hs_ring_halt; the backend clears it when it restarts the ring. */
     _Atomic bool halted;
-    /* Set by the backend while its thread has no core but the producer's. */
-    _Atomic bool crowded;
+    /* Set by the backend while its thread has no core to itself. A producer that polls then calls
+     * `hurry` for each look. */
+    _Atomic bool attended;
 } hs_ring;
 
 /* Takes back all that is written and not published. */

@@ -38,6 +38,8 @@ typedef struct {
 /* Python opens the driver, and fills each field with the function of that name. */
 typedef struct {
     int (*cuCtxSetCurrent)(void *context);
+    int (*cuCtxPushCurrent_v2)(void *context);
+    int (*cuCtxPopCurrent_v2)(void **context);
     int (*cuThreadExchangeStreamCaptureMode)(int *mode);
     int (*cuLaunchKernel)(void *function, unsigned groups_x, unsigned groups_y, unsigned groups_z,
                           unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared,

@@ -29,7 +29,7 @@ static bool is_kernel(const hs_packet *packet) {
     return HS_TYPE(packet->header) == HS_PACKET_DISPATCH;
 }
 
-static bool plain(const hs_packet *packet) {
+bool hs_cuda_is_plain(const hs_packet *packet) {
     if (packet->flags & HS_TIMED || packet->completion_signal) return false;
     if (!is_kernel(packet)) return hs_cuda_is_small_transfer(packet);
     return !packet->reserved && hs_argument_bytes(packet) <= HS_MOST_ARGUMENT_BYTES;
@@ -46,14 +46,14 @@ static double expected(hs_cuda_engine *engine, const hs_packet *packet) {
 
 /* How many of the next packets may complete together. */
 static unsigned joinable(hs_cuda_channel *channel) {
-    if (!plain(hs_upcoming(channel, 0))) return 0;
+    if (!hs_cuda_is_plain(hs_upcoming(channel, 0))) return 0;
     uint64_t backlog = channel->seen - channel->submitted;
     double nanoseconds = 0;
     unsigned count = 1;
     for (; count < HS_MOST_BATCH && count < backlog; count++) {
         const hs_packet *packet = hs_upcoming(channel, count);
-        if (hs_ring_observed(channel->ring, channel->submitted + count) || !plain(packet) ||
-            packet->flags & HS_MAY_WAIT ||
+        if (hs_ring_observed(channel->ring, channel->submitted + count) ||
+            !hs_cuda_is_plain(packet) || packet->flags & HS_MAY_WAIT ||
             (nanoseconds += expected(channel->engine, packet)) > HS_LONGEST_BATCH_NS)
             break;
     }
@@ -92,12 +92,11 @@ static bool has_kernel(const hs_cuda_channel *channel, unsigned count) {
     return false;
 }
 
-/* A copy engine needs no compute unit, so it is the better way while other streams may hold them
- * all. That does not count for a copy that comes with a kernel, or straight after one. */
-static bool copies_by_kernel(hs_cuda_channel *channel) {
-    if (hs_channel_working(channel))
-        return is_kernel(hs_ring_slot(channel->ring, channel->submitted));
-    return !hs_cuda_in_flight(channel->engine);
+/* A copy engine needs no compute unit, which other work may hold for ever. So a copy is a kernel
+ * only if it comes with one, or straight after one. */
+static bool follows_kernel(const hs_cuda_channel *channel) {
+    return hs_channel_working(channel) &&
+           is_kernel(hs_ring_slot(channel->ring, channel->submitted));
 }
 
 static bool may_grow(const hs_cuda_channel *channel, unsigned count, bool computes) {
@@ -118,7 +117,7 @@ static unsigned batch_size(hs_cuda_channel *channel) {
         if (count > wanted && count < 2 * HS_EXACT_BATCH && is_kernel(hs_upcoming(channel, 0)))
             count = wanted;
     }
-    return computes || copies_by_kernel(channel) ? size_for(count) : 1;
+    return computes || follows_kernel(channel) ? size_for(count) : 1;
 }
 
 bool hs_cuda_submit_some(hs_cuda_channel *channel) {
@@ -132,8 +131,8 @@ bool hs_cuda_submit_some(hs_cuda_channel *channel) {
     if (!count || (count > 1 && channel->cost + count > HS_WINDOW)) return false;
     /* A graph of one is the quicker way to start an idle stream, and the way to copy by kernel. */
     const hs_packet *next = hs_upcoming(channel, 0);
-    bool single = plain(next) && channel->cost < HS_WINDOW &&
-                  (is_kernel(next) ? !hs_channel_working(channel) : copies_by_kernel(channel));
+    bool single = hs_cuda_is_plain(next) && channel->cost < HS_WINDOW &&
+                  (is_kernel(next) ? !hs_channel_working(channel) : follows_kernel(channel));
     for (; count > 1 || (count && single); count = size_for(count - 1)) {
         hs_graph *graph = hs_cuda_spare_graph(channel, count);
         if (graph) return submit_batch(channel, graph, count);

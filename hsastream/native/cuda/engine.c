@@ -47,19 +47,24 @@ static void publish(hs_ring *ring, uint64_t first, uint64_t last) {
     hs_cuda_channel *channel = ring->consumer;
     atomic_store_explicit(&channel->published, last, memory_order_release);
     atomic_signal_fence(memory_order_seq_cst);
-    wake(channel->engine);
+    if (channel->engine->baton == HS_THREAD)
+        wake(channel->engine);
+    else if (last - channel->handed > TURN) /* the thread stands by, but no waiter is coming */
+        rouse(channel->engine);
 }
 
 static void watch(hs_ring *ring) { rouse(((hs_cuda_channel *)ring->consumer)->engine); }
 
 static void hurry(hs_ring *ring, uint64_t position) {
     hs_cuda_channel *channel = ring->consumer;
-    if (atomic_load_explicit(&channel->hurried, memory_order_relaxed) >= position)
-        return watch(ring);
-    atomic_store_explicit(&channel->hurried, position, memory_order_release);
-    if (++channel->hurries % HURRIES_A_LOOK == 0) hs_cuda_note_core(channel->engine);
-    rouse(channel->engine);
-    if (ring->crowded) sched_yield();
+    hs_cuda_engine *engine = channel->engine;
+    if (atomic_load_explicit(&channel->hurried, memory_order_relaxed) < position) {
+        atomic_store_explicit(&channel->hurried, position, memory_order_release);
+        if (++channel->hurries % HURRIES_A_LOOK == 0) hs_cuda_note_core(engine);
+    }
+    if (hs_cuda_stand_in(channel)) return;
+    if (!engine->roused) rouse(engine);
+    if (engine->crowded) sched_yield();
 }
 
 static bool ended(hs_cuda_engine *engine) { return atomic_load(&engine->state) == HS_ENDED; }
@@ -148,8 +153,7 @@ static void look_for_packets(hs_cuda_channel *channel) {
     if (channel->urgent) channel->engine->urgent_at = now;
 }
 
-/* Gives a channel its turn. Returns whether a packet was submitted or completed. */
-static bool serve(hs_cuda_channel *channel, bool hold) {
+bool hs_cuda_serve(hs_cuda_channel *channel, bool hold) {
     uint64_t submitted = channel->submitted, completed = channel->completed;
     if (channel->seen == completed && atomic_load(&channel->published) == completed) return false;
     look_for_packets(channel);
@@ -203,13 +207,18 @@ static bool gathering(hs_cuda_engine *engine) {
 static void rest(hs_cuda_engine *engine) {
     uint64_t now = hs_nanoseconds(), quiet = now - engine->active_at;
     bool polling = hs_cuda_in_flight(engine) || gathering(engine);
+    hs_cuda_look_at_cores(engine, now);
+    if (engine->contended && !polling && quiet < SPIN_NS && engine->state == HS_RUNNING) {
+        if (!has_news(engine)) hs_cuda_stand_by(engine);
+        return;
+    }
     if (quiet < SPIN_NS || now - engine->urgent_at < URGENT_SPIN_NS) {
         for (int look = 0; look < (engine->crowded ? 1 : polling ? 2 : 64); look++) {
             if (has_news(engine)) return;
             hs_pause();
         }
-        if (engine->crowded || quiet > UNYIELDING_NS)
-            sched_yield(); /* the event loop may need this core */
+        /* The event loop may need this core. Any other thread would keep it for a time slice. */
+        if (engine->crowded || (quiet > UNYIELDING_NS && !engine->contended)) sched_yield();
         return;
     }
     look_for_fault(engine);
@@ -256,10 +265,9 @@ static void *run(void *argument) {
         if (atomic_load(&engine->roused) && atomic_exchange(&engine->roused, false))
             engine->active_at = hs_nanoseconds();
         if (ended(engine)) break;
-        hs_cuda_avoid_producer(engine);
         bool hold = holding(engine) || hs_cuda_draining(engine), moved = false;
         for (hs_cuda_channel *channel = first_channel(engine); channel; channel = channel->next)
-            moved |= serve(channel, hold);
+            moved |= hs_cuda_serve(channel, hold);
         if (!moved) rest(engine);
     }
     halt_rings(engine);

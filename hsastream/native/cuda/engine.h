@@ -1,11 +1,12 @@
 /* One thread serves all the rings of a device, each through a channel: a CUDA stream and its mark.
  *
- * The event loop stores `published` and rouses the thread. It never submits to the driver, whose
- * lock any thread may hold for as long as a kernel runs. The thread submits the packets, and after
- * each one, or each batch of them, the stream flushes its writes and stores its position to the
- * mark, a word of host memory. No fault passes that store. The thread reads the mark, and alone
- * stores `counter`. After a fault, when the driver answers nothing, the mark tells where it was. A
- * wait stores no mark: it is over when what it waits for is, and nothing waits for a wait.
+ * The event loop stores `published` and rouses the thread. It leaves the driver alone, whose lock
+ * any thread may hold for as long as a kernel runs; standby.c has the one exception. The thread
+ * submits the packets, and after each one, or each batch of them, the stream flushes its writes and
+ * stores its position to the mark, a word of host memory. No fault passes that store. The thread
+ * reads the mark, and alone stores `counter`. After a fault, when the driver answers nothing, the
+ * mark tells where it was. A wait stores no mark: it is over when what it waits for is, and nothing
+ * waits for a wait.
  *
  * A large copy ends in an event instead: a stream's store after it would take until the other
  * streams' copies had finished too, and put them all in lockstep. A fault hides events, so the mark
@@ -93,6 +94,7 @@ typedef struct {
 #define HS_LONGEST_BATCH_NS 400000
 
 enum hs_engine_state { HS_RUNNING, HS_PAUSING, HS_PAUSED, HS_ENDED };
+enum hs_baton { HS_THREAD, HS_PUT_DOWN, HS_EVENT_LOOP };
 
 struct hs_cuda_engine {
     hs_cuda_setup setup;
@@ -101,8 +103,10 @@ struct hs_cuda_engine {
     _Atomic uint32_t state;
 
     HS_OWN_LINE _Atomic uint32_t asleep;
-    _Atomic bool roused;       /* there is news other than a packet */
-    _Atomic int producer_core; /* where the event loop was just now, or -1 */
+    _Atomic uint32_t baton, visits; /* see standby.c */
+    _Atomic bool crowded;           /* whether it shares the event loop's core */
+    _Atomic bool roused;            /* there is news other than a packet */
+    _Atomic int producer_core;      /* where the event loop was just now, or -1 */
 
     /* Guards the next three fields, new channels, and writes to the wake descriptor. Never held
      * across a driver call. */
@@ -112,7 +116,8 @@ struct hs_cuda_engine {
 
     /* The thread's own, in nanoseconds. */
     uint64_t active_at, urgent_at, hold_until, patience, drain_until;
-    bool crowded;                   /* whether it has no core but the event loop's */
+    uint64_t cores_seen_at;
+    bool contended;                 /* whether more threads want to run than there are cores */
     hs_cuda_graphs *_Atomic graphs; /* set once, before any channel */
     hs_duration durations[1 << HS_DURATION_BITS];
     hs_cuda_channel *drainer; /* whose next packet is a replay that waits for an idle device */
@@ -227,6 +232,19 @@ bool hs_cuda_submit_replay(hs_cuda_channel *channel, const hs_packet *packet);
 bool hs_cuda_draining(hs_cuda_engine *engine);
 bool hs_cuda_in_flight(hs_cuda_engine *engine);
 
-/* cores.c. The event loop calls the first, and the thread the second. */
+/* cores.c. The event loop calls the first, and the thread the others. */
 void hs_cuda_note_core(hs_cuda_engine *engine);
-void hs_cuda_avoid_producer(hs_cuda_engine *engine);
+void hs_cuda_look_at_cores(hs_cuda_engine *engine, uint64_t now);
+bool hs_cuda_cores_are_short(void);
+
+/* standby.c */
+void hs_cuda_ask_attendance(hs_cuda_engine *engine, bool wanted);
+void hs_cuda_stand_by(hs_cuda_engine *engine);
+/* For the event loop: gives the channel its turn. False if the thread has to. */
+bool hs_cuda_stand_in(hs_cuda_channel *channel);
+
+/* Gives a channel its turn, in which it submits nothing new if told to `hold`. Returns whether a
+ * packet was submitted or completed. */
+bool hs_cuda_serve(hs_cuda_channel *channel, bool hold);
+/* Whether a packet can be part of a batch. */
+bool hs_cuda_is_plain(const hs_packet *packet);

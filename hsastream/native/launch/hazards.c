@@ -236,8 +236,13 @@ PyObject *new_history(uint64_t start, uint64_t size) {
 /* As a read, which orders later writes and passes on no failure. */
 static bool inherit_order(Interval *interval, void *context) {
     History *self = context;
-    return interval->task->state == FINISHED ||
-           record(self, TRANSFER, interval->task, self->start, self->end);
+    Task *task = interval->task;
+    if (task->state == FINISHED) return true;
+    Interval *same = find_interval(self->accesses[TRANSFER], self->start, self->end, task->order);
+    if (!same) return record(self, TRANSFER, task, self->start, self->end);
+    /* A stream's latest Task stands for the rest. The history before still holds them all. */
+    if (same->task->serial < task->serial) replace((PyObject **)&same->task, task);
+    return true;
 }
 
 static PyObject *history_new(PyTypeObject *Py_UNUSED(type), PyObject *args,

@@ -93,7 +93,7 @@ enum { LOW, NORMAL, HIGH, OWN };
 
 typedef struct {
     PyObject base;
-    REFERENCES(engine, *queues, *queue, *last, *backlog, *failure, *stream);
+    REFERENCES(engine, *queues, *queue, *last, *backlog, *failure);
     Py_ssize_t pending;
     int priority;
     char open, timed, traced, hooked, has_turn;
@@ -129,7 +129,8 @@ extern PyType_Spec handle_spec, inbox_spec, history_spec, span_spec, op_spec, ta
 
 /* Constants, most of them the names of Python methods that are called often. */
 extern struct names {
-    PyObject *adopt, *append, *connect, *convert, *count, *held, *host, *place, *queues, *screen;
+    PyObject *adopt, *append, *connect, *convert, *count, *dtype, *held, *host, *place, *queues,
+        *screen;
     PyObject *empty_tuple,
         *copy_labels[2][2]; /* by whether the source and target are on the host */
 } names;
@@ -193,11 +194,9 @@ void wake_if_armed(PyObject *inbox);
 
 /* span.c. `settle` gives a tentative Span its place, and must come before any use of that. */
 Span *new_span(PyObject *engine, PyObject *allocation, PyObject *shape, PyObject *dtype);
-bool settle_tentative(Span *span, PyObject *beside, PyObject *order);
-static inline bool settle(Span *span) {
-    return !span->tentative || settle_tentative(span, names.empty_tuple, Py_None);
-}
-PyObject *settle_among(PyObject *module, PyObject *const *args, Py_ssize_t count);
+bool settle_tentative(Span *span);
+static inline bool settle(Span *span) { return !span->tentative || settle_tentative(span); }
+PyObject *any_tentative(PyObject *module, PyObject *values);
 
 static inline int launch_access(const Span *span, bool writes) {
     if (writes && span->output) return OVERWRITE;

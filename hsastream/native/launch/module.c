@@ -46,7 +46,7 @@ bool call(PyObject *object, PyObject *name, PyObject *argument) {
 }
 
 static PyMethodDef functions[] = {METHOD("block_size", block_size, METH_O),
-                                  METHOD("place", settle_among, METH_FASTCALL),
+                                  METHOD("any_tentative", any_tentative, METH_O),
                                   METHOD("copy_op", copy_op, METH_FASTCALL),
                                   METHOD("put_bytes", put_bytes, METH_FASTCALL),
                                   METHOD("get_bytes", get_bytes, METH_FASTCALL),
@@ -82,17 +82,10 @@ PyMODINIT_FUNC PyInit__launch(void) {
         {&PoolType, &pool_spec},
     };
 #define INTERN(name) .name = PyUnicode_InternFromString(#name)
-    names = (struct names){INTERN(adopt),
-                           INTERN(append),
-                           INTERN(connect),
-                           INTERN(convert),
-                           INTERN(count),
-                           INTERN(held),
-                           INTERN(host),
-                           INTERN(place),
-                           INTERN(queues),
-                           INTERN(screen),
-                           .empty_tuple = PyTuple_New(0)};
+    names = (struct names){INTERN(adopt),   INTERN(append), INTERN(connect),
+                           INTERN(convert), INTERN(count),  INTERN(dtype),
+                           INTERN(held),    INTERN(host),   INTERN(place),
+                           INTERN(queues),  INTERN(screen), .empty_tuple = PyTuple_New(0)};
     const char *memories[] = {"device", "host"};
     for (int source = 0; source < 2; source++)
         for (int target = 0; target < 2; target++)

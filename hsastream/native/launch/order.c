@@ -145,7 +145,7 @@ static PyMemberDef members[] = {READ_ONLY(Order, engine, T_OBJECT_EX),
                                 READ_ONLY(Order, last, T_OBJECT),
                                 READ_ONLY(Order, backlog, T_OBJECT_EX),
                                 MEMBER(Order, failure, T_OBJECT),
-                                MEMBER(Order, stream, T_OBJECT),
+
                                 READ_ONLY(Order, pending, T_PYSSIZET),
                                 READ_ONLY(Order, priority, T_INT),
                                 MEMBER(Order, open, T_BOOL),

@@ -19,6 +19,7 @@ typedef struct {
     uint64_t address, size, block_size;
     uint64_t emptied; /* higher for a region that became empty later */
     uint32_t *free, free_count, count;
+    bool on_host;
 } Region;
 
 typedef struct {
@@ -106,6 +107,7 @@ static int region_init(Region *self, PyObject *args, PyObject *Py_UNUSED(keyword
         self->free[self->free_count] = self->count - 1 - self->free_count;
     self->pool = Py_NewRef(pool);
     self->memory = Py_NewRef(memory);
+    self->on_host = !PyUnicode_Compare(memory, names.host);
     return 0;
 }
 
@@ -163,7 +165,7 @@ static PyObject *take_from(Pool *self, PyObject *shelf, uint64_t size, PyObject 
     allocation->address = region->address + region->free[--region->free_count] * region->block_size;
     span->address = allocation->address;
     span->nbytes = size;
-    span->on_host = region->memory == names.host;
+    span->on_host = region->on_host;
     if (!region->free_count && PyList_SetSlice(shelf, count - 1, count, NULL)) Py_CLEAR(span);
     return (PyObject *)span;
 }
@@ -223,6 +225,43 @@ static PyObject *pool_small_buffer(Pool *self, PyObject *const *args, Py_ssize_t
     return span;
 }
 
+static bool has_shape(const Py_buffer *array, PyObject *shape) {
+    bool same = array->ndim == PyTuple_Size(shape);
+    for (int axis = 0; same && axis < array->ndim; axis++)
+        same = array->shape[axis] == PyLong_AsSsize_t(PyTuple_GetItem(shape, axis));
+    return same;
+}
+
+static PyObject *stage(Pool *self, Span *target, const Py_buffer *array) {
+    PyObject *staged =
+        take_fitting(self, names.host, target->nbytes, names.empty_tuple, self->byte);
+    if (!present(staged)) return staged;
+    memcpy((char *)((Span *)staged)->address, array->buf, target->nbytes);
+    PyObject *op = copy_op(NULL, (PyObject *[]){(PyObject *)target, staged}, 2);
+    Py_DECREF(staged);
+    return op;
+}
+
+/* Takes the target, a NumPy array, and the most bytes. Only what is plainly right passes here. */
+static PyObject *pool_small_upload(Pool *self, PyObject *const *args, Py_ssize_t count) {
+    if (!expect_count(count, 3)) return NULL;
+    Span *target = span_of(args[0]);
+    if (!target || target->tentative || target->engine != self->engine || target->read_only ||
+        target->nbytes > PyLong_AsUnsignedLongLong(args[2]))
+        Py_RETURN_NONE;
+    PyObject *dtype = PyObject_GetAttr(args[1], names.dtype);
+    Py_XDECREF(dtype);
+    Py_buffer array;
+    if (dtype != target->dtype || PyObject_GetBuffer(args[1], &array, PyBUF_ND)) {
+        PyErr_Clear();
+        Py_RETURN_NONE;
+    }
+    PyObject *op =
+        has_shape(&array, target->shape) ? stage(self, target, &array) : Py_NewRef(Py_None);
+    PyBuffer_Release(&array);
+    return op;
+}
+
 DEFINE_COLLECTION(pool, Pool)
 DEFINE_DEALLOC(pool)
 
@@ -233,6 +272,7 @@ static PyMemberDef pool_members[] = {
     MEMBER(Pool, used, T_ULONGLONG),        MEMBER(Pool, open, T_BOOL),
     MEMBER(Pool, empty_bytes, T_ULONGLONG), {0}};
 static PyMethodDef pool_methods[] = {METHOD("take", pool_take, METH_FASTCALL),
+                                     METHOD("small_upload", pool_small_upload, METH_FASTCALL),
                                      METHOD("take_from", pool_take_from, METH_FASTCALL),
                                      METHOD("small_buffer", pool_small_buffer, METH_FASTCALL),
                                      {0}};

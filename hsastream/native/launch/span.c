@@ -58,9 +58,8 @@ static PyObject *span_derive(Span *self, PyObject *const *args, Py_ssize_t count
     return (PyObject *)other;
 }
 
-bool settle_tentative(Span *self, PyObject *beside, PyObject *order) {
-    Span *whole =
-        (Span *)PyObject_CallMethodObjArgs(self->allocation, names.place, beside, order, NULL);
+bool settle_tentative(Span *self) {
+    Span *whole = (Span *)PyObject_CallMethodObjArgs(self->allocation, names.place, NULL);
     bool placed = whole && expect_type((PyObject *)whole, SpanType);
     if (placed && self->tentative) {
         self->tentative = false;
@@ -73,15 +72,16 @@ bool settle_tentative(Span *self, PyObject *beside, PyObject *order) {
     return placed;
 }
 
-/* Takes a tuple of the values that some work is about to be given, and its Order or None. */
-PyObject *settle_among(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (!expect_count(count, 2)) return NULL;
-    PyObject *values = args[0], *order = args[1];
+PyObject *any_tentative(PyObject *Py_UNUSED(module), PyObject *values) {
     for (Py_ssize_t index = 0; tentative_spans && index < PyTuple_Size(values); index++) {
         Span *span = span_of(PyTuple_GetItem(values, index));
-        if (span && span->tentative && !settle_tentative(span, values, order)) return NULL;
+        if (span && span->tentative) Py_RETURN_TRUE;
     }
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_False);
+}
+
+static PyObject *span_tentative(Span *self, void *Py_UNUSED(closure)) {
+    return Py_NewRef(self->tentative ? self->allocation : Py_None);
 }
 
 static PyObject *span_address(Span *self, void *Py_UNUSED(closure)) {
@@ -104,13 +104,17 @@ static PyObject *span_launch_access(Span *self, PyObject *writes) {
     return PyLong_FromLong(launch_access(self, writes == Py_True));
 }
 
-static PyMemberDef members[] = {
-    READ_ONLY(Span, engine, T_OBJECT_EX), READ_ONLY(Span, shape, T_OBJECT_EX),
-    READ_ONLY(Span, dtype, T_OBJECT_EX),  READ_ONLY(Span, nbytes, T_ULONGLONG),
-    READ_ONLY(Span, tentative, T_BOOL),   MEMBER(Span, unordered, T_BOOL),
-    MEMBER(Span, output, T_BOOL),         MEMBER(Span, read_only, T_BOOL),
-    MEMBER(Span, on_host, T_BOOL),        {0}};
-static PyGetSetDef properties[] = {{"address", (getter)span_address, NULL, NULL, NULL},
+static PyMemberDef members[] = {READ_ONLY(Span, engine, T_OBJECT_EX),
+                                READ_ONLY(Span, shape, T_OBJECT_EX),
+                                READ_ONLY(Span, dtype, T_OBJECT_EX),
+                                READ_ONLY(Span, nbytes, T_ULONGLONG),
+                                MEMBER(Span, unordered, T_BOOL),
+                                MEMBER(Span, output, T_BOOL),
+                                MEMBER(Span, read_only, T_BOOL),
+                                MEMBER(Span, on_host, T_BOOL),
+                                {0}};
+static PyGetSetDef properties[] = {{"tentative", (getter)span_tentative, NULL, NULL, NULL},
+                                   {"address", (getter)span_address, NULL, NULL, NULL},
                                    {"allocation", (getter)span_allocation, NULL, NULL, NULL},
                                    {"history", (getter)span_history, NULL, NULL, NULL},
                                    {"packet_flags", (getter)span_packet_flags, NULL, NULL, NULL},

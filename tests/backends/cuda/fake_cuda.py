@@ -96,6 +96,8 @@ class FakeDriver:
     def cuCtxSetCurrent(self, context):
         return 0
 
+    cuCtxPushCurrent_v2 = cuCtxPopCurrent_v2 = cuCtxSetCurrent
+
     def cuThreadExchangeStreamCaptureMode(self, mode):
         return 0
 

@@ -93,7 +93,7 @@ async def test_values_change_behind_a_gate_and_hold_up_no_other_stream(kit):
     out, one = await kit.ints(), await kit.device.upload(np.ones(1, np.int32))
     graph = kit.device.graph([kit["mix"].bind(out, one, hs.placeholder("n"), 1, **ONE)] * 3)
     async with kit.device.open_stream() as held, kit.device.open_stream() as free:
-        await out.wait_idle()
+        await one.wait_idle()
         await held.run(first := graph.bind(n=0))
         assert instantiated(first)
         gate = await kit.hold(held)

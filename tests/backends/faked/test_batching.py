@@ -1,5 +1,7 @@
 """A backlog of short kernels goes to the driver as graphs, and gives the same values."""
 
+import itertools
+
 import anyio
 import numpy as np
 
@@ -33,3 +35,21 @@ async def test_a_batch_that_the_driver_refuses_goes_out_one_by_one(kit, stream):
         while not (made := await run_backlog(kit, stream))["cuGraphExecKernelNodeSetParams"]:
             pass
     assert (made["cuGraphLaunch"], made["cuLaunchKernel"]) == (0, 801)
+
+
+async def test_a_request_with_small_copies_goes_out_as_one_launch(kit, stream):
+    x, frame = await kit.ints(64), np.arange(64, dtype=np.int32)
+
+    async def request(salt):
+        with fake_cuda.counting() as made:
+            await stream.copy(x, frame + salt)
+            for _ in range(6):
+                await kit.add(stream, x, 1)
+            assert (await x.download() == frame + salt + 6).all()
+        return made
+
+    with anyio.fail_after(60):
+        for salt in itertools.count():
+            if (made := await request(salt))["cuGraphLaunch"] and not made["cuMemcpyAsync"]:
+                break
+    assert made["cuGraphLaunch"] + made["cuLaunchKernel"] < 8
