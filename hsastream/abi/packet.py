@@ -12,7 +12,7 @@ from typing import NamedTuple
 Triple = tuple[int, int, int]
 
 _DISPATCH = struct.Struct("<H22xIIQ12xIQ")
-_FILL = struct.Struct("<HH8xI8x2Q12xI8x")
+_FILL = struct.Struct("<HH8xI8x2Q8xII8x")
 _ORDERED = 1 << 8 | 2 << 9 | 2 << 11  # the barrier bit, and fences of system scope
 _VENDOR, _KERNEL_DISPATCH, _BARRIER_AND = 0, 2, 3
 _FILL_FORMAT = 0x81
@@ -116,9 +116,9 @@ def dispatch_template(
     return DispatchTemplate(packet + kernarg, (*_packet_fields(grid), *shifted))
 
 
-def fill_image(target: int, size: int, pattern: bytes) -> bytes:
+def fill_image(target: int, size: int, pattern: bytes, flags: int = 0) -> bytes:
     """The pattern's length must divide the size."""
     if not size:
         return EMPTY_PACKET
     period = len(pattern)
-    return _FILL.pack(VENDOR_HEADER, _FILL_FORMAT, period, target, size, period) + pattern
+    return _FILL.pack(VENDOR_HEADER, _FILL_FORMAT, period, target, size, flags, period) + pattern

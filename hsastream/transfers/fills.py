@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hsastream.abi.packet import fill_image
+from hsastream.abi.packet import HOST_MEMORY, fill_image
 from hsastream.args.scalars import as_number, convert, from_ml_dtypes
 from hsastream.engine.history import TRANSFER, WRITES
 from hsastream.engine.memory import BYTE
@@ -76,7 +76,7 @@ def pattern_for(value: Any, dtype: np.dtype[Any]) -> bytes:
 
 
 def fill_op(span: Span, pattern: bytes) -> Op:
-    image = fill_image(span.address, span.nbytes, pattern)
+    image = fill_image(span.address, span.nbytes, pattern, HOST_MEMORY if span.on_host else 0)
     return Op(span.engine, Kind.TRANSFER, "fill", image, [(span, TRANSFER | WRITES)])
 
 

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from hsastream.abi import dlpack
 from hsastream.backends.base import Backend, Consumer, DeviceInfo, Memory, Priority, Program
 from hsastream.backends.hsa.agent import Agent, Allocator, limits
+from hsastream.backends.hsa.blits import Blits
 from hsastream.backends.hsa.caches import Caches, least_scope
 from hsastream.backends.hsa.compiler import HiprtcCompiler
 from hsastream.backends.hsa.consumer import AMPLE_MIB, HsaConsumer
@@ -44,6 +45,7 @@ class HsaBackend(Backend):
         least = least_scope(gpu.target().processor)
         self._watcher = Watcher(gpu, rings)  # last, as only this needs releasing
         self._caches = Caches(gpu, self._allocator, self._watcher, least)
+        self._blits = Blits(gpu, self._watcher, self._caches)
         self._closed = False
 
     def _refuse_if_lost(self) -> None:
@@ -80,7 +82,10 @@ class HsaBackend(Backend):
 
     def load(self, image: Image) -> Program:
         parts = self._gpu, self._allocator, self._heap, self._init_runner, self._caches
-        return HsaProgram(*parts, image.code)
+        program = HsaProgram(*parts, image.code)
+        # Opening must not wait for hiprtc, and until now no copy had a kernel to follow.
+        self._blits.prepare()
+        return program
 
     def consume(self, ring: int, priority: Priority = Priority.NORMAL) -> Consumer:
         self._refuse_if_lost()
@@ -88,7 +93,7 @@ class HsaBackend(Backend):
             raise DeviceUnavailable(f"the device was opened for {self._room} queues, all in use")
         try:
             parts = self._gpu, self._allocator, self._heap.blocks, self._watcher
-            self._consumers.append(HsaConsumer(*parts, ring, self._kernargs))
+            self._consumers.append(HsaConsumer(*parts, ring, self._kernargs, priority))
         except OutOfMemory as error:
             raise OutOfMemory(f"cannot make a queue: {error}") from error
         except HsaError as error:
@@ -129,6 +134,7 @@ class HsaBackend(Backend):
             return
         with ExitStack() as release:
             release.callback(self._watcher.release)
+            release.callback(self._blits.release)
             release.callback(self._heap.release)
             release.callback(self._hip_streams.release)
             for consumer in self._consumers:

@@ -129,3 +129,15 @@ class HiprtcCompiler(RtcCompiler):
 
     def variable_names(self, code: bytes) -> list[str]:
         return list(code_object.parse(code).variables)
+
+
+class PlainCompiler(HiprtcCompiler):
+    """For our own kernels, which need no prelude and no probes, and so take one pass."""
+
+    @property
+    def identity(self) -> str:
+        return f"plain {super().identity}"
+
+    def compile(self, source: str, options: Sequence[str]) -> Image:
+        self._check_target()
+        return Image(self._run(source, [], [*self.target_options(Options()), *options], {})[0])

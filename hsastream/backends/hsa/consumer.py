@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack, suppress
 
-from hsastream.backends.base import Consumer, Entry, Fault, Link, Memory
+from hsastream.backends.base import Consumer, Entry, Fault, Link, Memory, Priority
 from hsastream.backends.hsa.agent import Agent, Allocator
 from hsastream.backends.hsa.declarations import Hsa
 from hsastream.backends.hsa.entry import HsaEntry
@@ -24,6 +24,11 @@ _QUEUE_MIB = 16
 _CRASH_IF_REFUSED = range(8, 20)
 _COUNTER_ORIGIN = 1 << 62
 _SIZE_UNKNOWN = (1 << 32) - 1  # ROCr then grows a queue's scratch memory on demand
+_PRIORITIES = {
+    Priority.LOW: Hsa.AMD_QUEUE_PRIORITY_LOW,
+    Priority.HIGH: Hsa.AMD_QUEUE_PRIORITY_HIGH,
+    Priority.OWN: Hsa.AMD_QUEUE_PRIORITY_HIGH,
+}
 
 
 class HsaConsumer(Consumer):
@@ -35,9 +40,10 @@ class HsaConsumer(Consumer):
         watcher: Watcher,
         ring: int,
         kernargs: KernargPlace | None = None,
+        priority: Priority = Priority.NORMAL,
     ) -> None:
         self._gpu, self._rocr, self._watcher, self._ring = gpu, gpu.rocr, watcher, ring
-        self._allocator = allocator
+        self._allocator, self._priority = allocator, priority
         self._capacity: int = lib.hs_hsa_ring_capacity(ring)
         self._signals: list[int] = []
         with ExitStack() as undo, ExitStack() as until_attached:
@@ -48,7 +54,9 @@ class HsaConsumer(Consumer):
             self._slots = ffi.new("uint64_t[]", slots)
             seed = allocator.allocate(SEED_SIZE, "host")
             undo.callback(allocator.free, seed)
-            parts = ffi.new("hs_hsa_parts *", [*signals, self._slots, seed, SEED_SIZE])
+            blits = allocator.allocate(self._capacity * lib.HS_HSA_BLIT_BYTES, "kernarg")
+            undo.callback(allocator.free, blits)
+            parts = ffi.new("hs_hsa_parts *", [*signals, self._slots, seed, SEED_SIZE, blits])
             if kernargs and kernargs.on_device:
                 parts.mirror = allocator.allocate_mapped(lib.hs_hsa_ring_slab_size(ring))
                 parts.read_back = kernargs.read_back
@@ -94,6 +102,8 @@ class HsaConsumer(Consumer):
         try:
             # From the start, since firmware may read the setting only when it maps the queue.
             self._rocr.call("hsa_amd_profiling_set_profiler_enabled", queue, 1)
+            if self._priority != Priority.NORMAL:
+                self._rocr.call("hsa_amd_queue_set_priority", queue, _PRIORITIES[self._priority])
         except HsaError:
             self._rocr.call("hsa_queue_destroy", queue)
             raise

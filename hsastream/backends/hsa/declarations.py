@@ -36,6 +36,7 @@ int hsa_queue_create(uint64_t agent, uint32_t size, uint32_t type, void *on_erro
                      uint32_t private_segment_size, uint32_t group_segment_size, uint64_t *queue);
 int hsa_queue_inactivate(uint64_t queue);
 int hsa_queue_destroy(uint64_t queue);
+int hsa_amd_queue_set_priority(uint64_t queue, int priority);
 int hsa_amd_profiling_set_profiler_enabled(uint64_t queue, int enable);
 
 int hsa_code_object_reader_create_from_memory(const void *code, size_t size, uint64_t *reader);
@@ -107,6 +108,8 @@ class Hsa(IntEnum):
 
     AMD_SIGNAL_AMD_GPU_ONLY = 1
     QUEUE_TYPE_SINGLE = 1
+    AMD_QUEUE_PRIORITY_LOW = 0
+    AMD_QUEUE_PRIORITY_HIGH = 2
 
     DEFAULT_FLOAT_ROUNDING_MODE_DEFAULT = 0
     SYMBOL_KIND_VARIABLE = 0

@@ -21,7 +21,7 @@ enum hs_vendor_format { HS_COPY = 0x80, HS_FILL, HS_WAIT };
 /* In `flags`: an earlier packet of this ring had the same kernarg block, which has not changed. */
 #define HS_SHARED 2
 
-/* In `flags`: the kernel may read or write the host's memory, as it does for RPC. */
+/* In `flags`: the kernel, copy or fill may touch the host's memory, as a kernel does for RPC. */
 #define HS_HOST_MEMORY 4
 /* In `flags`: the kernel may wait for the host or for another stream, which may in turn be waiting
  * for the packet before it. */

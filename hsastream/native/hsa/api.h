@@ -22,6 +22,8 @@ typedef struct {
     int (*hsa_amd_profiling_get_dispatch_time)(uint64_t agent, uint64_t signal, uint64_t *ticks);
 } hs_hsa_calls;
 
+enum { HS_HSA_BLIT_BYTES = 64 };
+
 /* What a queue borrows until its device is destroyed. */
 typedef struct {
     uint64_t counter;      /* a signal that each position lowers by one; it raises no interrupt */
@@ -29,6 +31,7 @@ typedef struct {
     uint64_t round;        /* a signal for the copies of a fill, but for its last */
     const uint64_t *slots; /* a signal for each slot of the ring, which the host never awaits */
     uint64_t seed, seed_size; /* host memory that the GPU can read */
+    uint64_t blits;           /* kernarg memory: HS_HSA_BLIT_BYTES for each slot of the ring */
     uint64_t mirror;          /* device memory as large as the slab, for kernargs; or 0 */
     bool read_back;           /* whether writes to it cross PCIe, and so need flushing */
 } hs_hsa_parts;
@@ -58,6 +61,8 @@ hs_hsa_device *hs_hsa_device_create(const hs_hsa_calls *calls, uint64_t agent, u
 void hs_hsa_device_set_scope(hs_hsa_device *device, hs_hsa_scope least);
 /* Has the next kernel of each queue acquire at system scope. Any thread. */
 void hs_hsa_device_acquire(hs_hsa_device *device);
+/* From now on, small copies and fills run as these kernel objects. Any thread, but only once. */
+void hs_hsa_device_use_blits(hs_hsa_device *device, uint64_t copy, uint64_t fill, uint64_t repeat);
 /* Ends the watcher. From then on no copy starts and no wake descriptor is written. */
 void hs_hsa_device_stop(hs_hsa_device *device);
 /* Frees a stopped device and its queues, whose hardware queues are gone. */

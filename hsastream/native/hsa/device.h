@@ -9,6 +9,9 @@
 #include "rocr.h"
 #include <pthread.h>
 
+/* In a shadow packet's `flags`: blits.c made this dispatch, whose arguments are not in the slab. */
+#define HS_BLIT (1 << 16)
+
 typedef enum { HS_BELOW, HS_OTHER_THAN } hs_condition;
 
 typedef struct {
@@ -45,6 +48,7 @@ typedef struct {
     uint64_t unreleased;     /* the position of the last kernel with a release of agent scope */
     uint64_t released;       /* if that is higher, of the first system release after it */
     uint64_t restarted;      /* the first position after a fault */
+    uint64_t acquired;       /* the position of the last kernel with a system acquire */
     uint64_t slab_published; /* the ring's `slab_head` before the packets being published */
     uint64_t slab_acquired;  /* that, at the last system acquire */
     uint64_t outside_writes; /* the device's count, as far as it has been acquired */
@@ -92,6 +96,10 @@ struct hs_hsa_queue {
     hs_children children;
 };
 
+typedef struct {
+    uint64_t copy, fill, repeat; /* kernel objects */
+} hs_blits;
+
 typedef enum { HS_AWAKE, HS_ON_TIMER, HS_ON_EVENTS } hs_sleep;
 
 struct hs_hsa_device {
@@ -105,6 +113,8 @@ struct hs_hsa_device {
     uint32_t most_queues;
     _Atomic hs_hsa_scope least_scope;
     _Atomic uint64_t outside_writes;
+    _Atomic bool has_blits; /* publishes `blits` */
+    hs_blits blits;
 
     /* Under the fault lock. */
     hs_hsa_device *next;
@@ -128,6 +138,9 @@ static inline uint64_t hs_slot_signal(const hs_hsa_queue *queue, uint64_t positi
 bool hs_add_bell(hs_hsa_queue *queue);
 /* A ring's `publish`, for positions that have no parent. */
 void hs_publish_plain(hs_ring *ring, uint64_t first, uint64_t last);
+
+/* blits.c. Makes a dispatch of this copy or fill, if it is small and the kernels are loaded. */
+void hs_try_blit(hs_hsa_queue *queue, hs_packet *packet, uint64_t position);
 
 /* children.c. Forgets the parent that was lost with a hardware queue. */
 void hs_children_restart(hs_hsa_queue *queue);

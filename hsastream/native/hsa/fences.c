@@ -66,7 +66,7 @@ void hs_fences_restart(hs_hsa_queue *queue, uint64_t completed) {
     fences->restarted = completed + 1;
     fences->unreleased = completed;
     fences->released = 0;
-    fences->slab_acquired = 0;
+    fences->acquired = fences->slab_acquired = 0;
     for (uint32_t index = 0; index < atomic_load(&queue->device->queue_count); index++)
         fences->peers[index] = (hs_peer){0};
     atomic_store(&fences->suspect, true);

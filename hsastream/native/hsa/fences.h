@@ -21,9 +21,12 @@ uint16_t hs_transfer_fences(hs_hsa_queue *queue, uint64_t position);
 void hs_fences_restart(hs_hsa_queue *queue, uint64_t completed);
 
 /* HIP has a system acquire between any two uses of a kernarg address, and so must we. A block is
- * last read within an eighth of a lap of being written, so one every half lap is enough. */
-static inline bool hs_kernargs_recur(const hs_hsa_queue *queue) {
+ * last read within an eighth of a lap of being written, so one every half lap is enough. A blit's
+ * block recurs with its slot. */
+static inline bool hs_kernargs_recur(const hs_hsa_queue *queue, const hs_packet *packet,
+                                     uint64_t position) {
     const hs_ring *ring = queue->ring;
+    if (packet->flags & HS_BLIT) return position - queue->fences.acquired >= ring->capacity;
     return ring->slab_head - queue->fences.slab_acquired >= ring->slab_size / 2;
 }
 
@@ -41,8 +44,12 @@ static inline uint16_t hs_work_fences(hs_hsa_queue *queue, const hs_packet *pack
     hs_hsa_scope least = atomic_load_explicit(&device->least_scope, memory_order_relaxed);
     bool release = restarted || packet->flags & HS_HOST_MEMORY || least == HS_HSA_SYSTEM;
     bool stale = atomic_load(&fences->suspect) && hs_take_staleness(queue);
-    bool acquire = release || stale || least == HS_HSA_SYSTEM_ACQUIRE || hs_kernargs_recur(queue);
-    if (acquire) fences->slab_acquired = fences->slab_published;
+    bool acquire = release || stale || least == HS_HSA_SYSTEM_ACQUIRE ||
+                   hs_kernargs_recur(queue, packet, position);
+    if (acquire) {
+        fences->acquired = position;
+        fences->slab_acquired = fences->slab_published;
+    }
     if (release)
         hs_note_release(fences, position);
     else

@@ -91,6 +91,10 @@ static inline char *mirrored(const hs_hsa_queue *queue, const char *in_slab) {
     return (char *)queue->parts.mirror + (in_slab - queue->ring->slab);
 }
 
+static inline bool has_slab_arguments(const hs_packet *packet) {
+    return HS_TYPE(packet->header) == HS_PACKET_DISPATCH && !(packet->flags & HS_BLIT);
+}
+
 /* Finishes the kernarg blocks of these positions, and puts them where their kernels will read.
  *
  * The slab stays in host memory, where fill patterns are read. A dispatch's block is copied to the
@@ -100,7 +104,7 @@ static inline void place_kernargs(const hs_hsa_queue *queue, uint64_t first, uin
     const char *last_byte = NULL;
     for (uint64_t position = first; position <= last; position++) {
         const hs_packet *packet = hs_ring_slot(ring, position);
-        if (HS_TYPE(packet->header) != HS_PACKET_DISPATCH) continue;
+        if (!has_slab_arguments(packet)) continue;
         if (packet->completion_signal)
             patch_queue_arguments(queue, packet); /* even if shared: a fault replaces the queue */
         else if (packet->flags & HS_SHARED)
@@ -118,7 +122,7 @@ static inline void submit_work(hs_hsa_queue *queue, const hs_packet *packet, uin
                                uint64_t completion_signal) {
     uint16_t fences = hs_work_fences(queue, packet, position);
     hs_packet *slot = write_body(queue, packet, completion_signal);
-    if (queue->parts.mirror && HS_TYPE(packet->header) == HS_PACKET_DISPATCH)
+    if (queue->parts.mirror && has_slab_arguments(packet))
         slot->kernarg = mirrored(queue, packet->kernarg);
     write_header(queue, slot, packet, fences);
 }

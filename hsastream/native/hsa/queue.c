@@ -38,7 +38,8 @@ void hs_publish_plain(hs_ring *ring, uint64_t first, uint64_t last) {
     hs_hsa_queue *queue = ring->consumer;
     place_kernargs(queue, first, last);
     for (uint64_t position = first; position <= last; position++) {
-        const hs_packet *packet = hs_ring_slot(ring, position);
+        hs_packet *packet = hs_ring_slot(ring, position);
+        if (HS_TYPE(packet->header) == HS_PACKET_VENDOR) hs_try_blit(queue, packet, position);
         if (HS_TYPE(packet->header) == HS_PACKET_VENDOR || packet->flags & HS_TIMED)
             submit_special(queue, packet, position);
         else

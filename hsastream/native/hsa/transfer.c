@@ -1,4 +1,4 @@
-/* Copies and fills, on ROCr's copy engines.
+/* The copies and fills that blits.c leaves, on ROCr's copy engines.
  *
  * The producer and the watcher both call these, and the queue's lock orders them. The list of
  * waiting transfers is as large as the ring, so it is never full.

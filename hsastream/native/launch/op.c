@@ -72,7 +72,8 @@ PyObject *copy_op(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t
     if (!self) return NULL;
     hs_packet packet = {.header = HS_HEADER(HS_PACKET_VENDOR),
                         .setup = HS_COPY,
-                        .copy = {target->address, source->address, source->nbytes}};
+                        .copy = {target->address, source->address, source->nbytes},
+                        .flags = source->on_host || target->on_host ? HS_HOST_MEMORY : 0};
     if (!source->nbytes) packet = (hs_packet){.header = HS_HEADER(HS_PACKET_BARRIER_AND)};
     memcpy(self->image, &packet, sizeof packet);
     add_access(self, source, TRANSFER);

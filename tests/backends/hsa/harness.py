@@ -12,14 +12,15 @@ from pathlib import Path
 
 import numpy as np
 
-from hsastream.abi.packet import HOST_MEMORY, Geometry
+from hsastream.abi.packet import HOST_MEMORY, Geometry, fill_image
 from hsastream.amdgpu.target import Target
 from hsastream.backends import hsa
+from hsastream.backends.base import Priority
 from hsastream.backends.hsa.compiler import HiprtcCompiler
 from hsastream.compiler.base import Image
 from hsastream.compiler.cache import compile_cached
 from tests import vgpu
-from tests.rings import ONE_ITEM, BareRing, launch_image
+from tests.rings import ONE_ITEM, BareRing, Place, address, copy_image, launch_image
 
 ROOT = Path(__file__).parents[3]
 BLOCK = 64 << 10
@@ -69,11 +70,18 @@ def eventually(condition: Callable[[], object]) -> None:
 
 
 class Gpu:
-    """Stands in for the core. As a context manager, it closes normally."""
+    """Stands in for the core. As a context manager, it closes normally.
 
-    def __init__(self, index: int = 0, *, rings: int = 4, version: int = 5) -> None:
+    Without `blits` it has no kernels for copies and fills, so the copy engines take the smallest.
+    """
+
+    def __init__(
+        self, index: int = 0, *, rings: int = 4, version: int = 5, blits: bool = False
+    ) -> None:
         self.wake_fd = os.eventfd(0, os.EFD_NONBLOCK)
         self.backend = hsa.open_backend(hsa.discover()[index], self.wake_fd, rings)
+        if not blits:
+            self.backend._blits.prepare = lambda: None
         self.program = self.backend.load(Image(code(version)))
         self.entries = {entry.info.name: entry for entry in self.program.entries}
         self._blocks = []
@@ -104,8 +112,10 @@ class Gpu:
         array[:] = 0
         return array
 
-    def ring(self, capacity: int = 32, slab_bytes: int = 16 * BLOCK) -> "Ring":
-        self._rings.append(Ring(self, capacity, slab_bytes))
+    def ring(
+        self, capacity: int = 32, slab_bytes: int = 16 * BLOCK, priority: Priority = Priority.NORMAL
+    ) -> "Ring":
+        self._rings.append(Ring(self, capacity, slab_bytes, priority))
         return self._rings[-1]
 
     def sleep_until(self, condition: Callable[[], object]) -> None:
@@ -117,17 +127,29 @@ class Gpu:
                 return
 
 
+def _flagged(image: bytes, *places: Place) -> bytes:
+    flagged = bytearray(image)
+    if any(isinstance(place, np.ndarray) for place in places):
+        flagged[FLAGS_OFFSET] |= HOST_MEMORY
+    return bytes(flagged)
+
+
 class Ring(BareRing):
-    def __init__(self, gpu: Gpu, capacity: int, slab_bytes: int) -> None:
+    def __init__(self, gpu: Gpu, capacity: int, slab_bytes: int, priority: Priority) -> None:
         super().__init__(capacity, gpu.allocate(slab_bytes, "kernarg"), slab_bytes, gpu.wake_fd)
         self.gpu = gpu
-        self.consumer = gpu.backend.consume(self.address)
+        self.consumer = gpu.backend.consume(self.address, priority)
 
     def launch(self, name: str, *values, geometry: Geometry = ONE_ITEM, timed: bool = False) -> int:
-        image = bytearray(launch_image(self.gpu.entries[name], values, geometry))
-        if any(isinstance(value, np.ndarray) for value in values):
-            image[FLAGS_OFFSET] |= HOST_MEMORY
-        return self.submit(bytes(image), timed)
+        image = launch_image(self.gpu.entries[name], values, geometry)
+        return self.submit(_flagged(image, *values), timed)
+
+    def copy(self, target: Place, source: Place, size: int, timed: bool = False) -> int:
+        image = copy_image(address(target), address(source), size)
+        return self.submit(_flagged(image, target, source), timed)
+
+    def fill(self, target: Place, size: int, pattern: bytes, timed: bool = False) -> int:
+        return self.submit(_flagged(fill_image(address(target), size, pattern), target), timed)
 
     def hold(self) -> np.ndarray:
         """Runs a kernel until item 0 of the result is set."""

@@ -70,7 +70,10 @@ int queue_create(struct kfd_ioctl_create_queue_args *args) {
 int queue_update(const struct kfd_ioctl_update_queue_args *args) {
     pthread_mutex_lock(&lock);
     struct queue *queue = args->queue_id < MAX_QUEUES ? queues[args->queue_id] : NULL;
-    if (queue) STORE(&queue->paused, !args->queue_percentage);
+    if (queue) {
+        STORE(&queue->paused, !args->queue_percentage);
+        STORE(&queue->args.queue_priority, args->queue_priority);
+    }
     pthread_mutex_unlock(&lock);
     return queue ? 0 : EINVAL;
 }

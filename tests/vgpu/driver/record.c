@@ -44,7 +44,8 @@ static void append(const struct queue *queue, const struct dispatch *dispatch, c
     end = stpcpy(end, "\", \"mapped\": [");
     end = put_mapped(end, queue->gpu, kernarg, size);
     bool on_device = page_has((u64)dispatch->packet.kernarg_address, PAGE_ON_DEVICE);
-    end += sprintf(end, "], \"kernarg_on_device\": %s}\n", on_device ? "true" : "false");
+    end += sprintf(end, "], \"kernarg_on_device\": %s, \"priority\": %u}\n",
+                   on_device ? "true" : "false", LOAD(&queue->args.queue_priority));
     /* One write, so that lines from several queues or processes do not mix. */
     if (write(file, line, end - line) != end - line) die("cannot write to %s", settings.record);
     free(line);
