@@ -21,6 +21,7 @@ from hsastream.backends.base import (
 from hsastream.backends.cpu import host
 from hsastream.backends.cpu.checking.inspection import HostInspection
 from hsastream.backends.cpu.compiler import HostCompiler
+from hsastream.backends.cpu.memory import allocate, free
 from hsastream.backends.cpu.program import (
     MAX_GROUP,
     SHARED_BYTES,
@@ -29,7 +30,7 @@ from hsastream.backends.cpu.program import (
     HostProgram,
 )
 from hsastream.compiler.base import Image
-from hsastream.errors import DeviceUnavailable, OutOfMemory
+from hsastream.errors import DeviceUnavailable
 from hsastream.native._cpu import ffi, lib
 from hsastream.rpc.mailbox import Mailbox, mailbox_bytes, senders_bytes
 from hsastream.rpc.requests import Request
@@ -111,18 +112,10 @@ class HostBackend(Backend):
         return HostInspection(entry.layout, entry.info, image, reach)
 
     def allocate(self, size: int, memory: Memory) -> int:
-        total = self.limits.memory_bytes
-        # Linux may promise more than it has, and kill the process when that is touched.
-        address = lib.hs_cpu_allocate(size) if size <= total else ffi.NULL
-        if not address:
-            raise OutOfMemory(
-                f"cannot allocate {size:,} bytes on a host with {total:,}; "
-                "drop some buffers or use smaller ones"
-            )
-        return int(ffi.cast("uintptr_t", address))
+        return allocate(size, self.limits.memory_bytes)
 
     def free(self, address: int, size: int, memory: Memory) -> None:
-        lib.hs_cpu_free(address, size)
+        free(address, size)
 
     def load(self, image: Image) -> HostProgram:
         return HostProgram(image.code)
@@ -130,7 +123,7 @@ class HostBackend(Backend):
     def consume(self, ring: int, priority: Priority = Priority.NORMAL) -> Consumer:
         if not self._device:
             raise DeviceUnavailable("the cpu device is closed; open another")
-        queue = lib.hs_cpu_consume(self._device, ring)
+        queue = lib.hs_cpu_consume(self._device, ring, min(priority, Priority.HIGH))
         if not queue:
             raise DeviceUnavailable(
                 f"cannot start a queue's thread: {os.strerror(ffi.errno)}; "

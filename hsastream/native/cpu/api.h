@@ -6,12 +6,16 @@
 typedef struct hs_cpu_device hs_cpu_device;
 typedef struct hs_cpu_queue hs_cpu_queue;
 
+typedef enum { HS_CPU_LOW, HS_CPU_NORMAL, HS_CPU_HIGH } hs_cpu_priority;
+
 /* These return NULL and set errno on failure. `cores` counts a queue's own thread. */
 hs_cpu_device *hs_cpu_open(uint32_t cores);
-hs_cpu_queue *hs_cpu_consume(hs_cpu_device *device, uint64_t ring);
-void *hs_cpu_allocate(uint64_t size);
+hs_cpu_queue *hs_cpu_consume(hs_cpu_device *device, uint64_t ring, hs_cpu_priority priority);
 
-void hs_cpu_free(uint64_t address, uint64_t size);
+/* With `guard` bytes on each side that fault. Returns 0 and sets errno on failure. */
+uint64_t hs_cpu_allocate(uint64_t size, uint64_t guard);
+void hs_cpu_free(uint64_t address, uint64_t size, uint64_t guard);
+
 /* Joins the threads and frees all; with `stuck`, tells the threads to end and frees nothing. */
 void hs_cpu_close(hs_cpu_device *device, bool stuck);
 

@@ -7,6 +7,8 @@
 #define WORTH_SHARING_NANOSECONDS 30000
 /* How long the other groups of a failed launch have to finish, and to say what they have to say. */
 #define GRACE_NANOSECONDS 200000000
+/* A helper can leave for more urgent work only between runs of groups, so those are kept short. */
+#define LONGEST_RUN_NANOSECONDS 500000
 
 typedef struct hs_helper {
     hs_worker worker;
@@ -41,15 +43,25 @@ static void stop_others(hs_pool *pool, hs_job *job) {
     }
 }
 
-/* Claims shrinking runs of groups, so that all threads end together. Returns how many it ran. */
-static uint64_t run_share(hs_pool *pool, hs_worker *worker, hs_job *job) {
+/* Runs shrink, so that all threads end together. */
+static uint64_t run_length(const hs_pool *pool, const hs_job *job, uint64_t first) {
+    uint64_t pace = __atomic_load_n(&job->kernel->group_nanoseconds, __ATOMIC_RELAXED);
+    uint64_t length = (job->groups - first) / (8 * pool->cores);
+    if (pace && length > LONGEST_RUN_NANOSECONDS / pace) length = LONGEST_RUN_NANOSECONDS / pace;
+    return length + 1;
+}
+
+/* Claims runs of groups, and returns how many groups it ran. A helper gives the count of `offers`
+ * at which it chose this job, and stops if a later one may be more urgent. */
+static uint64_t run_share(hs_pool *pool, hs_worker *worker, hs_job *job, uint32_t seen) {
     uint64_t ran = 0, first = job->claimed;
     bool failed = false;
     worker->unwanted = NULL; /* an earlier job may have had this address */
     worker->job = job;
     job->running++;
     while (first < job->groups && !job->failed && !pool->stopping) {
-        uint64_t count = (job->groups - first) / (8 * pool->cores) + 1;
+        if (worker != job->owner && pool->highest > job->priority && pool->offers != seen) break;
+        uint64_t count = run_length(pool, job, first);
         if (!atomic_compare_exchange_weak(&job->claimed, &first, first + count)) continue;
         failed = !run_groups(worker, job, first, first + count);
         ran += count;
@@ -61,12 +73,17 @@ static uint64_t run_share(hs_pool *pool, hs_worker *worker, hs_job *job) {
     return ran;
 }
 
-/* Joins the unfinished job that has the fewest helpers. */
+static bool outranks(const hs_job *job, const hs_job *other) {
+    if (job->priority != other->priority) return job->priority > other->priority;
+    return job->helpers < other->helpers;
+}
+
+/* Joins the most urgent unfinished job, and of those the one that has the fewest helpers. */
 static hs_job *join_job(hs_pool *pool) {
     hs_job *best = NULL;
     pthread_mutex_lock(&pool->lock);
     for (hs_job *job = pool->jobs; job; job = job->next)
-        if (job->claimed < job->groups && !job->failed && (!best || job->helpers < best->helpers))
+        if (job->claimed < job->groups && !job->failed && (!best || outranks(job, best)))
             best = job;
     if (best) best->helpers++;
     pthread_mutex_unlock(&pool->lock);
@@ -88,7 +105,7 @@ static void *helper_main(void *argument) {
     for (uint32_t seen = pool->offers; !pool->stopping; seen = pool->offers) {
         hs_job *job = join_job(pool);
         bool able = job && hs_worker_reserve(&helper->worker, fibers_needed(job), false);
-        if (able) run_share(pool, &helper->worker, job);
+        if (able) run_share(pool, &helper->worker, job, seen);
         /* The job may be gone by the time of the wake, which only uses its address. */
         if (job && --job->helpers == 0) hs_futex_wake(&job->helpers, 1);
         if (!able) await_offer(pool, seen);
@@ -107,12 +124,26 @@ static void start_helpers(hs_pool *pool) {
     }
 }
 
+void hs_pool_start(hs_pool *pool) {
+    pthread_mutex_lock(&pool->lock);
+    if (!pool->helpers && pool->cores > 1) start_helpers(pool);
+    pthread_mutex_unlock(&pool->lock);
+}
+
+static void note_highest(hs_pool *pool) {
+    hs_cpu_priority highest = HS_CPU_LOW;
+    for (const hs_job *job = pool->jobs; job; job = job->next)
+        if (job->priority > highest) highest = job->priority;
+    pool->highest = highest;
+}
+
 static void offer(hs_pool *pool, hs_job *job) {
     uint64_t wanted = job->groups - job->claimed - 1;
     pthread_mutex_lock(&pool->lock);
     if (!pool->helpers) start_helpers(pool);
     job->next = pool->jobs;
     pool->jobs = job;
+    note_highest(pool);
     pthread_mutex_unlock(&pool->lock);
     pool->offers++;
     if (pool->sleepers) hs_futex_wake(&pool->offers, wanted < INT_MAX ? (int)wanted : INT_MAX);
@@ -124,6 +155,7 @@ static void withdraw(hs_pool *pool, hs_job *job) {
     while (*link != job)
         link = &(*link)->next;
     *link = job->next;
+    note_highest(pool);
     pthread_mutex_unlock(&pool->lock);
     for (hs_patience patience = {0}; job->helpers && hs_keep_spinning(&patience);)
         continue;
@@ -149,7 +181,7 @@ static void run_many(hs_pool *pool, hs_worker *worker, hs_job *job) {
         job->claimed = ran;
         offer(pool, job);
         start = hs_nanoseconds();
-        ran = run_share(pool, worker, job);
+        ran = run_share(pool, worker, job, 0);
         if (ran) pace = (hs_nanoseconds() - start) / ran + 1;
         withdraw(pool, job);
     }
@@ -165,7 +197,7 @@ static bool reserve_stacks(hs_worker *worker, hs_job *job) {
 bool hs_pool_run_alone(hs_pool *pool, hs_worker *worker, hs_job *job) {
     if (!reserve_stacks(worker, job)) return false;
     job->owner = worker;
-    run_share(pool, worker, job);
+    run_share(pool, worker, job, 0);
     return !job->failed;
 }
 

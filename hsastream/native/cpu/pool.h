@@ -1,7 +1,8 @@
 /* Helper threads, shared by a device's queues, that spread a large launch over the cores.
  *
  * Any queue's thread may run a job. Linking it under the lock publishes it. That thread claims
- * groups like any helper, so a job finishes even when every helper is held by another. */
+ * groups like any helper, so a job finishes even when every helper is held by another. Helpers
+ * prefer the highest priority, and leave a lower job for it between runs of groups. */
 #pragma once
 #include "core/ring.h"
 #include "worker.h"
@@ -14,6 +15,7 @@ typedef struct hs_job {
     hs_cpu_kernel *kernel;
     hs_cpu_work work;
     uint64_t groups;
+    hs_cpu_priority priority;
     char *reason; /* written by the first to fail */
 
     struct hs_job *next;
@@ -29,12 +31,15 @@ typedef struct {
 
     HS_OWN_LINE pthread_mutex_t lock;
     hs_job *jobs;
-    struct hs_helper *helpers; /* started by the first large launch */
+    struct hs_helper *helpers; /* started by the first large launch, or by hs_pool_start */
     uint32_t helper_count;
     _Atomic uint32_t offers, sleepers;
+    _Atomic hs_cpu_priority highest; /* among `jobs` */
 } hs_pool;
 
 void hs_pool_init(hs_pool *pool, uint32_t cores);
+/* Starts the helpers now. They inherit the niceness of the thread that starts them. */
+void hs_pool_start(hs_pool *pool);
 /* False if a group failed. Once the pool is stopping, groups may be left out. */
 bool hs_pool_run(hs_pool *pool, hs_worker *worker, hs_job *job);
 /* The same, with no helpers. */

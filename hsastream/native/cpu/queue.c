@@ -10,10 +10,14 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
+
+#define LOW_NICENESS 10 /* added to the process's */
 
 struct hs_cpu_queue {
     hs_cpu_device *device;
     hs_ring *ring;
+    hs_cpu_priority priority;
     hs_cpu_queue *next;
     uint64_t (*times)[2]; /* by slot */
     hs_mailbox *_Atomic mailbox;
@@ -112,6 +116,7 @@ static bool dispatch(hs_cpu_queue *queue, const hs_packet *packet) {
                   .work.queue = queue,
                   .work.notify = notify,
                   .groups = 1,
+                  .priority = queue->priority,
                   .reason = queue->reason};
     for (int axis = 0; axis < 3; axis++) {
         job.work.block[axis] = packet->group_size[axis];
@@ -127,6 +132,7 @@ static bool transfer(hs_cpu_queue *queue, const hs_packet *packet) {
     hs_job job = {.kernel = packet->setup == HS_COPY ? &hs_copy_kernel : &hs_fill_kernel,
                   .work.kernarg = (const char *)packet,
                   .groups = hs_transfer_pieces(packet),
+                  .priority = queue->priority,
                   .reason = queue->reason};
     return hs_pool_run(&queue->device->pool, &queue->worker, &job);
 }
@@ -180,8 +186,16 @@ static bool run_packet(hs_cpu_queue *queue, uint64_t position) {
     return succeeded;
 }
 
+/* On Linux each thread has a niceness of its own. Lowering it takes a privilege, so a high queue's
+ * stays as it is. */
+static void give_way(void) {
+    id_t thread = (id_t)syscall(SYS_gettid);
+    setpriority(PRIO_PROCESS, thread, getpriority(PRIO_PROCESS, thread) + LOW_NICENESS);
+}
+
 static void *queue_main(void *argument) {
     hs_cpu_queue *queue = argument;
+    if (queue->priority == HS_CPU_LOW) give_way();
     uint64_t completed = 0, published = 0;
     while (!stopping(queue)) {
         if (completed == published && (published = queue->published) == completed)
@@ -208,11 +222,14 @@ static void free_queue(hs_cpu_queue *queue) {
     free(queue);
 }
 
-hs_cpu_queue *hs_cpu_consume(hs_cpu_device *device, uint64_t ring_address) {
+hs_cpu_queue *hs_cpu_consume(hs_cpu_device *device, uint64_t ring_address,
+                             hs_cpu_priority priority) {
+    if (priority == HS_CPU_LOW) hs_pool_start(&device->pool);
     hs_ring *ring = (hs_ring *)ring_address;
     hs_cpu_queue *queue = aligned_alloc(64, sizeof *queue);
     if (!queue) return NULL;
-    *queue = (hs_cpu_queue){.device = device, .ring = ring, .wanted = HS_NEVER};
+    *queue =
+        (hs_cpu_queue){.device = device, .ring = ring, .priority = priority, .wanted = HS_NEVER};
     queue->times = calloc(ring->capacity, sizeof *queue->times);
     int error = queue->times ? hs_worker_start(&queue->worker, queue_main, queue) : ENOMEM;
     if (error) {

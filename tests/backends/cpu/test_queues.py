@@ -14,6 +14,7 @@ import pytest
 
 from hsastream.abi.packet import Geometry
 from hsastream.backends import cpu
+from hsastream.backends.base import Priority
 from hsastream.backends.cpu.compiler import HostCompiler
 from hsastream.compiler.base import Image
 from tests.rings import BareRing, launch_image
@@ -46,13 +47,17 @@ SLAB = 1 << 16
 
 
 class Rig(contextlib.AbstractContextManager):
-    def __init__(self, code, rings=2):
+    def __init__(self, code, rings=2, priorities=None):
         self.wake = os.eventfd(0)
         self.backend = cpu.open_backend(cpu.discover()[0], self.wake, rings)
         self.program = self.backend.load(Image(code))
         self.slabs = [self.backend.allocate(SLAB, "kernarg") for _ in range(rings)]
         self.rings = [BareRing(64, slab, SLAB, self.wake) for slab in self.slabs]
-        self.consumers = [self.backend.consume(ring.address) for ring in self.rings]
+        priorities = priorities or [Priority.NORMAL] * rings
+        self.consumers = [
+            self.backend.consume(ring.address, priority)
+            for ring, priority in zip(self.rings, priorities, strict=True)
+        ]
 
     def launch(self, ring, name, array, groups=1, block=1, timed=False):
         (entry,) = (entry for entry in self.program.entries if entry.info.name == name)
