@@ -10,6 +10,7 @@ from hsastream.abi import dlpack
 from hsastream.engine.history import WRITES, accesses
 from hsastream.engine.resources import Code
 from hsastream.engine.task import QUEUED, Task
+from hsastream.interop.forks import bequeath
 from hsastream.native._launch import Allocation, History, Inbox, Span
 from hsastream.runtime.runtime import Runtime
 from hsastream.transfers.staging import host_view
@@ -46,6 +47,8 @@ class Exports:
         allocation.exported = True
         self._runtime.pool.lent.add(allocation)
         self.on_lend()
+        if span.on_host and history is not self._foreign and not self._backend.unified_memory:
+            bequeath(allocation, history.start, history.end)
         if isinstance(allocation.owner, Code):
             allocation.owner.exported = True
         if history is not self._foreign and history.start not in self._forget_returned():
