@@ -29,3 +29,19 @@ int launch_graph(graph_call launch, sync_call sync, void *executable, void *stre
     }
     return status;
 }
+
+typedef int (*copy_call)(void *target, const void *source, size_t size, int kind, void *stream);
+
+/* The request of pipeline_hip.py, whose kernels pass their data between `x` and `y`. */
+int queue_request(copy_call copy, launch_call launch, void *function, void *stream, void *frame,
+                  void *x, void *y, void *result, int items, int kernels, int result_items) {
+    enum { TO_DEVICE = 1, TO_HOST = 2, BLOCK = 256 };
+    void *pair[] = {x, y};
+    int status = copy(x, frame, items * sizeof(int), TO_DEVICE, stream);
+    for (int i = 0; i < kernels && !status; i++) {
+        void *arguments[] = {&pair[i % 2], &pair[1 - i % 2], &i};
+        status = launch(function, items / BLOCK, 1, 1, BLOCK, 1, 1, 0, stream, arguments, NULL);
+    }
+    if (status) return status;
+    return copy(result, pair[kernels % 2], result_items * sizeof(int), TO_HOST, stream);
+}
