@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 import select
 import weakref
@@ -16,7 +17,7 @@ from hsastream.engine.counter import Counter
 from hsastream.engine.order import Order
 from hsastream.engine.queues import QueuePool
 from hsastream.engine.resources import Resources
-from hsastream.engine.task import FINISHED, ON_HOST, WAITING, Failure, Listener, Task
+from hsastream.engine.task import FINISHED, ON_HOST, WAITING, Failure, Listener, Task, detach_raised
 from hsastream.engine.workers import StartThread, Workers
 from hsastream.errors import ClosedResourceError, DeviceLost, Discarded
 from hsastream.log import logger
@@ -79,6 +80,8 @@ class Engine:
             self.queues = QueuePool(self, queues or self.backend.default_queues)
             undo.pop_all()
         self.driver_threads = Workers(self, start_thread, _MOST_DRIVER_THREADS)
+        # Users' functions and other libraries' streams may wait for one another, or for the driver.
+        self.foreign_threads = Workers(self, start_thread, math.inf)
         self.resources = Resources(self)
         self._inboxes = (self.calls, self.resources.dropped, self.resources.pool.dropped)
         self._sleep()
@@ -110,7 +113,7 @@ class Engine:
 
     def remember(self, failure: Failure) -> Failure:
         """If nothing else raises it, closing the device will."""
-        failure.ledger = self._unraised
+        failure.ledger, failure.wake = self._unraised, self.calls.wake
         self._unraised[failure] = None
         return failure
 
@@ -208,6 +211,7 @@ class Engine:
         """Gives back what finished work held, though nobody waits for it. An idle device sleeps."""
         self.queues.reap()
         if not (self.closed or self.lost):
+            detach_raised()
             self.resources.tidy()
         if not self.queues.busy() and not self.on_host:
             self._sleep()
@@ -267,6 +271,7 @@ class Engine:
         error = (DeviceLost if busy else Discarded)("the device closed before this finished")
         faults.fail_everything(self, Failure.known(error))
         self.driver_threads.abandon(error)
+        self.foreign_threads.abandon(error)
         return busy or self.lost is not None
 
     def mute(self) -> None:

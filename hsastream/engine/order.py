@@ -152,9 +152,12 @@ class Order(_launch.Order):
             self._stop_watching()
         task.op = task.needs = None  # type: ignore[assignment]
 
+    def _discarded(self, reason: str) -> Failure:
+        return Failure.known(Discarded(reason), self.engine.calls.wake)
+
     def withdraw(self, task: Task, reason: str) -> None:
         """Gives up a copy that the host was to drive, and leaves the stream as it is."""
-        failure = Failure.known(Discarded(f"{reason}. {_SPOILED}"))
+        failure = self._discarded(f"{reason}. {_SPOILED}")
         if task.state == WAITING:
             self._fail_waiting(task, failure)
             self.wake()
@@ -167,9 +170,7 @@ class Order(_launch.Order):
             self.hooks.stop()
         if discard and self.backlog:
             who = "the device" if self.stream is None else repr(self.stream)
-            self._fail_backlog(
-                Failure.known(Discarded(f"{who} closed before this could start. {_SPOILED}"))
-            )
+            self._fail_backlog(self._discarded(f"{who} closed before this could start. {_SPOILED}"))
         self.engine.settle()
 
     def wake(self) -> None:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import weakref
 from collections.abc import Callable
 from types import TracebackType
 from typing import NoReturn
 
+from hsastream.engine.tracebacks import detach
 from hsastream.native import _launch
 
 # A Task's states, in the order that it passes through them. It may skip any but the last.
@@ -17,6 +20,25 @@ FINISHED = 3
 Listener = Callable[[], object]
 
 
+class _Stored:
+    """An error that is kept for later, and so must not keep the frames that it has passed."""
+
+    def __init__(self, error: BaseException) -> None:
+        detach(error)
+        self.error = error
+        self.traceback: TracebackType | None = error.__traceback__
+
+
+_raised: weakref.WeakSet[_Stored] = weakref.WeakSet()
+
+
+def detach_raised() -> None:
+    """Raising a stored error gives it its callers' frames, and with them their buffers."""
+    with contextlib.suppress(KeyError):  # another thread's device may take the last
+        while _raised:
+            detach(_raised.pop().error)
+
+
 class Failure:
     """An error, and whether the program has been told. Each stream that it reaches has its own."""
 
@@ -24,14 +46,16 @@ class Failure:
         self.error = error
         self.cause = cause
         self.raised = False
+        # Has its device tick, which calls `detach_raised`.
+        self.wake: Listener | None = cause.wake if cause else None
         self.ledger: dict[Failure, None] = {}  # where it is listed until it is raised
-        self.traceback: TracebackType | None = cause.traceback if cause else error.__traceback__
+        self._stored: _Stored = cause._stored if cause else _Stored(error)  # noqa: SLF001
 
     @classmethod
-    def known(cls, error: BaseException) -> Failure:
+    def known(cls, error: BaseException, wake: Listener | None = None) -> Failure:
         """For what the program brought about itself, and so need not be told of."""
         failure = cls(error)
-        failure.raised = True
+        failure.raised, failure.wake = True, wake
         return failure
 
     def spread(self) -> Failure:
@@ -49,7 +73,10 @@ class Failure:
             failure.raised = True
             failure.forget()  # its traceback would keep the callers' buffers
             failure = failure.cause
-        raise self.error.with_traceback(self.traceback)
+        _raised.add(self._stored)
+        if self.wake is not None:
+            self.wake()
+        raise self.error.with_traceback(self._stored.traceback)
 
 
 class Task(_launch.Task):
