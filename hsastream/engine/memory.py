@@ -138,4 +138,11 @@ def free_later(owner: object, free: object, *arguments: object) -> None:
     """Calls a blocking function on a thread of its own, once nothing refers to `owner`."""
     assert callable(free)
     thread = threading.Thread(target=free, args=arguments, name="hsastream worker", daemon=True)
-    weakref.finalize(owner, thread.start).atexit = False
+
+    def start() -> None:
+        try:
+            thread.start()
+        except (RuntimeError, MemoryError):  # there is no thread to be had
+            thread.run()
+
+    weakref.finalize(owner, start).atexit = False

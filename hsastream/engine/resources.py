@@ -53,7 +53,9 @@ class Resources:
         job = self._growing.get(wanted)
         if job is None or job.finished() or evict:
             evicted = self._evict_all(blocking=True) if evict else None
-            job = self._workers.start(partial(self._new_region, wanted, evicted), self.pool.add)
+            job = self._workers.start(
+                partial(self._new_region, wanted, evicted), self.pool.add, essential=True
+            )
             self._growing[wanted] = job
             job.when_finished(
                 lambda: self._growing.get(wanted) is job and self._growing.pop(wanted)
@@ -111,7 +113,9 @@ class Resources:
                 programs.append(self._programs.pop(self.dropped.items.pop(0)))
             if regions or programs:
                 freed = threading.Event()
-                job = self._workers.start(partial(self._release, programs, regions, freed))
+                job = self._workers.start(
+                    partial(self._release, programs, regions, freed), essential=True
+                )
                 self._releasing[memory] = job, freed
                 job.when_finished(partial(self._report, job))
 

@@ -33,14 +33,23 @@ class Job(Task, Generic[T]):
 
 
 class Workers:
-    def __init__(self, engine: Engine, start_thread: StartThread, most: int) -> None:
+    def __init__(self, engine: Engine, start_thread: StartThread, most: float) -> None:
         self._engine, self._start_thread = engine, start_thread
         self._spare = most
         self.jobs: dict[Job[Any], None] = {}  # that have not finished
         self._waiting: deque[Callable[[], object]] = deque()
 
-    def start(self, function: Callable[[], T], then: Callable[[T], object] | None = None) -> Job[T]:
-        """`then` gets the result on the event loop, whether or not anyone still waits for it."""
+    def start(
+        self,
+        function: Callable[[], T],
+        then: Callable[[T], object] | None = None,
+        *,
+        essential: bool = False,
+    ) -> Job[T]:
+        """`then` gets the result on the event loop, whether or not anyone still waits for it.
+
+        If the system refuses a thread, the job fails. An `essential` one blocks the event loop.
+        """
         job: Job[T] = Job()
         job.due = self._engine.due
         job.move(ON_HOST)
@@ -49,7 +58,14 @@ class Workers:
             self._engine.calls.put(partial(self._finish, job, result, then))
             self._engine.calls.wake()
 
-        self._waiting.append(partial(self._start_thread, function, deliver))
+        def begin() -> None:
+            try:
+                self._start_thread(function, deliver)
+            except (RuntimeError, MemoryError) as refusal:
+                refusal.add_note("The process is at its limit of threads or of address space.")
+                deliver(outcome.capture(function) if essential else outcome.Error(refusal))
+
+        self._waiting.append(begin)
         self._engine.on_host[job] = self.jobs[job] = None
         self._start_waiting()
         return job
