@@ -72,10 +72,17 @@ async def restoring(
     restore = device.graph([device.bind_copy(buffer, copy) for buffer, copy in saved])
     # This one is never closed, as closing under cancellation would discard its backlog.
     stream = device.open_stream("restore")
+    loop = loops.current()
+
+    async def put_back() -> None:
+        task = unwrap(stream.launch_nowait(restore))
+        await loop.wait_finished(task, _PATIENCE_SECONDS, shield=True)
+
     try:
         yield
-    finally:
-        with contextlib.suppress(DeviceLost):  # the block's own error says more
-            task = unwrap(stream.launch_nowait(restore))
-            await loops.current().wait_finished(task, _PATIENCE_SECONDS, shield=True)
+    except BaseException:
+        with contextlib.suppress(DeviceLost, loop.cancelled):  # the block's own error says more
+            await put_back()
+        raise
+    await put_back()
     await stream.wait_idle()

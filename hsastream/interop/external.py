@@ -1,11 +1,14 @@
 """Calls of other libraries, as work in a stream's order."""
 
+import contextlib
 import contextvars
 import inspect
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
+
+import outcome
 
 from hsastream.abi import dlpack
 from hsastream.args.refusals import describe, span_of, used_buffers
@@ -13,13 +16,16 @@ from hsastream.engine.counter import Counter
 from hsastream.engine.ops import Kind, mark_op
 from hsastream.engine.order import Order, span_times
 from hsastream.engine.task import ON_HOST, QUEUED, Failure, Task
+from hsastream.engine.workers import Job
 from hsastream.errors import ArgumentError, Discarded
 from hsastream.interop.exports import Exports, declared
 from hsastream.interop.foreign import handed_over
-from hsastream.interop.libraries import CurrentStreams, Modes, thread_modes
+from hsastream.interop.libraries import CurrentStreams, thread_modes
 from hsastream.native._launch import Op, Span, unwrap
-from hsastream.runtime.runtime import Runtime, hook_call
+from hsastream.runtime.loops import as_failure, is_cancellation
+from hsastream.runtime.runtime import Runtime
 
+T = TypeVar("T")
 Function = Callable[[Any], object]
 
 
@@ -102,11 +108,11 @@ class Call:
         engine, failure = self._runtime.engine, None
         try:
             self.run(native)
-        except Exception as error:
-            failure = engine.new_failure(error)
-        except BaseException:
-            failure = Failure.known(Discarded(f"{edge.subject} was interrupted"))
-            raise
+        except BaseException as error:
+            if not isinstance(error, Exception) and not is_cancellation(error):
+                failure = Failure.known(Discarded(f"{edge.subject} was interrupted"))
+                raise
+            failure = engine.new_failure(as_failure(error, edge.subject))
         finally:
             last: Task = order.submit(edge, None, counter, native, True)
             if failure is not None:
@@ -119,59 +125,106 @@ class Call:
     def _defer(
         self, order: Order, op: Op, needs: list[Task] | None, counter: Counter | None
     ) -> Task:
-        runtime, context, modes = self._runtime, contextvars.copy_context(), thread_modes()
         fence = Op(op.engine, Kind.FENCE, op.subject, b"", op.accesses)
         fence.keeps = op
         task: Task = order.submit(fence, needs, counter, None, True)
-
-        started = ran = False
-
-        def end() -> None:
-            if task.failure is None and not ran:
-                order.withdraw(task, f"the device closed during {op.subject}")
-            runtime.engine.complete(task)
-
-        async def take_turn() -> None:
-            nonlocal ran
-            hook_call.set(None)  # a hook may have queued this call, but does not wait for it
-            try:
-                times = await self._run_and_wait(context, modes)
-                task.times, ran = times if task.timed else None, True
-            except Exception as error:
-                if task.failure is None:  # else the device has closed, or was lost
-                    order.fail(task, runtime.engine.new_failure(error))
-
-        def look() -> None:
-            nonlocal started
-            if task.state == ON_HOST and not started:
-                started = True
-                runtime.spawn(take_turn, end)
-
-        task.listen(look)
-        look()
+        turn = _Turn(self._calls, self.run, task, op.subject)
+        task.listen(turn.look)
+        turn.look()
         return task
 
-    async def _run_and_wait(
-        self, context: contextvars.Context, modes: Modes
-    ) -> tuple[float, float]:
-        runtime, idle = self._runtime, self._calls.idle_streams
-        backend = runtime.engine.backend
 
-        def timed(native: int | None) -> tuple[float, float]:
-            start = time.monotonic()
-            with modes():
-                context.run(self.run, native)
-            return start, time.monotonic()
+class _Turn:
+    """Makes a call when its fence's turn comes, and finishes the fence when its work has ended.
 
-        if backend.dlpack_device[0] == dlpack.CPU:
-            return await runtime.run_blocking(partial(timed, None), lambda _: None)
-        await runtime.run_blocking(backend.prepare_export, lambda _: None)
-        while not idle:
-            await runtime.run_blocking(backend.new_stream, idle.append)
-        stream = idle.pop()
+    Jobs move it on. A task of the event loop could be cancelled from elsewhere, part way through.
+    """
+
+    def __init__(
+        self, calls: Calls, run: Callable[[int | None], None], task: Task, name: object
+    ) -> None:
+        self._run, self._task, self._name = run, task, name
+        self._loop, self._engine = calls.runtime.loop, calls.runtime.engine
+        self._idle_streams = calls.idle_streams
+        self._context, self._modes = contextvars.copy_context(), thread_modes()
+        self._begun = False
+        self._job: Job[Any] | None = None
+        self._times = (0.0, 0.0)
+        self._failure: Failure | None = None
+
+    def look(self) -> None:
+        if self._task.state != ON_HOST or self._job is not None:
+            return
+        if self._task.failure is not None:  # the device has closed, or was lost
+            self._engine.complete(self._task)
+        elif not self._begun:
+            self._begun = True
+            if self._engine.backend.dlpack_device[0] == dlpack.CPU:
+                self._after(self._engine.foreign_threads.start(self._call_on_host), self._end)
+            else:
+                self._after(self._engine.driver_threads.start(self._take_stream), self._call_soon)
+
+    def _after(self, job: Job[T], then: Callable[[T], object]) -> None:
+        def finished() -> None:
+            if self._job is not job:
+                return
+            self._job = None
+            if isinstance(job.result, outcome.Error):
+                self._fail(job.result.error)
+                self._end(self._times[1])
+            else:
+                then(job.unwrap())
+
+        self._job = job
+        job.when_finished(finished)
+
+    def _call(self, native: int | None) -> None:
+        self._times = (time.monotonic(),) * 2
+        with self._modes():
+            self._context.run(self._run, native)
+
+    def _call_on_host(self) -> float:
+        """Blocking."""
+        self._call(None)
+        return time.monotonic()
+
+    def _take_stream(self) -> int:
+        """Blocking."""
+        self._engine.backend.prepare_export()
+        with contextlib.suppress(IndexError):
+            return self._idle_streams.pop()
+        return self._engine.backend.new_stream()
+
+    def _call_soon(self, stream: int) -> None:
+        """The function may use the device, so it cannot run in the middle of the engine's step."""
+        self._loop.call_soon(partial(self._call_on_stream, stream))
+        self.look()
+
+    def _call_on_stream(self, stream: int) -> None:
+        if self._task.failure is not None:
+            return
         try:
-            start, _ = timed(stream)
-        finally:  # even a call that fails may have queued work, which its buffers must outlast
-            wait = partial(backend.wait_for_stream, stream)
-            await runtime.run_blocking(wait, lambda _: idle.append(stream))
-        return start, time.monotonic()
+            self._call(stream)
+        except BaseException as error:
+            self._fail(error)
+        # Even a call that fails may have queued work, which its buffers must outlast.
+        wait = partial(self._wait_for_stream, stream)
+        self._after(self._engine.foreign_threads.start(wait, essential=True), self._end)
+
+    def _wait_for_stream(self, stream: int) -> float:
+        """Blocking."""
+        self._engine.backend.wait_for_stream(stream)
+        self._idle_streams.append(stream)
+        return time.monotonic()
+
+    def _fail(self, error: BaseException) -> None:
+        if self._failure is None and self._task.failure is None:
+            self._failure = self._engine.new_failure(as_failure(error, self._name))
+
+    def _end(self, when: float) -> None:
+        task = self._task
+        if self._failure is not None:
+            task.order.fail(task, self._failure)
+        elif task.timed:
+            task.times = (self._times[0], when)
+        self._engine.complete(task)

@@ -6,7 +6,7 @@ before the work, and then for the work.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -96,7 +96,7 @@ class ForeignStreams:
     async def wait_on_host(self, streams: Streams) -> None:
         for stream in self._to_follow(streams):
             wait = partial(self._backend.wait_for_stream, stream)
-            await self._runtime.run_blocking(wait, lambda _: None)
+            await self._runtime.result(self._runtime.engine.foreign_threads.start(wait))
 
     def forget_raised(self, spans: Iterable[Span]) -> None:
         """A library writes its tensors without telling us, so a failure on one is raised once."""
@@ -189,13 +189,27 @@ class ForeignStreams:
                 await runtime.wait_finished(obstacle)
             order.check_open()
         task = self._start(order, op, needs, counter, on)
-        while not self._followed(task, streams):
-            soon = self._backend.shares_streams and not (streams.hidden or task.settles_on_host)
-            seconds = _GLANCE_SECONDS if soon else math.inf
-            await runtime.caller().wait_finished(task, seconds, shield=True)
+        if not self._followed(task, streams):
+            soon = self._backend.shares_streams and not streams.hidden
+            await self._outlast(task, partial(self._followed, task, streams), soon=soon)
         if task.failure is not None:
             task.failure.throw()  # the library would go on to read what was not written
         return task
+
+    async def _outlast(self, task: Task, safe: Callable[[], bool], *, soon: bool) -> None:
+        """Holds a cancellation back until `safe`. With `soon`, that may be before the Task ends."""
+        loop, cancelled = self._runtime.caller(), None
+        try:
+            while not safe():
+                seconds = _GLANCE_SECONDS if soon and not task.settles_on_host else math.inf
+                try:
+                    await loop.wait_finished(task, seconds, shield=True)
+                except loop.cancelled as error:
+                    cancelled = error
+            if cancelled is not None:
+                raise cancelled
+        finally:
+            del cancelled  # its traceback refers to this frame
 
     async def submit_calls(
         self, order: Order, op: Op, needs: list[Task] | None, counter: Counter | None
@@ -257,5 +271,4 @@ class ForeignStreams:
         marker = self._mark(stream, [] if used else writes)
         if used:  # the write waits for our earlier work, which the library's stream must not
             self._new_order().submit(mark_op(span.engine, "import", writes), [marker], None)
-        while not handed_over(marker):
-            await self._runtime.caller().wait_finished(marker, _GLANCE_SECONDS, shield=True)
+        await self._outlast(marker, partial(handed_over, marker), soon=True)

@@ -14,6 +14,7 @@ from hsastream.engine.rpc import Session
 from hsastream.engine.task import Failure
 from hsastream.errors import ArgumentError, Discarded
 from hsastream.rpc.requests import CALL_FAILED, Call, Print
+from hsastream.runtime.loops import as_failure, is_cancellation
 from hsastream.runtime.loops.base import Spawned
 from hsastream.runtime.runtime import HookCall, Runtime, hook_call
 
@@ -56,13 +57,11 @@ class _Caller:
 
     def report(self, error: BaseException, session: Session) -> None:
         """Fails the launch with a hook's exception, and raises any part that cancels this task."""
-        cancelled = self._runtime.loop.cancelled
-        cancellation, rest = BaseExceptionGroup("", [error]).split(cancelled)
-        if cancellation is not None and not self.task.cancel_called:
-            session.fail(RuntimeError(f"a hook or handler was cancelled from elsewhere: {error!r}"))
-            return
+        cancellation, rest = None, BaseExceptionGroup("", [error])
+        if self.task.cancel_called:
+            cancellation, rest = rest.split(self._runtime.loop.cancelled)  # type: ignore[assignment]
         if rest is not None:
-            session.fail(rest.exceptions[0])
+            session.fail(as_failure(rest.exceptions[0], "a hook or handler"))
         if cancellation is not None:
             raise cancellation.exceptions[0] from None
 
@@ -126,6 +125,8 @@ class StreamHooks:
                     await result
             except BaseException as error:
                 caller.report(error, session)
+                if is_cancellation(error):  # its sender may be waiting, so a new task goes on
+                    return
             finally:
                 call.running = False
                 session.delivered()
@@ -200,6 +201,7 @@ class StreamHooks:
 
     def stop(self) -> None:
         self._stopped, self._on_print = True, None
+        self._handlers, self._context = {}, Context()  # a stored error may keep the stream
         for caller, session in self._calls.items():
             if not caller.answered:
                 self._abandon(session)

@@ -11,6 +11,7 @@ from hsastream.engine.task import Task
 from hsastream.log import logger
 from hsastream.runtime import loops
 from hsastream.runtime.loops import protected
+from hsastream.runtime.loops.base import Loop
 from hsastream.runtime.runtime import Runtime
 
 
@@ -27,7 +28,7 @@ async def running(
     loop = loops.current()
     await loop.checkpoint_if_cancelled()
     start = partial(Engine, name, queues, check, get_ident(), loops.start_thread)
-    engine = await loop.run_in_thread(start, shield=True)
+    engine = await _open(loop, start)
     runtime = Runtime(engine, loop, future_of)
     errors: list[BaseException] = []  # raised at the end, where no nursery can wrap them
     stuck = True
@@ -46,11 +47,22 @@ async def running(
     engine.closed = True
     with _Collecting(errors):
         if not engine.forked:
-            await _release(runtime, stuck, errors)
+            await _release(loop, engine, stuck, errors)
             logger().debug("device_closed", device=repr(engine))
-        if loop is loops.ASYNCIO:  # a cancellation that came meanwhile has been kept for now
-            await loop.checkpoint_if_cancelled()
     _raise_all(errors, engine.unraised(), loop.cancelled)
+
+
+async def _open(loop: Loop, start: Callable[[], Engine]) -> Engine:
+    """A device that opens for a caller who has been cancelled is released again."""
+    opened: list[Engine] = []
+    errors: list[BaseException] = []
+    with _Collecting(errors):
+        await loop.run_in_thread(lambda: opened.append(start()), shield=True)
+    if errors and opened:
+        opened[0].closed = True
+        await _release(loop, opened[0], False, errors)
+    _raise_all(errors, [], loop.cancelled)
+    return opened[0]
 
 
 class _Collecting:
@@ -78,20 +90,24 @@ async def _wait_for_open_streams(runtime: Runtime) -> None:
             await runtime.wait_finished(task)
 
 
-async def _release(runtime: Runtime, stuck: bool, errors: list[BaseException]) -> None:
+async def _release(loop: Loop, engine: Engine, stuck: bool, errors: list[BaseException]) -> None:
     """Ctrl-C can arrive before the thread starts, and the device must be released all the same."""
     started = []
 
     def release() -> None:
         started.append(True)
-        runtime.engine.release(stuck=stuck)
+        engine.release(stuck=stuck)
 
-    runtime.engine.mute()
+    engine.mute()
     while not started:
         try:
-            await runtime.loop.run_in_thread(release, shield=True)
-        except KeyboardInterrupt as error:
+            await loop.run_in_thread(release, shield=True)
+        except (KeyboardInterrupt, loop.cancelled) as error:
             errors.append(error)
+        except (RuntimeError, MemoryError):
+            if started:
+                raise
+            release()  # there is no thread to be had
 
 
 def _raise_all(

@@ -9,7 +9,7 @@ import numpy as np
 from hsastream.engine.memory import BYTE
 from hsastream.engine.order import Order
 from hsastream.engine.task import WAITING, Failure, Task
-from hsastream.errors import ClosedResourceError, Discarded, Error
+from hsastream.errors import ClosedResourceError, Discarded
 from hsastream.native._launch import Span
 from hsastream.runtime.runtime import Runtime, hook_call, runtime_of
 from hsastream.transfers.chunked import CHUNK_BYTES, HostCopy, host_copy
@@ -49,40 +49,53 @@ def in_background(
     runtime: Runtime, copies: list[HostCopy], transfer: Callable[[], Awaitable[None]]
 ) -> None:
     """Runs `transfer` once it is the turn of all these copies. They fail together."""
-    tasks, decided = [copy.task for copy in copies], runtime.engine.fence()
-    failure: Failure | None = Failure.known(Discarded("a device closed during a copy"))
+    _Background(runtime, copies, transfer).start()
 
-    def first_failure() -> Failure | None:
-        return next((task.failure for task in tasks if task.failure is not None), None)
 
-    def look() -> None:
+class _Background:
+    def __init__(
+        self, runtime: Runtime, copies: list[HostCopy], transfer: Callable[[], Awaitable[None]]
+    ) -> None:
+        self._runtime, self._copies, self._transfer = runtime, copies, transfer
+        self._tasks, self._decided = [copy.task for copy in copies], runtime.engine.fence()
+        self._failure: Failure | None = Failure.known(Discarded("a device closed during a copy"))
+        self._ended = False
+
+    def start(self) -> None:
+        self._spawned = self._runtime.spawn(self._run, self._done)
+
+    def _first_failure(self) -> Failure | None:
+        return next((task.failure for task in self._tasks if task.failure is not None), None)
+
+    def _look(self) -> None:
         # After a failure of one, the turn of another may never come.
-        if first_failure() or all(task.state != WAITING for task in tasks):
-            runtime.engine.complete(decided)
+        if self._first_failure() or all(task.state != WAITING for task in self._tasks):
+            self._runtime.engine.complete(self._decided)
 
-    async def run() -> None:
-        nonlocal failure
+    async def _run(self) -> None:
         hook_call.set(None)  # a hook may have queued this copy, but does not wait for it
-        for task in tasks:
-            task.listen(look)
-        look()
-        await runtime.wait_finished(decided)
+        for task in self._tasks:
+            task.listen(self._look)
+        self._look()
         try:
-            if not first_failure():
-                for copy in copies:
+            await self._runtime.wait_finished(self._decided)
+            if not self._first_failure():
+                for copy in self._copies:
                     await copy.begin()
-                await transfer()
-            failure = None
+                await self._transfer()
+            self._failure = None
         except ClosedResourceError:
             pass  # the program closed the device itself, so the copy is merely discarded
-        except Error as error:
-            failure = first_failure() or runtime.engine.new_failure(error)
+        except Exception as error:
+            self._failure = self._first_failure() or self._runtime.engine.new_failure(error)
+        self._ended = True
 
-    def done() -> None:
-        if (cause := first_failure() or failure) is not None:
-            for task in tasks:
+    def _done(self) -> None:
+        if not (self._ended or self._spawned.cancel_called):
+            self.start()  # it was cancelled from elsewhere, but its fences still hold both sides
+            return
+        if (cause := self._first_failure() or self._failure) is not None:
+            for task in self._tasks:
                 task.order.fail(task, cause)
-        for copy in copies:
+        for copy in self._copies:
             copy.__exit__(None, None, None)
-
-    runtime.spawn(run, done)

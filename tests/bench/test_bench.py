@@ -90,10 +90,7 @@ async def test_a_sweep_gives_each_case_the_users_data_and_leaves_it_as_it_was(de
 
 @loops.each
 @pytest.mark.parametrize("poison", [False, True])
-async def test_a_cancelled_sweep_puts_back_what_it_wrote(kit, poison, request):
-    if loops.current() == "anyio":
-        reason = "a stray second CancelledError follows a shielded wait"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=False))
+async def test_a_cancelled_sweep_puts_back_what_it_wrote(kit, poison):
     out = await kit.device.upload(np.arange(8, dtype=np.int32))
     case = hs.bench.Case(kit["store"].bind(out, 5, 8, grid=1, block=8), poison=poison)
     async with loops.cancel_scope() as scope:

@@ -12,9 +12,11 @@ from hsastream.runtime.loops.trio import TrioLoop
 __all__ = [
     "ASYNCIO",
     "TRIO",
+    "as_failure",
     "cancellation_check",
     "current",
     "home_check",
+    "is_cancellation",
     "protected",
     "running_asyncio_loop",
     "start_thread",
@@ -64,6 +66,21 @@ def cancellation_check(home: Loop) -> Callable[[], Awaitable[None] | None]:
         return ASYNCIO.checkpoint() if task.cancelling() else None
 
     return asyncio_first if home is ASYNCIO else lambda: current().checkpoint_if_cancelled()
+
+
+def is_cancellation(error: BaseException) -> bool:
+    """Whether a task that raised it would seem to have been cancelled or closed, on either loop."""
+    kinds = (TRIO.cancelled, ASYNCIO.cancelled, GeneratorExit)
+    return BaseExceptionGroup("", [error]).subgroup(kinds) is not None
+
+
+def as_failure(error: BaseException, who: object) -> BaseException:
+    """What to raise to those who wait for a user's function, which has raised this."""
+    if not is_cancellation(error):
+        return error
+    failure = RuntimeError(f"{who} was cancelled from elsewhere: {error!r}")
+    failure.__cause__ = error
+    return failure
 
 
 def start_thread(function: object, deliver: object) -> None:

@@ -24,17 +24,29 @@ def _resolve(future: asyncio.Future[Any], value: object = None) -> None:
         future.set_result(value)
 
 
-async def _outlast(future: asyncio.Future[Any]) -> None:
-    """Waits however often it is cancelled, and leaves the cancellation for the next checkpoint."""
+async def outlast(
+    future: asyncio.Future[Any], on_cancel: Callable[[], object] = lambda: None
+) -> asyncio.CancelledError | None:
+    """Waits however often it is cancelled, and returns the cancellation for the caller to raise.
+
+    Cancelling the task anew would not do: that can arrive after the timeout's block has ended.
+    """
     cancelled = None
     while not future.done():
         try:
             await asyncio.wait([future])
         except asyncio.CancelledError as error:
-            cancelled = error
-    if cancelled is not None and (task := asyncio.current_task()) is not None:
-        task.uncancel()
-        task.cancel(*cancelled.args[:1])
+            cancelled = error.with_traceback(None)  # which would make a cycle with this frame
+            on_cancel()
+    return cancelled
+
+
+async def _shielded(future: asyncio.Future[Any]) -> None:
+    if (cancelled := await outlast(future)) is not None:
+        try:
+            raise cancelled
+        finally:
+            del cancelled
 
 
 @contextlib.contextmanager
@@ -66,14 +78,38 @@ async def _call(function: Callable[[], Awaitable[object]]) -> None:
 
 
 class _Spawned:
-    def __init__(self, function: Callable[[], Awaitable[object]]) -> None:
-        self.task = asyncio.create_task(_call(function))
+    """Anyone can cancel a task of asyncio's, as a shutdown does to all. Only `cancel` is ours."""
 
-    @property
-    def cancel_called(self) -> bool:
-        return bool(self.task.cancelling())
+    def __init__(
+        self,
+        function: Callable[[], Awaitable[object]],
+        done: Callable[[], object],
+        running: set["_Spawned"],
+    ) -> None:
+        self._function, self._done, self._running = function, done, running
+        self.cancel_called = self._begun = False
+        self._start()
+        running.add(self)
+
+    def _start(self) -> None:
+        self.task = asyncio.create_task(self._run())
+        self.task.add_done_callback(self._end)
+
+    async def _run(self) -> None:
+        self._begun = True
+        await self._function()
+
+    def _end(self, _: object) -> None:
+        if not (self._begun or self.cancel_called):
+            self._start()
+            return
+        self._running.remove(self)
+        done = self._done
+        del self._function, self._done  # they often refer back to this
+        done()
 
     def cancel(self) -> None:
+        self.cancel_called = True
         self.task.cancel()
 
 
@@ -87,6 +123,9 @@ class AsyncioLoop(Loop):
 
     def sleep(self, seconds: float) -> Awaitable[None]:
         return asyncio.sleep(seconds)
+
+    def call_soon(self, function: Callable[[], object]) -> None:
+        asyncio.get_running_loop().call_soon(function)
 
     async def checkpoint_if_cancelled(self) -> None:
         # A cancellation that the running task has yet to see is delivered when it next yields.
@@ -133,7 +172,7 @@ class AsyncioLoop(Loop):
         try:
             task.listen(look)
             look()
-            await (_outlast(over) if shield else over)
+            await (_shielded(over) if shield else over)
         finally:
             task.unlisten(look)
             if timer is not None:
@@ -149,20 +188,21 @@ class AsyncioLoop(Loop):
                 loop.call_soon_threadsafe(_resolve, ended, result)
 
         start_thread_soon(function, deliver, name="hsastream worker")
-        await (_outlast(ended) if shield else ended)
+        try:
+            await (_shielded(ended) if shield else ended)
+        except asyncio.CancelledError:
+            if not (shield and isinstance(ended.result(), outcome.Error)):  # which outranks it
+                raise
         return ended.result().unwrap()
 
     @contextlib.asynccontextmanager
     async def serve(self, fd: int, step: Callable[[], object]) -> AsyncIterator[Spawn]:
-        loop, tasks = asyncio.get_running_loop(), set[asyncio.Task[None]]()
+        loop, running = asyncio.get_running_loop(), set[_Spawned]()
 
         def spawn(
             function: Callable[[], Awaitable[object]], done: Callable[[], object]
         ) -> _Spawned:
-            tasks.add((spawned := _Spawned(function)).task)
-            spawned.task.add_done_callback(tasks.remove)
-            spawned.task.add_done_callback(lambda _: done())
-            return spawned
+            return _Spawned(function, done, running)
 
         loop.add_reader(fd, step)
         try:
@@ -170,10 +210,10 @@ class AsyncioLoop(Loop):
                 yield spawn
         finally:
             loop.remove_reader(fd)
-            for task in tasks:
-                task.cancel()
-            if tasks:
-                await _outlast(asyncio.gather(*tasks, return_exceptions=True))
+            for spawned in running:
+                spawned.cancel()
+            if tasks := [spawned.task for spawned in running]:
+                await _shielded(asyncio.gather(*tasks, return_exceptions=True))
 
     def may_hold_up(self, task: object) -> bool:
         """asyncio does not record who waits for whom."""

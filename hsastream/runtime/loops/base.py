@@ -12,7 +12,8 @@ T = TypeVar("T")
 
 class Spawned(Protocol):
     @property
-    def cancel_called(self) -> bool: ...
+    def cancel_called(self) -> bool:
+        """Whether we cancelled it. On asyncio, others can too, once it has begun."""
 
     def cancel(self) -> None: ...
 
@@ -25,7 +26,11 @@ class Spawn(Protocol):
 
 
 class Loop(ABC):
-    """In a *shielded* wait, a cancellation takes effect only at the next checkpoint after it."""
+    """A *shielded* wait runs to its end, however it is cancelled.
+
+    trio then delivers the cancellation at the next checkpoint. On asyncio the wait itself raises
+    it, so a caller that has more to do must catch it, and raise it afterwards.
+    """
 
     cancelled: type[BaseException]
 
@@ -35,6 +40,10 @@ class Loop(ABC):
 
     @abstractmethod
     def checkpoint_if_cancelled(self) -> Awaitable[None]: ...
+
+    @abstractmethod
+    def call_soon(self, function: Callable[[], object]) -> None:
+        """Calls it from the event loop, where nothing can cancel it. It must not raise."""
 
     @abstractmethod
     def sleep(self, seconds: float) -> Awaitable[None]: ...

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, TypeVarTuple
 import outcome
 import trio
 
-from hsastream.runtime.loops.asyncio import woken_by_signals
+from hsastream.runtime.loops.asyncio import outlast, woken_by_signals
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -62,20 +62,6 @@ async def _join() -> _Guest:
     return guest
 
 
-async def _outlast(
-    future: asyncio.Future[Any], on_cancel: Callable[[], object]
-) -> asyncio.CancelledError | None:
-    """Waits however often it is cancelled, and returns the cancellation to pass on."""
-    cancelled = None
-    while not future.done():
-        try:
-            await asyncio.wait([future])
-        except asyncio.CancelledError as error:
-            cancelled = error
-            on_cancel()
-    return cancelled
-
-
 async def from_asyncio(async_fn: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
     """Runs trio code on the running asyncio loop, as in a notebook, and returns its result.
 
@@ -103,11 +89,11 @@ async def from_asyncio(async_fn: Callable[[*Args], Awaitable[T]], *args: *Args) 
         finished.set_result(await outcome.acapture(call))
 
     trio.lowlevel.spawn_system_task(task, context=contextvars.copy_context())
-    cancelled = await _outlast(finished, scope.cancel)
+    cancelled = await outlast(finished, scope.cancel)
     guest.calls -= 1
     if not guest.calls:  # the loop may close as soon as we return
         guest.stop.set()
-        cancelled = await _outlast(guest.ended, scope.cancel) or cancelled
+        cancelled = await outlast(guest.ended, scope.cancel) or cancelled
         guest.ended.result().unwrap()
     result: T = finished.result().unwrap()
     if cancelled is not None:
@@ -143,7 +129,7 @@ async def enter_from_asyncio(manager: AbstractAsyncContextManager[T]) -> AsyncIt
     finally:
         if not leave.is_set():
             holder.cancel()
-        cancelled = await _outlast(holder, holder.cancel)
+        cancelled = await outlast(holder, holder.cancel)
         if not holder.cancelled():
             holder.result()
         if cancelled is not None:

@@ -41,6 +41,9 @@ class TrioLoop(Loop):
     sleep = staticmethod(trio.sleep)
     current_task = staticmethod(lowlevel.current_task)
 
+    def call_soon(self, function: Callable[[], object]) -> None:
+        lowlevel.current_trio_token().run_sync_soon(function)
+
     async def run_all(self, functions: Iterable[Callable[[], Awaitable[object]]]) -> None:
         async with trio.open_nursery() as nursery:
             for function in functions:
