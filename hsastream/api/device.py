@@ -28,6 +28,7 @@ from hsastream.args.refusals import as_tuple
 from hsastream.backends.base import Entry, Limits, Priority
 from hsastream.compiler.base import Image
 from hsastream.compiler.cache import compile_cached
+from hsastream.compiler.demangle import Spelling, spell_ahead
 from hsastream.compiler.instances import find_instances, instantiate, is_marker
 from hsastream.compiler.names import Names
 from hsastream.compiler.source import read_file
@@ -106,14 +107,16 @@ def _strings(values: Iterable[str], name: str, example: str) -> tuple[str, ...]:
 
 def _name_kernels(
     loaded: Sequence[Entry], image: Image, instances: Sequence[str]
-) -> tuple[list[Entry], Names]:
+) -> tuple[list[Entry], Names, list[Spelling]]:
     """The kernels that the user wrote, and their names."""
     entries = [entry for entry in loaded if not is_marker(entry.info.name)]
     kernels = [entry.info for entry in entries]
+    symbols = (kernel.name for kernel in kernels)
+    spellings = spell_ahead([*symbols, *image.probes, *image.probes.values()])
     aliases = find_instances(instances, image.probes, [kernel.name for kernel in kernels])
     if missing := [text for text in instances if text not in aliases]:
         raise CompileError(f"{missing[0]} is no kernel: instances= is for __global__ templates")
-    return entries, Names(kernels, aliases)
+    return entries, Names(kernels, aliases), spellings
 
 
 @final
@@ -247,9 +250,9 @@ class Device(Public[Runtime]):
             lambda: Code(engine.backend.load(image)), engine.resources.keep
         )
         naming = partial(_name_kernels, code.program.entries, image, instances)
-        entries, names = await runtime.caller().run_in_thread(naming)
+        entries, names, spellings = await runtime.caller().run_in_thread(naming)
         logger().debug("module_loaded", kernels=len(entries), bytes=len(image.code))
-        loaded = LoadedCode(engine, code, entries, names, image.probes, source, declared)
+        loaded = LoadedCode(engine, code, entries, names, image.probes, source, declared, spellings)
         return wrap(Module, loaded, self)
 
     @protected

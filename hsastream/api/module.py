@@ -19,7 +19,7 @@ from hsastream.args.signature import Signature, SizedSignature
 from hsastream.args.variables import check_variable, linker_names
 from hsastream.backends.base import Entry, Program, Rpc, Unplaced
 from hsastream.compiler.ctype import parse_signature
-from hsastream.compiler.demangle import demangle, split_function
+from hsastream.compiler.demangle import Spelling, demangle, split_function
 from hsastream.compiler.names import Names
 from hsastream.compiler.probe import read_probe
 from hsastream.engine import queues
@@ -46,6 +46,7 @@ class LoadedCode:
     probes: Mapping[str, str]
     source: str
     declared: Mapping[str, Declaration]
+    spellings: Sequence[Spelling]  # so that no look-up starts a process
     kernels: dict[str | Entry, Kernel] = field(default_factory=dict)
     variables: dict[int | Unplaced, Span] = field(default_factory=dict)
 

@@ -2,6 +2,7 @@
 
 A name refers back to its own parts, so 300 bytes of it can spell out to terabytes, and a call to
 the demangler cannot be stopped. A name that might grow far is spelled by a process that can be.
+That blocks, so what the event loop will ask for is spelled beforehand, by `spell_ahead`.
 """
 
 import functools
@@ -10,7 +11,10 @@ import re
 import subprocess
 import sys
 import threading
+import weakref
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from cffi import FFI
@@ -46,20 +50,24 @@ class _Speller:
         self._child: subprocess.Popen[bytes] | None = None
 
     def spell(self, mangled: bytes) -> bytes:
+        question = f"{mangled.hex()}\n".encode()
         with self._lock:
-            child, self._child = self._child or self._start(), None  # kept only if it answers
+            child, self._child = self._child, None  # kept only if it answers
+            if child is None:
+                command, pipe = [sys.executable, "-I", "-S", "-c", _SPELLER], subprocess.PIPE
+                child = subprocess.Popen(
+                    command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
+                )
+                try:
+                    threading.Timer(_SPELLER_SECONDS, self._end, [child]).start()
+                except (RuntimeError, MemoryError):  # no thread could end it later
+                    return bytes.fromhex(child.communicate(question)[0].decode())
             assert child.stdin and child.stdout
-            child.stdin.write(f"{mangled.hex()}\n".encode())
+            child.stdin.write(question)
             child.stdin.flush()
             if answer := child.stdout.readline():
                 self._child = child
             return bytes.fromhex(answer.decode())
-
-    def _start(self) -> subprocess.Popen[bytes]:
-        command, pipe = [sys.executable, "-I", "-S", "-c", _SPELLER], subprocess.PIPE
-        child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
-        threading.Timer(_SPELLER_SECONDS, self._end, [child]).start()
-        return child
 
     def _end(self, child: subprocess.Popen[bytes]) -> None:
         with self._lock, suppress(OSError), child:
@@ -88,7 +96,31 @@ def _might_grow_far(mangled: bytes) -> bool:
     return bool(len(mangled) ** (1 + min(packs, 8)) << len(references) > _SAFE_GROWTH)
 
 
+@dataclass
+class Spelling:
+    """For as long as one is kept, its name needs no process."""
+
+    text: bytes
+
+
+_kept: weakref.WeakValueDictionary[bytes, Spelling] = weakref.WeakValueDictionary()
+
+
+def _encode(mangled: str) -> bytes:
+    """Before GCC 13 the demangler lacks the 16-bit floats, so two types that it knows stand in."""
+    return mangled.replace("DF16_", "Dh").replace("DF16b", "De").encode()
+
+
+def spell_ahead(names: Iterable[str]) -> list[Spelling]:
+    """Blocking. Keep the result for as long as these names may be asked for."""
+    encoded = (_encode(name) for name in names if len(name) <= _LONGEST)
+    far = filter(_might_grow_far, encoded)
+    return [_kept.setdefault(mangled, Spelling(_spell(mangled))) for mangled in far]
+
+
 def _spell(mangled: bytes) -> bytes:
+    if (kept := _kept.get(mangled)) is not None:
+        return kept.text
     if _might_grow_far(mangled):
         with suppress(OSError):
             return _speller(os.getpid()).spell(mangled)
@@ -106,8 +138,7 @@ def demangle_type(mangled: str) -> str | None:
     """None if it is not a mangled name, or is too long to be of use."""
     if len(mangled) > _LONGEST:
         return None
-    # Before GCC 13 the demangler lacks the 16-bit floats, so two types that it knows stand in.
-    spelled = _spell(mangled.replace("DF16_", "Dh").replace("DF16b", "De").encode())
+    spelled = _spell(_encode(mangled))
     if not 0 < len(spelled) <= _LONGEST_SPELLED:
         return None
     return spelled.decode(errors="replace").replace("decimal128", "__bf16")

@@ -18,7 +18,7 @@ from hsastream.abi.packet import DispatchTemplate, dispatch_template
 from hsastream.abi.references import References
 from hsastream.backends.base import Entry, Global, Program, Rpc, Unplaced
 from hsastream.backends.cpu.checking.layout import NOTES_SECTION, Layout
-from hsastream.compiler.demangle import demangle
+from hsastream.compiler.demangle import demangle, spell_ahead
 from hsastream.errors import LoadError
 from hsastream.native._cpu import ffi, lib
 
@@ -99,6 +99,7 @@ class HostProgram(Program):
             node: Global(*self._place_or_stand_in(each.name), each.writable)
             for node, each in references.variables.items()
         }
+        self._spellings = spell_ahead(self._objects)  # for `variable`
         self.entries = [HostEntry(row, references, places, layout) for row in kernels.values()]
 
     def _share_variables(self, plain: bytes) -> None:

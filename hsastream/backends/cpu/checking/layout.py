@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from elftools.elf.elffile import ELFFile
 
 from hsastream.backends.cpu.symbols import GUARDS
-from hsastream.compiler.demangle import demangle
+from hsastream.compiler.demangle import demangle, spell_ahead
 from hsastream.native._cpu import lib
 
 NOTES_SECTION = ".hs_checked"
@@ -42,6 +42,7 @@ class Layout:
             for symbol in symbols
             if symbol["st_info"]["type"] == "STT_TLS"
         }
+        self._spellings = spell_ahead(self._thread_locals)  # for `shared`
         self._anchor = self._thread_locals[_ANCHOR][0]
         ours = [place for name, place in self._thread_locals.items() if name.startswith(_OURS)]
         start = min(ours)[0]
