@@ -10,6 +10,7 @@ from hsastream.api.buffer import Buffer
 from hsastream.args.geometry import Grid, Size
 from hsastream.args.refusals import as_listed
 from hsastream.args.signature import Signature
+from hsastream.args.structs import leaves
 from hsastream.engine.history import WRITES
 from hsastream.engine.ops import parts_of
 from hsastream.engine.reuse import place
@@ -67,9 +68,8 @@ class Kernel(Public[Signature]):
         if any_tentative(zeroed):
             place(zeroed, lambda a: signature.prepare(a, grid, block, shared, used).accesses, None)
         op = signature.prepare(zeroed, grid, block, shared, used)
-        return wrap(
-            Bound, Template(op, f"<Bound {self.name}>", (*args, *(used or ())), holes), self
-        )
+        contents = (*leaves(args), *(used or ()))
+        return wrap(Bound, Template(op, f"<Bound {self.name}>", contents, holes), self)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name}>"

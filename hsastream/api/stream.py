@@ -222,7 +222,7 @@ class Stream(Public[StreamOrder]):
           kernel: A `Kernel` or a `TritonKernel`; or a `Bound`, a `Graph` or an `External`, which
             takes no arguments or geometry.
           args: A `Buffer`, a tensor or None for each pointer, and a value that fits for each other
-            parameter.
+            parameter. A struct takes a tuple of its fields, which may be any of those.
           grid: A count of groups or a tuple of counts; or `cover`, `exactly` or `teams`. A count
             needs `block`, unless the kernel fixes that. An empty grid runs nothing.
           block: The work-items in a group. With `cover` or `exactly` it defaults to the kernel's
@@ -435,7 +435,7 @@ class Stream(Public[StreamOrder]):
                 await self._drain()
                 waited = True
         finally:
-            if not waited:
+            if not waited or order.failure is not None:  # whose error must not keep the hooks
                 order.close(discard=True)
             if order.failure is not None:
                 order.failure.forget()  # it is raised below, unless we leave for another reason

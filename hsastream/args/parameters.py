@@ -16,6 +16,7 @@ from hsastream.args.declaration import TRITON_ADVICE, Declaration, scratch_point
 from hsastream.args.records import check_byte_order, check_fields, check_items
 from hsastream.args.refusals import Mismatch, describe
 from hsastream.args.scalars import FORMATS, pack
+from hsastream.args.structs import Layout
 from hsastream.backends.base import Entry
 from hsastream.compiler.ctype import CType, element_sizes, itemsize
 from hsastream.errors import LoadError
@@ -28,7 +29,7 @@ _REALS: Any = (*_INTEGERS, float, np.float16, np.float32, np.float64)
 class Kind(IntEnum):
     """What `native/launch/prepare.c` can pack by itself."""
 
-    OTHER, POINTER, INTEGER, FLOAT32, FLOAT64 = range(5)
+    OTHER, POINTER, INTEGER, FLOAT32, FLOAT64, STRUCT = range(6)
 
 
 class Row(NamedTuple):
@@ -43,6 +44,7 @@ class Row(NamedTuple):
     multiple: int = 1  # of the value or the address: a power of two
     accepted: set[Any] | frozenset[Any] = frozenset()  # a pointer's dtypes, or a number's types
     hides: bool = False  # whether addresses may lie in it, or in the buffer that it points to
+    pointers: int = 0  # among a struct's fields
 
 
 class Parameter(ABC):
@@ -133,6 +135,9 @@ class Blob(Parameter):
     def __init__(self, arg: ArgInfo, ctype: CType | None, wide: bool) -> None:
         super().__init__(arg, ctype)
         self._wide = wide
+        self.layout: Layout | None = None  # of a struct that can be given as a tuple
+        if ctype is not None and ctype.dtype is None and ctype.fields and ctype.size == self.size:
+            self.layout = Layout(ctype.members, self.size)
         self._accepted: set[np.dtype[Any]] = set()
         self._lane_types: frozenset[Any] = frozenset()  # that `_lanes` can pack unaided
         if ctype is not None and ctype.lanes > 1 and ctype.dtype in FORMATS:
@@ -141,7 +146,8 @@ class Blob(Parameter):
             self._lanes = struct.Struct(f"<{ctype.lanes}{code}")
 
     def row(self) -> Row:
-        return super().row()._replace(hides=self.size >= 8 and _may_hold_addresses(self.ctype))
+        row = super().row()._replace(hides=self.size >= 8 and _may_hold_addresses(self.ctype))
+        return row._replace(kind=Kind.STRUCT, pointers=self.layout.pointers) if self.layout else row
 
     def convert(self, value: Any) -> bytes:
         if type(value) is np.void and value.dtype in self._accepted:
@@ -182,7 +188,10 @@ class Blob(Parameter):
                     ". The binary does not say whether the type is an enum: if it is, pass a NumPy "
                     "integer of its size, or declare it with module.kernel(name, signature=...)"
                 )
-            raise Mismatch(f"expected a NumPy structured scalar, but got {describe(value)}{advice}")
+            if isinstance(value, tuple):
+                advice = ". A tuple needs the struct's fields, which the compiler has not told"
+            wanted = "a NumPy structured scalar" + " or a tuple" * bool(self.layout)
+            raise Mismatch(f"expected {wanted}, but got {describe(value)}{advice}")
         if value.nbytes != self.size:
             raise Mismatch(
                 f"expected a struct of {self.size} bytes, but got {value.nbytes}: "

@@ -10,8 +10,9 @@ from hsastream.abi.packet import PACKET_BYTES, DispatchTemplate, Geometry
 from hsastream.args import geometry
 from hsastream.args.declaration import TRITON_ADVICE, Declaration, scratch_pointers
 from hsastream.args.geometry import Cover, Exactly, Grid, Size
-from hsastream.args.parameters import Local, Pointer, Scratch, make_parameters
+from hsastream.args.parameters import Blob, Local, Pointer, Scratch, make_parameters
 from hsastream.args.refusals import Mismatch, check_device, used_buffers
+from hsastream.args.structs import Packed
 from hsastream.backends.base import Entry, Limits
 from hsastream.compiler.ctype import parse_signature
 from hsastream.compiler.demangle import split_function
@@ -103,7 +104,17 @@ class Signature(Table):
     def quantities(self, grid: Grid | None, block: Size | None, shared: int) -> tuple[int, ...]:
         return self.resolve(grid, block, shared).quantities()
 
+    def pack_struct(self, index: int, values: tuple[Any, ...]) -> Packed:
+        parameter = self.parameters[index]
+        assert isinstance(parameter, Blob) and parameter.layout
+        try:
+            return parameter.layout.pack(self.engine, values)
+        except Mismatch as mismatch:
+            raise ArgumentError(f"{self.name}, {self._label(index)}: {mismatch}") from None
+
     def convert(self, index: int, value: Any) -> bytes:
+        if isinstance(value, tuple) and getattr(self.parameters[index], "layout", None):
+            return self.pack_struct(index, value).data
         try:
             if isinstance(self.parameters[index], Pointer):
                 self.engine.adopt(value)  # raises for a tensor that cannot be taken

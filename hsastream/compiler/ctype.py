@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from hsastream.compiler.demangle import split_outside_brackets
@@ -41,12 +42,21 @@ _VECTORS = [
 ]
 
 
+class Target(NamedTuple):
+    """What a pointer in a struct points at."""
+
+    kind: str  # as a Field's, or "*" for a pointer, "v" for void, or "s" for anything else
+    size: int  # 0 if it is not known
+    const: bool
+
+
 class Field(NamedTuple):
     """One number in a struct, however deeply it is nested."""
 
     offset: int
     kind: str  # NumPy's letter, or "n" for an integer of either sign: a char, enum or pointer
     size: int
+    target: Target | None = None  # of a pointer
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,13 @@ class CType:
     size: int | None = None  # of a struct, where the compiler told us
     name: str | None = None  # of the parameter, where the declaration has it
     divisor: int = 1  # of the value or address, if the kernel was compiled to assume one
-    fields: tuple[Field, ...] = ()  # of a struct: those that the compiler could tell
+    # Of a struct, in order. One whose type the compiler could not tell has the kind "o".
+    members: tuple[Field, ...] = ()
+
+    @cached_property
+    def fields(self) -> tuple[Field, ...]:
+        """The members whose types are known."""
+        return tuple(member for member in self.members if member.kind != "o")
 
     @property
     def void(self) -> bool:

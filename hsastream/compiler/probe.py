@@ -11,7 +11,7 @@ packing), it has no known fields. Nor has a union, or a class with constructors.
 import re
 from dataclasses import replace
 
-from hsastream.compiler.ctype import CType, Field, element_sizes, parse_type
+from hsastream.compiler.ctype import CType, Field, Target, element_sizes, parse_type
 from hsastream.compiler.demangle import (
     demangle,
     demangle_type,
@@ -68,7 +68,26 @@ template <class T, unsigned N> struct number<HIP_vector_type<T, N>> {
     static const int kind = number<T>::kind, lanes = N;
 };
 #endif
-struct layout { unsigned long long end, count, runs[64]; };
+template <class T> struct target {
+    static const unsigned long long bytes = size<T>::value < 128 ? size<T>::value : 0;
+    static const unsigned long long kind =
+        __is_enum(T) ? 'n' : number<T>::kind && number<T>::lanes == 1 ? number<T>::kind : 's';
+    static const unsigned long long code = bytes << 56 | kind;
+};
+template <class T> struct target<volatile T> : target<T> {};
+template <class T> struct target<T*> { static const unsigned long long code = 8ull << 56 | '*'; };
+template <> struct target<void> { static const unsigned long long code = 'v'; };
+template <class T> struct pointer { static const unsigned long long code = 0; };
+template <class T> struct pointer<T*> {
+    static const unsigned long long code = target<T>::code | 'p' << 8;
+};
+template <class T> struct pointer<const T*> {
+    static const unsigned long long code = target<T>::code | 'c' << 8;
+};
+struct layout { unsigned long long end, count, runs[128]; };
+HS_PROBE void add_opaque(layout& found, unsigned long long start, unsigned long long bytes) {
+    if (bytes < 65536) found.runs[found.count++] = start << 40 | bytes << 16 | 'o' << 8;
+}
 template <class T> HS_PROBE void add(layout& found);
 struct member {
     layout* found;
@@ -96,10 +115,11 @@ template <class T> HS_PROBE void add(layout& found) {
     const unsigned long long align = alignof(T), start = (found.end + align - 1) / align * align;
     const unsigned long long kind = __is_enum(T) ? 'n' : number<T>::kind;
     if constexpr (__is_enum(T) || number<T>::kind != 0) {
-        const unsigned long long width = sizeof(typename lane<T>::type), code = kind << 8 | width;
+        const unsigned long long width = sizeof(typename lane<T>::type);
+        const unsigned long long code = pointer<T>::code ? pointer<T>::code : kind << 8 | width;
         const unsigned long long last = found.count ? found.runs[found.count - 1] : 0;
-        const unsigned long long next = (last >> 40) + (last >> 16 & 0xffffff) * width;
-        if ((last & 0xffff) != code || next != start)
+        const unsigned long long next = (last >> 40 & 0xffff) + (last >> 16 & 0xffffff) * width;
+        if ((last & 0xff0000000000ffff) != code || next != start)
             found.runs[found.count++] = start << 40 | code;
         found.runs[found.count - 1] += number<T>::lanes << 16;
     } else if constexpr (__is_class(T) && __is_aggregate(T) && sizeof(T) < 65536) {
@@ -110,7 +130,10 @@ template <class T> HS_PROBE void add(layout& found) {
         if ((found.end + align - 1) / align * align != start + sizeof(T)) {
             found.count = count;
             if (count) found.runs[count - 1] = last;
+            if (!__is_empty(T)) add_opaque(found, start, sizeof(T));
         }
+    } else {
+        add_opaque(found, start, sizeof(T));
     }
     found.end = start + sizeof(T);
 }
@@ -212,8 +235,8 @@ def read_probe(mangled: str) -> tuple[CType, ...] | None:
     for rest in text.split("hs_probe::param<")[1:]:
         spelling = split_outside_brackets(rest, ",")[0]
         size, *runs = map(int, re.findall(r"\d+", rest[len(spelling) :].partition(">")[0]))
-        fields = tuple(field for run in runs for field in _fields(run))
-        ctype = replace(parse_type(spelling, size or None), fields=fields)
+        members = tuple(field for run in runs for field in _fields(run))
+        ctype = replace(parse_type(spelling, size or None), members=members)
         if size and ctype.dtype and size not in element_sizes(ctype):
             ctype = replace(ctype, dtype=None, lanes=1)  # the user's own `float16`, say
         types.append(ctype)
@@ -221,6 +244,14 @@ def read_probe(mangled: str) -> tuple[CType, ...] | None:
 
 
 def _fields(run: int) -> list[Field]:
-    """A run of like fields is an offset of 24 bits, a count of 24, a kind of 8 and a size of 8."""
-    offset, count, kind, size = run >> 40, run >> 16 & 0xFFFFFF, chr(run >> 8 & 0xFF), run & 0xFF
-    return [Field(offset + index * size, kind, size) for index in range(count)]
+    """A run of like fields is an offset of 16 bits, a count of 24, a kind of 8 and a size of 8.
+
+    Pointers have their target's kind in place of a size, and its size above the offset.
+    """
+    offset, count = run >> 40 & 0xFFFF, run >> 16 & 0xFFFFFF
+    kind, size, target = chr(run >> 8 & 0xFF), run & 0xFF, None
+    if kind == "o":  # the count is of its bytes
+        return [Field(offset, kind, count)]
+    if kind in "pc":
+        kind, size, target = "n", 8, Target(chr(size), run >> 56, kind == "c")
+    return [Field(offset + index * size, kind, size, target) for index in range(count)]

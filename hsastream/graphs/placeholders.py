@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, final
 import numpy as np
 
 from hsastream.abi.packet import PACKET_BYTES
-from hsastream.args.parameters import Local, Number, Parameter, Pointer
+from hsastream.args.parameters import Blob, Local, Number, Parameter, Pointer
 from hsastream.args.refusals import describe
 from hsastream.args.signature import Signature
+from hsastream.args.structs import Packed, leaves
 from hsastream.errors import ArgumentError
 from hsastream.native._launch import unwrap, wrap
 from hsastream.public import Public
@@ -62,6 +63,15 @@ class Hole(NamedTuple):
     hides: bool  # whether its value may be an address that is no buffer of the launch's
     rule: Hashable  # equal for parameters that accept the same values, as the same bytes
     convert: Callable[[Any], bytes]
+    pack_struct: Callable[[Any], Packed] | None = None  # for a struct that has pointers
+
+    def fill_struct(self, value: Any) -> Packed:
+        if self.pack_struct is None or not isinstance(value, tuple):
+            return Packed(self.pack(value), [], [], hides=True)
+        try:
+            return self.pack_struct(value)
+        except ArgumentError as error:
+            raise ArgumentError(f"{self.name}=: {error}") from None
 
     def pack(self, value: Any) -> bytes:
         try:
@@ -75,10 +85,25 @@ def names_in(args: tuple[Any, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(unwrap(arg) for arg in args if type(arg) is Placeholder))
 
 
+def _has_pointers(parameter: Parameter) -> bool:
+    return isinstance(parameter, Blob) and bool(parameter.layout and parameter.layout.pointers)
+
+
+def frozen(value: Any) -> Any:
+    """A value that the caller cannot go on to change. It has the same buffers."""
+    if isinstance(value, tuple):
+        return tuple(map(frozen, value))
+    if isinstance(value, list):
+        return list(map(frozen, value))
+    return value.copy() if isinstance(value, np.void | np.ndarray) else value
+
+
 def _zero(parameter: Parameter) -> Any:
     ctype = parameter.ctype
     if isinstance(parameter, Pointer):
         return None
+    if isinstance(parameter, Blob) and parameter.layout and parameter.layout.pointers:
+        return parameter.layout.zeros()  # its value decides whether it hides addresses
     return 0 if ctype and ctype.dtype and ctype.lanes == 1 else np.void(parameter.size)
 
 
@@ -87,6 +112,11 @@ def find_holes(signature: Signature, args: tuple[Any, ...]) -> tuple[tuple[Any, 
     zeroed, holes = list(args), []
     parameters = signature.parameters
     for index, (arg, parameter) in enumerate(zip(args, parameters, strict=False)):
+        if isinstance(arg, tuple) and (inner := names_in(tuple(leaves(arg)))):
+            raise ArgumentError(
+                f"{signature.name}: the placeholder {inner[0]} is inside a tuple, but can only "
+                "stand for a whole argument: give graph.bind the tuple"
+            )
         if type(arg) is not Placeholder:
             continue
         if isinstance(parameter, Local):
@@ -105,6 +135,7 @@ def find_holes(signature: Signature, args: tuple[Any, ...]) -> tuple[tuple[Any, 
                 isinstance(parameter, Number) and parameter.format in "qQ",
                 rule,
                 partial(signature.convert, index),
+                partial(signature.pack_struct, index) if _has_pointers(parameter) else None,
             )
         )
     return tuple(zeroed), holes

@@ -1,19 +1,16 @@
 """Divides a graph's steps into the parts that are submitted."""
 
-import copy
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
-
-import numpy as np
 
 from hsastream.backends.base import Replay
 from hsastream.engine import queues
 from hsastream.engine.engine import Engine
 from hsastream.engine.ops import Kind, mark_op, parts_op, with_accesses
 from hsastream.engine.task import FINISHED, QUEUED, Task
-from hsastream.graphs.placeholders import Values
+from hsastream.graphs.placeholders import Values, frozen
 from hsastream.graphs.replays import ReplayTemplate, one_by_one
 from hsastream.graphs.templates import Template, TransferTemplate
 from hsastream.native._launch import Op, unwrap
@@ -71,6 +68,8 @@ def _stands_alone(step: Template, captured: Collection[object]) -> bool:
     """RPC is tied to its own launch, and a copy or a fill takes its size from its placeholder."""
     if step.op.kind == Kind.CALL:
         return step.op.call not in captured
+    if any(hole.pack_struct for hole in step.holes):  # each value has buffers of its own
+        return True
     return bool(step.op.rpc) or isinstance(step, TransferTemplate) or _crosses_the_bus(step.op)
 
 
@@ -148,9 +147,7 @@ class FilledTemplate(Template):
 
     def __init__(self, graph: GraphTemplate, values: dict[str, Any]) -> None:
         self.description, self.contents = graph.description, graph.contents
-        for name, value in values.items():
-            if isinstance(value, np.void | np.ndarray | list):  # the caller may go on to change it
-                values[name] = copy.deepcopy(value)
+        values = {name: frozen(value) for name, value in values.items()}
         self._graph, self._values, self._parts = graph, values, graph.parts
         self.op = graph.bind(values)
 

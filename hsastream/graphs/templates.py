@@ -42,11 +42,20 @@ class Template:
             return self.op
         spans, tensors = take_pointers(self.op.engine, self.holes, values)
         image, given = bytearray(self.op.image), {**values, **spans}
+        accesses, hides = self.given_accesses(spans), False
         for hole in self.holes:
-            packed = hole.pack(given[hole.name])
+            if hole.pack_struct is None:
+                packed = hole.pack(given[hole.name])
+            else:
+                struct = hole.fill_struct(values[hole.name])
+                packed, tensors = struct.data, tensors + struct.tensors
+                if self.placed:
+                    accesses, hides = accesses + struct.accesses, hides or struct.hides
             if self.placed:
                 image[hole.offset : hole.offset + hole.size] = packed
-        return with_accesses(self.op, self.given_accesses(spans), tensors, bytes(image))
+        op = with_accesses(self.op, accesses, tensors, bytes(image))
+        op.hides |= hides
+        return op
 
     def given_accesses(self, spans: dict[str, Span]) -> list[Access]:
         return [

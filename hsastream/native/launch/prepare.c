@@ -6,11 +6,11 @@
 #include <math.h>
 
 /* As `args.parameters.Kind`. */
-enum { OTHER, POINTER, INTEGER, FLOAT32, FLOAT64 };
+enum { OTHER, POINTER, INTEGER, FLOAT32, FLOAT64, STRUCT };
 
 typedef struct {
     int kind, writes, hides;
-    Py_ssize_t offset, size;
+    Py_ssize_t offset, size, pointers;
     long long least;
     unsigned long long most, multiple;
     PyObject *accepted; /* a set: of a pointer's dtypes, or of a number's types */
@@ -219,6 +219,35 @@ static bool pack_tensor(Table *table, Op *op, Py_ssize_t index, PyObject *value,
     return packed;
 }
 
+/* Takes an `args.structs.Packed` apart. The Op has room for an access for each pointer field. */
+static bool add_struct(const Row *row, Op *op, PyObject *packed, char *place) {
+    PyObject *bytes, *accesses, *tensors, *span;
+    int hides, kind;
+    if (!PyArg_ParseTuple(packed, "SO!O!p", &bytes, &PyList_Type, &accesses, &PyList_Type, &tensors,
+                          &hides))
+        return false;
+    if (Py_SIZE(bytes) != row->size || Py_SIZE(accesses) > row->pointers)
+        return PyErr_Format(PyExc_ValueError, "a struct does not fit its parameter");
+    memcpy(place, PyBytes_AsString(bytes), row->size);
+    op->hides |= hides;
+    for (Py_ssize_t index = 0; index < Py_SIZE(accesses); index++) {
+        if (!PyArg_ParseTuple(PyList_GetItem(accesses, index), "O!i", SpanType, &span, &kind) ||
+            !settle((Span *)span))
+            return false;
+        add_access(op, (Span *)span, (unsigned)kind % KINDS);
+    }
+    if (!Py_SIZE(tensors)) return true;
+    if (!op->tensors) op->tensors = PyList_New(0);
+    return op->tensors && !PyList_SetSlice(op->tensors, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, tensors);
+}
+
+static bool pack_struct(Table *table, Op *op, Py_ssize_t index, PyObject *value, char *place) {
+    PyObject *packed = PyObject_CallMethod((PyObject *)table, "pack_struct", "nO", index, value);
+    bool added = packed && add_struct(&table->rows[index], op, packed, place);
+    Py_XDECREF(packed);
+    return added;
+}
+
 /* No count or size is as large as the addresses that buffers have. */
 static bool may_be_address(const char *place) {
     int64_t value;
@@ -230,6 +259,8 @@ static bool pack(Table *table, Op *op, Py_ssize_t index, PyObject *value) {
     const Row *row = &table->rows[index];
     char *place = op->image + sizeof(hs_packet) + row->offset;
     bool packed = false;
+    if (row->kind == STRUCT && PyTuple_Check(value))
+        return pack_struct(table, op, index, value, place);
     op->hides |= row->hides;
     if (row->kind == POINTER) {
         if (value == Py_None) return true;
@@ -240,7 +271,7 @@ static bool pack(Table *table, Op *op, Py_ssize_t index, PyObject *value) {
         packed = pack_pointer(table, row, span, place);
     } else if (row->kind == INTEGER) {
         packed = pack_integer(row, value, place);
-    } else if (row->kind != OTHER) {
+    } else if (row->kind == FLOAT32 || row->kind == FLOAT64) {
         packed = pack_real(row, value, place);
     }
     if (!packed && !convert(table, index, value, place)) return false;
@@ -359,12 +390,12 @@ static bool read_tables(Table *self, PyObject *image, PyObject *rows, PyObject *
     self->fields = PyMem_Calloc(self->field_count, sizeof(Field));
     if (!self->rows || !self->fields) return PyErr_NoMemory();
     for (Row *row = self->rows; row < self->rows + self->row_count; row++) {
-        if (!PyArg_ParseTuple(PyTuple_GetItem(rows, row - self->rows), "innpLKKOp", &row->kind,
+        if (!PyArg_ParseTuple(PyTuple_GetItem(rows, row - self->rows), "innpLKKOpn", &row->kind,
                               &row->offset, &row->size, &row->writes, &row->least, &row->most,
-                              &row->multiple, &row->accepted, &row->hides) ||
+                              &row->multiple, &row->accepted, &row->hides, &row->pointers) ||
             !fits(sizeof(hs_packet) + row->offset, row->size, image))
             return false;
-        self->pointer_count += row->kind == POINTER;
+        self->pointer_count += row->kind == POINTER ? 1 : row->pointers;
     }
     for (Field *field = self->fields; field < self->fields + self->field_count; field++) {
         if (!PyArg_ParseTuple(PyTuple_GetItem(fields, field - self->fields), "iii",
