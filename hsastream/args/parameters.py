@@ -137,7 +137,8 @@ class Blob(Parameter):
         self._wide = wide
         self.layout: Layout | None = None  # of a struct that can be given as a tuple
         if ctype is not None and ctype.dtype is None and ctype.fields and ctype.size == self.size:
-            self.layout = Layout(ctype.members, self.size)
+            sure = all(member.size for member in ctype.members)
+            self.layout = Layout(ctype.members, self.size) if sure else None
         self._accepted: set[np.dtype[Any]] = set()
         self._lane_types: frozenset[Any] = frozenset()  # that `_lanes` can pack unaided
         if ctype is not None and ctype.lanes > 1 and ctype.dtype in FORMATS:

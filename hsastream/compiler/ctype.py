@@ -72,6 +72,7 @@ class CType:
     name: str | None = None  # of the parameter, where the declaration has it
     divisor: int = 1  # of the value or address, if the kernel was compiled to assume one
     # Of a struct, in order. One whose type the compiler could not tell has the kind "o".
+    # One of no size says that the offsets of the others are in doubt.
     members: tuple[Field, ...] = ()
 
     @cached_property

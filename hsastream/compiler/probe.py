@@ -84,7 +84,7 @@ template <class T> struct pointer<T*> {
 template <class T> struct pointer<const T*> {
     static const unsigned long long code = target<T>::code | 'c' << 8;
 };
-struct layout { unsigned long long end, count, runs[128]; };
+struct layout { unsigned long long end, count, align, runs[128]; };
 HS_PROBE void add_opaque(layout& found, unsigned long long start, unsigned long long bytes) {
     if (bytes < 65536) found.runs[found.count++] = start << 40 | bytes << 16 | 'o' << 8;
 }
@@ -114,6 +114,7 @@ template <class T, unsigned... I> HS_PROBE void visit(layout& found, indices<I..
 template <class T> HS_PROBE void add(layout& found) {
     const unsigned long long align = alignof(T), start = (found.end + align - 1) / align * align;
     const unsigned long long kind = __is_enum(T) ? 'n' : number<T>::kind;
+    const unsigned long long widest = found.align > align ? found.align : align;
     if constexpr (__is_enum(T) || number<T>::kind != 0) {
         const unsigned long long width = sizeof(typename lane<T>::type);
         const unsigned long long code = pointer<T>::code ? pointer<T>::code : kind << 8 | width;
@@ -125,17 +126,21 @@ template <class T> HS_PROBE void add(layout& found) {
     } else if constexpr (__is_class(T) && __is_aggregate(T) && sizeof(T) < 65536) {
         const unsigned long long count = found.count, last = count ? found.runs[count - 1] : 0;
         found.end = start;
+        found.align = 0;
         constexpr unsigned most = sizeof(T) < 128 ? sizeof(T) : 128;
         visit<T>(found, typename upto<members<T, 0, most>()>::type());
         if ((found.end + align - 1) / align * align != start + sizeof(T)) {
             found.count = count;
             if (count) found.runs[count - 1] = last;
             if (!__is_empty(T)) add_opaque(found, start, sizeof(T));
+        } else if (found.align < align && found.end != start + sizeof(T)) {
+            add_opaque(found, start, 0);  // an `alignas` may have moved members into the padding
         }
     } else {
         add_opaque(found, start, sizeof(T));
     }
     found.end = start + sizeof(T);
+    found.align = widest;
 }
 template <class T> HS_PROBE layout layout_of() {
     layout found{};

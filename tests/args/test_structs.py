@@ -26,6 +26,8 @@ extern "C" __global__ void mixed(Mixed m) {
     *m.outs[1] = m.mode + m.pair.x * m.pair.y;
 }
 extern "C" __global__ void node(Node) {}
+struct Moved { int* out; int n; alignas(16) int m; int k; };
+extern "C" __global__ void moved(Moved) {}
 extern "C" __global__ void either(Either) {}
 """
 
@@ -126,6 +128,7 @@ async def test_refusals(kit, module):
         ("mixed", (0, 1, 0, (0, 0), None, None), "field 2 .* NumPy scalar of 4 bytes"),
         ("node", (floats, None, None, None), "expected items of 32 bytes"),
         ("node", (None, None, floats[1:], None), "multiple of 16 bytes"),
+        ("moved", (ints, 1, 2, 3), "compiler has not told"),
         ("either", (1,), "compiler has not told"),
     ]:
         with pytest.raises(hs.ArgumentError, match=message):

@@ -43,6 +43,19 @@ def test_every_kernel_is_found_and_probed(toolkit, which):
     assert len(read_probe(image.probes["plain"])) == 3
 
 
+def test_the_probe_tells_what_a_structs_pointers_point_at(compiler):
+    source = """struct Job { const float* in[2]; void* any; int n; Job* next; };
+    extern "C" __global__ void work(Job) {}"""
+    (ctype,) = read_probe(compiler.compile(source, []).probes["work"])
+    assert [(member.offset, member.target) for member in ctype.members] == [
+        (0, ("f", 4, True)),
+        (8, ("f", 4, True)),
+        (16, ("v", 0, False)),
+        (24, None),
+        (32, ("s", 40, False)),
+    ]
+
+
 def test_a_gpu_newer_than_nvrtc_gets_ptx(toolkit):
     image = NvrtcCompiler(990, DRIVER, bytes).compile(KERNELS, [])
     assert binary.identify(image.code) == "ptx"
