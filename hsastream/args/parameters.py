@@ -6,8 +6,7 @@ import itertools
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,36 +14,13 @@ from hsastream.abi.info import ArgInfo
 from hsastream.args.declaration import TRITON_ADVICE, Declaration, scratch_pointers
 from hsastream.args.records import check_byte_order, check_fields, check_items
 from hsastream.args.refusals import Mismatch, describe
+from hsastream.args.rows import INTEGERS, REALS, Kind, Row, number_row
 from hsastream.args.scalars import FORMATS, pack
 from hsastream.args.structs import Layout
 from hsastream.backends.base import Entry
 from hsastream.compiler.ctype import CType, element_sizes, itemsize
 from hsastream.errors import LoadError
 from hsastream.native._launch import Span, unwrap
-
-_INTEGERS: Any = (int, bool, *(np.dtype(code).type for code in np.typecodes["AllInteger"]))
-_REALS: Any = (*_INTEGERS, float, np.float16, np.float32, np.float64)
-
-
-class Kind(IntEnum):
-    """What `native/launch/prepare.c` can pack by itself."""
-
-    OTHER, POINTER, INTEGER, FLOAT32, FLOAT64, STRUCT = range(6)
-
-
-class Row(NamedTuple):
-    """A parameter as that file sees it. A value that does not plainly fit goes to `convert`."""
-
-    kind: Kind
-    offset: int
-    size: int
-    writes: bool = False
-    least: int = 0
-    most: int = 0
-    multiple: int = 1  # of the value or the address: a power of two
-    accepted: set[Any] | frozenset[Any] = frozenset()  # a pointer's dtypes, or a number's types
-    hides: bool = False  # whether addresses may lie in it, or in the buffer that it points to
-    pointers: int = 0  # among a struct's fields
 
 
 class Parameter(ABC):
@@ -112,15 +88,7 @@ class Number(Parameter):
         self.size = itemsize(ctype.dtype)  # the rest of a wider slot is padding
 
     def row(self) -> Row:
-        if self.format in "fd":
-            kind = Kind.FLOAT32 if self.format == "f" else Kind.FLOAT64
-            return Row(kind, self.offset, self.size, accepted=frozenset(_REALS))
-        if self.format == "e" or self.divisor.bit_count() != 1:
-            return super().row()
-        limits = np.iinfo(self.dtype) if self.format != "?" else None
-        least, most = (limits.min, limits.max) if limits else (0, 1)
-        types = frozenset(_INTEGERS)
-        return Row(Kind.INTEGER, self.offset, self.size, False, least, most, self.divisor, types)
+        return number_row(self.dtype, self.offset, self.size, self.divisor)
 
     def convert(self, value: Any) -> bytes:
         packed = pack(value, self.dtype)
@@ -143,12 +111,12 @@ class Blob(Parameter):
         self._lane_types: frozenset[Any] = frozenset()  # that `_lanes` can pack unaided
         if ctype is not None and ctype.lanes > 1 and ctype.dtype in FORMATS:
             code = FORMATS[ctype.dtype]
-            self._lane_types = frozenset(_REALS if code in "efd" else _INTEGERS)
+            self._lane_types = frozenset(REALS if code in "efd" else INTEGERS)
             self._lanes = struct.Struct(f"<{ctype.lanes}{code}")
 
     def row(self) -> Row:
         row = super().row()._replace(hides=self.size >= 8 and _may_hold_addresses(self.ctype))
-        return row._replace(kind=Kind.STRUCT, pointers=self.layout.pointers) if self.layout else row
+        return row._replace(kind=Kind.STRUCT, members=self.layout.rows()) if self.layout else row
 
     def convert(self, value: Any) -> bytes:
         if type(value) is np.void and value.dtype in self._accepted:
@@ -220,7 +188,7 @@ class Local(Parameter):
         self.alignment = arg.pointee_align or 1
 
     def convert(self, value: Any) -> bytes:
-        if not isinstance(value, _INTEGERS) or value < 0:
+        if not isinstance(value, INTEGERS) or value < 0:
             raise Mismatch(f"a local pointer takes its size in bytes, but got {describe(value)}")
         return min(int(value), 2**32 - 1).to_bytes(4, "little")  # the geometry refuses so much
 

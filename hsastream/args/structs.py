@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import struct
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,7 +11,8 @@ import numpy as np
 
 from hsastream.args.records import check_byte_order
 from hsastream.args.refusals import Mismatch, check_device, describe
-from hsastream.args.scalars import FORMATS, pack
+from hsastream.args.rows import Kind, Row, number_row
+from hsastream.args.scalars import pack
 from hsastream.compiler.ctype import Field, Target
 from hsastream.errors import ArgumentError
 from hsastream.native._launch import Span, unwrap
@@ -62,10 +63,15 @@ def _check_items(target: Target, dtype: np.dtype[Any]) -> None:
         raise Mismatch(f"expected a {wanted} buffer, but got a {dtype} buffer")
 
 
+def _always_table(target: Target) -> bool:
+    """Whether it may point at addresses, whichever buffer it is given."""
+    return not target.size or (target.size >= 8 and target.kind not in "fs")
+
+
 def _may_be_table(target: Target, dtype: np.dtype[Any]) -> bool:
-    if target.kind == "v" or not target.size:
-        return True
-    return target.size >= 8 and target.kind != "f" and not (dtype.kind in "fc" and dtype.isbuiltin)
+    if target.kind == "s" and target.size >= 8:
+        return dtype.kind not in "fc"
+    return _always_table(target)
 
 
 def _parts(value: Any, field: Field) -> Any:
@@ -89,10 +95,22 @@ class Layout:
     def __init__(self, members: tuple[Field, ...], size: int) -> None:
         self._members, self._size = members, size
         self.pointers = sum(member.target is not None for member in members)
-        self._formats = [
-            struct.Struct("<" + FORMATS[_dtype(kind, width)]) if kind in "iuf" else None
-            for _, kind, width, _ in members
-        ]
+        self._accepted: dict[Target, set[Any]] = defaultdict(set)  # dtypes, which C then takes
+
+    def rows(self) -> tuple[Row, ...]:
+        return tuple(map(self._row, self._members))
+
+    def _row(self, field: Field) -> Row:
+        offset, kind, size, target = field
+        if target is not None:
+            multiple = min(target.size & -target.size, 16) or 1  # the most that it might need
+            accepted, hides = self._accepted[target], _always_table(target)
+            return Row(
+                Kind.POINTER, offset, size, not target.const, 0, 0, multiple, accepted, hides
+            )
+        if kind == "o":
+            return Row(Kind.OTHER, offset, size)
+        return number_row(_dtype(kind, size), offset, size)
 
     def zeros(self) -> tuple[Any, ...]:
         return tuple(
@@ -113,7 +131,7 @@ class Layout:
         for index, (field, value) in enumerate(zip(members, flat, strict=True)):
             try:
                 if (target := field.target) is None:
-                    packed = self._plain(index, value)
+                    packed = _plain(field, value)
                     hides = hides or _may_be_address(field, packed)
                 elif value is None:
                     continue
@@ -123,7 +141,10 @@ class Layout:
                     accesses.append((span, span.launch_access(not target.const)))
                     if unwrap(value) is not span:
                         tensors.append(value)
-                    hides = hides or _may_be_table(target, span.dtype)
+                    table = _may_be_table(target, span.dtype)
+                    if table == _always_table(target):
+                        self._accepted[target].add(span.dtype)
+                    hides = hides or table
             except (Mismatch, ArgumentError) as mismatch:
                 raise Mismatch(f"field {index + 1} ({_spell(field)}): {mismatch}") from None
             data[field.offset : field.offset + field.size] = packed
@@ -138,19 +159,14 @@ class Layout:
             else:
                 self._flatten(parts, flat)
 
-    def _plain(self, index: int, value: Any) -> bytes:
-        field, quick = self._members[index], self._formats[index]
-        if quick is not None and (type(value) is int or type(value) is float):
-            try:
-                return quick.pack(value)
-            except (struct.error, OverflowError):
-                pass  # the full check explains it
-        if field.kind == "o":
-            return _opaque(value, field.size)
-        if field.kind == "n":  # of either sign
-            with contextlib.suppress(Mismatch):
-                return pack(value, _dtype("u", field.size))
-        return pack(value, _dtype(field.kind, field.size))
+
+def _plain(field: Field, value: Any) -> bytes:
+    if field.kind == "o":
+        return _opaque(value, field.size)
+    if field.kind == "n":  # of either sign
+        with contextlib.suppress(Mismatch):
+            return pack(value, _dtype("u", field.size))
+    return pack(value, _dtype(field.kind, field.size))
 
 
 def _may_be_address(field: Field, packed: bytes) -> bool:

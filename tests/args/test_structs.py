@@ -115,9 +115,28 @@ async def test_it_hides_addresses_only_in_wide_integers_and_tables(kit, module):
     assert hides("node", (None, None, None, kit.device.empty(4, np.uint64)))
 
 
+async def test_a_repeated_value_is_packed_as_it_was_at_first(kit, module):
+    """C takes over once a field has been seen to accept a dtype."""
+    ints, floats = await kit.ints(), kit.device.empty(4, np.float32)
+    for name, value in [
+        ("work", job(ints, hs.output(ints), 1 << 40)),
+        ("work", job(None, hs.unordered(ints), -1)),
+        ("node", (kit.device.empty(1, "V32"), None, floats, None)),
+        ("node", (None, floats, None, None)),
+        ("node", (None, None, floats, None)),
+        ("mixed", (200, np.int32(1), 1, (2, 3), [ints, ints])),
+    ]:
+        kernel = module.kernel(name, shared=0)
+        first, again = (unwrap(kernel.bind(value, **ONE)).op for _ in range(2))
+        assert (first.image, first.hides) == (again.image, again.hides)
+        assert [kind for _, kind in first.accesses] == [kind for _, kind in again.accesses]
+
+
 async def test_refusals(kit, module):
     ints, floats = await kit.ints(), kit.device.empty(8, np.float32)
+    module["work"].bind(job(ints, ints), **ONE)
     for name, value, message in [
+        ("work", (*job(ints, ints), 1), "expected 7 fields .* but got 8"),
         ("work", (ints, 1), r"expected 7 fields \(const int32\*, int16, .*\), but got 2"),
         ("work", job(floats, ints), r"parameter 1 .* field 1 .* expected a int32 buffer"),
         ("work", job(ints, 4096), r"field 4 \(int32\*\): expected a Buffer"),

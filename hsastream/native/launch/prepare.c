@@ -5,12 +5,15 @@
 #include "launch.h"
 #include <math.h>
 
-/* As `args.parameters.Kind`. */
+/* As `args.rows.Kind`. */
 enum { OTHER, POINTER, INTEGER, FLOAT32, FLOAT64, STRUCT };
 
-typedef struct {
+enum { PLAIN_DEPTH = 8 }; /* of the tuples in a struct's value */
+
+typedef struct Row {
     int kind, writes, hides;
-    Py_ssize_t offset, size, pointers;
+    Py_ssize_t offset, size, pointers, member_count;
+    struct Row *members; /* of a struct, with offsets that count from its start */
     long long least;
     unsigned long long most, multiple;
     PyObject *accepted; /* a set: of a pointer's dtypes, or of a number's types */
@@ -241,18 +244,57 @@ static bool add_struct(const Row *row, Op *op, PyObject *packed, char *place) {
     return op->tensors && !PyList_SetSlice(op->tensors, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, tensors);
 }
 
-static bool pack_struct(Table *table, Op *op, Py_ssize_t index, PyObject *value, char *place) {
-    PyObject *packed = PyObject_CallMethod((PyObject *)table, "pack_struct", "nO", index, value);
-    bool added = packed && add_struct(&table->rows[index], op, packed, place);
-    Py_XDECREF(packed);
-    return added;
-}
-
 /* No count or size is as large as the addresses that buffers have. */
 static bool may_be_address(const char *place) {
     int64_t value;
     memcpy(&value, place, sizeof value);
     return value >> 32 > 0;
+}
+
+static bool pack_member(Table *table, Op *op, const Row *row, PyObject *value, char *place) {
+    if (row->kind == POINTER) {
+        if (value == Py_None) return true;
+        Span *span = span_of(value);
+        if (!span || span->tentative || !pack_pointer(table, row, span, place)) return false;
+        add_access(op, span, launch_access(span, row->writes));
+        op->hides |= row->hides;
+        return true;
+    }
+    if (row->kind != INTEGER) return row->kind != OTHER && pack_real(row, value, place);
+    if (!pack_integer(row, value, place)) return false;
+    op->hides |= row->size == 8 && may_be_address(place);
+    return true;
+}
+
+/* Packs nested values into the members from `next` on. Returns the one after them, or NULL if they
+ * do not plainly fit. No bytecode runs, so a list cannot change meanwhile. */
+static const Row *pack_members(Table *table, Op *op, const Row *row, const Row *next,
+                               PyObject *values, int depth) {
+    bool tuple = PyTuple_Check(values);
+    char *start = op->image + sizeof(hs_packet) + row->offset;
+    for (Py_ssize_t index = 0; next && index < Py_SIZE(values); index++) {
+        PyObject *value = tuple ? PyTuple_GetItem(values, index) : PyList_GetItem(values, index);
+        if (next == row->members + row->member_count) return NULL;
+        if (PyTuple_CheckExact(value) || PyList_CheckExact(value))
+            next = depth ? pack_members(table, op, row, next, value, depth - 1) : NULL;
+        else
+            next = pack_member(table, op, next, value, start + next->offset) ? next + 1 : NULL;
+    }
+    return next;
+}
+
+static bool pack_struct(Table *table, Op *op, Py_ssize_t index, PyObject *value, char *place) {
+    const Row *row = &table->rows[index];
+    Py_ssize_t before = op->access_count;
+    const Row *end = pack_members(table, op, row, row->members, value, PLAIN_DEPTH);
+    if (end == row->members + row->member_count) return true;
+    PyErr_Clear();
+    while (op->access_count > before)
+        Py_DECREF(op->accesses[--op->access_count].span);
+    PyObject *packed = PyObject_CallMethod((PyObject *)table, "pack_struct", "nO", index, value);
+    bool added = packed && add_struct(row, op, packed, place);
+    Py_XDECREF(packed);
+    return added;
 }
 
 static bool pack(Table *table, Op *op, Py_ssize_t index, PyObject *value) {
@@ -383,6 +425,26 @@ static bool fits(Py_ssize_t offset, Py_ssize_t size, PyObject *image) {
     return false;
 }
 
+/* `start` is where its offset counts from. */
+static bool read_row(Row *row, PyObject *tuple, Py_ssize_t start, PyObject *image) {
+    PyObject *members;
+    if (!PyArg_ParseTuple(tuple, "innpLKKOpO!", &row->kind, &row->offset, &row->size, &row->writes,
+                          &row->least, &row->most, &row->multiple, &row->accepted, &row->hides,
+                          &PyTuple_Type, &members) ||
+        !fits(start + row->offset, row->size, image))
+        return false;
+    row->pointers = row->kind == POINTER;
+    if (row->kind != STRUCT) return true;
+    if (!(row->members = PyMem_Calloc(Py_SIZE(members), sizeof(Row)))) return PyErr_NoMemory();
+    while (row->member_count < Py_SIZE(members)) {
+        Row *member = &row->members[row->member_count];
+        PyObject *item = PyTuple_GetItem(members, row->member_count++);
+        if (!read_row(member, item, start + row->offset, image)) return false;
+        row->pointers += member->pointers;
+    }
+    return true;
+}
+
 static bool read_tables(Table *self, PyObject *image, PyObject *rows, PyObject *fields) {
     self->row_count = PyTuple_Size(rows);
     self->field_count = PyTuple_Size(fields);
@@ -390,12 +452,9 @@ static bool read_tables(Table *self, PyObject *image, PyObject *rows, PyObject *
     self->fields = PyMem_Calloc(self->field_count, sizeof(Field));
     if (!self->rows || !self->fields) return PyErr_NoMemory();
     for (Row *row = self->rows; row < self->rows + self->row_count; row++) {
-        if (!PyArg_ParseTuple(PyTuple_GetItem(rows, row - self->rows), "innpLKKOpn", &row->kind,
-                              &row->offset, &row->size, &row->writes, &row->least, &row->most,
-                              &row->multiple, &row->accepted, &row->hides, &row->pointers) ||
-            !fits(sizeof(hs_packet) + row->offset, row->size, image))
+        if (!read_row(row, PyTuple_GetItem(rows, row - self->rows), sizeof(hs_packet), image))
             return false;
-        self->pointer_count += row->kind == POINTER ? 1 : row->pointers;
+        self->pointer_count += row->pointers;
     }
     for (Field *field = self->fields; field < self->fields + self->field_count; field++) {
         if (!PyArg_ParseTuple(PyTuple_GetItem(fields, field - self->fields), "iii",
@@ -443,6 +502,8 @@ static int table_init(Table *self, PyObject *args, PyObject *keywords) {
 DEFINE_COLLECTION(table, Table)
 
 static void table_dealloc(Table *self) {
+    for (Py_ssize_t index = 0; self->rows && index < self->row_count; index++)
+        PyMem_Free(self->rows[index].members);
     PyMem_Free(self->rows);
     PyMem_Free(self->fields);
     free_object(self, table_clear);
