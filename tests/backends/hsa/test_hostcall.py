@@ -125,7 +125,8 @@ async def test_memory_is_served_and_other_services_are_refused(device, module):
     words = np.asarray(buffer)
 
     async def request(service, address, size, fault=None):
-        words[:] = address, size
+        async with device.open_stream() as stream:  # a refused request spoils the buffer
+            await stream.copy(buffer, np.int64([address, size]))
         await run(device, module["service"], np.int32(service), buffer, fault=fault)
         return int(words[0])
 
