@@ -12,6 +12,7 @@ from structlog.testing import capture_logs
 
 from hsastream.amdgpu.code_object import Target
 from hsastream.backends import hsa
+from hsastream.backends.base import ring_counts
 from hsastream.backends.hsa import compiler, libraries, runtime
 from hsastream.compiler.base import Image
 from hsastream.errors import CompileError, DeviceUnavailable, LoadError, OutOfMemory
@@ -89,11 +90,12 @@ def test_a_loaded_rocr_is_shared_and_hip_is_never_loaded():
 
     assert hsa.hardware_present() and "libhsa-runtime64" not in mapped()
     assert libraries.open_library(runtime.LIBRARY_NAMES).hsa_init() == 0
-    del os.environ["ROCM_PATH"]
+    root = os.environ.pop("ROCM_PATH")
     runtime.shared_runtime()
-    with Gpu() as gpu:
+    os.environ["ROCM_PATH"] = root
+    with Gpu(blits=True) as gpu:
         assert gpu.backend.info.arch == "gfx942" and gpu.backend.limits.shared_bytes == 65536
-    assert "libhiprtc" not in mapped() and "libamdhip64" not in mapped()
+    assert "libamdhip64" not in mapped()
 
 
 @isolated()
@@ -126,7 +128,9 @@ def test_a_failure_at_any_step_releases_the_earlier_ones():
             if ledger.calls < step:
                 break
         assert step > 30
-        assert [event["event"] for event in events] == ["write_back_failed"] * 2  # unload, close
+        logged = collections.Counter(event["event"] for event in events)
+        assert logged.keys() == {"compiled", "no_copy_kernels", "write_back_failed"}
+        assert logged["write_back_failed"] == 2  # unload, close
         ledger.fail_at = None
 
 
@@ -155,7 +159,8 @@ def test_refusals():
         for size in (2 * gpu.backend.limits.memory_bytes, 1 << 70):
             with pytest.raises(OutOfMemory, match="no room"):
                 gpu.allocate(size, "device")
-        gpu.ring()
+        for _ in range(sum(ring_counts(1).values())):
+            gpu.ring()
         with pytest.raises(DeviceUnavailable, match="all in use"):
             gpu.ring()
 

@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 
-from hsastream.abi.packet import Geometry
+from hsastream.abi.packet import EMPTY_PACKET, Geometry
 from hsastream.backends.hsa.consumer import SEED_SIZE
 from tests.backends.hsa.harness import Gpu, isolated
 from tests.rings import address
@@ -108,7 +108,7 @@ def test_timestamps_are_ordered_and_on_the_monotonic_scale():
             ring.launch("append", log, 1, timed=True),
             ring.fill(place, 4 * SEED_SIZE, b"ab", timed=True),
             ring.copy(log, place, 8, timed=True),
-            ring.copy(0, 0, 0, timed=True),
+            ring.submit(EMPTY_PACKET, timed=True),
         ]
         ring.wait(positions[-1])
         after = time.monotonic()

@@ -8,7 +8,7 @@ import hsastream as hs
 from hsastream import backends
 from hsastream.backends.hsa.declarations import Hsa
 from hsastream.native._launch import unwrap
-from tests import vgpu
+from tests import loops, vgpu
 from tests.backends.hsa.harness import python
 from tests.backends.hsa.hip_tensor import hip_domains
 from tests.kit import ONE, open_kit
@@ -40,7 +40,7 @@ async def two_gpus():
 
 def test_two_gpus_in_one_nursery(rocm):
     program = f"import trio, {__name__} as tests; trio.run(tests.two_gpus)"
-    python(program, env=vgpu.environment(gpus=2))
+    python(program, env=vgpu.environment(gpus=2) | {loops.VARIABLE: "trio"})
 
 
 async def domain_of(index):
