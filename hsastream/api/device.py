@@ -327,7 +327,10 @@ class Device(Public[Runtime]):
         """
         runtime = self._inner
         # First, so that the copy joins the work that follows it.
-        await runtime.caller().checkpoint()
+        small = type(array) is np.ndarray and array.nbytes <= copies.SMALL_BYTES
+        loop = runtime.caller()
+        if (pause := runtime.pace() if small else loop.checkpoint()) is not None:
+            await pause
         if isinstance(array, Buffer):
             raise ArgumentError("upload takes an array: copy a buffer with `await stream.copy`")
         array, claim = np.asarray(array), None

@@ -24,7 +24,7 @@ from hsastream.engine.history import OVERWRITE, TRANSFER
 from hsastream.engine.ops import Access, Kind, mark_op
 from hsastream.engine.order import Order
 from hsastream.engine.reuse import Rehearsal, place
-from hsastream.engine.task import WAITING, Task
+from hsastream.engine.task import FINISHED, WAITING, Task
 from hsastream.errors import ArgumentError, WouldBlock
 from hsastream.interop.foreign import ForeignStreams
 from hsastream.interop.tensors import Tensors, is_tensor
@@ -432,7 +432,10 @@ class Stream(Public[StreamOrder]):
             if kind is None:
                 order.runtime.check_not_in_hook()
                 order.close(discard=False)
-                await self._drain()
+                if order.last is not None and order.last.state != FINISHED:
+                    await self._drain()
+                elif (pause := order.runtime.pace()) is not None:
+                    await pause
                 waited = True
         finally:
             if not waited or order.failure is not None:  # whose error must not keep the hooks

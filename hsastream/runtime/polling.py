@@ -10,7 +10,7 @@ from functools import partial
 from time import perf_counter
 
 from hsastream.backends.base import Priority
-from hsastream.engine.task import QUEUED, Task
+from hsastream.engine.task import FINISHED, QUEUED, Task
 from hsastream.native._core import lib
 from hsastream.runtime.loops.base import Loop
 
@@ -49,7 +49,7 @@ class Poller:
             await loop.run_for(sleep, partial(_park, loop, task))
             if self._has_place(task):
                 await self._poll(loop, task, deadline, self.waits)
-        if not task.resolved():
+        if task.state != FINISHED:
             await _park(loop, task)
         if self._worth_polling:
             if len(self._durations) >= _MOST_REMEMBERED:
@@ -76,4 +76,5 @@ class Poller:
                 alone = self.waits == seen and yielded <= 3 * self._idle_yield
         finally:
             self._polling -= 1
-        task.order.engine.settle()
+        if (engine := task.order.engine).due:
+            engine.settle()

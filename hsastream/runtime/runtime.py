@@ -18,11 +18,11 @@ from hsastream.native._launch import Op, Span
 from hsastream.runtime import loops
 from hsastream.runtime.loops import protected
 from hsastream.runtime.loops.base import Loop, Spawn
+from hsastream.runtime.pacing import pacer
 from hsastream.runtime.polling import Poller
 
 T = TypeVar("T")
 
-LAUNCHES_PER_YIELD = 64
 _TICK_SECONDS = 0.1
 
 
@@ -54,8 +54,7 @@ class Runtime:
         self.loop = loop
         self.hook_tasks = 0
         self._asyncio_loop = loops.running_asyncio_loop()
-        self._budget = LAUNCHES_PER_YIELD
-        self._checkpoint_if_cancelled = loops.cancellation_check(loop)
+        self.pace, self._yielded = pacer(self._breathe)
         self._at_home = loops.home_check(loop)
         self._poller = Poller(engine.backend.worth_polling)
         self._ticking = False
@@ -105,14 +104,9 @@ class Runtime:
                 "for it: pass the job to another task, through a channel or a queue"
             )
 
-    def pace(self) -> Awaitable[None] | None:
-        """Checks for cancellation. Letting other tasks run costs several launches, so is rarer."""
-        self._budget = budget = self._budget - 1
-        return self._checkpoint_if_cancelled() if budget > 0 else self._breathe()
-
     async def _breathe(self) -> None:
         loop = self.caller()
-        self._budget = LAUNCHES_PER_YIELD
+        self._yielded()
         self.engine.queues.reap()
         await loop.checkpoint()
 
@@ -134,7 +128,7 @@ class Runtime:
         loop = self.caller()
         if self.hook_tasks:
             self.check_not_in_hook()
-        self._budget = LAUNCHES_PER_YIELD
+        self._yielded()
         self._poller.waits = number = self._poller.waits + 1
         task.hurry()
         await loop.checkpoint()  # the device works meanwhile

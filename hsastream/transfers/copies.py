@@ -85,10 +85,11 @@ async def upload(runtime: Runtime, target: Span, source: Array) -> None:
     """Into a new buffer. It returns when later work may follow, and a view would show the bytes."""
     order = Order(runtime.engine)
     order.initialises = True
-    if not _is_staged_whole(target):
-        await _write_in_turn(runtime, order, target, source)
-        return
-    op = await stage(runtime, target, source)
+    if (op := runtime.pool.small_upload(target, source, SMALL_BYTES)) is None:
+        if not _is_staged_whole(target):
+            await _write_in_turn(runtime, order, target, source)
+            return
+        op = await stage(runtime, target, source)
     op.subject = "upload"
     task: Task = order.submit(op)
     if target.on_host or task.state == WAITING or runtime.engine.traced:
@@ -113,7 +114,8 @@ async def read(runtime: Runtime, order: Order, target: Array, source: Span) -> T
         if not _is_staged_whole(source):
             return await _read_in_turn(runtime, order, target, source)
     staged = runtime.pool.take(size, "host") or await runtime.allocate(size, "host")
-    task = await runtime.submit(order, copy_op(staged, source))
+    op = copy_op(staged, source)
+    task: Task = await runtime.submit(order, op) if order.pending else order.submit(op)
     await runtime.wait(task)
     if size <= SMALL_BYTES and runtime.pool.open:
         get_now(staged, source.dtype, target)

@@ -272,7 +272,7 @@ async def test_everything_else_is_a_checkpoint(kit):
             stream.wait_idle,
             buffer.download,
             device.signal(0).wait,
-            lambda: device.upload(np.zeros(1)),
+            lambda: device.upload(np.zeros(1 << 14)),
             lambda: stream.copy(large, np.zeros(large.shape, np.int32)),
             lambda: stream.copy(np.zeros(1, np.int32), buffer),
             lambda: stream.run(kit["nothing"], **ONE),

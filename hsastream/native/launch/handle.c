@@ -32,7 +32,7 @@ static bool admit_type(PyObject *type) {
 
 PyObject *wrap(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     if (!expect_count(count, 3) || !admit_type(args[0])) return NULL;
-    Handle *self = (Handle *)PyType_GenericAlloc((PyTypeObject *)args[0], 0);
+    Handle *self = (Handle *)new_object((PyTypeObject *)args[0]);
     if (!self) return NULL;
     self->inner = Py_NewRef(args[1]);
     self->owner = Py_NewRef(args[2]);

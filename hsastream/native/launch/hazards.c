@@ -226,7 +226,7 @@ bool stamp(Task *task, Task **replaced) {
 }
 
 PyObject *new_history(uint64_t start, uint64_t size) {
-    History *self = (History *)PyType_GenericAlloc(HistoryType, 0);
+    History *self = (History *)new_object(HistoryType);
     if (!self) return NULL;
     self->start = start;
     self->end = start + size;

@@ -161,10 +161,13 @@ static inline Span *span_of(PyObject *object) {
     return object && Py_IS_TYPE(object, SpanType) ? (Span *)object : NULL;
 }
 
+/* spares.c. `new_object` is for types whose instances have no dict. */
+PyObject *new_object(PyTypeObject *type);
+void free_object(void *self, inquiry clear);
+
 /* module.c */
 int visit_references(void *self, size_t count, visitproc visit, void *arg);
 void clear_references(void *self, size_t count);
-void free_object(void *self, inquiry clear);
 bool expect_count(Py_ssize_t given, Py_ssize_t wanted);
 bool expect_type(PyObject *object, PyTypeObject *type);
 bool call(PyObject *object, PyObject *name, PyObject *argument);

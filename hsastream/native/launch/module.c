@@ -20,14 +20,6 @@ void clear_references(void *self, size_t count) {
         Py_CLEAR(references(self)[index]);
 }
 
-void free_object(void *self, inquiry clear) {
-    PyTypeObject *type = Py_TYPE((PyObject *)self);
-    PyObject_GC_UnTrack(self);
-    clear(self);
-    PyObject_GC_Del(self);
-    Py_DECREF(type);
-}
-
 bool expect_count(Py_ssize_t given, Py_ssize_t wanted) {
     if (given != wanted) PyErr_Format(PyExc_TypeError, "expected %zd arguments", wanted);
     return given == wanted;

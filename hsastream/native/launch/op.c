@@ -23,7 +23,7 @@ static void op_dealloc(Op *self) {
 
 /* With room for so many accesses, and an image of this size that the caller fills. */
 Op *new_op(PyObject *engine, int kind, PyObject *subject, Py_ssize_t accesses, Py_ssize_t size) {
-    Op *self = (Op *)PyType_GenericAlloc(OpType, 0);
+    Op *self = (Op *)new_object(OpType);
     if (!self) return NULL;
     if (!(self->accesses = PyMem_Malloc(accesses * sizeof(Access) + size))) {
         Py_DECREF(self);

@@ -41,7 +41,7 @@ static bool add_needs(Task *task, PyObject *needs) {
 static Task *plan(Order *self, PyObject *const *args) {
     static uint64_t serial;
     const Queues *queues = (Queues *)self->queues;
-    Task *task = (Task *)PyType_GenericAlloc((PyTypeObject *)queues->task_type, 0);
+    Task *task = (Task *)new_object((PyTypeObject *)queues->task_type);
     if (!task) return NULL;
     const Op *op = (Op *)args[OP];
     task->serial = ++serial;

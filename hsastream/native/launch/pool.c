@@ -148,7 +148,7 @@ PyObject *block_size(PyObject *Py_UNUSED(module), PyObject *size) {
 static PyObject *take_from(Pool *self, PyObject *shelf, uint64_t size, PyObject *shape,
                            PyObject *dtype) {
     /* These come first, as making one may collect garbage, which changes the shelf. */
-    Allocation *allocation = (Allocation *)PyType_GenericAlloc(AllocationType, 0);
+    Allocation *allocation = (Allocation *)new_object(AllocationType);
     Span *span = allocation ? new_span(self->engine, (PyObject *)allocation, shape, dtype) : NULL;
     Py_XDECREF((PyObject *)allocation);
     if (!span) return NULL;

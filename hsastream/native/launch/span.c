@@ -12,7 +12,7 @@ static void span_dealloc(Span *self) {
 
 /* With no history and no bytes as yet. */
 Span *new_span(PyObject *engine, PyObject *allocation, PyObject *shape, PyObject *dtype) {
-    Span *self = (Span *)PyType_GenericAlloc(SpanType, 0);
+    Span *self = (Span *)new_object(SpanType);
     if (!self) return NULL;
     self->engine = Py_NewRef(engine);
     self->allocation = Py_NewRef(allocation);

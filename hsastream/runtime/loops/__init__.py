@@ -1,7 +1,7 @@
 """The event loops that hsastream runs on: trio and asyncio."""
 
 from asyncio import AbstractEventLoop, current_task, events
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from trio.lowlevel import enable_ki_protection, in_trio_task, start_thread_soon
 
@@ -13,7 +13,6 @@ __all__ = [
     "ASYNCIO",
     "TRIO",
     "as_failure",
-    "cancellation_check",
     "current",
     "home_check",
     "is_cancellation",
@@ -42,30 +41,13 @@ def current() -> Loop:
 
 
 def home_check(home: Loop) -> Callable[[], bool]:
-    """The cheapest test that the caller is on the very loop that is running now."""
+    """The cheapest test that a caller on this thread is on the very loop that is running now."""
     host = running_asyncio_loop()
     if home is ASYNCIO:
-        return lambda: running_asyncio_loop() is host and not in_trio_task()
+        return lambda: current_task(host) is not None  # a trio guest runs in callbacks, in no task
     return (
         in_trio_task if host is None else lambda: running_asyncio_loop() is host and in_trio_task()
     )
-
-
-def cancellation_check(home: Loop) -> Callable[[], Awaitable[None] | None]:
-    """The cheapest `checkpoint_if_cancelled` that suits every caller of a device opened here.
-
-    It gives None if there is nothing to await. Only where trio is asyncio's guest, or may become
-    it, can callers be on either loop.
-    """
-    if (host := running_asyncio_loop()) is None:
-        return home.checkpoint_if_cancelled
-
-    def asyncio_first() -> Awaitable[None] | None:
-        if (task := current_task(host)) is None:  # a guest runs in callbacks, not in a task
-            return TRIO.checkpoint_if_cancelled() if in_trio_task() else None
-        return ASYNCIO.checkpoint() if task.cancelling() else None
-
-    return asyncio_first if home is ASYNCIO else lambda: current().checkpoint_if_cancelled()
 
 
 def is_cancellation(error: BaseException) -> bool:
