@@ -18,6 +18,7 @@ from hsastream.api.signal import Signal
 from hsastream.api.triton import TritonKernel
 from hsastream.args.geometry import Grid, Size
 from hsastream.args.refusals import as_listed, as_tuple, describe
+from hsastream.args.structs import leaves
 from hsastream.backends.base import Priority
 from hsastream.engine.counter import Counter
 from hsastream.engine.history import OVERWRITE, TRANSFER
@@ -105,7 +106,8 @@ class StreamOrder(Order):
         """As `reuse.place`, and the pool grows without blocking the loop."""
         await self.runtime.caller().checkpoint_if_cancelled()
         unplaced = place(values, rehearse, self)
-        if not any(map(is_tensor, values)):  # or another task could change their current stream
+        # While this waited, another task could change a tensor's current stream.
+        if not any(map(is_tensor, leaves(values))):
             for tentative in unplaced:
                 await self.runtime.find_block(tentative)
 

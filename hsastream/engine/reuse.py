@@ -21,7 +21,16 @@ from hsastream.engine.ops import Access
 from hsastream.engine.task import Task
 from hsastream.errors import ClosedResourceError, Error
 from hsastream.native._core import ffi
-from hsastream.native._launch import Allocation, History, Inbox, Span, block_size, unwrap, wrap
+from hsastream.native._launch import (
+    Allocation,
+    History,
+    Inbox,
+    Span,
+    any_tentative,
+    block_size,
+    unwrap,
+    wrap,
+)
 
 if TYPE_CHECKING:
     from hsastream.engine.engine import Engine
@@ -212,6 +221,8 @@ def _fills(tentative: Tentative, span: Span, kind: int) -> bool:
 
 
 def _stand_in(value: Any, found: dict[Span, Tentative]) -> Any:
+    if isinstance(value, tuple | list) and any_tentative(fields := tuple(value)):  # a struct's
+        return tuple(_stand_in(field, found) for field in fields)
     span = unwrap(value)
     if type(span) is not Span or span.tentative is None or span.tentative.placed is not None:
         return value

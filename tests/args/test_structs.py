@@ -7,7 +7,7 @@ import pytest
 
 import hsastream as hs
 from hsastream.native._launch import unwrap
-from tests.kit import ONE
+from tests.kit import ONE, until
 from tests.optional import needs
 
 SOURCE = """
@@ -130,6 +130,22 @@ async def test_a_repeated_value_is_packed_as_it_was_at_first(kit, module):
         first, again = (unwrap(kernel.bind(value, **ONE)).op for _ in range(2))
         assert (first.image, first.hides) == (again.image, again.hides)
         assert [kind for _, kind in first.accesses] == [kind for _, kind in again.accesses]
+
+
+async def test_a_dropped_buffer_is_reused_in_stream_order_through_a_struct(kit, module):
+    device, count = kit.device, 4 << 20
+    async with device.open_stream() as stream:
+        value = await kit.ints(count)
+        await until(lambda: device.statistics().pool_used_bytes < 8 * count)
+        gate = await kit.hold(stream)
+        for _ in range(12):
+            out = device.empty(count, np.int32)
+            await stream.launch(module["work"], ((value, [1, 1]), out, 1, 0, True), **ONE)
+            value = out
+        used = device.statistics().pool_used_bytes
+        gate.open()
+    assert used < 5 * value.nbytes
+    assert list(await value[:1].download()) == [12]
 
 
 async def test_refusals(kit, module):

@@ -72,12 +72,20 @@ bool settle_tentative(Span *self) {
     return placed;
 }
 
-PyObject *any_tentative(PyObject *Py_UNUSED(module), PyObject *values) {
-    for (Py_ssize_t index = 0; tentative_spans && index < PyTuple_Size(values); index++) {
-        Span *span = span_of(PyTuple_GetItem(values, index));
-        if (span && span->tentative) Py_RETURN_TRUE;
+/* It looks into the tuples and lists of a struct's value, down to `depth`. */
+static bool holds_tentative(PyObject *value, int depth) {
+    Span *span = span_of(value);
+    bool tuple = !span && PyTuple_Check(value);
+    if (!depth || !(tuple || PyList_CheckExact(value))) return span && span->tentative;
+    for (Py_ssize_t index = 0; index < Py_SIZE(value); index++) {
+        PyObject *item = tuple ? PyTuple_GetItem(value, index) : PyList_GetItem(value, index);
+        if (holds_tentative(item, depth - 1)) return true;
     }
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_False);
+    return false;
+}
+
+PyObject *any_tentative(PyObject *Py_UNUSED(module), PyObject *values) {
+    return PyBool_FromLong(tentative_spans && holds_tentative(values, 8));
 }
 
 static PyObject *span_tentative(Span *self, void *Py_UNUSED(closure)) {
