@@ -338,10 +338,10 @@ async def test_an_overrun_of_what_is_in_uses(bench):
     report.expect("out-of-bounds write to ...uses=...index 3 of 3", write("batched", 0, 0))
 
 
-async def test_a_pointer_in_a_struct(bench):
+async def test_a_pointer_in_a_struct_that_uses_leaves_out(bench):
     data = bench.device.zeros((2, 4), np.float32)
     matrix = np.array((data.address, 4), [("data", np.uint64), ("width", np.int64)])[()]
-    report = await bench.fault("in_struct", matrix, floats(1))
+    report = await bench.fault("in_struct", matrix, floats(1), uses=[])
     report.expect("access missing from uses=...float32[2, 4]", read("in_struct", 0, 0))
 
 
