@@ -133,24 +133,18 @@ class Buffer(Public[Span]):
 
     def __getitem__(self, index: int | slice) -> Buffer:
         span = self._inner
-        try:
-            length = span.shape[0] if span.shape else len(self)
-            rows = range(length)[index]
-        except (TypeError, ValueError):
-            rows = range(0, 4, 2)
-        except IndexError:
-            raise IndexError(f"row {index} is outside a buffer of shape {self.shape}") from None
-        if isinstance(rows, int):
-            first, count, shape = rows, 1, span.shape[1:]
-        elif rows.step == 1:
-            first, count = rows.start, len(rows)
-            shape = (count, *span.shape[1:])
-        else:
-            raise ArgumentError(
-                f"a buffer is contiguous, so it takes [start:stop] or [row], not [{index!r}]"
-            )
-        row_bytes = span.nbytes // length if length else 0
-        part = span.derive(first * row_bytes, count * row_bytes, shape, span.dtype)
+        if (part := span.slice(index)) is None:
+            length = len(self)
+            try:
+                row = range(length)[operator.index(index)]  # type: ignore[arg-type]
+            except TypeError:
+                raise ArgumentError(
+                    f"a buffer is contiguous, so it takes [start:stop] or [row], not [{index!r}]"
+                ) from None
+            except IndexError:
+                raise IndexError(f"row {index} is outside a buffer of shape {self.shape}") from None
+            size = span.nbytes // length
+            part = span.derive(row * size, size, span.shape[1:], span.dtype)
         return wrap(Buffer, part, self._owner)
 
     def _recast(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:

@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from hsastream.amdgpu.containers import as_bytes
 from hsastream.api.buffer import Buffer, Shape, check_dtype, check_shape
 from hsastream.api.external import External
+from hsastream.api.future import Future
 from hsastream.api.graph import Graph, make_graph
 from hsastream.api.kernel import Bound
 from hsastream.api.message import PrintHook
@@ -511,7 +512,7 @@ class Device(Public[Runtime]):
 
 def new_device(runtime: Runtime, *, check: bool) -> Device:
     engine, device = runtime.engine, wrap(Device, runtime, None)
-    runtime.device = device
+    runtime.device, runtime.pacer.future_type = device, Future
     engine.adopt = runtime.part(Tensors).adopt
     device._guards = guards = Guards(engine) if check else None  # noqa: SLF001
     device._small_buffer = runtime.pool.small_buffer  # noqa: SLF001

@@ -9,6 +9,9 @@ from functools import cached_property
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, final
 
+import numpy as np
+
+from hsastream.api.buffer import Buffer
 from hsastream.api.external import External
 from hsastream.api.future import Future
 from hsastream.api.graph import Graph
@@ -33,7 +36,7 @@ from hsastream.log import debugging, logger
 from hsastream.native._launch import Span, any_tentative, unwrap, wrap
 from hsastream.public import Public
 from hsastream.runtime.hooks import Handler, StreamHooks
-from hsastream.runtime.loops import protected
+from hsastream.runtime.loops import TRIO, protected
 from hsastream.runtime.runtime import Runtime
 from hsastream.transfers import copies
 from hsastream.transfers.fills import fill_op, pattern_for
@@ -44,6 +47,8 @@ if TYPE_CHECKING:
     from hsastream.api.device import Device
 
 _PARTS = int(Kind.PARTS)  # an enum is slow to look up
+
+check_trio = TRIO.checkpoint_if_cancelled
 
 Launchable = Kernel | TritonKernel | Bound | Graph | External
 After = Iterable[Future | Signal] | Future | Signal
@@ -68,6 +73,7 @@ class StreamOrder(Order):
 
     runtime: Runtime
     name: str
+    logged = False
     _stream: Callable[[], Stream | None] = staticmethod(lambda: None)
 
     @cached_property
@@ -247,28 +253,37 @@ class Stream(Public[StreamOrder]):
             await future
         """
         order = self._inner
+        runtime, plain = order.runtime, after is None and signal is None
+        if runtime.trio_alone:
+            try:
+                await check_trio()
+            except RuntimeError:
+                runtime.caller()  # explains a call from the wrong thread or loop
+                raise
         if uses is not None:
             uses = as_tuple(uses)  # held until it is queued, so that their memory is not reused
-        if any_tentative(args):
-            await order.place(args, order.rehearsal(kernel, grid, block, shared, uses))
-        if type(kernel) is TritonKernel:
-            inner = unwrap(kernel)
-            op = inner.prepare_on(order.engine, args, grid, block, shared, uses)
-            op = op or await inner.compile_and_prepare(self, args, grid, block, shared, uses)
-        else:
-            try:
-                op = unwrap(kernel).prepare(args, grid, block, shared, uses)
-            except AttributeError:
-                _check_launchable(kernel)
-                raise
+        op = runtime.pacer.launch(order, kernel, args, grid, block, shared, uses) if plain else None
+        if op is None:
+            if any_tentative(args):
+                await order.place(args, order.rehearsal(kernel, grid, block, shared, uses))
+            if type(kernel) is TritonKernel:
+                inner = unwrap(kernel)
+                op = inner.prepare_on(order.engine, args, grid, block, shared, uses)
+                op = op or await inner.compile_and_prepare(self, args, grid, block, shared, uses)
+            else:
+                try:
+                    op = unwrap(kernel).prepare(args, grid, block, shared, uses)
+                except AttributeError:
+                    _check_launchable(kernel)
+                    raise
+            op = runtime.pacer.offer(order, op) if plain else op
+        if type(op) is Future:
+            return op
         # Before anything yields, and another task can make its own streams current.
         streams = None if op.tensors is None else order.foreign.current(op.tensors)
-        try:
-            if (pause := order.runtime.pace()) is not None:
-                await pause
-        except RuntimeError:
-            order.runtime.caller()  # explains a call from the wrong thread or loop
-            raise
+        runtime.caller()
+        if (pause := runtime.pace()) is not None:
+            await pause
         needs = counter = None
         if after is not None or signal is not None:
             needs, counter = _conditions(after, signal)
@@ -349,14 +364,16 @@ class Stream(Public[StreamOrder]):
         """
         order = self._inner
         runtime = order.runtime
-        if is_tensor(target) or is_tensor(source):
+        ours = type(target) is Buffer and type(source) is np.ndarray
+        if not ours and (is_tensor(target) or is_tensor(source)):
             return wrap(Future, await order.copy_tensors((target, source)), "copy")
         if (pause := runtime.pace()) is not None:
             await pause
         if not order.open:
             order.check_open()
         if (op := runtime.pool.small_upload(target, source, copies.SMALL_BYTES)) is not None:
-            return wrap(Future, await runtime.submit(order, op), "copy")
+            task = await runtime.submit(order, op) if order.pending else order.submit(op)
+            return wrap(Future, task, "copy")
         sides = copies.check_pair(target, source)
         if any_tentative(sides):
             await order.place(sides, _copy_accesses)
@@ -444,7 +461,7 @@ class Stream(Public[StreamOrder]):
                 order.close(discard=True)
             if order.failure is not None:
                 order.failure.forget()  # it is raised below, unless we leave for another reason
-            if debugging():
+            if order.logged:
                 logger().debug("stream_closed", stream=order.name, waited=waited)
         if waited and order.failure is not None and not order.failure.raised:
             order.failure.throw()
@@ -476,5 +493,6 @@ def open_stream(
             runtime, None if on_print is None else printer(on_print), handlers
         )
     if debugging():
+        order.logged = True
         logger().debug("stream_opened", stream=name)
     return order.stream

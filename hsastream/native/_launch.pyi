@@ -152,6 +152,9 @@ class Span:
         *,
         tentative: bool = False,
     ) -> None: ...
+    def slice(self, index: object, /) -> Span | None:
+        """The rows that a slice with no step names. None for any other index."""
+
     def derive(
         self, offset: int, nbytes: int, shape: tuple[int, ...], dtype: np.dtype[Any], /
     ) -> Span: ...
@@ -293,6 +296,22 @@ class Queue:
         """The first Task in flight that ends at this position or later."""
 
     def tasks(self) -> list[Any]: ...
+
+class Pacer:
+    """Under trio its caller checks for cancellation. Under asyncio it does so itself."""
+
+    asyncio_loop: object | None
+    current_task: Callable[[Any], object]
+    future_type: type[Any]
+    budget: int  # calls until other tasks must be let run
+    def spend(self) -> bool:
+        """False if the budget is spent, or the caller is being cancelled or is asyncio's guest."""
+
+    def offer(self, order: Order, op: Op, /) -> Any:
+        """The Op's future if it could be submitted with nothing to await, and else the Op."""
+
+    def launch(self, order: Order, kernel: object, /, *arguments: Any) -> Any:
+        """`Table.prepare`, then `offer`. None for what has no Table, or has tentative buffers."""
 
 class Queues:
     """The subclass's `grow` is asked for a queue when none is idle."""

@@ -1,5 +1,6 @@
 """Joins a device's engine to the event loop that opened it. Every wait goes through here."""
 
+import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
@@ -14,15 +15,15 @@ from hsastream.engine.reuse import Tentative
 from hsastream.engine.task import QUEUED, Task
 from hsastream.engine.workers import Job
 from hsastream.errors import OutOfMemory, WouldBlock
-from hsastream.native._launch import Op, Span
+from hsastream.native._launch import Op, Pacer, Span
 from hsastream.runtime import loops
 from hsastream.runtime.loops import protected
 from hsastream.runtime.loops.base import Loop, Spawn
-from hsastream.runtime.pacing import pacer
 from hsastream.runtime.polling import Poller
 
 T = TypeVar("T")
 
+CALLS_PER_YIELD = 64
 _TICK_SECONDS = 0.1
 
 
@@ -54,7 +55,10 @@ class Runtime:
         self.loop = loop
         self.hook_tasks = 0
         self._asyncio_loop = loops.running_asyncio_loop()
-        self.pace, self._yielded = pacer(self._breathe)
+        self.pacer = pacer = Pacer()
+        pacer.asyncio_loop, pacer.current_task = self._asyncio_loop, asyncio.current_task
+        pacer.budget = CALLS_PER_YIELD
+        self.trio_alone = self._asyncio_loop is None
         self._at_home = loops.home_check(loop)
         self._poller = Poller(engine.backend.worth_polling)
         self._ticking = False
@@ -104,9 +108,18 @@ class Runtime:
                 "for it: pass the job to another task, through a channel or a queue"
             )
 
+    def pace(self) -> Awaitable[None] | None:
+        """Checks for cancellation, and now and then lets other tasks run. None needs no await."""
+        if self.pacer.spend():
+            return loops.TRIO.checkpoint_if_cancelled() if self.trio_alone else None
+        if self.pacer.budget > 1 and loops.current() is loops.TRIO:  # asyncio's guest
+            self.pacer.budget -= 1
+            return loops.TRIO.checkpoint_if_cancelled()
+        return self._breathe()
+
     async def _breathe(self) -> None:
         loop = self.caller()
-        self._yielded()
+        self.pacer.budget = CALLS_PER_YIELD
         self.engine.queues.reap()
         await loop.checkpoint()
 
@@ -128,7 +141,7 @@ class Runtime:
         loop = self.caller()
         if self.hook_tasks:
             self.check_not_in_hook()
-        self._yielded()
+        self.pacer.budget = CALLS_PER_YIELD
         self._poller.waits = number = self._poller.waits + 1
         task.hurry()
         await loop.checkpoint()  # the device works meanwhile

@@ -5,6 +5,7 @@
  * hazards.c  finds what a Task must wait for, and stamps it on the memory that it uses.
  * route.c    chooses its queue.
  * publish.c  puts it into that queue's ring, and retires it.
+ * pacer.c    does all that in one call.
  * pool.c     gives it memory, and bytes.c moves an array's bytes to and from that.
  *
  * Only the device's thread gets past `Order.submit`'s checks, and all of it holds the GIL. No
@@ -125,12 +126,12 @@ typedef struct {
 extern PyTypeObject *HandleType, *HistoryType, *SpanType, *OpType, *TableType, *TaskType,
     *OrderType, *QueueType, *QueuesType, *AllocationType, *RegionType, *PoolType;
 extern PyType_Spec handle_spec, inbox_spec, history_spec, span_spec, op_spec, table_spec, task_spec,
-    order_spec, queue_spec, queues_spec, allocation_spec, region_spec, pool_spec;
+    order_spec, queue_spec, queues_spec, allocation_spec, region_spec, pool_spec, pacer_spec;
 
 /* Constants, most of them the names of Python methods that are called often. */
 extern struct names {
-    PyObject *adopt, *append, *connect, *convert, *count, *dtype, *held, *host, *place, *queues,
-        *screen;
+    PyObject *adopt, *append, *cancelling, *connect, *convert, *count, *dtype, *held, *host, *place,
+        *queues, *screen;
     PyObject *empty_tuple,
         *copy_labels[2][2]; /* by whether the source and target are on the host */
 } names;
@@ -160,6 +161,11 @@ static inline Span *span_of(PyObject *object) {
     if (is_public(object)) object = ((Handle *)object)->inner;
     return object && Py_IS_TYPE(object, SpanType) ? (Span *)object : NULL;
 }
+
+/* order.c and prepare.c */
+bool admits(const Order *order, const Op *op);
+PyObject *order_submit(Order *order, PyObject *const *args, Py_ssize_t count);
+PyObject *table_prepare(PyObject *table, PyObject *const *args, Py_ssize_t count);
 
 /* spares.c. `new_object` is for types whose instances have no dict. */
 PyObject *new_object(PyTypeObject *type);
@@ -199,6 +205,7 @@ void wake_if_armed(PyObject *inbox);
 Span *new_span(PyObject *engine, PyObject *allocation, PyObject *shape, PyObject *dtype);
 bool settle_tentative(Span *span);
 static inline bool settle(Span *span) { return !span->tentative || settle_tentative(span); }
+bool has_tentative(PyObject *values);
 PyObject *any_tentative(PyObject *module, PyObject *values);
 
 static inline int launch_access(const Span *span, bool writes) {

@@ -54,7 +54,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "hsastream.nat
                                  .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__launch(void) {
-    PyTypeObject *inbox_type;
+    PyTypeObject *inbox_type, *pacer_type;
     const struct {
         PyTypeObject **type;
         PyType_Spec *spec;
@@ -72,12 +72,22 @@ PyMODINIT_FUNC PyInit__launch(void) {
         {&AllocationType, &allocation_spec},
         {&RegionType, &region_spec},
         {&PoolType, &pool_spec},
+        {&pacer_type, &pacer_spec},
     };
 #define INTERN(name) .name = PyUnicode_InternFromString(#name)
-    names = (struct names){INTERN(adopt),   INTERN(append), INTERN(connect),
-                           INTERN(convert), INTERN(count),  INTERN(dtype),
-                           INTERN(held),    INTERN(host),   INTERN(place),
-                           INTERN(queues),  INTERN(screen), .empty_tuple = PyTuple_New(0)};
+    names = (struct names){INTERN(adopt),
+                           INTERN(append),
+                           INTERN(cancelling),
+                           INTERN(connect),
+                           INTERN(convert),
+                           INTERN(count),
+                           INTERN(dtype),
+                           INTERN(held),
+                           INTERN(host),
+                           INTERN(place),
+                           INTERN(queues),
+                           INTERN(screen),
+                           .empty_tuple = PyTuple_New(0)};
     const char *memories[] = {"device", "host"};
     for (int source = 0; source < 2; source++)
         for (int target = 0; target < 2; target++)

@@ -23,7 +23,7 @@ static int order_init(Order *self, PyObject *args, PyObject *Py_UNUSED(keywords)
 enum { OP, NEEDS, COUNTER, FOREIGN_STREAM, UNLIMITED, SUBMIT_ARGUMENTS };
 
 /* Whether there is nothing to check, and nothing special to do. */
-static bool admits(const Order *self, const Op *op) {
+bool admits(const Order *self, const Op *op) {
     const Queues *queues = (Queues *)self->queues;
     return self->open && self->pending < queues->pending_limit && op->engine == self->engine &&
            op->kind <= OP_FENCE && queues->direct && queues->thread == (uint64_t)pthread_self() &&
@@ -118,7 +118,7 @@ static bool announce_held(Order *self, Task *task) {
     return false;
 }
 
-static PyObject *order_submit(Order *self, PyObject *const *given, Py_ssize_t count) {
+PyObject *order_submit(Order *self, PyObject *const *given, Py_ssize_t count) {
     PyObject *args[SUBMIT_ARGUMENTS];
     for (Py_ssize_t index = 0; index < SUBMIT_ARGUMENTS; index++)
         args[index] = index < count ? given[index] : Py_None;

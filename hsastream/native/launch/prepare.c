@@ -395,7 +395,8 @@ static bool fill_op(Table *table, Op *op, PyObject *const *args, PyObject *uses)
 }
 
 /* Takes the kernel's arguments as a tuple, then the grid, block, shared and uses. */
-static PyObject *table_prepare(Table *table, PyObject *const *args, Py_ssize_t count) {
+PyObject *table_prepare(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    Table *table = (Table *)self;
     if (!expect_count(count, 5) || !expect_type(table->image, &PyBytes_Type)) return NULL;
     Py_ssize_t given = PyTuple_Size(args[0]);
     if (given < 0) return NULL;

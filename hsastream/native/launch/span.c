@@ -39,13 +39,9 @@ static PyObject *span_new(PyTypeObject *Py_UNUSED(type), PyObject *args, PyObjec
     return (PyObject *)self;
 }
 
-/* Takes the offset, the size, the shape and the dtype. */
-static PyObject *span_derive(Span *self, PyObject *const *args, Py_ssize_t count) {
-    if (!expect_count(count, 4)) return NULL;
-    uint64_t offset = PyLong_AsUnsignedLongLong(args[0]);
-    uint64_t nbytes = PyLong_AsUnsignedLongLong(args[1]);
-    Span *other =
-        PyErr_Occurred() ? NULL : new_span(self->engine, self->allocation, args[2], args[3]);
+static PyObject *derive(Span *self, uint64_t offset, uint64_t nbytes, PyObject *shape,
+                        PyObject *dtype) {
+    Span *other = new_span(self->engine, self->allocation, shape, dtype);
     if (!other) return NULL;
     other->history = Py_XNewRef(self->history);
     other->address = self->address + offset;
@@ -56,6 +52,14 @@ static PyObject *span_derive(Span *self, PyObject *const *args, Py_ssize_t count
     other->on_host = self->on_host;
     tentative_spans += other->tentative = self->tentative;
     return (PyObject *)other;
+}
+
+/* Takes the offset, the size, the shape and the dtype. */
+static PyObject *span_derive(Span *self, PyObject *const *args, Py_ssize_t count) {
+    if (!expect_count(count, 4)) return NULL;
+    uint64_t offset = PyLong_AsUnsignedLongLong(args[0]);
+    uint64_t nbytes = PyLong_AsUnsignedLongLong(args[1]);
+    return PyErr_Occurred() ? NULL : derive(self, offset, nbytes, args[2], args[3]);
 }
 
 bool settle_tentative(Span *self) {
@@ -84,8 +88,30 @@ static bool holds_tentative(PyObject *value, int depth) {
     return false;
 }
 
+bool has_tentative(PyObject *values) { return tentative_spans && holds_tentative(values, 8); }
+
 PyObject *any_tentative(PyObject *Py_UNUSED(module), PyObject *values) {
-    return PyBool_FromLong(tentative_spans && holds_tentative(values, 8));
+    return PyBool_FromLong(has_tentative(values));
+}
+
+/* What `Buffer[start:stop]` is, or None for any other index. */
+static PyObject *span_slice(Span *self, PyObject *index) {
+    Py_ssize_t start, stop, step, axes = PyTuple_Size(self->shape);
+    if (!PySlice_Check(index) || axes < 1 || PySlice_Unpack(index, &start, &stop, &step) ||
+        step != 1) {
+        PyErr_Clear();
+        Py_RETURN_NONE;
+    }
+    Py_ssize_t length = PyLong_AsSsize_t(PyTuple_GetItem(self->shape, 0));
+    Py_ssize_t count = PySlice_AdjustIndices(length, &start, &stop, 1);
+    PyObject *shape = PyTuple_New(axes), *rows = shape ? PyLong_FromSsize_t(count) : NULL;
+    for (Py_ssize_t axis = 0; rows && axis < axes; axis++)
+        PyTuple_SetItem(shape, axis, axis ? Py_NewRef(PyTuple_GetItem(self->shape, axis)) : rows);
+    uint64_t row_bytes = length ? self->nbytes / length : 0;
+    PyObject *part =
+        rows ? derive(self, start * row_bytes, count * row_bytes, shape, self->dtype) : NULL;
+    Py_XDECREF(shape);
+    return part;
 }
 
 static PyObject *span_tentative(Span *self, void *Py_UNUSED(closure)) {
@@ -128,6 +154,7 @@ static PyGetSetDef properties[] = {{"tentative", (getter)span_tentative, NULL, N
                                    {"packet_flags", (getter)span_packet_flags, NULL, NULL, NULL},
                                    {0}};
 static PyMethodDef methods[] = {METHOD("derive", span_derive, METH_FASTCALL),
+                                METHOD("slice", span_slice, METH_O),
                                 METHOD("launch_access", span_launch_access, METH_O),
                                 {0}};
 static PyType_Slot slots[] = {COLLECTION_SLOTS(span),   {Py_tp_new, span_new},
