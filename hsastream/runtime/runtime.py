@@ -141,9 +141,9 @@ class Runtime:
         loop = self.caller()
         if self.hook_tasks:
             self.check_not_in_hook()
+        task.hurry()
         self.pacer.budget = CALLS_PER_YIELD
         self._poller.waits = number = self._poller.waits + 1
-        task.hurry()
         await loop.checkpoint()  # the device works meanwhile
         if not task.reap():
             await self._poller.wait(loop, task, number)

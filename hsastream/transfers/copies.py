@@ -16,7 +16,7 @@ from hsastream.engine.order import Order
 from hsastream.engine.queues import PENDING_LIMIT
 from hsastream.engine.task import WAITING, Task
 from hsastream.errors import ArgumentError
-from hsastream.native._launch import Op, Span, copy_op, unwrap
+from hsastream.native._launch import Op, Span, copy_op, get_bytes, unwrap
 from hsastream.runtime.runtime import Runtime
 from hsastream.transfers.chunked import CHUNK_BYTES, host_copy
 from hsastream.transfers.relay import in_background
@@ -116,10 +116,10 @@ async def read(runtime: Runtime, order: Order, target: Array, source: Span) -> T
     staged = runtime.pool.take(size, "host") or await runtime.allocate(size, "host")
     op = copy_op(staged, source)
     task: Task = await runtime.submit(order, op) if order.pending else order.submit(op)
+    task.hurry()  # as soon as can be
     await runtime.wait(task)
-    if size <= SMALL_BYTES and runtime.pool.open:
-        get_now(staged, source.dtype, target)
-    else:
+    plain = size <= SMALL_BYTES and runtime.pool.open and target.dtype is source.dtype
+    if not (plain and get_bytes(staged, target)):
         await move(runtime, get_now, staged, source.dtype, target)
     return task
 

@@ -27,7 +27,8 @@ typedef struct hs_ring {
     void *consumer;
     /* Hands over positions `first` to `last`, already written. Must not block. */
     void (*publish)(struct hs_ring *ring, uint64_t first, uint64_t last);
-    bool copies_on_publish; /* whether `publish` may start a copy itself, which takes a while */
+    /* Optional: whether `publish` would start this copy or fill itself, which takes a while. */
+    bool (*slow_to_publish)(struct hs_ring *ring, const hs_packet *packet);
     /* Optional: `wake_at` was just set to a position that has not completed. Must not block. */
     void (*watch)(struct hs_ring *ring);
     /* Optional: somebody is about to wait for this published position, or is polling for it. Must

@@ -58,12 +58,13 @@ static void watch(hs_ring *ring) { rouse(((hs_cuda_channel *)ring->consumer)->en
 static void hurry(hs_ring *ring, uint64_t position) {
     hs_cuda_channel *channel = ring->consumer;
     hs_cuda_engine *engine = channel->engine;
-    if (atomic_load_explicit(&channel->hurried, memory_order_relaxed) < position) {
+    bool news = atomic_load_explicit(&channel->hurried, memory_order_relaxed) < position;
+    if (news) {
         atomic_store_explicit(&channel->hurried, position, memory_order_release);
         if (++channel->hurries % HURRIES_A_LOOK == 0) hs_cuda_note_core(engine);
     }
     if (hs_cuda_stand_in(channel)) return;
-    if (!engine->roused) rouse(engine);
+    if (!engine->roused && (news || engine->asleep || engine->baton != HS_THREAD)) rouse(engine);
     if (engine->crowded) sched_yield();
 }
 
@@ -208,10 +209,6 @@ static void rest(hs_cuda_engine *engine) {
     uint64_t now = hs_nanoseconds(), quiet = now - engine->active_at;
     bool polling = hs_cuda_in_flight(engine) || gathering(engine);
     hs_cuda_look_at_cores(engine, now);
-    if (engine->contended && !polling && quiet < SPIN_NS && engine->state == HS_RUNNING) {
-        if (!has_news(engine)) hs_cuda_stand_by(engine);
-        return;
-    }
     if (quiet < SPIN_NS || now - engine->urgent_at < URGENT_SPIN_NS) {
         for (int look = 0; look < (engine->crowded ? 1 : polling ? 2 : 64); look++) {
             if (has_news(engine)) return;
@@ -253,6 +250,14 @@ static void halt_rings(hs_cuda_engine *engine) {
     pthread_mutex_unlock(&engine->lock);
 }
 
+/* New packets do not keep it, or a caller that is quick to follow its last result always would. */
+static bool may_stand_by(hs_cuda_engine *engine) {
+    if (!engine->contended || hs_nanoseconds() - engine->active_at > SPIN_NS) return false;
+    for (hs_cuda_channel *channel = first_channel(engine); channel; channel = channel->next)
+        hs_cuda_serve(channel, true);
+    return engine->state == HS_RUNNING && !hs_cuda_in_flight(engine);
+}
+
 static void *run(void *argument) {
     hs_cuda_engine *engine = argument;
     prctl(PR_SET_NAME, "hsastream-cuda");
@@ -261,13 +266,19 @@ static void *run(void *argument) {
     int mode = HS_STREAM_CAPTURE_MODE_RELAXED;
     if (HS_CALL(engine, cuCtxSetCurrent, engine->setup.context))
         HS_CALL(engine, cuThreadExchangeStreamCaptureMode, &mode);
-    for (;;) {
+    for (bool needed = false;;) {
         if (atomic_load(&engine->roused) && atomic_exchange(&engine->roused, false))
             engine->active_at = hs_nanoseconds();
         if (ended(engine)) break;
+        if (!needed && may_stand_by(engine)) {
+            hs_cuda_stand_by(engine);
+            needed = true;
+            continue;
+        }
         bool hold = holding(engine) || hs_cuda_draining(engine), moved = false;
         for (hs_cuda_channel *channel = first_channel(engine); channel; channel = channel->next)
             moved |= hs_cuda_serve(channel, hold);
+        needed = gathering(engine);
         if (!moved) rest(engine);
     }
     halt_rings(engine);

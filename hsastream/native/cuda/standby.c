@@ -8,7 +8,7 @@
 #include "graphs.h"
 #include <sched.h>
 
-enum { NAP_NS = 250000, NAPS_A_LOOK = 16 };
+enum { NAP_NS = 500000, NAPS_A_LOOK = 16 };
 
 void hs_cuda_ask_attendance(hs_cuda_engine *engine, bool wanted) {
     for (hs_cuda_channel *channel = engine->channels; channel; channel = channel->next)

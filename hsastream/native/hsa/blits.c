@@ -25,15 +25,29 @@ void hs_hsa_device_use_blits(hs_hsa_device *device, uint64_t copy, uint64_t fill
     atomic_store(&device->has_blits, true);
 }
 
+/* Such a pattern is read from the slab, on the host. */
+static bool repeats(const hs_packet *packet) {
+    return packet->setup == HS_FILL && WIDTH % packet->grid_size[0];
+}
+
+static uint64_t size_of(const hs_packet *packet) {
+    return packet->setup == HS_FILL ? packet->fill.size : packet->copy.size;
+}
+
+bool hs_needs_copy_engine(hs_ring *ring, const hs_packet *packet) {
+    const hs_hsa_queue *queue = ring->consumer;
+    bool host = packet->flags & HS_HOST_MEMORY || repeats(packet);
+    return !atomic_load(&queue->device->has_blits) ||
+           size_of(packet) > (host ? MOST_HOST_BYTES : MOST_DEVICE_BYTES);
+}
+
 void hs_try_blit(hs_hsa_queue *queue, hs_packet *packet, uint64_t position) {
+    if (hs_needs_copy_engine(queue->ring, packet)) return;
     const hs_hsa_device *device = queue->device;
-    if (!atomic_load(&device->has_blits)) return;
-    bool fill = packet->setup == HS_FILL;
+    bool fill = packet->setup == HS_FILL, repeat = repeats(packet);
     uint32_t period = packet->grid_size[0];
-    bool repeat = fill && WIDTH % period; /* its pattern is read from the slab, on the host */
     uint32_t flags = packet->flags | HS_BLIT | (repeat ? HS_HOST_MEMORY : 0);
-    uint64_t size = fill ? packet->fill.size : packet->copy.size;
-    if (size > (flags & HS_HOST_MEMORY ? MOST_HOST_BYTES : MOST_DEVICE_BYTES)) return;
+    uint64_t size = size_of(packet);
 
     blit_arguments arguments = {.target = fill ? packet->fill.target : packet->copy.target,
                                 .size = size};

@@ -140,6 +140,7 @@ bool hs_add_bell(hs_hsa_queue *queue);
 void hs_publish_plain(hs_ring *ring, uint64_t first, uint64_t last);
 
 /* blits.c. Makes a dispatch of this copy or fill, if it is small and the kernels are loaded. */
+bool hs_needs_copy_engine(hs_ring *ring, const hs_packet *packet);
 void hs_try_blit(hs_hsa_queue *queue, hs_packet *packet, uint64_t position);
 
 /* children.c. Forgets the parent that was lost with a hardware queue. */

@@ -93,7 +93,7 @@ void hs_hsa_queue_attach(hs_hsa_queue *queue, uint64_t hardware) {
     hs_ring *ring = queue->ring;
     ring->consumer = queue;
     ring->publish = hs_publish_plain;
-    ring->copies_on_publish = true;
+    ring->slow_to_publish = hs_needs_copy_engine;
     ring->watch = hs_watch;
     ring->counter = rocr_value(queue->parts.counter);
     ring->origin = atomic_load(ring->counter);

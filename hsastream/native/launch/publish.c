@@ -134,7 +134,8 @@ static void ring_doorbell(hs_ring *ring, const Task *task) {
     /* On AMD, starting a copy enters the vendor's library for microseconds. Other work keeps the
      * GIL, which a busy thread would not give back for milliseconds. */
     const hs_packet *packet = hs_ring_slot(ring, task->position);
-    if (HS_TYPE(packet->header) != HS_PACKET_VENDOR || !ring->copies_on_publish)
+    if (HS_TYPE(packet->header) != HS_PACKET_VENDOR || !ring->slow_to_publish ||
+        !ring->slow_to_publish(ring, packet))
         return hs_publish(ring);
     PyThreadState *thread = PyEval_SaveThread();
     hs_publish(ring);
