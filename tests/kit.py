@@ -146,7 +146,9 @@ def script_command(script):
 
 def script_options(backend, env=None):
     """A script's `hs.open_device()` opens `backend`."""
-    environment = {**(env or os.environ), "HSASTREAM_DEVICE": backend}
+    # With more connections, a fault on cuda stalls every process on the GPU for seconds.
+    few = {} if env else {"CUDA_DEVICE_MAX_CONNECTIONS": "12"}
+    environment = {**few, **(env or os.environ), "HSASTREAM_DEVICE": backend}
     return {"cwd": ROOT, "env": environment, "text": True}
 
 

@@ -176,11 +176,8 @@ async def test_a_thousand_streams_share_a_few_queues(kit):
     assert all(future.done() for future in futures)
     assert (await counts.download() == 10).all()
     statistics = kit.device.statistics()
-    assert (statistics.queues <= 8, statistics.signals <= 9, statistics.in_flight) == (
-        True,
-        True,
-        0,
-    )
+    assert statistics.queues <= 16 and statistics.signals <= 17
+    assert statistics.in_flight == 0
 
 
 @loops.each

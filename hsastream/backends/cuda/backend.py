@@ -53,11 +53,8 @@ class CudaBackend(Backend):
         self.compiler = NvrtcCompiler(gpu.capability, version, partial(assemble, gpu))
         with gpu.current(), ExitStack() as opened:
             # Creating a stream can wait for every running kernel, so `consume` must find them made.
-            idle_stream, counts, numbers = (
-                self._stream(opened),
-                ring_counts(queues),
-                _priorities(gpu),
-            )
+            idle_stream = self._stream(opened)
+            counts, numbers = ring_counts(queues), _priorities(gpu)
             self._spare_streams = {
                 priority: [self._stream(opened, numbers[priority]) for _ in range(count)]
                 for priority, count in counts.items()

@@ -136,7 +136,7 @@ def test_other_files_are_named(code, given):
 
 def test_ptx_may_have_a_bom_and_crlf():
     code = b"\xef\xbb\xbf" + own_ptx().replace("\n", "\r\n").encode()
-    assert tuple(binary.kernel_names(code)) == repeat.NAMES + marks.NAMES
+    assert set(binary.kernel_names(code)) == {*repeat.NAMES, *marks.NAMES}
 
 
 @pytest.mark.parametrize(

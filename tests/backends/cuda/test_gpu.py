@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import shutil
 import time
 
@@ -66,9 +67,8 @@ async def gated(device, module):
 
 def test_sixteen_held_streams_do_not_hold_up_another():
     """In a new process, as the first device that is opened decides the driver's connections."""
-    run_script(
-        "cuda", "from tests.backends.cuda.test_gpu import pass_sixteen; trio.run(pass_sixteen)"
-    )
+    script = "from tests.backends.cuda.test_gpu import pass_sixteen; trio.run(pass_sixteen)"
+    run_script("cuda", script, env=os.environ)
 
 
 async def pass_sixteen():
