@@ -317,10 +317,21 @@ class Backend(ABC):
         return None
 
     def check_stream(self, stream: int) -> None:  # noqa: B027
-        """Raises `ArgumentError` if our work cannot be ordered with this stream of a library's."""
+        """Raises `ArgumentError` if marking this stream of a library's would disturb a capture."""
 
     def new_stream(self) -> int:
-        """*Blocking.* A stream of the vendor's for external calls, which lasts until `close`."""
+        """*Blocking.* A stream of the vendor's for external calls, until `close`.
+
+        It is never destroyed, as a library's allocator may remember it. A later device reuses it.
+        """
+        raise NotImplementedError(f"{self.info.backend} has no streams of a vendor's")
+
+    def mark_stream(self, stream: int) -> Callable[[], None] | None:
+        """Notes how far a vendor's stream, as the calling thread knows it, has been given work.
+
+        The result is *blocking*, and is called once. It waits for that work, whose writes ours then
+        sees. None means that there is nothing to wait for. Both may raise `DeviceLost`.
+        """
         raise NotImplementedError(f"{self.info.backend} has no streams of a vendor's")
 
     def wait_for_stream(self, stream: int) -> None:
