@@ -1,4 +1,4 @@
-"""Finds the HIP runtime, which `hsastream bench` races. No backend launches through it."""
+"""Finds the HIP runtime, which `hsastream bench` races."""
 
 import ctypes
 
@@ -9,7 +9,7 @@ def open_hip(backend: str) -> ctypes.CDLL:
     """Raises `DeviceUnavailable` or `OSError` if there is none for this backend's devices."""
     if backend != "hsa":
         raise DeviceUnavailable("this is not an AMD GPU")
+    from hsastream.backends.hsa.hip_runtime import LIBRARY_NAMES
     from hsastream.backends.hsa.libraries import open_library
-    from hsastream.backends.hsa.producer import LIBRARY_NAMES
 
     return open_library(LIBRARY_NAMES)

@@ -1,5 +1,6 @@
 """An open AMD GPU."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from hsastream.abi import dlpack
@@ -11,9 +12,10 @@ from hsastream.backends.hsa.compiler import HiprtcCompiler
 from hsastream.backends.hsa.consumer import AMPLE_MIB, HsaConsumer
 from hsastream.backends.hsa.declarations import Hsa
 from hsastream.backends.hsa.heap import DeviceHeap
+from hsastream.backends.hsa.hip_runtime import NULL_STREAM
 from hsastream.backends.hsa.init_kernels import InitKernelRunner
 from hsastream.backends.hsa.kernargs import KernargPlace
-from hsastream.backends.hsa.producer import NULL_STREAM, HipStreams
+from hsastream.backends.hsa.producer import HipStreams
 from hsastream.backends.hsa.program import HsaProgram
 from hsastream.backends.hsa.runtime import HsaError
 from hsastream.backends.hsa.slots import default_queues
@@ -62,8 +64,15 @@ class HsaBackend(Backend):
     def new_stream(self) -> int:
         return self._hip_streams.create()
 
+    def check_stream(self, stream: int) -> None:
+        self._hip_streams.check(stream)
+
+    def mark_stream(self, stream: int) -> Callable[[], None] | None:
+        return self._hip_streams.mark(stream)
+
     def wait_for_stream(self, stream: int) -> None:
-        self._hip_streams.wait(stream)
+        if wait := self.mark_stream(stream):
+            wait()
 
     def prepare_export(self) -> None:
         self._caches.share()

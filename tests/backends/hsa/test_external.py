@@ -38,7 +38,7 @@ def run(rocm, tmp_path_factory):
 
     def run(check, *arguments, gpus=1, **variables):
         program = (
-            f"import trio, {__name__} as tests; trio.run(tests.{check.__name__}, *{arguments})"
+            f"import trio, {check.__module__} as t; trio.run(t.{check.__name__}, *{arguments})"
         )
         python(program, path, env=vgpu.environment(gpus=gpus) | variables)
 
