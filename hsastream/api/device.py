@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -21,18 +20,15 @@ from hsastream.api.future import Future
 from hsastream.api.graph import Graph, make_graph
 from hsastream.api.kernel import Bound
 from hsastream.api.message import PrintHook
-from hsastream.api.module import LoadedCode, Module
+from hsastream.api.module import Module
 from hsastream.api.signal import Signal, signal_value
 from hsastream.api.stream import Stream, open_stream
+from hsastream.args.catalogue import Catalogue
 from hsastream.args.declaration import Declaration
 from hsastream.args.refusals import as_tuple
-from hsastream.backends.base import Entry, Limits, Priority
+from hsastream.backends.base import Limits, Priority
 from hsastream.compiler.base import Image
-from hsastream.compiler.cache import compile_cached
-from hsastream.compiler.demangle import Spelling, spell_ahead
-from hsastream.compiler.instances import find_instances, instantiate, is_marker
-from hsastream.compiler.names import Names
-from hsastream.compiler.source import read_file
+from hsastream.compiler.unit import make_unit
 from hsastream.debug import launch_log, trace
 from hsastream.debug.checking import Checker
 from hsastream.debug.guards import Guards
@@ -41,7 +37,7 @@ from hsastream.engine.memory import LARGEST_SHARED_BLOCK, tracked
 from hsastream.engine.resources import Code
 from hsastream.engine.reuse import Then, new_claim
 from hsastream.engine.task import WAITING
-from hsastream.errors import ArgumentError, CompileError, LoadError
+from hsastream.errors import ArgumentError, LoadError
 from hsastream.graphs.placeholders import Placeholder, names_in
 from hsastream.graphs.templates import Template, TransferTemplate
 from hsastream.interop.external import Calls
@@ -51,6 +47,7 @@ from hsastream.log import logger
 from hsastream.native._core import lib
 from hsastream.native._launch import Op, Span, wrap
 from hsastream.public import Public
+from hsastream.runtime.code import LoadedCode
 from hsastream.runtime.hooks import Handler
 from hsastream.runtime.loops import protected
 from hsastream.runtime.runtime import Runtime
@@ -96,28 +93,6 @@ def _check(memory: BufferMemory) -> BufferMemory:
     if memory not in ("device", "host"):
         raise ArgumentError(f'memory must be "device" or "host", not {memory!r}')
     return memory
-
-
-def _strings(values: Iterable[str], name: str, example: str) -> tuple[str, ...]:
-    if isinstance(values, Iterable) and not isinstance(values, str):
-        values = tuple(values)
-        if all(isinstance(value, str) for value in values):
-            return values
-    raise ArgumentError(f'{name} must be a list such as ["{example}"], not {values!r}')
-
-
-def _name_kernels(
-    loaded: Sequence[Entry], image: Image, instances: Sequence[str]
-) -> tuple[list[Entry], Names, list[Spelling]]:
-    """The kernels that the user wrote, and their names."""
-    entries = [entry for entry in loaded if not is_marker(entry.info.name)]
-    kernels = [entry.info for entry in entries]
-    symbols = (kernel.name for kernel in kernels)
-    spellings = spell_ahead([*symbols, *image.probes, *image.probes.values()])
-    aliases = find_instances(instances, image.probes, [kernel.name for kernel in kernels])
-    if missing := [text for text in instances if text not in aliases]:
-        raise CompileError(f"{missing[0]} is no kernel: instances= is for __global__ templates")
-    return entries, Names(kernels, aliases), spellings
 
 
 @final
@@ -189,26 +164,11 @@ class Device(Public[Runtime]):
         """
         loop = self._inner.caller()
         self._inner.engine.check_open()
-        options = _strings(options, "options", "-DN=4")
-        if self.checking:
-            options = (*self._inner.engine.backend.checking_options, *options)
-        instances = _strings(instances, "instances", "scale<float, 4>")
-        for text in instances:
-            if not re.fullmatch(r"[^;#]+<[^;#]*>\s*", text):
-                raise ArgumentError(f'an instance is such as "scale<float, 4>", not {text!r}')
-        unit = None
-        if isinstance(source, os.PathLike):
-            path = Path(source).absolute()
-            source, unit, extra = await loop.run_in_thread(partial(read_file, path))
-            options = (*options, *extra)
-        if not isinstance(source, str):
-            raise ArgumentError(f"source must be a str or a Path, not {type(source).__name__}")
-        if re.fullmatch(r"[^\n;{}#]*\.(cu|hip|cpp|cc|cxx|c|cl)", source):
-            raise CompileError(f"a str is the source itself; for a file, pass Path({source!r})")
-        source, compiler = source.removeprefix("\ufeff"), self._inner.engine.backend.compiler
-        unit = (unit or source) + instantiate(instances)
-        image = await loop.run_in_thread(partial(compile_cached, compiler, unit, options))
-        return await self._load(image, source, {}, instances)
+        make, backend = partial(make_unit, source, options, instances), self._inner.engine.backend
+        unit = await loop.run_in_thread(make) if isinstance(source, os.PathLike) else make()
+        first = backend.checking_options if self.checking else ()
+        image = await loop.run_in_thread(partial(unit.compile, backend.compiler, first))
+        return await self._load(image, unit.source, {}, unit.instances)
 
     async def load(self, binary: str | os.PathLike[str] | bytes | Any, /) -> Module:
         """Loads compiled code, on another thread.
@@ -250,11 +210,10 @@ class Device(Public[Runtime]):
         code = await runtime.run_blocking(
             lambda: Code(engine.backend.load(image)), engine.resources.keep
         )
-        naming = partial(_name_kernels, code.program.entries, image, instances)
-        entries, names, spellings = await runtime.caller().run_in_thread(naming)
-        logger().debug("module_loaded", kernels=len(entries), bytes=len(image.code))
-        loaded = LoadedCode(engine, code, entries, names, image.probes, source, declared, spellings)
-        return wrap(Module, loaded, self)
+        naming = partial(Catalogue, code.program.entries, image, source, declared, instances)
+        catalogue = await runtime.caller().run_in_thread(naming)
+        logger().debug("module_loaded", kernels=len(catalogue.entries), bytes=len(image.code))
+        return wrap(Module, LoadedCode(engine, code, catalogue), self)
 
     @protected
     def empty(self, shape: Shape, dtype: DTypeLike, memory: BufferMemory = "device") -> Buffer:
