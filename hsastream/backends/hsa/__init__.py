@@ -1,13 +1,14 @@
-"""AMD GPUs, through ROCr (`libhsa-runtime64`) and with no HIP runtime."""
+"""AMD GPUs, through ROCr (`libhsa-runtime64`). Only the direct call launches through HIP."""
 
 from hsastream.backends.base import Backend, DeviceInfo, ring_counts
 from hsastream.backends.hsa.backend import HsaBackend
 from hsastream.backends.hsa.driver import check_driver, hardware_present
+from hsastream.backends.hsa.hip_driver import open_driver
 from hsastream.backends.hsa.runtime import reported_as, shared_runtime
 from hsastream.backends.hsa.visibility import visible_gpus
 from hsastream.errors import DeviceUnavailable
 
-__all__ = ["discover", "hardware_present", "open_backend"]
+__all__ = ["discover", "hardware_present", "open_backend", "open_driver"]
 
 
 def discover() -> list[DeviceInfo]:

@@ -19,7 +19,7 @@ _KERNARG = Hsa.AMD_MEMORY_POOL_GLOBAL_FLAG_KERNARG_INIT
 _FINE = Hsa.AMD_MEMORY_POOL_GLOBAL_FLAG_FINE_GRAINED
 _COARSE = Hsa.AMD_MEMORY_POOL_GLOBAL_FLAG_COARSE_GRAINED
 _BLOCK_BYTES = 2 << 20  # ROCr and the driver hand out device memory in these
-_MOST_ITEMS = (1 << 32) - 1  # what a packet can hold
+MOST_ITEMS = (1 << 32) - 1  # what a packet can hold
 # ROCr 6 reports no limit, but gfx12 has 16 bits for a group's y and z. These are ROCr 7's figures.
 _MOST_GROUPS = (1 << 31) - 1, (1 << 16) - 1, (1 << 16) - 1
 
@@ -201,7 +201,7 @@ def limits(gpu: Agent, device_pool: int) -> Limits:
     return Limits(
         block=(block[0], block[1], block[2]),
         groups=(grid[0], grid[1], grid[2]),
-        items=(_MOST_ITEMS, _MOST_ITEMS, _MOST_ITEMS),
+        items=(MOST_ITEMS, MOST_ITEMS, MOST_ITEMS),
         shared_bytes=max(map(gpu.pool_size, gpu.pools(Hsa.AMD_SEGMENT_GROUP)), default=0),
         warp_size=gpu.number(Hsa.AGENT_INFO_WAVEFRONT_SIZE),
         compute_units=gpu.number(Hsa.AMD_AGENT_INFO_COMPUTE_UNIT_COUNT),

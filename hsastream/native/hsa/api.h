@@ -125,3 +125,16 @@ void hs_hsa_device_halt(hs_hsa_device *device);
 /* ROCr's callbacks. */
 void hs_hsa_on_queue_error(int status, void *hardware, void *queue);
 int hs_hsa_on_system_event(const void *event, void *unused);
+
+/* Each field holds the HIP function of its name. */
+typedef struct {
+    int (*hipGetDevice)(int *device);
+    int (*hipSetDevice)(int device);
+    int (*hipGetLastError)(void);
+    int (*hipModuleLaunchKernel)(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                                 unsigned block_x, unsigned block_y, unsigned block_z,
+                                 unsigned shared, void *stream, void **parameters, void **extra);
+} hs_hip_calls;
+
+/* The address of an hs_launcher that lasts as long as the process, or 0. Any thread. */
+uintptr_t hs_hip_launcher_create(const hs_hip_calls *hip, int device);

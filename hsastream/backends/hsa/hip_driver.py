@@ -1,0 +1,144 @@
+"""An AMD GPU as the other libraries of the process reach it: through the HIP that they loaded."""
+
+import ctypes
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_size_t, c_void_p
+from enum import IntEnum
+
+from hsastream.abi.packet import Triple
+from hsastream.amdgpu.target import Target
+from hsastream.backends.base import Limits, Program
+from hsastream.backends.direct import VendorDriver
+from hsastream.backends.hsa.agent import MOST_ITEMS
+from hsastream.backends.hsa.compiler import HiprtcCompiler
+from hsastream.backends.hsa.hip_program import HipProgram
+from hsastream.backends.hsa.hip_runtime import LIBRARY_NAMES, Hip, HipError, handle
+from hsastream.backends.hsa.libraries import find_loaded
+from hsastream.compiler.base import Image
+from hsastream.compiler.rtc import read_source
+from hsastream.errors import (
+    ArgumentError,
+    DeviceLost,
+    DeviceUnavailable,
+    Error,
+    GeometryError,
+    KernelFault,
+    OutOfMemory,
+)
+from hsastream.native._hsa import ffi, lib
+
+_PROPERTIES_BYTES = 1 << 13  # several times any release's hipDeviceProp_t
+_NAME_BYTES = 256  # with which that starts
+_ERRORS: dict[int, type[Error]] = {
+    2: OutOfMemory,
+    9: GeometryError,
+    # A stream that is destroyed or another device's, or a capture that is spoiled or in the way.
+    **dict.fromkeys((1, 101, 400, 709, *range(900, 909)), ArgumentError),
+}
+
+
+class _Attribute(IntEnum):
+    CACHE_BYTES = 19
+    BLOCK = 26  # and the next two
+    GRID = 29  # likewise
+    COMPUTE_UNITS = 63
+    SHARED_BYTES = 74
+    WARP_SIZE = 87
+
+
+def _target(hip: Hip) -> Target:
+    """Releases lay the properties out differently, but only one field reads like this."""
+    properties = ctypes.create_string_buffer(_PROPERTIES_BYTES)
+    name = "hipGetDevicePropertiesR0600"
+    hip.call(
+        name if hasattr(hip.library, name) else "hipGetDeviceProperties", properties, hip.index
+    )
+    found = re.search(rb"gfx[0-9a-f]{3,}(:\w+[-+])*(?=\0)", properties.raw[_NAME_BYTES:])
+    if found is None:
+        raise DeviceUnavailable(f"HIP does not name the architecture of its device {hip.index}")
+    return Target.parse(found[0].decode())
+
+
+def _limits(hip: Hip) -> Limits:
+    def ask(attribute: int) -> int:
+        return hip.number("hipDeviceGetAttribute", attribute, hip.index)
+
+    def axes(first: int) -> Triple:
+        return ask(first), ask(first + 1), ask(first + 2)
+
+    hip.call("hipDeviceTotalMem", byref(memory := c_size_t()), hip.index)
+    return Limits(
+        block=axes(_Attribute.BLOCK),
+        groups=axes(_Attribute.GRID),
+        items=(MOST_ITEMS, MOST_ITEMS, MOST_ITEMS),
+        shared_bytes=ask(_Attribute.SHARED_BYTES),
+        warp_size=ask(_Attribute.WARP_SIZE),
+        compute_units=ask(_Attribute.COMPUTE_UNITS),
+        memory_bytes=memory.value,
+        cache_bytes=ask(_Attribute.CACHE_BYTES),
+    )
+
+
+def _launcher(hip: Hip) -> int:
+    calls = ffi.new("hs_hip_calls *")
+    for name, field in ffi.typeof("hs_hip_calls").fields:
+        setattr(calls, name, ffi.cast(field.type, ctypes.cast(hip.library[name], c_void_p).value))
+    if not (address := lib.hs_hip_launcher_create(calls, hip.index)):
+        raise OutOfMemory("the host has no memory left")
+    return int(address)
+
+
+class HipDriver(VendorDriver):
+    checking_options = ("-DHS_CHECK_WARPS",)
+
+    def __init__(self, hip: Hip) -> None:
+        self._hip = hip
+        with hip.current():
+            self.limits = _limits(hip)
+            compiler = HiprtcCompiler(_target(hip))
+        compiler.prelude += read_source("backends/hsa/notices.h")
+        self.compiler = compiler
+        self.launcher = _launcher(hip)
+
+    def load(self, image: Image) -> Program:
+        return HipProgram(self._hip, image.code)
+
+    def error(self, status: int, kernel: str) -> Error:
+        kind = _ERRORS.get(status, KernelFault)
+        return kind(f"HIP could not launch {kernel}: {self._hip.describe(status)} ({status})")
+
+    @contextmanager
+    def _doing(self, what: str, otherwise: type[Error] = DeviceLost) -> Iterator[Hip]:
+        try:
+            with self._hip.current():
+                yield self._hip
+        except HipError as error:
+            raise _ERRORS.get(error.status, otherwise)(f"cannot {what}: {error}") from None
+
+    def capturing(self, stream: int) -> bool:
+        with self._doing("use the library's stream") as hip:
+            return hip.capturing(stream)
+
+    def follow(self, stream: int, other: int) -> None:
+        with self._doing("order two of HIP's streams") as hip, hip.recorded(other) as event:
+            hip.call("hipStreamWaitEvent", handle(stream), event, 0)
+
+    def finish(self, stream: int, kernel: str) -> None:
+        with self._doing(f"finish {kernel}", KernelFault) as hip:
+            try:
+                hip.call("hipStreamSynchronize", handle(stream))
+            finally:
+                libc = ctypes.CDLL(None)
+                libc.fflush(c_void_p.in_dll(libc, "stdout"))  # HIP prints into its buffer
+
+
+def open_driver(index: int) -> VendorDriver:
+    library = find_loaded(LIBRARY_NAMES)
+    if library is None:
+        raise DeviceUnavailable("the tensor is on an AMD GPU, but the process has not loaded HIP")
+    try:
+        return HipDriver(Hip(library, index))
+    except HipError as error:
+        raise DeviceUnavailable(f"cannot use HIP's device {index}: {error}") from None
