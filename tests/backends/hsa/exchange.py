@@ -64,8 +64,8 @@ class ExchangeTensor(Tensor):
     __dlpack_c_exchange_api__ = _new_capsule(ctypes.addressof(_TABLE), _NAME, None)
     current: ClassVar[dict[tuple[int, int], c_void_p]] = {}
 
-    def __init__(self, code: bytes) -> None:
-        super().__init__(code)
+    def __init__(self, code: bytes, device: int = 0) -> None:
+        super().__init__(code, device)
         self.current[ROCM, self.device] = self.stream
         self.managed = _Managed(
             version=(1, 2),
