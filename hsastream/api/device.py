@@ -38,11 +38,11 @@ from hsastream.engine.resources import Code
 from hsastream.engine.reuse import Then, new_claim
 from hsastream.engine.task import WAITING
 from hsastream.errors import ArgumentError, LoadError
-from hsastream.graphs.placeholders import Placeholder, names_in
+from hsastream.graphs.placeholders import Placeholder, frozen, names_in
 from hsastream.graphs.templates import Template, TransferTemplate
 from hsastream.interop.external import Calls
 from hsastream.interop.foreign import ForeignStreams
-from hsastream.interop.tensors import Tensors
+from hsastream.interop.tensors import DeviceTensors
 from hsastream.log import logger
 from hsastream.native._core import lib
 from hsastream.native._launch import Op, Span, wrap
@@ -331,7 +331,13 @@ class Device(Public[Runtime]):
 
     @protected
     def external(
-        self, function: Callable[[Any], object], /, reads: Any = (), writes: Any = ()
+        self,
+        function: Callable[[Any], object],
+        /,
+        reads: Any = (),
+        writes: Any = (),
+        *,
+        capture: bool = False,
     ) -> External:
         """A call of another library, such as cuBLAS or PyTorch, as something to launch.
 
@@ -343,6 +349,8 @@ class Device(Public[Runtime]):
           function: A plain function. On a GPU it runs on the event loop, so it should only queue.
           reads: The buffers and tensors that it reads.
           writes: Those that it writes, and perhaps also reads.
+          capture: Whether a graph on ``cuda`` may record what it queues, and replay that in place
+            of calling it. All that it takes from Python, such as a random seed, is then frozen.
 
         Raises:
           ArgumentError: if one of them is on another device, or is written but read-only.
@@ -354,13 +362,11 @@ class Device(Public[Runtime]):
         """
         self._inner.engine.check_open()
         read, written = as_tuple(reads), as_tuple(writes)
-        op = self._inner.part(Calls).make(function, read, written)
-        buffers = tuple(each for each in written if type(each) is Buffer)
-        return wrap(
-            External,
-            Template(op, f"<External {op.subject.removeprefix('external ')}>", buffers),
-            read,  # it must hold these, or their memory could be reused
-        )
+        make = partial(self._inner.part(Calls).make, function, read, written, capture=capture)
+        op = make()
+        template = Template(op, f"<External {op.subject.removeprefix('external ')}>", written)
+        template.remake = make  # which also holds the buffers, so that their memory is not reused
+        return wrap(External, template, None)
 
     @protected
     def bind_copy(self, target: Any, source: Any, /) -> Bound:
@@ -387,7 +393,9 @@ class Device(Public[Runtime]):
     ) -> Bound:
         engine = self._inner.engine
         if not names_in(args):
-            return wrap(Bound, Template(make(engine, *args), f"<Bound {name}>", args), None)
+            template = Template(make(engine, *args), f"<Bound {name}>", args)
+            template.remake = partial(make, engine, *frozen(args))
+            return wrap(Bound, template, None)
         for side in sides:
             if type(side) is not Placeholder:
                 memory_of(engine, f"bind_{name}", side)
@@ -472,7 +480,7 @@ class Device(Public[Runtime]):
 def new_device(runtime: Runtime, *, check: bool) -> Device:
     engine, device = runtime.engine, wrap(Device, runtime, None)
     runtime.device, runtime.pacer.future_type = device, Future
-    engine.adopt = runtime.part(Tensors).adopt
+    engine.adopt = runtime.part(DeviceTensors).adopt
     device._guards = guards = Guards(engine) if check else None  # noqa: SLF001
     device._small_buffer = runtime.pool.small_buffer  # noqa: SLF001
     device._stream_numbers = itertools.count(1)  # noqa: SLF001

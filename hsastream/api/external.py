@@ -1,8 +1,7 @@
 """Calls of other libraries, as something to launch."""
 
-from typing import final
+from typing import Any, final
 
-from hsastream.api.buffer import Buffer
 from hsastream.graphs.templates import Template
 from hsastream.public import Public
 
@@ -14,8 +13,8 @@ class External(Public[Template]):
     __slots__ = ()
 
     @property
-    def writes(self) -> tuple[Buffer, ...]:
-        """The buffers among its ``writes``."""
+    def writes(self) -> tuple[Any, ...]:
+        """Its ``writes``."""
         return self._inner.contents
 
     def __repr__(self) -> str:

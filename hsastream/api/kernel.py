@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any, final
 
 from hsastream.abi.info import KernelInfo
@@ -14,13 +15,17 @@ from hsastream.args.structs import leaves
 from hsastream.engine.history import WRITES
 from hsastream.engine.ops import parts_of
 from hsastream.engine.reuse import place
-from hsastream.graphs.placeholders import find_holes
+from hsastream.graphs.placeholders import find_holes, frozen
 from hsastream.graphs.templates import Template
 from hsastream.native._launch import any_tentative, unwrap, wrap
 from hsastream.public import Public
 
 if TYPE_CHECKING:
     from hsastream.api.module import Module
+
+
+def _inside(value: Any) -> Any:
+    return value if (inner := unwrap(value)) is None else inner
 
 
 @final
@@ -69,7 +74,10 @@ class Kernel(Public[Signature]):
             place(zeroed, lambda a: signature.prepare(a, grid, block, shared, used).accesses, None)
         op = signature.prepare(zeroed, grid, block, shared, used)
         contents = (*leaves(args), *(used or ()))
-        return wrap(Bound, Template(op, f"<Bound {self.name}>", contents, holes), self)
+        template = Template(op, f"<Bound {self.name}>", contents, holes)
+        if op.borrows:
+            template.remake = partial(signature.prepare, frozen(zeroed), grid, block, shared, used)
+        return wrap(Bound, template, self)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name}>"
@@ -91,12 +99,13 @@ class Bound(Public[Template]):
         return kernel
 
     @property
-    def writes(self) -> tuple[Buffer, ...]:
-        """The buffers, of its arguments and its ``uses``, that it may write."""
+    def writes(self) -> tuple[Any, ...]:
+        """The buffers and tensors, of its arguments and its ``uses``, that it may write."""
         ops = parts_of(self._inner.op)
-        written = {span for op in ops for span, kind in op.accesses if kind & WRITES}
-        buffers = (each for each in self._inner.contents if isinstance(each, Buffer))
-        return tuple(dict.fromkeys(each for each in buffers if unwrap(each) in written))
+        spans = (span for op in ops for span, kind in op.accesses if kind & WRITES)
+        written = {id(span if span.tensor is None else span.tensor) for span in spans}
+        found = {id(each): each for each in self._inner.contents if id(_inside(each)) in written}
+        return tuple(found.values())
 
     def __repr__(self) -> str:
         return self._inner.description

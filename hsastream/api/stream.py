@@ -25,13 +25,14 @@ from hsastream.args.structs import leaves
 from hsastream.backends.base import Priority
 from hsastream.engine.counter import Counter
 from hsastream.engine.history import OVERWRITE, TRANSFER
-from hsastream.engine.ops import Access, Kind, mark_op
+from hsastream.engine.ops import Access, Kind
 from hsastream.engine.order import Order
 from hsastream.engine.reuse import Rehearsal, place
 from hsastream.engine.task import FINISHED, WAITING, Task
 from hsastream.errors import ArgumentError, WouldBlock
+from hsastream.interop.copying import copy_tensors
 from hsastream.interop.foreign import ForeignStreams
-from hsastream.interop.tensors import Tensors, is_tensor
+from hsastream.interop.tensors import is_tensor
 from hsastream.log import debugging, logger
 from hsastream.native._launch import Span, any_tentative, unwrap, wrap
 from hsastream.public import Public
@@ -117,11 +118,13 @@ class StreamOrder(Order):
             for tentative in unplaced:
                 await self.runtime.find_block(tentative)
 
-    def copy(self, target: Span | Array, source: Span | Array) -> Awaitable[Task]:
+    def copy(
+        self, target: Span | Array, source: Span | Array, check: copies.Check | None = None
+    ) -> Awaitable[Task]:
         runtime, engine = self.runtime, self.engine
         if not isinstance(target, Span):
             if isinstance(source, Span) and source.engine is engine:
-                return copies.read(runtime, self, target, source)
+                return copies.read(runtime, self, target, source, check)
         elif not isinstance(source, Span):
             if target.engine is engine:
                 return self.writer.write(target, source)
@@ -130,32 +133,6 @@ class StreamOrder(Order):
         elif engine in (target.engine, source.engine):
             return between_devices(runtime, self, target, source)
         raise ArgumentError("one side of a copy must be a Buffer on the stream's own device")
-
-    async def copy_tensors(self, given: tuple[Any, Any]) -> Task:
-        """Either side, or both, is another library's."""
-        foreign = self.foreign
-        sides = [self.runtime.part(Tensors).for_copy(side) for side in given]
-        tensors = [each for each, side in zip(given, sides, strict=True) if type(side) is Span]
-        streams = foreign.current(tensors)
-        await self.runtime.caller().checkpoint_if_cancelled()
-        self.check_open()
-        target, source = copies.check_pair(*sides)
-        spans = [side for side in (target, source) if isinstance(side, Span)]
-        if not tensors or not any(span.engine is self.engine for span in spans):
-            return await self.copy(target, source)
-        if [span.engine for span in spans] == [self.engine] * 2:
-            op = copies.within_device(*spans)
-            op.tensors = tensors
-            return await foreign.submit(self, op, streams)
-        # The host has a part in this copy, so empty work on each side orders it.
-        edge = mark_op(self.engine, "wait for a tensor", [])
-        edge.tensors = tensors
-        await foreign.submit(self, edge, streams)
-        foreign.forget_raised(spans)
-        task = await self.copy(target, source)
-        if not task.finished():
-            await foreign.submit(self, edge, streams, shield=True)
-        return task
 
 
 def _copy_accesses(sides: tuple[Any, ...]) -> list[Access]:
@@ -222,9 +199,9 @@ class Stream(Public[StreamOrder]):
         lets other tasks run only every 64th call, as that costs several launches.
 
         Work on another library's tensors follows that library's current stream, whose later work
-        follows it. So this waits until the device can be given it; on ``cpu`` and ``hsa``, until it
-        has finished. It then raises a failure that is already known. A cancellation that comes
-        after such work was queued takes effect only then, and the work has run or will.
+        follows it. If it cannot start at once, and always on ``cpu`` and ``hsa``, this waits until
+        it has finished, and raises its failure. A cancellation takes such work back unless it has
+        started, in which case it goes on.
 
         Args:
           kernel: A `Kernel` or a `TritonKernel`; or a `Bound`, a `Graph` or an `External`, which
@@ -279,8 +256,7 @@ class Stream(Public[StreamOrder]):
             op = runtime.pacer.offer(order, op) if plain else op
         if type(op) is Future:
             return op
-        # Before anything yields, and another task can make its own streams current.
-        streams = None if op.tensors is None else order.foreign.current(op.tensors)
+        streams = order.foreign.current_for(op) if op.borrows else None
         runtime.caller()
         if (pause := runtime.pace()) is not None:
             await pause
@@ -331,7 +307,7 @@ class Stream(Public[StreamOrder]):
             _check_launchable(kernel)
             op = unwrap(kernel).prepare(args, grid, block, shared, uses)
         needs, counter = _conditions(after, signal)
-        if op.tensors:
+        if op.borrows:
             return wrap(Future, order.foreign.submit_nowait(order, op, needs, counter), op.subject)
         return wrap(Future, order.submit(op, needs, counter), op.subject)
 
@@ -366,7 +342,9 @@ class Stream(Public[StreamOrder]):
         runtime = order.runtime
         ours = type(target) is Buffer and type(source) is np.ndarray
         if not ours and (is_tensor(target) or is_tensor(source)):
-            return wrap(Future, await order.copy_tensors((target, source)), "copy")
+            return wrap(
+                Future, await copy_tensors(runtime, order, order.copy, target, source), "copy"
+            )
         if (pause := runtime.pace()) is not None:
             await pause
         if not order.open:
@@ -393,7 +371,8 @@ class Stream(Public[StreamOrder]):
         order, span = self._inner, unwrap(buffer)
         streams = None
         if type(span) is not Span and is_tensor(buffer):
-            span, streams = order.engine.adopt(buffer), order.foreign.current([buffer])
+            span = order.engine.adopt(buffer)
+            streams = order.foreign.current([span] if span else [])
         if (pause := order.runtime.pace()) is not None:
             await pause
         if type(span) is not Span or span.engine is not order.engine or span.read_only:
@@ -403,7 +382,6 @@ class Stream(Public[StreamOrder]):
             await order.place((span,), _copy_accesses)
         op = fill_op(span, pattern)
         if streams is not None:
-            op.tensors = [buffer]
             return wrap(Future, await order.foreign.submit(order, op, streams), "fill")
         return wrap(Future, await order.runtime.submit(order, op), "fill")
 

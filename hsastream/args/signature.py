@@ -63,6 +63,7 @@ class Signature(Table):
             rpc=entry.rpc,
             **self._geometry_limits(),
         )
+        self.overridden = type(self).prepare is not Table.prepare
 
     def _geometry_limits(self) -> dict[str, Any]:
         entry, limits, declared = self.entry, self._limits, self._declaration

@@ -27,7 +27,6 @@ class Packed(NamedTuple):
 
     data: bytes
     accesses: list[tuple[Span, int]]
-    tensors: list[Any]
     hides: bool  # whether it may lead to memory that `accesses` does not list
 
 
@@ -122,7 +121,6 @@ class Layout:
         """Raises `Mismatch`."""
         members, data, hides = self._members, bytearray(self._size), False
         accesses: list[tuple[Span, int]] = []
-        tensors: list[Any] = []
         flat: list[Any] = []
         self._flatten(values, flat)
         if len(flat) != len(members):
@@ -139,8 +137,6 @@ class Layout:
                     span = _memory(engine, target, value)
                     packed = span.address.to_bytes(8, "little")
                     accesses.append((span, span.launch_access(not target.const)))
-                    if unwrap(value) is not span:
-                        tensors.append(value)
                     table = _may_be_table(target, span.dtype)
                     if table == _always_table(target):
                         self._accepted[target].add(span.dtype)
@@ -148,7 +144,7 @@ class Layout:
             except (Mismatch, ArgumentError) as mismatch:
                 raise Mismatch(f"field {index + 1} ({_spell(field)}): {mismatch}") from None
             data[field.offset : field.offset + field.size] = packed
-        return Packed(bytes(data), accesses, tensors, hides)
+        return Packed(bytes(data), accesses, hides)
 
     def _flatten(self, values: Any, flat: list[Any]) -> None:
         for value in values:

@@ -292,7 +292,7 @@ class Backend(ABC):
     worth_polling: bool = True  # whether a waiter that polls takes no core from the kernels
     releases_when_idle: bool = False  # whether unloading and unpinning wait for running kernels
     replays: bool = False  # whether it has `replay`; if not, a graph is its packets in a row
-    shares_streams: bool = False  # whether packets can run on another library's stream
+    shares_streams: bool = False  # whether its rings can `borrow` another library's stream
     dlpack_device: tuple[int, int] = (dlpack.CPU, 0)  # of "device" memory
     guard_bytes: int = 4096  # on each side of a checked buffer; 0 leaves its bounds to a tool
     checking_options: tuple[str, ...] = ("-lineinfo",)  # for each compile of a checking device
@@ -332,10 +332,6 @@ class Backend(ABC):
         The result is *blocking*, and is called once. It waits for that work, whose writes ours then
         sees. None means that there is nothing to wait for. Both may raise `DeviceLost`.
         """
-        raise NotImplementedError(f"{self.info.backend} has no streams of a vendor's")
-
-    def wait_for_stream(self, stream: int) -> None:
-        """*Blocking.* Waits for what a vendor's stream has now. Our work then sees its writes."""
         raise NotImplementedError(f"{self.info.backend} has no streams of a vendor's")
 
     def prepare_export(self) -> None:  # noqa: B027

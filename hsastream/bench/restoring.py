@@ -5,9 +5,8 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any
 
 from hsastream import ArgumentError, Bound, Buffer, Device, DeviceLost, External, OutOfMemory
-from hsastream.engine.history import WRITES
-from hsastream.engine.ops import parts_of
-from hsastream.native._launch import Allocation, Span, unwrap, wrap
+from hsastream.interop.tensors import owning, strided
+from hsastream.native._launch import unwrap, wrap
 from hsastream.runtime import loops
 
 _PATIENCE_SECONDS = 2.0  # for a case that was cancelled to end, so that its outputs are put back
@@ -22,7 +21,8 @@ def distinct(buffers: Iterable[Buffer]) -> list[Buffer]:
 
 
 def tensors_of(launches: Iterable[Bound | External]) -> list[Any]:
-    return [tensor for launch in launches for tensor in unwrap(launch).op.tensors or ()]
+    ops = (unwrap(launch).op for launch in launches)
+    return [strided(span.tensor) for op in ops for span, _ in op.tensors or ()]
 
 
 def as_buffer(launch: Bound | External, value: Any) -> Buffer:
@@ -31,21 +31,12 @@ def as_buffer(launch: Bound | External, value: Any) -> Buffer:
         return value
     if (span := unwrap(launch).op.engine.adopt(value)) is None:
         raise ArgumentError(f"outputs are buffers or tensors, not {type(value).__name__}")
-    owner, place = Allocation("device", value), (span.address, span.nbytes)
-    owning = Span(span.engine, owner, span.history, *place, span.shape, span.dtype)
-    owning.read_only = span.read_only
-    return wrap(Buffer, owning, span.engine.owner.device)
+    return wrap(Buffer, owning(span), None)
 
 
 def writes_of(launch: Bound | External) -> list[Buffer]:
     """Its buffers and tensors that it may write, in the order that it was given them."""
-    if not (tensors := tensors_of([launch])):
-        return list(launch.writes)
-    buffers = (as_buffer(launch, each) for each in (*launch.writes, *tensors))
-    given, op = {_range(buffer): buffer for buffer in buffers}, unwrap(launch).op
-    accesses = (access for part in parts_of(op) for access in part.accesses)
-    written = ((span.address, span.nbytes) for span, kind in accesses if kind & WRITES)
-    return [given[each] for each in written if each in given]
+    return [as_buffer(launch, each) for each in launch.writes]
 
 
 def _room_for(device: Device, buffer: Buffer) -> Buffer:

@@ -86,7 +86,7 @@ class _Launch:
             self._checker.launches.pop(task, None)
             return
         task.listen(self.look)
-        if task.state == WAITING and task.failure is not None:
+        if (task.state == WAITING and task.failure is not None) or task.op.kind != Kind.KERNEL:
             task.session = None  # it will never run
             self._give_up_turn()
         elif not self.turn.finished():
@@ -120,7 +120,7 @@ class _Launch:
                 task.order.fail(task, engine.new_failure(error))
                 return
         if self.inspection is not None:
-            task.op = with_accesses(op, [], [], self.inspection.image)
+            task.op = with_accesses(op, [], self.inspection.image)
         (task.session or Session(engine, task)).undelivered = 1
         self._end_wait()
 

@@ -105,7 +105,7 @@ class Guards:
 
     def _submit(self, op: Op) -> Task:
         """No caller can wait for room."""
-        task: Task = self._order.submit(op, None, None, None, True)
+        task: Task = self._order.submit(op, None, None, True)
         return task
 
     def describe(self, address: int) -> str | None:

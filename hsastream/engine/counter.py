@@ -59,6 +59,11 @@ class Counter:
         else:
             self._unwanted[task] = None
 
+    def forget(self, task: Task) -> None:
+        """It will not run after all."""
+        self.counting.pop(task, None)
+        self._unwanted.pop(task, None)
+
     def _look(self, task: Task) -> None:
         if task.resolved() and task in self.counting:
             # No signal handler can run between these, as they make no call.

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any
 
 from hsastream.abi.packet import EMPTY_PACKET
 from hsastream.native._launch import Op, Span
@@ -30,9 +29,10 @@ def parts_op(engine: object, label: object, ops: Sequence[Op]) -> Op:
     """One Op that means these in order."""
     if len(ops) < 2:
         return ops[0] if ops else mark_op(engine, label, [])
-    op = Op(engine, Kind.PARTS, label, b"", [])
+    op = Op(
+        engine, Kind.PARTS, label, b"", [access for each in ops for access in each.tensors or ()]
+    )
     op.parts = tuple(part for each in ops for part in parts_of(each))
-    op.tensors = tensors_of(ops) or None
     return op
 
 
@@ -40,24 +40,29 @@ def parts_of(op: Op) -> tuple[Op, ...]:
     return op.parts if op.kind == Kind.PARTS else (op,)
 
 
-def tensors_of(ops: Sequence[Op]) -> list[Any]:
-    return list({id(each): each for op in ops for each in op.tensors or ()}.values())
+def pin_tensors(op: Op) -> None:
+    """For work that runs later. `tensor.data = other` would otherwise free the memory under it."""
+    for span, _ in op.tensors or ():
+        if span.pinned is None or span.pinned is span.tensor:
+            span.pinned = span.library.alias(span.tensor)
 
 
-def with_accesses(
-    op: Op, more: list[Access], tensors: list[Any], image: bytes = b"", listed: bool = False
-) -> Op:
+def has_moved(span: Span) -> bool:
+    """Whether its tensor has been given other memory since the Span was made."""
+    return bool(span.library.moved(span.tensor, span.address))
+
+
+def with_accesses(op: Op, more: list[Access], image: bytes = b"", listed: bool = False) -> Op:
     """With `listed`, the Op reaches no memory but what it then lists."""
     other = Op(op.engine, op.kind, op.subject, image or op.image, op.accesses + more)
     other.alignment, other.rpc, other.keeps = op.alignment, op.rpc, op
     other.call, other.flags, other.signature = op.call, op.flags, op.signature
     other.hides, other.listed = op.hides, op.listed or listed
     other.grid, other.block, other.shared = op.grid, op.block, op.shared
-    other.tensors = [*(op.tensors or ()), *tensors] if tensors else op.tensors
     if op.kind == Kind.PARTS:
-        other.parts = tuple(with_accesses(part, more, tensors, b"", listed) for part in op.parts)
+        other.parts = tuple(with_accesses(part, more, b"", listed) for part in op.parts)
     if (steps := op.steps) is not None:
-        other.steps = lambda: [with_accesses(step, more, tensors, b"", listed) for step in steps()]
+        other.steps = lambda: [with_accesses(step, more, b"", listed) for step in steps()]
     for span, _ in more:
         other.flags |= span.packet_flags
     return other

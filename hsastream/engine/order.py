@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from hsastream.backends.base import Priority
 from hsastream.engine.counter import Counter
-from hsastream.engine.ops import Kind, with_accesses
+from hsastream.engine.ops import Kind, has_moved, mark_op, with_accesses
 from hsastream.engine.queues import Queue, QueuePool
 from hsastream.engine.rpc import Hooks
 from hsastream.engine.task import FINISHED, ON_HOST, WAITING, Failure, Task
@@ -52,30 +52,60 @@ class Order(_launch.Order):
         op: Op,
         needs: list[Task] | None,
         signal: Counter | None,
-        foreign_stream: int | None,
         unlimited: bool | None,
     ) -> Task | None:
         """Raises if `submit` must refuse. It submits what has to go in another form."""
-        self.check_open()
-        if op.engine is not self.engine:
-            raise ArgumentError(f"{op.subject!r} is on another device than {self.stream!r}")
+        self._admit(op)
         if not unlimited and self.full():
             raise WouldBlock(f"{self.stream!r} is {self.pending:,} launches ahead of the device")
-        if self.failure is not None and self.failure.raised:
-            self.failure = self._take_on(self.failure) if self.broken else None
-        self.traced = self.engine.traced and self.traceable
-        self.open = self.failure is None and not self.traced
         if op.kind == Kind.CALL:
-            return op.call(self, op, needs, signal, foreign_stream)  # type: ignore[no-any-return]
+            return op.call(self, op, needs, signal)  # type: ignore[no-any-return]
         if self.engine.observers and op.steps is not None:
             parts: Sequence[Op] = op.steps()
         elif op.kind == Kind.PARTS:
             parts = op.parts
         elif op.hides and not op.listed and self.queues.exposed:
-            parts = [with_accesses(op, self.queues.exposed.accesses(op), [], listed=True)]
+            parts = [with_accesses(op, self.queues.exposed.accesses(op), listed=True)]
         else:
             return None
-        return self._submit_parts(parts, needs, signal, foreign_stream)
+        return self._submit_parts(parts, needs, signal)
+
+    def _admit(self, op: Op) -> None:
+        self.check_open()
+        if op.engine is not self.engine:
+            raise ArgumentError(f"{op.subject!r} is on another device than {self.stream!r}")
+        if self.failure is not None and self.failure.raised:
+            self.failure = self._take_on(self.failure) if self.broken else None
+        self.traced = self.engine.traced and self.traceable
+        self.open = self.failure is None and not self.traced
+
+    def submit_on(
+        self, op: Op, stream: int, needs: list[Task] | None = None, signal: Counter | None = None
+    ) -> Task | None:
+        """Runs a launch or a mark on another library's stream now, or else does nothing."""
+        queues = self.queues
+        if not (self.open and queues.direct and op.engine is self.engine):
+            self._admit(op)
+            if not queues.watched:
+                queues.watch()
+            if self.failure is not None:
+                return None
+        task: Task | None = self.start_on(op, stream, needs)
+        if task is not None:
+            if signal is not None:
+                signal.count(task)
+                task.release()
+            for observer in self.engine.observers:
+                observer.submitted(task)
+        return task
+
+    def retract(self, task: Task, needs: list[Task]) -> None:
+        """Leaves a Task of the backlog with nothing to do but to keep others in their order."""
+        if self._watched is task:
+            self._stop_watching()
+        task.op, task.needs = mark_op(self.engine, "cancelled", []), needs
+        self.engine.due.append(task)
+        self.wake()
 
     def check_open(self) -> None:
         # A stream that has yet to hear why the device was lost learns it from its futures.
@@ -99,7 +129,6 @@ class Order(_launch.Order):
         parts: Sequence[Op],
         needs: list[Task] | None,
         signal: Counter | None,
-        foreign_stream: int | None,
     ) -> Task:
         """A graph is accepted whole, even if that takes the stream past its limit."""
         tasks: list[Task] = []
@@ -107,7 +136,7 @@ class Order(_launch.Order):
             counter = signal if len(tasks) == len(parts) - 1 else None
             if tasks:
                 tasks[-1].release()
-            tasks.append(self.submit(part, None if tasks else needs, counter, foreign_stream, True))
+            tasks.append(self.submit(part, None if tasks else needs, counter, True))
         first, last = tasks[0], tasks[-1]
         if self.timed and last is not first:
             last.when_finished(lambda: span_times(first, last))
@@ -202,6 +231,8 @@ class Order(_launch.Order):
 
     def _start(self, task: Task) -> bool:
         """Takes the Task out of the backlog's hands, or arranges to be woken when that may work."""
+        if task.failure is None and task.op.borrows and task.op.call is None:
+            self._check_tensors(task)
         if self._publish(task):
             return True
         self._watch_needs(task)
@@ -224,6 +255,13 @@ class Order(_launch.Order):
         else:
             task.move(FINISHED)
         return earlier is None
+
+    def _check_tensors(self, task: Task) -> None:
+        if any(has_moved(span) for span, _ in task.op.tensors or ()):
+            error = ArgumentError(
+                f"{task.op.subject}: a tensor was given other memory while this waited its turn"
+            )
+            self.fail(task, self.engine.new_failure(error))
 
     def _publish(self, task: Task) -> bool:
         if task.failure is not None or task.op.kind == Kind.FENCE:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from hsastream.engine.engine import Engine
 
 PENDING_LIMIT = 1024  # of the unfinished work of one stream
+BORROWING_LIMIT = 200  # or the driver's queue could fill, and block the event loop in a launch
 RING_CAPACITY = 1024
 SLAB_BYTES = 512 << 10
 
@@ -94,6 +95,7 @@ class QueuePool(_launch.Queues):
         self.due, self.task_type, self.backlog_type = engine.due, Task, deque
         self.thread, self.waits_on_device = engine.thread, engine.backend.waits_on_device
         self.all, self.exposed, self.pending_limit = [], Exposure(), PENDING_LIMIT
+        self.shares_streams, self.borrowing_limit = engine.backend.shares_streams, BORROWING_LIMIT
         self.slab, self.slab_bytes = 0, sum(self._limits.values()) * SLAB_BYTES
         self.watched = False  # whether the engine's timer is running
         # By priority, the streams that are in line for an idle queue.

@@ -84,10 +84,13 @@ def merge_accesses(steps: Iterable[list[Access]]) -> list[Access]:
         for span, given in sorted(accesses, key=lambda access: access[1] & WRITES):
             kind = given
             if replaced.covers(span) or (kind == LAUNCH and written.covers(span)):
+                if span.tensor is not None:  # its library still has to be ordered with
+                    found.setdefault((id(span.tensor), kind), (span.derive(0, 0, (), BYTE), kind))
                 continue
             if kind == TRANSFER and written.covers(span):
                 kind |= WRITES  # it still has to follow unordered launches
-            found.setdefault((id(span.history), span.address, span.nbytes, kind), (span, kind))
+            place = id(span.history), span.address, span.nbytes
+            found.setdefault((*place, id(span.tensor), kind), (span, kind))
             if given == LAUNCH | WRITES:
                 written.add(span)
             elif given == TRANSFER | WRITES:

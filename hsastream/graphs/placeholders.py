@@ -67,7 +67,7 @@ class Hole(NamedTuple):
 
     def fill_struct(self, value: Any) -> Packed:
         if self.pack_struct is None or not isinstance(value, tuple):
-            return Packed(self.pack(value), [], [], hides=True)
+            return Packed(self.pack(value), [], hides=True)
         try:
             return self.pack_struct(value)
         except ArgumentError as error:

@@ -8,7 +8,7 @@ from typing import Any
 from hsastream.backends.base import Replay
 from hsastream.engine import queues
 from hsastream.engine.engine import Engine
-from hsastream.engine.ops import Kind, mark_op, parts_op, with_accesses
+from hsastream.engine.ops import Kind, has_moved, mark_op, parts_op, pin_tensors, with_accesses
 from hsastream.engine.task import FINISHED, QUEUED, Task
 from hsastream.graphs.placeholders import Values, frozen
 from hsastream.graphs.replays import ReplayTemplate, one_by_one
@@ -26,6 +26,9 @@ class _WatchedCall:
         self._task: Task | None = None
         self._warm = False
 
+    def run_on(self, *arguments: Any) -> None:
+        """A graph's call waits to be submitted."""
+
     def warm(self) -> bool:
         if (task := self._task) is not None and task.state in (QUEUED, FINISHED):
             self._warm, self._task = task.failure is None, None
@@ -39,12 +42,12 @@ class _WatchedCall:
 
 
 def _flatten(steps: Sequence[Template]) -> Iterator[Template]:
-    """A copy between overlapping ranges is two steps. Each use of a call is a step of its own."""
+    """A copy between overlapping ranges is two steps, and each use of a captured call is one."""
     for step in steps:
         if step.op.kind == Kind.PARTS:
             yield from (Template(part, step.description) for part in step.op.parts)
-        elif step.op.kind == Kind.CALL:
-            op = with_accesses(step.op, [], [])
+        elif step.op.kind == Kind.CALL and step.op.call.capture:
+            op = with_accesses(step.op, [])
             op.call = _WatchedCall(op.call)
             yield Template(op, step.description)
         else:
@@ -89,11 +92,23 @@ class GraphTemplate(Template):
     def __init__(self, engine: Engine, launches: tuple[Any, ...]) -> None:
         description = f"<Graph of {len(launches)} launches>"
         super().__init__(mark_op(engine, "an empty graph", []), description, launches)
-        self._steps = steps = list(_flatten([unwrap(launch) for launch in launches]))
+        self.engine = engine
+        self._join()
+
+    def _join(self) -> None:
+        launches = [unwrap(launch) for launch in self.contents]
+        for launch in launches:
+            launch.follow_tensors()
+        self._steps = steps = list(_flatten(launches))
+        self._tensors = [span for step in steps for span, _ in step.op.tensors or ()]
         self.names = tuple(dict.fromkeys(name for step in steps for name in step.names))
-        self.engine, self.parts = engine, self._divide(())[0]
-        calls = {step.op.call for step in steps if step.op.kind == Kind.CALL}
-        self.uncaptured = calls if engine.backend.replays else set()
+        self.parts = self._divide(())[0]
+        calls = {step.op.call for step in steps if isinstance(step.op.call, _WatchedCall)}
+        self.uncaptured = calls if self.engine.backend.replays else set()
+
+    def follow_tensors(self) -> None:
+        if any(map(has_moved, self._tensors)):
+            self._join()
 
     def _divide(
         self, captured: Collection[object]
@@ -123,13 +138,15 @@ class GraphTemplate(Template):
             replays = {part.replay: steps for part, steps in capturing.items() if part.replay}
             refused = {steps[at].op.call for each, steps in replays.items() for at in each.refused}
             if not refused:
-                self.engine.driver_threads.start(partial(self._build, parts, list(replays)))
+                self.engine.driver_threads.start(
+                    partial(self._build, self._steps, parts, list(replays))
+                )
                 return
             calls -= refused
 
-    def _build(self, parts: list[Template], replays: list[Replay]) -> None:
+    def _build(self, steps: list[Template], parts: list[Template], replays: list[Replay]) -> None:
         """Blocking. Meanwhile, and for good if the driver refuses, each replay makes the calls."""
-        if all(replay.build() for replay in replays):
+        if all(replay.build() for replay in replays) and steps is self._steps:
             self.parts = parts
 
     def bind(self, values: Values) -> Op:
@@ -150,6 +167,12 @@ class FilledTemplate(Template):
         values = {name: frozen(value) for name, value in values.items()}
         self._graph, self._values, self._parts = graph, values, graph.parts
         self.op = graph.bind(values)
+        pin_tensors(self.op)
+
+    def remake(self) -> Op:
+        self._graph.follow_tensors()
+        self._parts = self._graph.parts
+        return self._graph.bind(self._values)
 
     def prepare(self, args: tuple[Any, ...], grid: Any, block: Any, shared: Any, uses: Any) -> Op:
         graph = self._graph
@@ -157,4 +180,5 @@ class FilledTemplate(Template):
             graph.capture_when_warm()
         if (parts := graph.parts) is not self._parts:
             self.op, self._parts = graph.bind(self._values), parts
+            pin_tensors(self.op)
         return super().prepare(args, grid, block, shared, uses)

@@ -10,12 +10,12 @@ from hsastream.abi.packet import PACKET_BYTES
 from hsastream.backends.base import Replay, Step
 from hsastream.engine.engine import Engine
 from hsastream.engine.memory import BYTE
-from hsastream.engine.ops import Access, Kind, parts_of, tensors_of
+from hsastream.engine.ops import Access, Kind, parts_of
 from hsastream.engine.resources import Code
 from hsastream.graphs.joining import Ranges, dependencies, merge_accesses
 from hsastream.graphs.placeholders import Hole, Values
 from hsastream.graphs.templates import Template, take_pointers
-from hsastream.native._launch import History, Op, Span, put_bytes, unwrap
+from hsastream.native._launch import History, Op, Span, put_bytes
 
 _WIDEST_WORD = 16
 
@@ -33,7 +33,6 @@ class ReplayTemplate(Template):
         kernels = [step for step in steps if step.op.kind == Kind.KERNEL]
         self._subject = (kernels or steps)[-1].op.subject
         self._alignment = max(step.op.alignment for step in steps)
-        self._tensors = tensors_of([step.op for step in steps])
         self._keeps: list[object] = [steps]
         self._hides = any(step.op.hides and not step.op.listed for step in steps)
         self._slots: dict[tuple[str, Hashable], tuple[Hole, int]] = {}
@@ -61,7 +60,7 @@ class ReplayTemplate(Template):
             self._image = self.replay.image
         else:
             self._image = self._patcher()
-        super().__init__(self._op(bytes(size), {}, [], {}), "", (), holes)
+        super().__init__(self._op(bytes(size), {}, {}), "", (), holes)
 
     def _patches(self, step: Template) -> tuple[tuple[int, int, int], ...]:
         return tuple((h.offset, self._slots[h.name, h.rule][1], h.size) for h in step.placed)
@@ -107,16 +106,12 @@ class ReplayTemplate(Template):
             return self._merge(spans)
         return self._fixed + [(spans[name], kind) for name, kind in self._open if name in spans]
 
-    def _op(
-        self, block: bytes, spans: dict[str, Span], tensors: list[object], values: Values
-    ) -> Op:
+    def _op(self, block: bytes, spans: dict[str, Span], values: Values) -> Op:
         accesses = self._accesses(spans) if spans else self._fixed
         op = Op(self._engine, Kind.REPLAY, self._subject, self._image(block), accesses)
         op.alignment, op.keeps, op.hides = self._alignment, self._keeps, self._hides
-        op.tensors = self._tensors + tensors or None
         # Work in flight holds no Buffer, so that one which is dropped can be reused.
-        ours = {name: span for name, span in spans.items() if unwrap(values[name]) is span}
-        op.steps = partial(one_by_one, self._steps, {**values, **ours})
+        op.steps = partial(one_by_one, self._steps, {**values, **spans})
         for span in spans.values():
             op.flags |= span.packet_flags
         return op
@@ -124,7 +119,7 @@ class ReplayTemplate(Template):
     def bind(self, values: Values) -> Op:
         if not self.holes:
             return self.op
-        spans, tensors = take_pointers(self._engine, self._pointers, values)
+        spans = take_pointers(self._engine, self._pointers, values)
         given = {**values, **spans}
         block = b"".join([hole.pack(given[hole.name]) for hole in self.holes])
-        return self._op(block, spans, tensors, values)
+        return self._op(block, spans, values)

@@ -7,10 +7,9 @@ from typing import Any, NoReturn
 from hsastream.abi.packet import EMPTY_PACKET, PACKET_BYTES
 from hsastream.args.refusals import span_of, used_buffers
 from hsastream.engine.engine import Engine
-from hsastream.engine.ops import Access, Kind, with_accesses
+from hsastream.engine.ops import Access, Kind, has_moved, pin_tensors, with_accesses
 from hsastream.errors import ArgumentError
 from hsastream.graphs.placeholders import Hole, Placeholder, Values, names_in
-from hsastream.interop.tensors import alias
 from hsastream.native._launch import Op, Span, unwrap
 
 
@@ -21,12 +20,12 @@ class Template:
     """
 
     advice = "put it in a graph, and launch"
+    remake: Callable[[], Op]  # gives its `op` anew, from the same values
 
     def __init__(
         self, op: Op, description: str, contents: tuple[Any, ...] = (), holes: Sequence[Hole] = ()
     ) -> None:
-        if op.tensors:  # `tensor.data = other` would otherwise free the memory under it
-            op.tensors = list(map(alias, op.tensors))
+        pin_tensors(op)
         op.hides |= any(hole.hides for hole in holes)
         self.op, self.description, self.holes = op, description, holes
         self.contents = contents  # the arguments that were bound, or the graph's launches
@@ -40,7 +39,7 @@ class Template:
     def bind(self, values: Values) -> Op:
         if not self.holes:
             return self.op
-        spans, tensors = take_pointers(self.op.engine, self.holes, values)
+        spans = take_pointers(self.op.engine, self.holes, values)
         image, given = bytearray(self.op.image), {**values, **spans}
         accesses, hides = self.given_accesses(spans), False
         for hole in self.holes:
@@ -48,12 +47,12 @@ class Template:
                 packed = hole.pack(given[hole.name])
             else:
                 struct = hole.fill_struct(values[hole.name])
-                packed, tensors = struct.data, tensors + struct.tensors
+                packed = struct.data
                 if self.placed:
                     accesses, hides = accesses + struct.accesses, hides or struct.hides
             if self.placed:
                 image[hole.offset : hole.offset + hole.size] = packed
-        op = with_accesses(self.op, accesses, tensors, bytes(image))
+        op = with_accesses(self.op, accesses, bytes(image))
         op.hides |= hides
         return op
 
@@ -70,6 +69,8 @@ class Template:
             self._refuse_unbound()
         if args or grid is not None or block is not None or shared != 0:
             raise ArgumentError(f"{self.description} already has its arguments and geometry")
+        if self.op.borrows:
+            self.follow_tensors()
         op = self.op
         if uses is None:
             return op
@@ -78,9 +79,23 @@ class Template:
             return op  # it runs nothing, so it writes nothing
         spans = [span_of(op.engine, each) for each in used]
         more = [(span, span.launch_access(not span.read_only)) for span in spans]
-        return with_accesses(
-            op, more, [each for each in used if type(unwrap(each)) is not Span], listed=True
-        )
+        return with_accesses(op, more, listed=True)
+
+    def follow_tensors(self) -> None:
+        """Binds it again if a tensor has been given other memory."""
+        if not (moved := [span for span, _ in self.op.tensors or () if has_moved(span)]):
+            return
+        try:
+            op = self.remake()
+            op.hides |= self.op.hides
+            self.op = op
+        except ArgumentError:
+            # What has another type now, as after `module.half()`, is no longer what was bound.
+            if any(span.library.moved(span.pinned, span.address) for span in moved):
+                raise
+            for span in moved:
+                span.tensor = span.pinned
+        pin_tensors(self.op)
 
     def _refuse_unbound(self) -> NoReturn:
         keywords = ", ".join(f"{name}=..." for name in self.names)
@@ -112,11 +127,9 @@ def _is_fixed(engine: Engine, value: object) -> bool:
     return type(value) is Placeholder or span_of(engine, value) is not None
 
 
-def take_pointers(
-    engine: Engine, holes: Iterable[Hole], values: Values
-) -> tuple[dict[str, Span], list[Any]]:
-    """The memory that fills each pointer's hole, by name, and the tensors among those values."""
-    spans, tensors = {}, []
+def take_pointers(engine: Engine, holes: Iterable[Hole], values: Values) -> dict[str, Span]:
+    """The memory that fills each pointer's hole, by name."""
+    spans = {}
     for name in dict.fromkeys(hole.name for hole in holes if hole.writes is not None):
         value = values[name]
         if type(span := unwrap(value)) is not Span:
@@ -124,7 +137,6 @@ def take_pointers(
                 span = engine.adopt(value)
             except ArgumentError as error:
                 raise ArgumentError(f"{name}=: {error}") from None
-            tensors += [] if span is None else [value]
         if span is not None:
             spans[name] = span
-    return spans, tensors
+    return spans

@@ -30,7 +30,7 @@ class Exports:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._backend = runtime, runtime.engine.backend
         # Two imports may overlap, so all share one history, by address.
-        self._foreign = History(0, 2**64 - 1)
+        self.foreign = History(0, 2**64 - 1)
         # Our own memory may come back as an import, and is then found among these.
         self._lent_starts: list[int] = []
         self._lent: dict[int, weakref.ref[Allocation]] = {}
@@ -47,11 +47,11 @@ class Exports:
         allocation.exported = True
         self._runtime.pool.lent.add(allocation)
         self.on_lend()
-        if span.on_host and history is not self._foreign and not self._backend.unified_memory:
+        if span.on_host and history is not self.foreign and not self._backend.unified_memory:
             bequeath(allocation, history.start, history.end)
         if isinstance(allocation.owner, Code):
             allocation.owner.exported = True
-        if history is not self._foreign and history.start not in self._forget_returned():
+        if history is not self.foreign and history.start not in self._forget_returned():
             insort(self._lent_starts, start := history.start)
             allocation.history = history
             self._lent[start] = lent = weakref.ref(allocation, self._returned.put)
@@ -70,13 +70,13 @@ class Exports:
             if allocation is not None and address + size <= allocation.history.end:
                 history: History = allocation.history
                 return history
-        return self._foreign
+        return self.foreign
 
     def forget_failures(self, spans: Iterable[Span]) -> None:
         """Another library writes its memory without telling us, and hands it to new tensors."""
         for span in spans:
-            if span.history is self._foreign:
-                self._foreign.forget_failures(span.address, span.nbytes)
+            if span.history is self.foreign:
+                self.foreign.forget_failures(span.address, span.nbytes)
 
     def place(self, span: Span) -> tuple[int, int]:
         return (dlpack.CPU, 0) if span.on_host else self._backend.dlpack_device

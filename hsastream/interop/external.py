@@ -19,7 +19,7 @@ from hsastream.engine.task import ON_HOST, QUEUED, Failure, Task
 from hsastream.engine.workers import Job
 from hsastream.errors import ArgumentError, Discarded
 from hsastream.interop.exports import Exports, declared
-from hsastream.interop.foreign import handed_over
+from hsastream.interop.foreign import ForeignStreams
 from hsastream.interop.libraries import CurrentStreams, thread_modes
 from hsastream.native._launch import Op, Span, unwrap
 from hsastream.runtime.loops import as_failure, is_cancellation
@@ -34,10 +34,11 @@ class Calls:
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, self._exports = runtime, runtime.part(Exports)
+        self.foreign = runtime.part(ForeignStreams)
         self.current = CurrentStreams(runtime.engine.backend.dlpack_device)
         self.idle_streams: list[int] = []  # the vendor's, for calls that the host waits for
 
-    def make(self, function: Function, reads: Any, writes: Any) -> Op:
+    def make(self, function: Function, reads: Any, writes: Any, *, capture: bool) -> Op:
         if not callable(function) or inspect.iscoroutinefunction(function):
             raise ArgumentError(
                 f"external takes a plain function of the stream's handle, not {describe(function)}"
@@ -57,8 +58,7 @@ class Calls:
                 self._exports.lend(unwrap(value))
         name = getattr(function, "__name__", type(function).__name__)
         op = Op(engine, Kind.CALL, f"external {name}", b"", accesses)
-        op.call = Call(self, function, [span for span, _ in accesses])
-        op.tensors = [each for each in (*read, *written) if type(unwrap(each)) is not Span] or None
+        op.call = Call(self, function, [span for span, _ in accesses], bool(capture))
         return op
 
 
@@ -69,9 +69,9 @@ class Call:
     packets on one stream. Otherwise it is a fence, and runs when all that has finished.
     """
 
-    def __init__(self, calls: Calls, function: Function, spans: list[Span]) -> None:
+    def __init__(self, calls: Calls, function: Function, spans: list[Span], capture: bool) -> None:
         self._calls, self._runtime, self._spans = calls, calls.runtime, spans
-        self.function = function
+        self.function, self.capture = function, capture
 
     def run(self, native: int | None) -> None:
         token = declared.set(running := [self._spans])
@@ -86,21 +86,32 @@ class Call:
             declared.reset(token)
 
     def __call__(
-        self,
-        order: Order,
-        op: Op,
-        needs: list[Task] | None,
-        counter: Counter | None,
-        stream: int | None,
+        self, order: Order, op: Op, needs: list[Task] | None, counter: Counter | None
     ) -> Task:
         if not self._runtime.engine.backend.shares_streams:
             return self._defer(order, op, needs, counter)
-        edge = mark_op(op.engine, op.subject, op.accesses)
-        edge.keeps = op
-        first: Task = order.submit(edge, needs, None, stream, True)
-        if first.state == QUEUED and first.failure is None and handed_over(first):
-            return self._run_now(order, edge, first, counter, stream or first.queue.consumer.stream)
+        # Straight after the stream's own last work, it needs nothing of the backend's thread.
+        if (last := order.last) is not None and last.state == QUEUED and last is last.queue.last:
+            stream = last.queue.consumer.stream
+            if (task := self.run_on(order, op, stream, needs, counter)) is not None:
+                return task
+        first: Task = order.submit(edge := self._edge(op), needs, None, True)
+        ready = first.state == QUEUED and first.failure is None and not first.settles_on_host
+        if ready and first.queue.consumer.hand_over(first.position):
+            return self._run_now(order, edge, first, counter, first.queue.consumer.stream)
         return self._defer(order, op, None, counter)
+
+    def run_on(
+        self, order: Order, op: Op, stream: int, needs: list[Task] | None, counter: Counter | None
+    ) -> Task | None:
+        """None, with nothing done, unless that stream can be made to follow all before it."""
+        first = order.submit_on(edge := self._edge(op), stream, needs)
+        return first and self._run_now(order, edge, first, counter, stream)
+
+    def _edge(self, op: Op) -> Op:
+        edge = mark_op(op.engine, op.subject, op.accesses)
+        edge.keeps, edge.call = op, self
+        return edge
 
     def _run_now(
         self, order: Order, edge: Op, first: Task, counter: Counter | None, native: int
@@ -114,7 +125,9 @@ class Call:
                 raise
             failure = engine.new_failure(as_failure(error, edge.subject))
         finally:
-            last: Task = order.submit(edge, None, counter, native, True)
+            last: Task = order.submit_on(edge, native, None, counter) or order.submit(
+                edge, self._calls.foreign.mark_on_host(native), counter, True
+            )
             if failure is not None:
                 order.fail(last, failure)
                 engine.settle()
@@ -126,8 +139,8 @@ class Call:
         self, order: Order, op: Op, needs: list[Task] | None, counter: Counter | None
     ) -> Task:
         fence = Op(op.engine, Kind.FENCE, op.subject, b"", op.accesses)
-        fence.keeps = op
-        task: Task = order.submit(fence, needs, counter, None, True)
+        fence.keeps, fence.call = op, self
+        task: Task = order.submit(fence, needs, counter, True)
         turn = _Turn(self._calls, self.run, task, op.subject)
         task.listen(turn.look)
         turn.look()
@@ -213,7 +226,8 @@ class _Turn:
 
     def _wait_for_stream(self, stream: int) -> float:
         """Blocking."""
-        self._engine.backend.wait_for_stream(stream)
+        if (wait := self._engine.backend.mark_stream(stream)) is not None:
+            wait()
         self._idle_streams.append(stream)
         return time.monotonic()
 

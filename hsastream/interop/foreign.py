@@ -1,38 +1,32 @@
-"""Orders our work with the streams of the libraries whose tensors it uses.
+"""Orders work on tensors with the streams of their libraries. It has its place from the call on.
 
-Where the backend can, such work runs on the library's own current stream, and the call returns once
-the driver has it. So that stream orders it both ways. Elsewhere the host waits: for the stream
-before the work, and then for the work.
+Where the backend shares streams, a kernel that can start at once goes onto the library's own. Any
+other work follows a mark in that stream, and runs in a ring. The library's stream then follows it,
+or else the caller waits for it to end.
 """
 
-import math
 from collections.abc import Callable, Iterable
-from functools import partial
+from itertools import islice
 from typing import Any
+
+import outcome
 
 from hsastream.abi import dlpack
 from hsastream.backends.base import Priority
 from hsastream.engine.counter import Counter
-from hsastream.engine.history import TRANSFER, WRITES, accesses
-from hsastream.engine.ops import Kind, mark_op, parts_of
+from hsastream.engine.history import OVERWRITE, WRITES, accesses
+from hsastream.engine.ops import Kind, has_moved, mark_op, parts_of, pin_tensors
 from hsastream.engine.order import Order
-from hsastream.engine.task import FINISHED, QUEUED, Task
+from hsastream.engine.task import FINISHED, QUEUED, WAITING, Task
 from hsastream.errors import ArgumentError, WouldBlock
 from hsastream.interop.exports import Exports
-from hsastream.interop.tensors import Argument, Strided, Tensors, is_tensor
-from hsastream.native._launch import Allocation, Op, Span, unwrap
+from hsastream.interop.libraries import library_of
+from hsastream.interop.tensors import DeviceTensors
+from hsastream.native._launch import Allocation, Op, Span, bump_versions, release_tensors
 from hsastream.runtime.loops import protected
 from hsastream.runtime.runtime import Runtime
 
-_GLANCE_SECONDS = 0.001
 _PATIENCE_SECONDS = 0.05  # that an external call waits for room, before it joins the backlog
-
-
-def handed_over(task: Task) -> bool:
-    """Whether the driver has it, so that what its stream is given next comes after it."""
-    if task.state != QUEUED:
-        return task.state == FINISHED
-    return not task.settles_on_host and bool(task.queue.consumer.hand_over(task.position))
 
 
 class Streams:
@@ -46,117 +40,172 @@ class Streams:
         self.hidden = False  # whether there is one that only the host can hold back
 
 
+def _failed(span: Span) -> list[Task]:
+    return [task for task, _ in accesses(span) if task.failure] if span.history.spoiled() else []
+
+
 class ForeignStreams:
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._tensors, self._exports = runtime.part(Tensors), runtime.part(Exports)
+        self._runtime, self._engine = runtime, runtime.engine
+        self._tensors, self._exports = runtime.part(DeviceTensors), runtime.part(Exports)
         self._backend = backend = runtime.engine.backend
         self._on_host = backend.dlpack_device[0] == dlpack.CPU
-        self._markers: dict[int, Order] = {}  # by the stream that they run on
 
-    def current(self, tensors: Iterable[Any], *, exported: bool = False) -> Streams:
+    def current(self, spans: Iterable[Span]) -> Streams:
+        """To be asked before anything yields, and another task can make its own streams current."""
         streams, last = Streams(), None
-        for tensor in () if self._on_host else tensors:
-            if type(tensor) is last:
+        for span in () if self._on_host else spans:
+            if (library := span.library) is last or span.tensor is None:
                 continue
-            if type(tensor) is Strided:
-                tensor = unwrap(tensor)
-            library = self._tensors.library(tensor)
             if library.shows_stream:
-                last = type(tensor)
+                last = library
                 if (stream := library.stream()) not in streams.shown:
-                    self._backend.check_stream(stream)
                     streams.shown.append(stream)
-            elif not library.ready(tensor):
-                if not exported:
-                    self._tensors.export(tensor)
+            elif not library.ready(span.tensor):
+                self._tensors.export(span.tensor)
                 streams.imported = True
                 streams.hidden |= not library.immutable
         return streams
 
-    def _to_follow(self, streams: Streams) -> list[int]:
-        imports = self._backend.import_stream()
-        return streams.shown + ([imports] if streams.imported and imports is not None else [])
+    def current_for(self, op: Op) -> Streams:
+        return self.current([span for span, _ in op.tensors or ()])
 
-    def _mark(self, stream: int, used: list[tuple[Span, int]]) -> Task:
-        """A Task that finishes when another library's stream gets to where its end is now."""
-        if (order := self._markers.get(stream)) is None:
-            self._markers = {key: each for key, each in self._markers.items() if each.pending}
-            order = self._markers[stream] = self._new_order()
-        op = mark_op(order.engine, "wait for a tensor", used)
-        task: Task = order.submit(op, None, None, stream, True)
-        return task
+    def mark_on_host(self, stream: int) -> list[Task]:
+        """What finishes when another library's stream gets to where its end is now, if anything."""
+        self._backend.check_stream(stream)
+        if (wait := self._backend.mark_stream(stream)) is None:
+            return []
+        engine = self._engine
+        fence, job = engine.fence(), engine.foreign_threads.start(wait, essential=True)
 
-    def _new_order(self) -> Order:
-        """It may wait for long, so it must not hold up the device's own copies."""
-        order = Order(self._runtime.engine, Priority.NORMAL)
-        order.traceable = False
-        return order
+        def finished() -> None:
+            if isinstance(job.result, outcome.Error) and fence.failure is None:
+                fence.fail(engine.new_failure(job.result.error))
+            engine.complete(fence)
+
+        job.when_finished(finished)
+        return [fence]
+
+    def _marks(self, order: Order | None, streams: Streams) -> list[Task]:
+        """What work has to follow. The Order, if there is one, may follow some of it by itself."""
+        marks = []
+        for stream in streams.shown:
+            self._backend.check_stream(stream)
+            shared = order is not None and self._backend.shares_streams
+            mark = mark_op(self._engine, "wait for a tensor", [])
+            if shared and order is not None and (task := order.submit_on(mark, stream)):
+                task.release()
+            else:
+                marks += self.mark_on_host(stream)
+        if streams.imported and (imports := self._backend.import_stream()) is not None:
+            marks += self.mark_on_host(imports)
+        return marks
 
     async def wait_on_host(self, streams: Streams) -> None:
-        for stream in self._to_follow(streams):
-            wait = partial(self._backend.wait_for_stream, stream)
-            await self._runtime.result(self._runtime.engine.foreign_threads.start(wait))
+        for mark in self._marks(None, streams):
+            await self._runtime.wait(mark)
 
-    def forget_raised(self, spans: Iterable[Span]) -> None:
-        """A library writes its tensors without telling us, so a failure on one is raised once."""
-        for span in spans:
-            if type(span.allocation) is Argument and all(
-                task.failure is None or task.failure.raised for task, _ in accesses(span)
-            ):
+    def take_in(self, op: Op) -> None:
+        """The last step before work on tensors is queued."""
+        for span, _ in op.tensors or ():
+            if op.kind != Kind.CALL and has_moved(span):
+                raise ArgumentError(f"{op.subject}: a tensor was given other memory meanwhile")
+            # A library writes its tensors without telling us, so a failure on one is raised once.
+            if (failed := _failed(span)) and all(t.failure and t.failure.raised for t in failed):
                 self._exports.forget_failures([span])
+        bump_versions(op)
 
-    def _obstacle(self, order: Order, op: Op, needs: list[Task] | None) -> Task | None:
-        """What has to finish before the work is sure to go straight to the device."""
-        shares = self._backend.shares_streams
-        for part in parts_of(op):
-            plan = order.plan(part, needs)
-            for earlier in (plan.previous, *(plan.needs or ()), *(plan.follows or ())):
-                if earlier is None:
-                    continue
-                if earlier.failure is not None and earlier.failure.raised:
-                    if not earlier.finished():  # only then can its failure be forgotten
-                        return earlier  # type: ignore[no-any-return]
-                    self.forget_raised(span for span, _ in part.accesses)
-                if earlier.state != FINISHED and not (
-                    shares
-                    and earlier.state == QUEUED
-                    and not earlier.settles_on_host
-                    and (earlier.queue is order.queue or earlier.queue.consumer.has_room())
-                ):
-                    return earlier  # type: ignore[no-any-return]
-        return self._crowding(order)
+    async def _outlast_raised(self, span: Span) -> None:
+        """A failure can be forgotten only once its work has ended."""
+        for task in _failed(span):
+            if task.failure is not None and task.failure.raised and task.state != WAITING:
+                await self._runtime.wait_finished(task)
 
-    def _crowding(self, order: Order) -> Task | None:
-        """Work to wait for, if the driver would not be given any more of this stream's."""
-        if order.pending and order.queue and not order.queue.consumer.has_room():
-            order.queues.reap()
-            tasks: list[Task] = order.queue.tasks()
-            if tasks and order.pending:
-                return tasks[len(tasks) // 4]
-        return order.room_maker() if order.full() else None
+    def follow(self, order: Order, streams: Streams) -> None:
+        """Has all that the Order is given from now on follow those streams."""
+        if marks := self._marks(order, streams):
+            order.submit(mark_op(self._engine, "wait for a tensor", []), marks, None, True)
 
-    def _start(
-        self, order: Order, op: Op, needs: list[Task] | None, counter: Counter | None, on: Streams
-    ) -> Task:
-        """The caller has seen to it that there is room, or cannot wait for any."""
-        task: Task = order.submit(op, needs, counter, on.shown[0] if on.shown else None, True)
-        return task
+    def _at_once(
+        self,
+        order: Order,
+        op: Op,
+        streams: Streams,
+        needs: list[Task] | None,
+        count: Counter | None,
+    ) -> Task | None:
+        """On the library's own stream, if that can be."""
+        if not self._backend.shares_streams or len(streams.shown) != 1 or streams.imported:
+            return None
+        if op.kind == Kind.CALL:
+            return op.call.run_on(order, op, streams.shown[0], needs, count)  # type: ignore[no-any-return]
+        hides = op.hides and not op.listed and order.queues.exposed
+        if op.kind != Kind.KERNEL or op.rpc or hides or self._engine.observers:
+            return None
+        return order.submit_on(op, streams.shown[0], needs, count)
 
-    def _with_markers(self, needs: list[Task] | None, streams: Streams) -> list[Task]:
-        others = self._to_follow(streams)[bool(streams.shown) :]
-        return [*(needs or ()), *(self._mark(stream, []) for stream in others)]
+    def _in_turn(
+        self,
+        order: Order,
+        op: Op,
+        streams: Streams,
+        needs: list[Task] | None,
+        count: Counter | None,
+    ) -> tuple[Task, Callable[[], bool]]:
+        """Queues it. The function takes it back, unless some of it has started."""
+        conditions = [*(needs or ()), *self._marks(order, streams)]
+        replaced = [
+            task
+            for part in parts_of(op)
+            for span, kind in part.accesses
+            if kind == OVERWRITE and span.history is not None
+            for task, earlier in accesses(span)
+            if earlier & WRITES
+        ]
+        before = order.accepted
+        last: Task = order.submit(op, conditions, count, True)
+        parts = order.accepted - before
+        waiting = [task for task in islice(reversed(order.backlog), parts) if task.state == WAITING]
+        for task in waiting:
+            task.alone = True  # so that its tensors are checked just before it runs
+
+        def retract() -> bool:
+            if len(waiting) < parts or any(t.state != WAITING or t.failure for t in waiting):
+                return False
+            for task in waiting:
+                hazards = [need for need in task.needs or () if need not in conditions]
+                order.retract(task, hazards + replaced)
+            if count is not None:
+                count.forget(last)
+            self._engine.settle()
+            return True
+
+        return last, retract
 
     def _followed(self, task: Task, streams: Streams) -> bool:
         """Whether all that those libraries do from now on comes after the Task."""
         if task.state == FINISHED or not (streams.shown or streams.hidden or self._on_host):
             return True
-        if streams.hidden or not self._backend.shares_streams or not handed_over(task):
+        if streams.hidden or task.state != QUEUED or task.settles_on_host:
             return False
-        return len(streams.shown) == 1 or all(
-            task.queue.consumer.hold_foreign_stream(stream, task.position)
-            for stream in streams.shown[1:]
-        )
+        hold = task.queue.consumer.hold_foreign_stream
+        return self._backend.shares_streams and all(hold(s, task.position) for s in streams.shown)
+
+    async def see_out(self, task: Task, streams: Streams) -> None:
+        """Returns when those libraries may go on. It raises a failure that is known by then."""
+        if not self._followed(task, streams):
+            await self._runtime.wait_resolved(task)
+        if task.failure is not None:
+            task.failure.throw()  # the library would go on to read what was not written
+
+    def _crowding(self, order: Order, limit: int) -> Task | None:
+        """Work to wait for, if the driver would not be given any more of this stream's."""
+        if not order.pending or order.backlog or not self._backend.shares_streams:
+            return None
+        if order.pending < limit and order.queue.consumer.has_room():
+            return None
+        order.queues.reap()
+        return order.room_maker() if order.pending else None
 
     @protected
     async def submit(
@@ -165,78 +214,70 @@ class ForeignStreams:
         op: Op,
         streams: Streams,
         needs: list[Task] | None = None,
-        counter: Counter | None = None,
-        *,
-        shield: bool = False,
+        count: Counter | None = None,
     ) -> Task:
-        """As `Order.submit`, for an Op with `tensors`. Once it has submitted, it is shielded."""
+        """As `Runtime.submit`, for an Op that `borrows`."""
         runtime = self._runtime
         order.check_open()
-        on = streams
         if not self._backend.shares_streams:
-            on = Streams()
-            if not shield:
-                runtime.check_not_in_hook()
-                await self.wait_on_host(streams)
-        elif streams.imported or len(streams.shown) > 1:
-            needs = self._with_markers(needs, streams)
-        while not shield and (obstacle := self._obstacle(order, op, needs)) is not None:
             runtime.check_not_in_hook()
-            if order.failure is not None and not order.failure.raised:
-                order.failure.throw()
-            await runtime.wait_resolved(obstacle)
-            if obstacle.failure is not None and not obstacle.finished():
-                await runtime.wait_finished(obstacle)
-            order.check_open()
-        task = self._start(order, op, needs, counter, on)
-        if not self._followed(task, streams):
-            soon = self._backend.shares_streams and not streams.hidden
-            await self._outlast(task, partial(self._followed, task, streams), soon=soon)
-        if task.failure is not None:
-            task.failure.throw()  # the library would go on to read what was not written
+        if (crowding := self._crowding(order, order.queues.borrowing_limit)) is not None:
+            await runtime.wait_resolved(crowding)
+        for span, _ in op.tensors or ():
+            await self._outlast_raised(span)
+        while order.full():
+            runtime.check_not_in_hook()
+            await runtime.caller().park(order.room_maker())
+        self.take_in(op)
+        if (task := self._at_once(order, op, streams, needs, count)) is not None:
+            if task.state == WAITING or task.failure is not None:
+                await self.see_out(task, streams)
+            release_tensors(op)
+            return task
+        task, retract = self._in_turn(order, op, streams, needs, count)
+        if task.failure is None and self._followed(task, streams):
+            (release_tensors if streams.shown else pin_tensors)(op)
+            return task
+        pin_tensors(op)
+        try:
+            await self.see_out(task, streams)
+        except BaseException:
+            if not retract():
+                self._followed(task, streams)  # which it may be able to by now
+            raise
         return task
 
-    async def _outlast(self, task: Task, safe: Callable[[], bool], *, soon: bool) -> None:
-        """Holds a cancellation back until `safe`. With `soon`, that may be before the Task ends."""
-        loop, cancelled = self._runtime.caller(), None
-        try:
-            while not safe():
-                seconds = _GLANCE_SECONDS if soon and not task.settles_on_host else math.inf
-                try:
-                    await loop.wait_finished(task, seconds, shield=True)
-                except loop.cancelled as error:
-                    cancelled = error
-            if cancelled is not None:
-                raise cancelled
-        finally:
-            del cancelled  # its traceback refers to this frame
-
     async def submit_calls(
-        self, order: Order, op: Op, needs: list[Task] | None, counter: Counter | None
+        self, order: Order, op: Op, needs: list[Task] | None, count: Counter | None
     ) -> Task:
         """An external call that finds no room costs the device a pause, so it waits a little."""
         calls = any(part.kind == Kind.CALL for part in parts_of(op))
-        if calls and not order.backlog and (crowding := self._crowding(order)) is not None:
-            loop = self._runtime.caller()
-            await loop.wait_finished(crowding, _PATIENCE_SECONDS)
-        return await self._runtime.submit(order, op, needs, counter)
+        limit = order.queues.borrowing_limit
+        if calls and (crowding := self._crowding(order, limit)) is not None:
+            await self._runtime.caller().wait_finished(crowding, _PATIENCE_SECONDS)
+        return await self._runtime.submit(order, op, needs, count)
 
     def submit_nowait(
-        self, order: Order, op: Op, needs: list[Task] | None, counter: Counter | None
+        self, order: Order, op: Op, needs: list[Task] | None, count: Counter | None
     ) -> Task:
         order.check_open()
-        streams = self.current(op.tensors or ())
+        streams = self.current_for(op)
         on_host = any(part.rpc or part.kind == Kind.CALL for part in parts_of(op))
         if not self._backend.shares_streams or streams.hidden or on_host:
             raise ArgumentError("this work on tensors may have to be waited for: `await` a launch")
-        needs = self._with_markers(needs, streams)
-        if self._obstacle(order, op, needs) is not None:
-            raise WouldBlock("work on tensors has to wait for earlier work: `await` a launch")
-        task = self._start(order, op, needs, counter, streams)
-        while not self._followed(task, streams):
-            self._runtime.step()
-        if task.failure is not None:
-            task.failure.throw()
+        busy = WouldBlock("work on tensors has to wait for earlier work: `await` a launch")
+        if order.backlog or order.full() or self._crowding(order, order.queues.borrowing_limit):
+            raise busy
+        self.take_in(op)
+        if (task := self._at_once(order, op, streams, needs, count)) is None:
+            task, retract = self._in_turn(order, op, streams, needs, count)
+            if streams.shown and retract():
+                raise busy
+            while task.failure is None and not self._followed(task, streams):
+                self._runtime.step()
+            if task.failure is not None:
+                task.failure.throw()
+        (release_tensors if streams.shown else pin_tensors)(op)
         return task
 
     @protected
@@ -245,30 +286,25 @@ class ForeignStreams:
         runtime, tensors = self._runtime, self._tensors
         if not hasattr(tensor, "__dlpack__"):
             raise ArgumentError(f"expected a tensor with __dlpack__, not {type(tensor).__name__}")
-        capsule = tensors.export(tensor)
-        streams = self.current([tensor] if is_tensor(tensor) else [], exported=True)
+        capsule, streams = tensors.export(tensor), Streams()
+        library = library_of(tensor, self._backend.dlpack_device)
+        if not self._on_host:
+            streams.shown = [library.stream()] if library.shows_stream else []
+            streams.imported = not library.shows_stream and not library.ready(tensor)
+        # It may wait for long, so it must not hold up the device's own copies.
+        order = Order(self._engine, Priority.NORMAL)
+        order.traceable = False
+        marks = self._marks(order, streams)
         if dlpack.needs_import(capsule):
-            await runtime.caller().run_in_thread(partial(dlpack.read, capsule))
-        span = tensors.span(
-            dlpack.read(capsule).contiguous(), tensors.library(tensor), capsule, Allocation
-        )
-        for task, _ in accesses(span):
-            if task.failure is not None and task.failure.raised and task.state == QUEUED:
-                await runtime.wait_finished(task)  # only then can its failure be forgotten
+            await runtime.caller().run_in_thread(lambda: dlpack.read(capsule))
+        span = tensors.span(tensor, dlpack.read(capsule).contiguous(), capsule, Allocation)
+        await self._outlast_raised(span)
         self._exports.forget_failures([span])
-        earlier = accesses(span)
-        if not self._backend.shares_streams or any(task.failure for task, _ in earlier):
-            await self.wait_on_host(streams)
-        else:
-            for stream in self._to_follow(streams):
-                await self._stand_for_producer(stream, span, used=bool(earlier))
+        if _failed(span) and order.last is not None:
+            marks.append(order.last)
+        for mark in marks:
+            await runtime.wait(mark)
+        if order.last is not None:  # the library's pending work counts as a write
+            order.submit(mark_op(self._engine, "import", [(span, OVERWRITE)])).release()
         await runtime.caller().checkpoint()
         return span
-
-    async def _stand_for_producer(self, stream: int, span: Span, *, used: bool) -> None:
-        """Records the library's pending work as a write, which our later work then follows."""
-        writes = [(span, TRANSFER | WRITES)]
-        marker = self._mark(stream, [] if used else writes)
-        if used:  # the write waits for our earlier work, which the library's stream must not
-            self._new_order().submit(mark_op(span.engine, "import", writes), [marker], None)
-        await self._outlast(marker, partial(handed_over, marker), soon=True)

@@ -6,16 +6,20 @@ None is imported here. A library that the program has not imported has no tensor
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
 from typing import Any
+
+import numpy as np
 
 from hsastream.abi import dlpack
 from hsastream.errors import ArgumentError
-from hsastream.native._launch import current_stream, describe_tensor
+from hsastream.native._launch import Producer
 
 Place = tuple[int, int]  # DLPack's device type and number
 Modes = Callable[[], AbstractContextManager[object]]
 Undo = Callable[[], object]
+
+
+_NO_MEMORY = "the tensor has no memory of its own: pass a plain, dense tensor"
 
 
 def capsule_of(tensor: Any, stream: int | None) -> object:
@@ -28,57 +32,127 @@ def capsule_of(tensor: Any, stream: int | None) -> object:
         raise ArgumentError(f"the tensor cannot be shared: {error}") from error
 
 
-class Library:
+class Library(Producer):
     """Any producer. With no exchange table it hides its stream, and only `__dlpack__` orders."""
 
     immutable = False  # so that nothing which it does later has to follow our work
-    sets_flags = True
 
     def __init__(self, kind: type, place: Place) -> None:
-        self._place = place
-        self._default = dlpack.default_stream(place)
-        self.table = table = getattr(kind, "__dlpack_c_exchange_api__", None)
-        self.shows_stream = table is not None
+        self._place, self._default = place, dlpack.default_stream(place)
+        super().__init__(self._table_of(kind), *place, self._default)
+        self.shows_stream, self.sets_flags = self.table is not None, True
         # Gives what is equal for tensors that are alike in all that a launch checks.
-        self.key: Callable[[Any], Hashable] | None = None
-        if table is not None:
-            self.key = partial(describe_tensor, table, self.sets_flags)
+        self.key: Callable[[Any], Hashable] | None = self.layout if self.table else None
+
+    def _table_of(self, kind: type) -> object:
+        return getattr(kind, "__dlpack_c_exchange_api__", None)
 
     def stream(self) -> int:
         """Its current one, if it `shows_stream`."""
-        return current_stream(self.table, *self._place) or self._default
+        return self.table_stream()
+
+    def describe(self, tensor: Any) -> dlpack.Tensor | None:
+        """None if only an export can tell."""
+        return dlpack.unpack(self.layout(tensor)) if self.table else None
 
     def export(self, tensor: Any, stream: int | None) -> object:
         return capsule_of(tensor, stream)
 
-    def plain(self, tensor: Any) -> bool:
-        """Whether its memory holds the values that it stands for."""
-        return True
+    def check_values(self, tensor: Any) -> None:
+        """Raises unless its memory holds the values that it stands for."""
+
+    def check_memory(self, tensor: Any, whole: dlpack.Tensor) -> None:
+        """Raises unless it has all of these bytes."""
+        if whole.nbytes and not whole.address:
+            raise ArgumentError(_NO_MEMORY)
+
+    def alias(self, tensor: Any) -> Any:
+        """A tensor on the same memory, which nobody else can point at other memory."""
+        return tensor
+
+    def moved(self, tensor: Any, address: int) -> bool:
+        """Whether it no longer begins there."""
+        return False
 
     def ready(self, tensor: Any) -> bool:
         """Whether it is known that no work on it is pending."""
         return False
 
+    def in_transit(self, tensor: Any) -> bool:
+        """Whether its stream on our device may have work for a tensor that is on the host."""
+        return False
 
-class Torch(Library):
-    sets_flags = False
+
+def _describe_array(array: Any, address: int, place: Place, *, read_only: bool) -> dlpack.Tensor:
+    size = array.dtype.itemsize
+    if array.dtype.hasobject or not array.dtype.isnative or not size:
+        raise ArgumentError(f"a kernel takes plain values in native byte order, not {array.dtype}")
+    if any(stride % size for n, stride in zip(array.shape, array.strides, strict=True) if n > 1):
+        raise ArgumentError(f"its strides of {array.strides} bytes are not whole items")
+    strides = tuple(stride // size for stride in array.strides)
+    return dlpack.Tensor(address, place, array.shape, strides, array.dtype, read_only)
+
+
+class NumPy(Library):
+    """For the direct call alone. A stream takes an array only in a copy."""
 
     def __init__(self, kind: type, place: Place) -> None:
         super().__init__(kind, place)
-        self.shows_stream = True
-        self._cuda = sys.modules["torch"].cuda  # which is also its name for ROCm
+        self.key = lambda a: (a.__array_interface__["data"], a.shape, a.strides, a.dtype)
+
+    def _table_of(self, kind: type) -> object:
+        return None
+
+    def describe(self, tensor: Any) -> dlpack.Tensor:
+        address, read_only = tensor.__array_interface__["data"]
+        return _describe_array(tensor, address, (dlpack.CPU, 0), read_only=read_only)
+
+
+class Torch(Library):
+    def __init__(self, kind: type, place: Place) -> None:
+        super().__init__(kind, place)
+        torch = sys.modules["torch"]
+        self.shows_stream, self.sets_flags, self.stream_ordered = True, False, True
+        # `torch.autograd.graph.increment_version` is this, behind a check that costs as much.
+        self.is_negated, self.bump = torch.Tensor.is_neg, torch._C._increment_version  # noqa: SLF001
+        self._cuda = torch.cuda  # which is also its name for ROCm
         self._streams: dict[int, Any] = {}  # asking torch for these takes microseconds
 
     def stream(self) -> int:
         if self.table is not None:
-            return current_stream(self.table, *self._place) or self._default
+            return self.table_stream()
         return self._cuda.current_stream(self._place[1]).cuda_stream or self._default
 
     def export(self, tensor: Any, stream: int | None) -> object:
         return capsule_of(tensor.detach(), stream)
 
-    def plain(self, tensor: Any) -> bool:
-        return not (tensor.is_conj() or tensor.is_neg())
+    def check_values(self, tensor: Any) -> None:
+        if tensor.is_conj() or tensor.is_neg():
+            raise ArgumentError(
+                "the tensor cannot be shared: its values are conjugated or negated lazily: "
+                "use resolve_conj() or resolve_neg()"
+            )
+
+    def check_memory(self, tensor: Any, whole: dlpack.Tensor) -> None:
+        super().check_memory(tensor, whole)
+        if not whole.nbytes:
+            return
+        needed = tensor.storage_offset() * whole.dtype.itemsize + whole.nbytes
+        if (size := tensor.untyped_storage().nbytes()) < needed:
+            raise ArgumentError(
+                f"the tensor's storage has {size} bytes of the {needed} that it needs: "
+                "it has been freed or resized"
+            )
+
+    def alias(self, tensor: Any) -> Any:
+        return tensor.detach()
+
+    def moved(self, tensor: Any, address: int) -> bool:
+        return tensor.data_ptr() != address and (bool(address) or bool(tensor.numel()))
+
+    def in_transit(self, tensor: Any) -> bool:
+        on_gpu = self._place[0] != dlpack.CPU and self._cuda.is_initialized()
+        return bool(on_gpu and tensor.is_pinned())
 
     def switch(self, stream: int) -> Undo | None:
         """Makes a stream current, and with it our device."""
@@ -113,10 +187,18 @@ class _Handle:
 class CuPy(Library):
     def __init__(self, kind: type, place: Place) -> None:
         super().__init__(kind, place)
-        self.shows_stream = True
+        self.shows_stream = self.stream_ordered = True
         self._cuda = sys.modules["cupy"].cuda
         self._streams: dict[int, Any] = {self._default: self._cuda.Stream.null}
-        self.key = self.key or (lambda a: (a.data.ptr, a.shape, a.strides, a.dtype))
+        self.key = lambda a: (a.data.ptr, a.shape, a.strides, a.dtype)
+
+    def _table_of(self, kind: type) -> object:
+        """Its DLPack has wrong numbers for negative strides."""
+        return None
+
+    def describe(self, tensor: Any) -> dlpack.Tensor:
+        kind = dlpack.ROCM if self._cuda.runtime.is_hip else dlpack.CUDA
+        return _describe_array(tensor, tensor.data.ptr, (kind, tensor.device.id), read_only=False)
 
     def stream(self) -> int:
         return self._cuda.get_current_stream(self._place[1]).ptr or self._default
@@ -151,10 +233,9 @@ class CuPy(Library):
 class Jax(Library):
     immutable = True
 
-    def __init__(self, kind: type, place: Place) -> None:
-        super().__init__(kind, place)
-        # It has no current stream, and only a capsule keeps an array from being donated.
-        self.shows_stream, self.key = False, None
+    def _table_of(self, kind: type) -> object:
+        """It has no current stream, and only a capsule keeps an array from being donated."""
+        return None
 
     def ready(self, tensor: Any) -> bool:
         return bool(tensor.is_ready())
@@ -164,6 +245,8 @@ _KNOWN = (("torch", "Tensor", Torch), ("cupy", "ndarray", CuPy), ("jax", "Array"
 
 
 def library_of(tensor: object, place: Place) -> Library:
+    if isinstance(tensor, np.ndarray):
+        return NumPy(type(tensor), place)
     for module, name, library in _KNOWN:
         if isinstance(tensor, getattr(sys.modules.get(module), name, ())):
             return library(type(tensor), place)

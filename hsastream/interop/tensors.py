@@ -1,7 +1,6 @@
 """Other libraries' tensors, seen as buffers."""
 
 from collections.abc import Hashable
-from functools import partial
 from typing import Any, final
 
 import numpy as np
@@ -9,8 +8,8 @@ import numpy as np
 from hsastream.abi import dlpack
 from hsastream.errors import ArgumentError
 from hsastream.interop.exports import Exports
-from hsastream.interop.libraries import Library, library_of
-from hsastream.native._launch import Allocation, Span, recall_tensor, unwrap, wrap
+from hsastream.interop.libraries import Library, Place, library_of
+from hsastream.native._launch import Allocation, History, Intake, Span, unwrap, wrap
 from hsastream.public import Public
 from hsastream.runtime.runtime import Runtime
 from hsastream.transfers.staging import Array, host_view
@@ -48,88 +47,84 @@ def strided(tensor: Any) -> Strided:
     Raises:
       ArgumentError: if it is given no tensor of another library.
     """
-    if not is_tensor(tensor):
+    if not is_tensor(tensor) and not isinstance(tensor, np.ndarray):
         raise ArgumentError(f"strided takes another library's tensor, not {type(tensor).__name__}")
     return wrap(Strided, tensor, None)
 
 
-def alias(tensor: Any) -> Any:
-    """A tensor on the same memory, which nobody else can point at other memory."""
-    if type(tensor) is Strided:
-        return strided(alias(unwrap(tensor)))
-    return tensor.detach() if hasattr(tensor, "detach") else tensor
-
-
-def _check_plain(library: Library, tensor: object) -> None:
-    if not library.plain(tensor):
-        raise ArgumentError(
-            "the tensor cannot be shared: its values are conjugated or negated lazily: "
-            "use resolve_conj() or resolve_neg()"
-        )
+def owning(span: Span) -> Span:
+    """A tensor's memory as a buffer's: it keeps that alive, but is not ordered with its library."""
+    owner = Allocation("device", (span.library.alias(span.tensor), span.allocation))
+    place = span.address, span.nbytes
+    other = Span(span.engine, owner, span.history, *place, span.shape, span.dtype)
+    other.read_only = span.read_only
+    return other
 
 
 class Tensors:
-    """A device's view of tensors. Nothing here orders anything: see `ForeignStreams`."""
+    """The one way in for tensors. Nothing here orders anything: see `ForeignStreams`.
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._engine = engine = runtime.engine
-        self._exports = runtime.part(Exports)
-        self._place = engine.backend.dlpack_device
+    `adopt` gives a new Span that holds its tensor, or None for any other value. `owner` is that
+    Span's engine.
+    """
+
+    def __init__(self, owner: object, place: Place, *, arrays: bool = False) -> None:
+        self._owner, self._place, self._arrays = owner, place, arrays
+        self._history = History(0, 2**64 - 1)  # two tensors may overlap, so all share one
         self._libraries: dict[type, Library] = {}
         # These hold no tensor, so each serves whichever tensor next has its address and layout.
         self._known: dict[Hashable, Span] = {}
-        self._tables: dict[type, object] = {}  # of the types that C can look up by itself
-        # None if it is no tensor. Whoever uses the Span has to keep the tensor alive.
-        self.adopt = partial(recall_tensor, self._tables, self._known, self._adopt)
-        self._exports.on_lend = self._known.clear  # an address may have become ours
+        self.adopt = Intake(self._libraries, self._known, self._adopt)
+
+    def _history_of(self, address: int, size: int) -> History:
+        return self._history
+
+    def _import_stream(self) -> int | None:
+        """What a library that hides its stream is told to order with its work."""
+        return None
 
     def library(self, tensor: object) -> Library:
         if (library := self._libraries.get(type(tensor))) is None:
             library = self._libraries[type(tensor)] = library_of(tensor, self._place)
-            if library.table is not None and not library.sets_flags:
-                self._tables[type(tensor)] = library.table
         return library
 
     def _adopt(self, value: Any) -> Span | None:
-        library = self._libraries.get(type(value))
-        if library is None:
-            if type(value) is Strided:
-                return self._inspect(unwrap(value), None, any_strides=True)
-            return self._inspect(value, None) if is_tensor(value) else None
-        if library.key is None:
-            return self._inspect(value, None)
+        any_strides = type(value) is Strided
+        tensor = unwrap(value) if any_strides else value
+        if (library := self._libraries.get(type(tensor))) is None:
+            if not (self._arrays if isinstance(tensor, np.ndarray) else is_tensor(tensor)):
+                return None
+            library = self.library(tensor)
         try:
-            key = library.key(value)
-        except Exception:
-            return self._inspect(value, None)  # which says what is wrong
-        return known if (known := self._known.get(key)) is not None else self._inspect(value, key)
-
-    def _inspect(self, tensor: Any, key: Hashable, *, any_strides: bool = False) -> Span:
-        library, capsule = self.library(tensor), None
-        try:
-            shown = key if key is not None or library.key is None else library.key(tensor)
+            library.check_values(tensor)
+            key = library.key and library.key(tensor)
+            known = self._known.get(key := key and ((key, Strided) if any_strides else key))
+            return (known or self._inspect(tensor, key, any_strides)).of_tensor(tensor, library)
+        except ArgumentError:
+            raise
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             reason = str(error).partition("\n")[0]  # a trace of the library's C++ may follow
             raise ArgumentError(f"the tensor cannot be shared: {reason}") from None
-        if type(shown) is bytes:
-            found = dlpack.unpack(shown)
-            self._check_place(found.device)
-        else:
+
+    def _inspect(self, tensor: Any, key: Hashable, any_strides: bool) -> Span:
+        library, capsule = self.library(tensor), None
+        if (found := library.describe(tensor)) is None:
             found = dlpack.read(capsule := self.export(tensor))
-        _check_plain(library, tensor)
+        else:
+            self._check_place(found.device)
         found = found.extent() if any_strides else found.contiguous()
-        span = self.span(found, library, None if shown else capsule)
+        span = self.span(tensor, found, capsule)
         # DLPack does not show whether a complex tensor is conjugated.
-        if key is not None and found.dtype.kind != "c":
+        if key and found.dtype.kind != "c":
             if len(self._known) >= _MOST_KNOWN:
                 self._known.clear()
             self._known[key] = span
         return span
 
-    def _check_place(self, place: tuple[int, int]) -> None:
+    def _check_place(self, place: Place) -> None:
         if place != self._place:
             raise ArgumentError(
-                f"{self._engine!r} is DLPack device {self._place}, but the tensor "
+                f"{self._owner!r} is DLPack device {self._place}, but the tensor "
                 f"is on {place}: move it there, or use device.upload for one on the host"
             )
 
@@ -137,41 +132,54 @@ class Tensors:
         """A capsule. If its library hides its stream, the import stream now follows its work."""
         kind, number = map(int, tensor.__dlpack_device__())
         self._check_place((kind, number))
-        library, stream = self.library(tensor), self._engine.backend.import_stream()
-        _check_plain(library, tensor)
+        library, stream = library_of(tensor, self._place), self._import_stream()
+        library.check_values(tensor)
         unordered = stream is not None and library.shows_stream
         return library.export(tensor, dlpack.NO_ORDERING if unordered else stream)
 
     def span(
-        self,
-        found: dlpack.Tensor,
-        library: Library,
-        owner: object,
-        kind: type[Allocation] = Argument,
+        self, tensor: Any, whole: dlpack.Tensor, owner: object, kind: type[Allocation] = Argument
     ) -> Span:
-        if found.nbytes and not found.address:
-            raise ArgumentError("the tensor has no memory of its own: pass a plain, dense tensor")
-        place = found.address, found.nbytes
-        history, allocation = self._exports.history_of(*place), kind("device", owner)
-        span = Span(self._engine, allocation, history, *place, found.shape, found.dtype)
-        span.read_only = found.read_only or library.immutable
+        """Of bytes with no gaps. It does not hold the tensor."""
+        library = self._libraries.get(type(tensor)) or library_of(tensor, self._place)
+        library.check_memory(tensor, whole)
+        place = whole.address, whole.nbytes
+        history, allocation = self._history_of(*place), kind("device", owner)
+        span = Span(self._owner, allocation, history, *place, whole.shape, whole.dtype)
+        span.read_only = whole.read_only or library.immutable
+        span.pinned = None if history is self._history or kind is not Argument else allocation
         return span
 
-    def for_copy(self, value: Any) -> Span | Array:
-        """A Span if it can be one, or an array if it is on the host. Either keeps the tensor."""
-        if not is_tensor(value):
-            return value  # type: ignore[no-any-return]
-        library = self.library(value)
-        if int(value.__dlpack_device__()[0]) not in dlpack.HOST_KINDS:
-            capsule = self.export(value)
-            return self.span(dlpack.read(capsule).contiguous(), library, capsule)
-        _check_plain(library, value)
-        found = dlpack.read(capsule := library.export(value, None))
-        whole = found.extent()
+
+class DeviceTensors(Tensors):
+    """Those of an open device, whose own memory may come back as a tensor."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._backend, self._exports = runtime.engine.backend, runtime.part(Exports)
+        super().__init__(runtime.engine, self._backend.dlpack_device)
+        self._history = self._exports.foreign
+        self._exports.on_lend = self._known.clear  # an address may have become ours
+
+    def _history_of(self, address: int, size: int) -> History:
+        return self._exports.history_of(address, size)
+
+    def _import_stream(self) -> int | None:
+        return self._backend.import_stream()
+
+    def for_copy(self, tensor: Any) -> tuple[Span, Array | None]:
+        """Its bytes; and an array on them if it is on the host, and is no buffer of the device."""
+        if int(tensor.__dlpack_device__()[0]) not in dlpack.HOST_KINDS:
+            span = self.adopt(tensor)
+            assert span is not None
+            return span, None
+        library = self.library(tensor)
+        library.check_values(tensor)
+        found = dlpack.read(capsule := library.export(tensor, None))
         if found.device == self._place and found.is_contiguous:
-            return self.span(found, library, capsule)
-        memory = host_view(self.span(whole, library, capsule), found.dtype, whole.shape)
+            return self.span(tensor, found, capsule).of_tensor(tensor, library), None
+        whole = self.span(tensor, found.extent(), capsule).of_tensor(tensor, library)
+        memory = host_view(whole, found.dtype, whole.shape)
         strides = [stride * found.dtype.itemsize for stride in found.strides]
         array = np.ndarray(found.shape, found.dtype, memory, 0, strides if memory.size else None)
-        array.flags.writeable = not (found.read_only or library.immutable)
-        return array
+        array.flags.writeable = not whole.read_only
+        return whole, array

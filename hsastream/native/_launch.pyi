@@ -25,22 +25,52 @@ def unwrap(public: object, /) -> Any:
 
 def specialisation(
     args: tuple[Any, ...], modes: bytes, adopt: Any, simplify: Any, /
-) -> tuple[Any, Any, list[Any] | None]:
+) -> tuple[Any, Any]:
     """What Triton would specialise a kernel on: see `launch/specialise.c`."""
 
-def describe_tensor(table: object, with_flags: bool, tensor: object, /) -> bytes:
-    """For `abi.dlpack.unpack`. The table is its type's `__dlpack_c_exchange_api__`."""
+def bump_versions(op: Op, /) -> None:
+    """Tells the libraries that count writes, as autograd does, of the tensors that it writes."""
 
-def recall_tensor(
-    tables: dict[type, object],
-    known: dict[Any, _Item],
-    otherwise: Callable[[object], _Item | None],
-    value: object,
-    /,
-) -> _Item | None:
-    """What is `known` for the value's description, if its type has one of these tables."""
+def release_tensors(op: Op, /) -> None:
+    """Lets go of those that are not pinned, if their allocator goes by the order of its stream."""
 
-def current_stream(table: object, device_type: int, device_id: int, /) -> int: ...
+def launch_on(launcher: int, op: Op, stream: int, /) -> int:
+    """Gives a launch to an `hs_launcher`, bumps versions, and returns the driver's status."""
+
+def direct_call(
+    table: Table, launcher: int, args: tuple[Any, ...], grid: Any, block: Any, shared: Any, /
+) -> int | Op:
+    """Prepares, and is then `launch_on` its tensors' current stream.
+
+    It returns the Op instead if that uses RPC, or if only Python can tell the stream.
+    """
+
+class Producer:
+    """The part of a library that C needs."""
+
+    table: object | None  # its type's `__dlpack_c_exchange_api__`
+    is_negated: Callable[[Any], bool] | None
+    bump: Callable[[list[Any]], object] | None
+    sets_flags: bool
+    shows_stream: bool
+    stream_ordered: bool  # whether it reuses a dropped tensor's memory only behind its stream
+    def __init__(self, table: object, kind: int, number: int, default_stream: int, /) -> None: ...
+    def layout(self, tensor: object, /) -> bytes:
+        """For `abi.dlpack.unpack`."""
+
+    def table_stream(self) -> int: ...
+
+class Intake:
+    """Gives a tensor a Span like the one that is known for its layout, or else calls `inspect`."""
+
+    def __new__(
+        cls,
+        producers: dict[type, Any],
+        known: dict[Any, Span],
+        inspect: Callable[[Any], Span | None],
+        /,
+    ) -> Self: ...
+    def __call__(self, value: object, /) -> Span | None: ...
 
 class Inbox(Generic[_Item]):
     """Any thread or finalizer may `put`. That wakes the event loop if `armed`, and disarms it."""
@@ -74,6 +104,9 @@ class History:
     def __len__(self) -> int: ...
     def accesses(self, address: int = ..., size: int = ..., /) -> list[tuple[Any, int]]:
         """Each Task that is unfinished or has failed to write, with its kind of access."""
+
+    def spoiled(self) -> bool:
+        """False only if no write to any of it has failed."""
 
     def forget_failures(self, address: int, size: int, /) -> None:
         """For bytes that another library has written."""
@@ -133,6 +166,9 @@ class Span:
     nbytes: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    tensor: Any  # if it is another library's, or None
+    library: Any
+    pinned: Any  # what keeps the memory that the tensor had, if the work has to hold that
     tentative: Any  # an `engine.reuse.Tentative`, or None
     unordered: bool
     output: bool
@@ -154,6 +190,9 @@ class Span:
     ) -> None: ...
     def slice(self, index: object, /) -> Span | None:
         """The rows that a slice with no step names. None for any other index."""
+
+    def of_tensor(self, tensor: object, library: Producer, /) -> Span:
+        """The same bytes, as those of this tensor."""
 
     def derive(
         self, offset: int, nbytes: int, shape: tuple[int, ...], dtype: np.dtype[Any], /
@@ -182,7 +221,11 @@ class Op:
     steps: Callable[[], list[Op]] | None  # of a graph: gives its launches, one by one
     parts: tuple[Op, ...]  # of PARTS: what is submitted in its place
     keeps: object
-    tensors: list[Any] | None  # other libraries', whose streams it is ordered with
+    borrows: bool  # whether it was given another library's tensor
+    @property
+    def tensors(self) -> list[tuple[Span, int]] | None:
+        """The accesses to those."""
+
     call: Any  # of a CALL: submits it, given what `Order.submit` takes
     def __init__(
         self,
@@ -197,6 +240,7 @@ class Op:
 class Table:
     """A kernel's parameters and limits. A subclass converts or refuses whatever is unusual."""
 
+    overridden: bool  # whether the subclass has a `prepare` of its own
     engine: Any
     subject: Any
     links: dict[Any, Any]  # by queue
@@ -226,6 +270,7 @@ class Task:
     state: int
     accepted: bool
     timed: bool
+    alone: bool  # whether it starts only when all before it has finished
     settles_on_host: bool
     def move(self, state: int, /) -> None: ...
     def fail(self, failure: object, /) -> None: ...
@@ -249,6 +294,7 @@ class Order:
     backlog: deque[Any]  # an empty tuple until there has been one
     failure: Any  # which all new work inherits
     pending: int
+    accepted: int  # how many Tasks it has ever had
     priority: int
     open: bool
     timed: bool
@@ -261,16 +307,21 @@ class Order:
         op: Op,
         needs: list[Any] | None = None,
         counter: Any = None,
-        foreign_stream: int | None = None,
         unlimited: bool = False,
         /,
     ) -> Any:
         """The one way in for all work: plans a Task, and publishes it if nothing is in the way.
 
-        It runs on another library's stream if given one. With `unlimited`, a full Order takes it.
+        With `unlimited`, a full Order takes it.
 
         It calls the subclass's `screen` first if anything is unusual, and its `held` if the
         Task went to the backlog. If it raises, as with `WouldBlock`, it has done nothing.
+        """
+
+    def start_on(self, op: Op, stream: int, needs: list[Any] | None, /) -> Any:
+        """Runs a launch or a mark on another library's stream, with no checks, and gives its Task.
+
+        None, with nothing done, if it could not start at once.
         """
 
     def plan(self, op: Op, needs: list[Any] | None, /) -> Any:
@@ -325,6 +376,8 @@ class Queues:
     pending_limit: int  # of each Order
     direct: bool  # whether work may be published with no further checks
     waits_on_device: bool
+    shares_streams: bool
+    borrowing_limit: int  # of an Order's unfinished work, for more to go to a library's stream
     def start(self, task: Any, /) -> bool:
         """Publishes a Task of a backlog on the queue that suits it. False if it did nothing."""
 

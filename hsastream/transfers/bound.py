@@ -4,9 +4,8 @@ from typing import Any
 
 from hsastream.args.refusals import Mismatch, check_device, describe, span_of
 from hsastream.engine.engine import Engine
-from hsastream.engine.ops import parts_of
 from hsastream.errors import ArgumentError
-from hsastream.native._launch import Op, Span, unwrap
+from hsastream.native._launch import Op, Span
 from hsastream.transfers.copies import check_pair, within_device
 from hsastream.transfers.fills import fill_op, pattern_for
 
@@ -15,6 +14,8 @@ def memory_of(engine: Engine, what: str, value: Any) -> Span:
     span: Span | None = span_of(engine, value)
     if span is None:
         raise ArgumentError(f"{what} takes buffers and tensors, not {describe(value)}")
+    if span.tensor is not None:
+        span = engine.adopt(span.tensor) or span  # which refuses the gaps that `strided` lets by
     try:
         check_device(engine, span)
     except Mismatch as mismatch:
@@ -22,23 +23,14 @@ def memory_of(engine: Engine, what: str, value: Any) -> Span:
     return span
 
 
-def _tensors(*sides: Any) -> list[Any] | None:
-    return [side for side in sides if type(unwrap(side)) is not Span] or None
-
-
 def bound_copy(engine: Engine, *sides: Any) -> Op:
     target, source = check_pair(*(memory_of(engine, "bind_copy", side) for side in sides))
     assert isinstance(target, Span) and isinstance(source, Span)
-    op = within_device(target, source)
-    for each in (op, *parts_of(op)):
-        each.tensors = _tensors(*sides)
-    return op
+    return within_device(target, source)
 
 
 def bound_fill(engine: Engine, target: Any, value: Any) -> Op:
     span = memory_of(engine, "bind_fill", target)
     if span.read_only:
         raise ArgumentError("cannot fill a read-only buffer")
-    op = fill_op(span, pattern_for(value, span.dtype))
-    op.tensors = _tensors(target)
-    return op
+    return fill_op(span, pattern_for(value, span.dtype))

@@ -5,6 +5,7 @@ Only what is too large for that is left to the host to drive.
 """
 
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -35,6 +36,9 @@ SMALL_BYTES = STAGED_BYTES // PENDING_LIMIT  # so that the stream's own limit is
 _SECONDS_A_BYTE = 0.3e-9  # about what staging costs
 
 
+Check = Callable[[], object]  # raises if an array may no longer be written
+
+
 def _side(value: object) -> Span | Array:
     if isinstance(value, np.ndarray):
         return np.asarray(value)
@@ -54,7 +58,23 @@ def check_pair(target: object, source: object) -> tuple[Span | Array, Span | Arr
         raise ArgumentError(f"cannot copy the shape {out_of.shape} into {into.shape}")
     if into.read_only if isinstance(into, Span) else not into.flags.writeable:
         raise ArgumentError("cannot copy into a read-only array")
+    if not isinstance(into, Span) and not into.flags.c_contiguous and _repeats_items(into):
+        raise ArgumentError("cannot copy into items that share their memory, as after `expand`")
     return into, out_of
+
+
+def _repeats_items(array: Array) -> bool:
+    """Unless each axis steps over all that the finer ones reach, its items are counted."""
+    reach = array.itemsize
+    axes = sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1)
+    for stride, count in axes:
+        if not stride:
+            return True
+        if stride < reach:
+            offsets = np.sort(sum(np.ix_(*(s * np.arange(n) for s, n in axes))), axis=None)
+            return bool((np.diff(offsets) < array.itemsize).any())
+        reach += stride * (count - 1)
+    return False
 
 
 def within_device(target: Span, source: Span) -> Op:
@@ -105,29 +125,37 @@ async def _write_in_turn(runtime: Runtime, order: Order, target: Span, source: A
     return copy.task
 
 
-async def read(runtime: Runtime, order: Order, target: Array, source: Span) -> Task:
+async def read(
+    runtime: Runtime, order: Order, target: Array, source: Span, check: Check | None = None
+) -> Task:
     if runtime.hook_tasks:
         runtime.check_not_in_hook()
     if (size := source.nbytes) > SMALL_BYTES:
         if source.tentative and source.tentative.placed is None:
             await runtime.find_block(source.tentative)
         if not _is_staged_whole(source):
-            return await _read_in_turn(runtime, order, target, source)
+            return await _read_in_turn(runtime, order, target, source, check)
     staged = runtime.pool.take(size, "host") or await runtime.allocate(size, "host")
     op = copy_op(staged, source)
     task: Task = await runtime.submit(order, op) if order.pending else order.submit(op)
     task.hurry()  # as soon as can be
     await runtime.wait(task)
+    if check is not None:
+        check()
     plain = size <= SMALL_BYTES and runtime.pool.open and target.dtype is source.dtype
     if not (plain and get_bytes(staged, target)):
         await move(runtime, get_now, staged, source.dtype, target)
     return task
 
 
-async def _read_in_turn(runtime: Runtime, order: Order, target: Array, source: Span) -> Task:
+async def _read_in_turn(
+    runtime: Runtime, order: Order, target: Array, source: Span, check: Check | None
+) -> Task:
     await runtime.caller().checkpoint()
     with await host_copy(runtime, order, "download", source, writes=False) as copy:
         await copy.begin()
+        if check is not None:
+            check()
         if overlaps(target, source):
             await copy.read(aside := np.empty(target.shape, source.dtype))
             await move(runtime, get_now, pageable(source.engine, aside), aside.dtype, target)

@@ -12,7 +12,7 @@ from hsastream.engine.engine import Engine
 from hsastream.errors import ArgumentError
 from hsastream.graphs.placeholders import Placeholder
 from hsastream.interop.foreign import ForeignStreams, Streams
-from hsastream.interop.tensors import Strided, is_tensor
+from hsastream.interop.tensors import Strided
 from hsastream.native._launch import Op, specialisation, unwrap
 from hsastream.triton_support import tuning
 from hsastream.triton_support.arguments import Mode, Pointer, generalise, mode_of
@@ -122,7 +122,7 @@ class Launcher:
             adopt, simplify = variants.adopt, variants.simplify
             self._latest = device, adopt, simplify, plans
         try:
-            key, values, tensors = specialisation(args, self._modes, adopt, simplify)
+            key, values = specialisation(args, self._modes, adopt, simplify)
             plan: _Plan = plans[key]
         except (KeyError, TypeError, ArgumentError):
             return self._prepare_unplanned(device, args, grid, block, shared, uses)
@@ -132,10 +132,7 @@ class Launcher:
             meta = plan.meta.copy()
             meta.update(zip(self._names, args))  # noqa: B905, as `strict=` is slow
             grid = grid(meta)
-        op = plan.prepare(plan.pick(values + plan.fixed), grid, block, shared, uses)
-        if tensors:
-            op.tensors = tensors + op.tensors if op.tensors else tensors
-        return op
+        return plan.prepare(plan.pick(values + plan.fixed), grid, block, shared, uses)
 
     def _prepare_unplanned(
         self,
@@ -155,7 +152,7 @@ class Launcher:
         if variant is None:
             return None
         if self._plannable:
-            key, _, _ = specialisation(args, self._modes, variants.adopt, variants.simplify)
+            key, _ = specialisation(args, self._modes, variants.adopt, variants.simplify)
             self._plans[device][key] = _Plan(variant, meta, self._names[: len(args)])
             self._has_globals = bool(self.source.jit.used_global_vals)
         return self._prepare(variant, meta, grid, block, shared, uses)
@@ -291,7 +288,8 @@ class Launcher:
 
 def _current_streams(device: Any, values: Iterable[Any]) -> Streams:
     foreign: ForeignStreams = unwrap(device).part(ForeignStreams)
-    return foreign.current(each for each in values if type(each) is Strided or is_tensor(each))
+    spans = map(unwrap(device).engine.adopt, values)
+    return foreign.current(span for span in spans if span is not None)
 
 
 def _as_tensors(meta: Meta) -> Meta:

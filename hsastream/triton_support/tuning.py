@@ -11,6 +11,7 @@ from hsastream.api.buffer import Buffer
 from hsastream.api.kernel import Bound
 from hsastream.args.refusals import as_listed
 from hsastream.errors import ArgumentError
+from hsastream.interop.tensors import owning, strided
 from hsastream.log import logger
 from hsastream.native._launch import unwrap, wrap
 from hsastream.triton_support.source import rules_out_config
@@ -81,7 +82,7 @@ class Trials:
             f"autotune {name}", on_print=lambda message: None, timing=True
         ) as stream:
             try:
-                if tensors := unwrap(checked[0]).op.tensors:
+                if tensors := [strided(s.tensor) for s, _ in unwrap(checked[0]).op.tensors or ()]:
                     await stream.run(self._device.external(lambda native: None, reads=tensors))
                 times = [await self._time(stream, *candidate) for _, candidate in candidates]
             finally:
@@ -100,7 +101,7 @@ class Trials:
         if isinstance(value, Buffer | int | float | np.generic):
             return value
         span = unwrap(self._device).engine.adopt(value)
-        return span and wrap(Buffer, span, self._device)
+        return span and wrap(Buffer, owning(span), self._device)
 
     def _copy_of(self, buffer: Buffer) -> tuple[Buffer, Buffer]:
         """The bytes of a copy, and the buffer's. An argument that is passed twice has one copy."""
@@ -114,7 +115,7 @@ class Trials:
     async def _time(self, stream: Any, variant: Variant, meta: Meta) -> float:
         buffers = {name: self._buffer(meta[name]) for name in variant.passed}
         zeroed = self._tuner.reset_to_zero
-        types: Mapping[str, Any] = unwrap(variant.kernel.module).declared
+        types: Mapping[str, Any] = unwrap(variant.kernel.module).catalogue.declared
         [declaration] = types.values()
         pairs = {
             each.name: self._copy_of(buffers[each.name])

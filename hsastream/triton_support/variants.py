@@ -81,7 +81,7 @@ class Variants:
             raise self.source.missing(missing.args[0]) from None
 
     def _key(self, values: tuple[Any, ...], options: Meta) -> Hashable:
-        key, _, _ = specialisation(values, self.source.modes, self.adopt, self.simplify)
+        key, _ = specialisation(values, self.source.modes, self.adopt, self.simplify)
         return key, *options.items()
 
     def find(self, meta: Meta) -> Variant | None:

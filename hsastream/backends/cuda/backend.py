@@ -1,7 +1,7 @@
 """An open NVIDIA GPU."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -22,7 +22,7 @@ from hsastream.backends.base import (
 from hsastream.backends.cuda import binary, marks, repeat, sanitizer
 from hsastream.backends.cuda.channel import allocate_channel_memory
 from hsastream.backends.cuda.compiler import NvrtcCompiler
-from hsastream.backends.cuda.driver import Attribute, DriverError, Gpu
+from hsastream.backends.cuda.driver import Attribute, Driver, DriverError, Gpu
 from hsastream.backends.cuda.engine import Engine
 from hsastream.backends.cuda.memory import Allocator
 from hsastream.backends.cuda.program import CudaProgram, assemble
@@ -32,7 +32,6 @@ from hsastream.errors import ArgumentError, CompileError, DeviceLost, DeviceUnav
 
 _STREAM_NON_BLOCKING = 1
 _EVENT_BLOCKING_UNTIMED = 1 | 2
-_PER_THREAD_STREAM = 2
 _LEAST_CAPABILITY = 70  # threads of a warp that wait for each other make progress from here on
 
 
@@ -71,10 +70,15 @@ class CudaBackend(Backend):
             self._opened: ExitStack | None = opened.pop_all()
 
     def _stream(self, opened: ExitStack, priority: int = 0) -> Any:
-        stream = self._gpu.driver.get(
-            "void *", "cuStreamCreateWithPriority", _STREAM_NON_BLOCKING, priority
-        )
-        opened.callback(self._gpu.driver.undo, "cuStreamDestroy_v2", stream)
+        """It is never destroyed: an external call's library may go on to remember it for good."""
+        driver, idle = self._gpu.driver, self._gpu.idle_streams[priority]
+        try:
+            stream = idle.pop()
+        except IndexError:
+            stream = driver.get(
+                "void *", "cuStreamCreateWithPriority", _STREAM_NON_BLOCKING, priority
+            )
+        opened.callback(idle.append, stream)
         return stream
 
     def _own_kernels(self, opened: ExitStack) -> dict[str, Any]:
@@ -112,29 +116,35 @@ class CudaBackend(Backend):
         return int(self._gpu.driver.ffi.cast("uintptr_t", self._import_stream))
 
     def check_stream(self, stream: int) -> None:
-        if stream == _PER_THREAD_STREAM:
+        if self._engine.capturing(stream):
             raise ArgumentError(
-                "the tensor's library is on its per-thread default stream, which our thread "
-                "cannot reach: make another stream current"
-            )
-        if stream > _PER_THREAD_STREAM and self._engine.capturing(stream):
-            raise ArgumentError(
-                "the tensor's library is capturing a graph, which a launch cannot join: "
-                "use device.graph, with the library's part as device.external"
+                "the tensor's library is capturing a graph, which a stream's work cannot join: "
+                "call the kernel directly, through hs.jit"
             )
 
     def new_stream(self) -> int:
         with self._gpu.current() as driver:
             return int(driver.ffi.cast("uintptr_t", self._stream(self._opened or ExitStack())))
 
-    def wait_for_stream(self, stream: int) -> None:
+    def mark_stream(self, stream: int) -> Callable[[], None]:
         """An event lets the thread sleep, and leaves out the work that comes later."""
-        try:
-            with self._gpu.current() as driver, ExitStack() as made:
-                event = driver.get("void *", "cuEventCreate", _EVENT_BLOCKING_UNTIMED)
-                made.callback(driver.undo, "cuEventDestroy_v2", event)
-                driver.call("cuEventRecord", event, driver.ffi.cast("void *", stream))
+        with self._theirs() as driver, ExitStack() as made:
+            event = driver.get("void *", "cuEventCreate", _EVENT_BLOCKING_UNTIMED)
+            made.callback(driver.undo, "cuEventDestroy_v2", event)
+            driver.call("cuEventRecord", event, driver.ffi.cast("void *", stream))
+            kept = made.pop_all()
+
+        def wait() -> None:
+            with self._theirs(), kept:
                 driver.call("cuEventSynchronize", event)
+
+        return wait
+
+    @contextmanager
+    def _theirs(self) -> Iterator[Driver]:
+        try:
+            with self._gpu.current() as driver:
+                yield driver
         except DriverError as error:
             raise DeviceLost(f"another library's work failed: {error}") from None
 

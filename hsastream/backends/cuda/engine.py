@@ -144,9 +144,7 @@ class _Channel(Consumer):
 
     def hold_foreign_stream(self, stream: int | None, position: int) -> bool:
         handle = ffi.cast("void *", stream or _LEGACY_STREAM)
-        with suppress(DriverError), self._engine.gpu.current():
-            return bool(lib.hs_cuda_hold(self._native, handle, position))
-        return False
+        return bool(lib.hs_cuda_hand_back(self._native, handle, position))
 
     def fault(self) -> Fault:
         uncertain = lib.hs_cuda_uncertain(self._native)

@@ -70,10 +70,6 @@ class HsaBackend(Backend):
     def mark_stream(self, stream: int) -> Callable[[], None] | None:
         return self._hip_streams.mark(stream)
 
-    def wait_for_stream(self, stream: int) -> None:
-        if wait := self.mark_stream(stream):
-            wait()
-
     def prepare_export(self) -> None:
         self._caches.share()
         self._caches.write_back()

@@ -52,8 +52,7 @@ typedef struct hs_packet {
         } wait;
     };
     uint32_t flags, kernarg_size; /* reserved in AQL */
-    /* For a backend that `shares_streams`: another library's stream to run on, or 0. */
-    uint64_t completion_signal;
+    uint64_t completion_signal;   /* the backend's to use */
 } hs_packet;
 
 _Static_assert(sizeof(hs_packet) == 64, "an AQL packet has 64 bytes");

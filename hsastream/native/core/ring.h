@@ -29,6 +29,10 @@ typedef struct hs_ring {
     void (*publish)(struct hs_ring *ring, uint64_t first, uint64_t last);
     /* Optional: whether `publish` would start this copy or fill itself, which takes a while. */
     bool (*slow_to_publish)(struct hs_ring *ring, const hs_packet *packet);
+    /* Optional: runs what is written and not published on another library's stream, from this
+     * thread, and leaves packets that wait for that. It is any waits, and then one dispatch or an
+     * empty packet. False if it has run nothing. */
+    bool (*borrow)(struct hs_ring *ring, void *stream);
     /* Optional: `wake_at` was just set to a position that has not completed. Must not block. */
     void (*watch)(struct hs_ring *ring);
     /* Optional: somebody is about to wait for this published position, or is polling for it. Must

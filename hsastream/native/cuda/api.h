@@ -11,6 +11,8 @@ typedef struct hs_cuda_replay hs_cuda_replay;
 /* The `setup` of a vendor packet whose `kernel_object` is an `hs_cuda_replay`, and whose `kernarg`
  * holds the values of its patches. */
 enum { HS_CUDA_REPLAY = 0xc0 };
+/* That of a packet which has run on another library's stream. */
+enum { HS_CUDA_BORROWED = 0xc1 };
 
 /* Bytes of a step's image that each replay takes from its values. */
 typedef struct {
@@ -37,6 +39,7 @@ typedef struct {
 
 /* Python opens the driver, and fills each field with the function of that name. */
 typedef struct {
+    int (*cuCtxGetCurrent)(void **context);
     int (*cuCtxSetCurrent)(void *context);
     int (*cuCtxPushCurrent_v2)(void *context);
     int (*cuCtxPopCurrent_v2)(void **context);
@@ -52,6 +55,7 @@ typedef struct {
     int (*cuStreamWriteValue64_v2)(void *stream, uint64_t address, uint64_t value, unsigned flags);
     int (*cuStreamWaitValue64_v2)(void *stream, uint64_t address, uint64_t value, unsigned flags);
     int (*cuStreamWaitEvent)(void *stream, void *event, unsigned flags);
+    int (*cuStreamGetId)(void *stream, unsigned long long *number);
     int (*cuStreamQuery)(void *stream);
     int (*cuStreamIsCapturing)(void *stream, int *status);
     int (*cuEventCreate)(void **event, unsigned flags);
@@ -123,12 +127,14 @@ uint64_t hs_cuda_uncertain(hs_cuda_channel *channel);
 /* Makes any stream of the current context wait for a published position. False if the driver
  * refuses, or has not been given that position within a few milliseconds. */
 bool hs_cuda_hold(hs_cuda_channel *channel, void *stream, uint64_t position);
+/* As hs_cuda_hold, for the event loop and any library's stream. It waits only briefly. */
+bool hs_cuda_hand_back(hs_cuda_channel *channel, void *stream, uint64_t position);
 /* Waits until the driver has a published position. False if that takes longer than the patience,
  * or the engine has ended. */
 bool hs_cuda_hand_over(hs_cuda_channel *channel, uint64_t position);
 /* Whether the driver would be given another packet without waiting for the device. */
 bool hs_cuda_has_room(hs_cuda_channel *channel);
-/* Whether a stream is being captured into a graph. */
+/* Whether a stream is being captured into a graph, or using it would spoil another's capture. */
 bool hs_cuda_capturing(hs_cuda_engine *engine, uint64_t stream);
 /* The start and the end of a timed packet that has completed. */
 const double *hs_cuda_times(hs_cuda_channel *channel, uint64_t position);

@@ -30,7 +30,7 @@ static bool is_kernel(const hs_packet *packet) {
 }
 
 bool hs_cuda_is_plain(const hs_packet *packet) {
-    if (packet->flags & HS_TIMED || packet->completion_signal) return false;
+    if (packet->flags & HS_TIMED) return false;
     if (!is_kernel(packet)) return hs_cuda_is_small_transfer(packet);
     return !packet->reserved && hs_argument_bytes(packet) <= HS_MOST_ARGUMENT_BYTES;
 }
@@ -121,7 +121,8 @@ static unsigned batch_size(hs_cuda_channel *channel) {
 }
 
 bool hs_cuda_submit_some(hs_cuda_channel *channel) {
-    if (channel->gathered_at == channel->looked_at || !hs_cuda_choose_stream(channel) ||
+    if (hs_is_borrowed(hs_upcoming(channel, 0))) return hs_cuda_take_over(channel);
+    if (channel->gathered_at == channel->looked_at || !hs_cuda_come_home(channel) ||
         !hs_cuda_catch_up(channel))
         return false;
     if (!channel->engine->graphs || channel->submitted < channel->unbatched)

@@ -17,12 +17,18 @@ const hs_cuda_node *hs_cuda_describe(hs_launch *launch, const hs_packet *packet)
     return &launch->node;
 }
 
-bool hs_cuda_dispatch(hs_cuda_channel *channel, const hs_packet *packet) {
+int hs_cuda_launch(const hs_cuda_driver *driver, const hs_packet *packet, void *stream) {
     hs_launch launch;
     const hs_cuda_node *node = hs_cuda_describe(&launch, packet);
-    return HS_CALL(channel->engine, cuLaunchKernel, node->function, node->groups[0],
-                   node->groups[1], node->groups[2], node->block[0], node->block[1], node->block[2],
-                   node->shared, channel->stream, NULL, node->extra);
+    return driver->cuLaunchKernel(node->function, node->groups[0], node->groups[1], node->groups[2],
+                                  node->block[0], node->block[1], node->block[2], node->shared,
+                                  stream, NULL, node->extra);
+}
+
+bool hs_cuda_dispatch(hs_cuda_channel *channel, const hs_packet *packet) {
+    hs_cuda_engine *engine = channel->engine;
+    return hs_cuda_check(engine, "cuLaunchKernel",
+                         hs_cuda_launch(&engine->setup.driver, packet, channel->stream));
 }
 
 bool hs_cuda_add_node(const hs_cuda_setup *setup, void **node, void *graph, void **after,

@@ -191,7 +191,7 @@ static void nap(hs_cuda_engine *engine, const struct timespec *timeout) {
 static void look_for_fault(hs_cuda_engine *engine) {
     for (hs_cuda_channel *channel = first_channel(engine); channel; channel = channel->next) {
         if (!hs_channel_working(channel)) continue;
-        int status = engine->setup.driver.cuStreamQuery(channel->home);
+        int status = engine->setup.driver.cuStreamQuery(channel->stream);
         if (status != HS_ERROR_NOT_READY) hs_cuda_check(engine, "cuStreamQuery", status);
     }
 }
@@ -226,7 +226,7 @@ static void rest(hs_cuda_engine *engine) {
 
 /* Leaves the counter just before the packet that failed. */
 static void settle(hs_cuda_channel *channel) {
-    int status = channel->engine->setup.driver.cuStreamQuery(channel->home);
+    int status = channel->engine->setup.driver.cuStreamQuery(channel->stream);
     hs_cuda_poll(channel);
     if (channel->completed == channel->submitted) return;
     /* If the stream is sound, it was a call that failed, perhaps for the channel's next packet.
@@ -236,6 +236,12 @@ static void settle(hs_cuda_channel *channel) {
         atomic_store(&channel->uncertain, channel->submitted - channel->completed);
     else if (mark != HS_BY_EVENT)
         atomic_store(&channel->uncertain, mark - (channel->completed + 1));
+    /* A fault hides the events of those that ran on other streams. */
+    uint64_t last = channel->completed;
+    while (last < channel->published && hs_is_borrowed(hs_ring_slot(channel->ring, last + 1)))
+        last++;
+    if (last > channel->completed + 1 + channel->uncertain)
+        atomic_store(&channel->uncertain, last - channel->completed - 1);
 }
 
 static void halt_rings(hs_cuda_engine *engine) {
@@ -318,6 +324,11 @@ void hs_cuda_stop(hs_cuda_engine *engine) {
             destroy_event(engine, flight->start);
             destroy_event(engine, flight->end);
         }
+        for (hs_loan *loan = channel->loans; loan < channel->loans + channel->slots; loan++) {
+            destroy_event(engine, loan->done);
+            destroy_event(engine, loan->start);
+            destroy_event(engine, loan->end);
+        }
     }
 }
 
@@ -346,12 +357,13 @@ void hs_cuda_destroy(hs_cuda_engine *engine) {
 hs_cuda_channel *hs_cuda_attach(hs_cuda_engine *engine, uint64_t address, void *stream,
                                 uint64_t mark, uint64_t mailbox, bool urgent) {
     hs_ring *ring = (hs_ring *)address;
-    size_t size = sizeof(hs_cuda_channel) + ring->capacity * (sizeof(double[2]) + sizeof(uint32_t));
+    size_t size = sizeof(hs_cuda_channel) +
+                  ring->capacity * (sizeof(double[2]) + sizeof(hs_loan) + sizeof(uint32_t));
     hs_cuda_channel *channel = aligned_alloc(64, (size + 63) & -(size_t)64);
     if (!channel) return NULL;
     *channel = (hs_cuda_channel){.engine = engine,
                                  .ring = ring,
-                                 .home = stream,
+                                 .slots = ring->capacity,
                                  .stream = stream,
                                  .mark = (void *)mark,
                                  .mailbox = (void *)mailbox,
@@ -363,8 +375,10 @@ hs_cuda_channel *hs_cuda_attach(hs_cuda_engine *engine, uint64_t address, void *
     ring->publish = publish;
     ring->watch = watch;
     ring->hurry = hurry;
+    ring->borrow = hs_cuda_borrow;
+    channel->loans = memset(channel->times + ring->capacity, 0, ring->capacity * sizeof(hs_loan));
     ring->unobserved =
-        memset(channel->times + ring->capacity, 0, ring->capacity * sizeof(uint32_t));
+        memset(channel->loans + ring->capacity, 0, ring->capacity * sizeof(uint32_t));
     ring->counter = &channel->counter;
     ring->origin = 0;
     ring->step = 1;
@@ -400,7 +414,8 @@ bool hs_cuda_hand_over(hs_cuda_channel *channel, uint64_t position) {
 
 bool hs_cuda_capturing(hs_cuda_engine *engine, uint64_t stream) {
     int status = 0;
-    return !engine->setup.driver.cuStreamIsCapturing((void *)stream, &status) && status;
+    int result = engine->setup.driver.cuStreamIsCapturing((void *)stream, &status);
+    return result ? result == HS_ERROR_STREAM_CAPTURE_IMPLICIT : status;
 }
 
 /* As with our own waits, the work goes first, lest the two streams share a hardware queue. */

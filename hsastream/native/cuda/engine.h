@@ -1,12 +1,12 @@
 /* One thread serves all the rings of a device, each through a channel: a CUDA stream and its mark.
  *
  * The event loop stores `published` and rouses the thread. It leaves the driver alone, whose lock
- * any thread may hold for as long as a kernel runs; standby.c has the one exception. The thread
- * submits the packets, and after each one, or each batch of them, the stream flushes its writes and
- * stores its position to the mark, a word of host memory. No fault passes that store. The thread
- * reads the mark, and alone stores `counter`. After a fault, when the driver answers nothing, the
- * mark tells where it was. A wait stores no mark: it is over when what it waits for is, and nothing
- * waits for a wait.
+ * any thread may hold for as long as a kernel runs; standby.c and borrow.c are the exceptions. The
+ * thread submits the packets, and after each one, or each batch of them, the stream flushes its
+ * writes and stores its position to the mark, a word of host memory. No fault passes that store.
+ * The thread reads the mark, and alone stores `counter`. After a fault, when the driver answers
+ * nothing, the mark tells where it was. A wait stores no mark: it is over when what it waits for
+ * is, and nothing waits for a wait.
  *
  * A large copy ends in an event instead: a stream's store after it would take until the other
  * streams' copies had finished too, and put them all in lockstep. A fault hides events, so the mark
@@ -47,12 +47,22 @@ typedef struct {
     double submitted_at; /* just before `start` was recorded */
 } hs_flight;
 
+/* What the event loop leaves for the thread, of a packet that it ran on another library's stream.
+ */
+typedef struct {
+    void *done, *start, *end;
+    double submitted_at;
+    uint64_t stream_number;
+} hs_loan;
+
 struct hs_cuda_channel {
     /* Fixed before the channel is linked in. */
     hs_cuda_engine *engine;
     hs_cuda_channel *next;
     hs_ring *ring;
-    void *home; /* its own stream */
+    void *stream;
+    uint64_t slots; /* of its ring */
+    hs_loan *loans; /* by slot */
     _Atomic uint64_t *mark;
     hs_mailbox *mailbox;
     double (*times)[2]; /* by slot; published by `counter` */
@@ -68,7 +78,8 @@ struct hs_cuda_channel {
 
     /* The thread's own. */
     HS_OWN_LINE uint64_t seen, submitted, completed;
-    void *stream; /* of the latest packet: `home`, or another library's, which may be gone by now */
+    uint64_t away; /* the latest position that ran on another stream, until this one follows it */
+    uint64_t queried_at;
     uint64_t seen_at, looked_at; /* when `seen` last grew, and when it was last read */
     uint64_t completed_at;
     uint64_t gathered_at; /* `looked_at` when its next batch was last found too small */
@@ -166,6 +177,10 @@ static inline bool hs_is_vendor(const hs_packet *packet, uint16_t format) {
     return HS_TYPE(packet->header) == HS_PACKET_VENDOR && packet->setup == format;
 }
 
+static inline bool hs_is_borrowed(const hs_packet *packet) {
+    return hs_is_vendor(packet, HS_CUDA_BORROWED);
+}
+
 static inline bool hs_is_wait(const hs_packet *packet) { return hs_is_vendor(packet, HS_WAIT); }
 
 /* Whether somebody waits for a packet that the driver does not have yet. */
@@ -187,8 +202,6 @@ bool hs_cuda_submit(hs_cuda_channel *channel);
 bool hs_cuda_begin(hs_cuda_channel *channel, const hs_packet *packet);
 bool hs_cuda_finish(hs_cuda_channel *channel, const hs_packet *packet, uint32_t cost);
 bool hs_cuda_store(hs_cuda_channel *channel, _Atomic uint64_t *word, uint64_t value);
-/* Moves to the stream that the next packet names, which then follows all that is in flight. */
-bool hs_cuda_choose_stream(hs_cuda_channel *channel);
 /* Comes before the channel's next packet, in case that can fault. */
 bool hs_cuda_catch_up(hs_cuda_channel *channel);
 /* Makes a stream wait for a flight of the channel, whose mark this is. Returns the driver's status.
@@ -210,6 +223,7 @@ typedef struct {
     size_t size;
 } hs_launch;
 const hs_cuda_node *hs_cuda_describe(hs_launch *launch, const hs_packet *packet);
+int hs_cuda_launch(const hs_cuda_driver *driver, const hs_packet *packet, void *stream);
 bool hs_cuda_dispatch(hs_cuda_channel *channel, const hs_packet *packet);
 /* Where a dispatch of one of our own kernels has its arguments. */
 typedef uint64_t hs_own_arguments[5];
@@ -236,6 +250,12 @@ bool hs_cuda_in_flight(hs_cuda_engine *engine);
 void hs_cuda_note_core(hs_cuda_engine *engine);
 void hs_cuda_look_at_cores(hs_cuda_engine *engine, uint64_t now);
 bool hs_cuda_cores_are_short(void);
+
+/* borrow.c. The event loop calls the first. The thread takes over such a packet's events, and has
+ * its own stream follow them before any other packet. */
+bool hs_cuda_borrow(hs_ring *ring, void *stream);
+bool hs_cuda_take_over(hs_cuda_channel *channel);
+bool hs_cuda_come_home(hs_cuda_channel *channel);
 
 /* standby.c */
 void hs_cuda_ask_attendance(hs_cuda_engine *engine, bool wanted);

@@ -5,6 +5,8 @@
 /* The driver gives intervals as floats, which keep a tenth of a microsecond up to here. */
 #define ANCHOR_LIFE_MS 1000.0f
 
+enum { QUERY_EVERY_NS = 200000 };
+
 /* Both events come before a mark that was seen, so the driver is about to know of them too. */
 static bool elapsed(hs_cuda_engine *engine, float *milliseconds, void *start, void *end) {
     int status;
@@ -88,8 +90,25 @@ static bool over_unmarked(hs_cuda_channel *channel) {
     return flight->mark == HS_BY_EVENT && !channel->engine->setup.driver.cuEventQuery(flight->done);
 }
 
+/* A query takes the driver's lock from a library that is in mid-run. So while nobody waits, they
+ * are rare, and the first is for all that is in flight. */
+static bool skim_borrowed(hs_cuda_channel *channel) {
+    uint64_t last = channel->submitted;
+    if (channel->away != last || channel->completed == last ||
+        channel->hurried > channel->completed || channel->ring->wake_at <= last)
+        return false;
+    uint64_t now = hs_nanoseconds();
+    if (now - channel->queried_at < QUERY_EVERY_NS) return true;
+    channel->queried_at = now;
+    if (channel->engine->setup.driver.cuEventQuery(hs_channel_flight(channel, last)->done))
+        return false;
+    retire(channel, last);
+    return true;
+}
+
 void hs_cuda_poll(hs_cuda_channel *channel) {
     retire(channel, marked(channel));
+    if (skim_borrowed(channel)) return;
     while (channel->completed < channel->submitted && over_unmarked(channel))
         retire(channel, channel->completed + 1);
 }

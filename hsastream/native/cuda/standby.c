@@ -31,8 +31,9 @@ void hs_cuda_stand_by(hs_cuda_engine *engine) {
 }
 
 static bool never_waits_for_the_device(const hs_packet *packet) {
+    if (hs_is_borrowed(packet)) return true;
     if (!hs_is_vendor(packet, HS_CUDA_REPLAY)) return hs_cuda_is_plain(packet);
-    bool special = packet->flags & HS_TIMED || packet->completion_signal;
+    bool special = packet->flags & HS_TIMED;
     return !special && hs_cuda_instantiated((hs_cuda_replay *)packet->kernel_object);
 }
 

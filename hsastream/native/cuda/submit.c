@@ -106,18 +106,6 @@ bool hs_cuda_finish(hs_cuda_channel *channel, const hs_packet *packet, uint32_t 
     return true;
 }
 
-/* A wait names the same stream as the packet after it, so the last flight here has a mark. */
-bool hs_cuda_choose_stream(hs_cuda_channel *channel) {
-    const hs_packet *next = hs_ring_slot(channel->ring, channel->submitted + 1);
-    void *stream = next->completion_signal ? (void *)next->completion_signal : channel->home;
-    if (stream == channel->stream) return true;
-    channel->stream = stream;
-    if (channel->completed == channel->submitted) return true;
-    const hs_flight *last = hs_channel_flight(channel, channel->submitted);
-    return hs_cuda_check(channel->engine, "a wait between streams",
-                         hs_cuda_follow(stream, channel, last, last->mark));
-}
-
 bool hs_cuda_catch_up(hs_cuda_channel *channel) {
     if (channel->unmarked <= channel->completed) return true;
     const hs_packet *next = hs_ring_slot(channel->ring, channel->submitted + 1);

@@ -1,4 +1,5 @@
-/* Calls DLPack's exchange table, through which a library shows a tensor without running Python. */
+/* Takes tensors in through DLPack's exchange table, by which a library shows one without running
+ * Python. `interop.tensors` checks each layout once, and is called for all that is not known. */
 #include "launch.h"
 
 typedef struct {
@@ -28,6 +29,21 @@ typedef struct Exchange {
     int (*current_stream)(int32_t device_type, int32_t device_id, void **stream);
 } Exchange;
 
+/* The base of `interop.libraries.Library`. */
+typedef struct {
+    PyObject base;
+    REFERENCES(table, *is_negated, *bump);
+    const Exchange *exchange;
+    int device_type, device_id;
+    uint64_t default_stream;
+    char sets_flags, shows_stream, stream_ordered;
+} Producer;
+
+typedef struct {
+    PyObject base;
+    REFERENCES(producers, *known, *inspect);
+} Intake;
+
 static const Exchange *open_table(PyObject *capsule) {
     const Exchange *table = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
     while (table && table->major != 1)
@@ -51,41 +67,161 @@ static PyObject *pack(const Tensor *tensor, uint64_t flags) {
     return packed;
 }
 
-/* Takes the table, whether the library ever sets flags, and the tensor. */
-PyObject *describe_tensor(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    const Exchange *table = expect_count(count, 3) ? open_table(args[0]) : NULL;
-    if (!table) return NULL;
-    if (table->show && args[1] == Py_False) {
+static PyObject *producer_layout(Producer *self, PyObject *value) {
+    const Exchange *exchange = self->exchange;
+    if (!exchange) return PyErr_Format(PyExc_TypeError, "it has no exchange table");
+    if (exchange->show && !self->sets_flags) {
         Tensor tensor;
-        return table->show(args[2], &tensor) ? NULL : pack(&tensor, 0);
+        return exchange->show(value, &tensor) ? NULL : pack(&tensor, 0);
     }
     Managed *managed;
-    if (table->export(args[2], &managed)) return NULL;
+    if (exchange->export(value, &managed)) return NULL;
     PyObject *packed = pack(&managed->tensor, managed->flags);
     if (managed->deleter) managed->deleter(managed);
     return packed;
 }
 
-/* Takes a dict of the tables of types that set no flags, a dict of what is known by description,
- * a function to call for anything else, and the value. */
-PyObject *recall_tensor(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (!expect_count(count, 4)) return NULL;
-    PyObject *table = PyDict_GetItem(args[0], (PyObject *)Py_TYPE(args[3]));
-    PyObject *key =
-        table ? describe_tensor(module, (PyObject *[]){table, Py_False, args[3]}, 3) : NULL;
-    PyObject *known = key ? Py_XNewRef(PyDict_GetItem(args[1], key)) : NULL;
-    Py_XDECREF(key);
-    if (known) return known;
-    PyErr_Clear(); /* the function says what is wrong */
-    return PyObject_CallFunctionObjArgs(args[2], args[3], NULL);
+static bool ask_stream(const Producer *self, uint64_t *stream) {
+    void *current = NULL;
+    if (self->exchange->current_stream(self->device_type, self->device_id, &current)) return false;
+    *stream = current ? (uint64_t)current : self->default_stream;
+    return true;
 }
 
-/* Takes the table, and the device's type and number. */
-PyObject *current_stream(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    const Exchange *table = expect_count(count, 3) ? open_table(args[0]) : NULL;
-    if (!table) return NULL;
-    long type = PyLong_AsLong(args[1]), number = PyLong_AsLong(args[2]);
-    void *stream = NULL;
-    if (PyErr_Occurred() || table->current_stream(type, number, &stream)) return NULL;
-    return PyLong_FromVoidPtr(stream);
+static PyObject *producer_table_stream(Producer *self, PyObject *Py_UNUSED(nothing)) {
+    uint64_t stream;
+    if (!self->exchange) return PyErr_Format(PyExc_TypeError, "it has no exchange table");
+    return ask_stream(self, &stream) ? PyLong_FromUnsignedLongLong(stream) : NULL;
+}
+
+/* Takes the table or None, and the device's type, number and default stream. */
+static int producer_init(Producer *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    PyObject *table;
+    if (!PyArg_ParseTuple(args, "OiiK", &table, &self->device_type, &self->device_id,
+                          &self->default_stream))
+        return -1;
+    replace(&self->table, table);
+    return table == Py_None || (self->exchange = open_table(table)) ? 0 : -1;
+}
+
+DEFINE_COLLECTION(producer, Producer)
+DEFINE_DEALLOC(producer)
+
+static PyMemberDef producer_members[] = {READ_ONLY(Producer, table, T_OBJECT),
+                                         MEMBER(Producer, is_negated, T_OBJECT),
+                                         MEMBER(Producer, bump, T_OBJECT),
+                                         MEMBER(Producer, sets_flags, T_BOOL),
+                                         MEMBER(Producer, shows_stream, T_BOOL),
+                                         MEMBER(Producer, stream_ordered, T_BOOL),
+                                         {0}};
+static PyMethodDef producer_methods[] = {METHOD("layout", producer_layout, METH_O),
+                                         METHOD("table_stream", producer_table_stream, METH_NOARGS),
+                                         {0}};
+static PyType_Slot producer_slots[] = {
+    COLLECTION_SLOTS(producer),        {Py_tp_new, PyType_GenericNew},
+    {Py_tp_init, producer_init},       {Py_tp_members, producer_members},
+    {Py_tp_methods, producer_methods}, {0}};
+
+PyType_Spec producer_spec = {"hsastream.native._launch.Producer", sizeof(Producer), 0, TYPE_FLAGS,
+                             producer_slots};
+
+/* DLPack does not show whether values are negated lazily, so that is asked each time. */
+static PyObject *recall(Intake *self, PyObject *value) {
+    Producer *producer = (Producer *)PyDict_GetItem(self->producers, (PyObject *)Py_TYPE(value));
+    PyObject *layout = producer && producer->exchange ? producer_layout(producer, value) : NULL;
+    PyObject *known = layout ? Py_XNewRef(PyDict_GetItem(self->known, layout)) : NULL;
+    Py_XDECREF(layout);
+    PyObject *negated = known && present(producer->is_negated)
+                            ? PyObject_CallFunctionObjArgs(producer->is_negated, value, NULL)
+                            : Py_NewRef(Py_False);
+    PyObject *span =
+        known && negated == Py_False ? span_for((Span *)known, value, (PyObject *)producer) : NULL;
+    Py_XDECREF(negated);
+    Py_XDECREF(known);
+    return span;
+}
+
+PyObject *take_in(PyObject *adopt, PyObject *value) {
+    if (!Py_IS_TYPE(adopt, IntakeType)) return PyObject_CallFunctionObjArgs(adopt, value, NULL);
+    PyObject *span = recall((Intake *)adopt, value);
+    if (span || (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))) return span;
+    PyErr_Clear(); /* `inspect` says what is wrong */
+    return PyObject_CallFunctionObjArgs(((Intake *)adopt)->inspect, value, NULL);
+}
+
+static PyObject *intake_call(PyObject *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    return expect_count(PyTuple_Size(args), 1) ? take_in(self, PyTuple_GetItem(args, 0)) : NULL;
+}
+
+static PyObject *intake_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    PyObject *producers, *known, *inspect;
+    if (!PyArg_ParseTuple(args, "O!O!O", &PyDict_Type, &producers, &PyDict_Type, &known, &inspect))
+        return NULL;
+    Intake *self = (Intake *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    self->producers = Py_NewRef(producers);
+    self->known = Py_NewRef(known);
+    self->inspect = Py_NewRef(inspect);
+    return (PyObject *)self;
+}
+
+DEFINE_COLLECTION(intake, Intake)
+DEFINE_DEALLOC(intake)
+
+static PyType_Slot intake_slots[] = {
+    COLLECTION_SLOTS(intake), {Py_tp_new, intake_new}, {Py_tp_call, intake_call}, {0}};
+
+PyType_Spec intake_spec = {"hsastream.native._launch.Intake", sizeof(Intake), 0,
+                           TYPE_FLAGS & ~Py_TPFLAGS_BASETYPE, intake_slots};
+
+static Producer *producer_of(const Access *access) {
+    return present(access->span->tensor) ? (Producer *)access->span->library : NULL;
+}
+
+int current_stream_of(const Op *op, uint64_t *stream) {
+    const Producer *first = NULL;
+    for (const Access *access = op->accesses; access < op->accesses + op->access_count; access++) {
+        const Producer *producer = producer_of(access);
+        if (!producer) continue;
+        if (!producer->exchange || !producer->shows_stream ||
+            (first && producer->exchange != first->exchange))
+            return 0;
+        first = producer;
+    }
+    return !first ? 0 : ask_stream(first, stream) ? 1 : -1;
+}
+
+bool bump_written(const Op *op) {
+    PyObject *written = NULL, *bump = NULL;
+    bool listed = true;
+    for (const Access *access = op->accesses; listed && access < op->accesses + op->access_count;
+         access++) {
+        const Producer *producer = producer_of(access);
+        if (!producer || !(access->kind & WRITES) || !present(producer->bump)) continue;
+        bump = producer->bump; /* only PyTorch has one */
+        listed =
+            (written || (written = PyList_New(0))) && !PyList_Append(written, access->span->tensor);
+    }
+    PyObject *result = listed && written ? PyObject_CallFunctionObjArgs(bump, written, NULL) : NULL;
+    Py_XDECREF(result);
+    Py_XDECREF(written);
+    return listed && (result || !written);
+}
+
+void let_go_of_tensors(const Op *op) {
+    for (const Access *access = op->accesses; access < op->accesses + op->access_count; access++) {
+        const Producer *producer = producer_of(access);
+        if (producer && producer->stream_ordered && !present(access->span->pinned))
+            Py_CLEAR(access->span->tensor);
+    }
+}
+
+PyObject *bump_versions(PyObject *Py_UNUSED(module), PyObject *op) {
+    return expect_type(op, OpType) && bump_written((Op *)op) ? Py_NewRef(Py_None) : NULL;
+}
+
+PyObject *release_tensors(PyObject *Py_UNUSED(module), PyObject *op) {
+    if (!expect_type(op, OpType)) return NULL;
+    let_go_of_tensors((Op *)op);
+    Py_RETURN_NONE;
 }

@@ -304,8 +304,13 @@ static PyObject *history_forget_failures(History *self, PyObject *args) {
     bool forgotten = read_range(args, &start, &end);
     EACH_KIND (kind, WRITERS)
         forgotten = forgotten && erase(self, kind, start, end, finished, NULL, &replaced);
+    self->failures_seen = 0; /* so that `spoiled` looks again */
     drop_replaced(replaced);
     return forgotten ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *history_spoiled(History *self, PyObject *Py_UNUSED(nothing)) {
+    return PyBool_FromLong(spoiled(self));
 }
 
 static Py_ssize_t history_length(History *self) { return self->count; }
@@ -339,7 +344,8 @@ DEFINE_DEALLOC(history)
 
 static PyMemberDef members[] = {
     READ_ONLY(History, start, T_ULONGLONG), READ_ONLY(History, end, T_ULONGLONG), {0}};
-static PyMethodDef methods[] = {METHOD("accesses", history_accesses, METH_VARARGS),
+static PyMethodDef methods[] = {METHOD("spoiled", history_spoiled, METH_NOARGS),
+                                METHOD("accesses", history_accesses, METH_VARARGS),
                                 METHOD("forget_failures", history_forget_failures, METH_VARARGS),
                                 {0}};
 static PyType_Slot slots[] = {COLLECTION_SLOTS(history),      {Py_tp_new, history_new},

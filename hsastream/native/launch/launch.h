@@ -43,7 +43,9 @@ enum { OVERWRITE = TRANSFER | WRITES };
 
 typedef struct {
     PyObject base;
-    REFERENCES(engine, *allocation, *history, *shape, *dtype);
+    /* If it is another library's, `tensor` is that, and `pinned` may keep the memory that it had.
+     */
+    REFERENCES(engine, *allocation, *history, *shape, *dtype, *tensor, *library, *pinned);
     uint64_t address, nbytes;
     char unordered, output, read_only, on_host;
     /* Its allocation is an `engine.reuse.Tentative`, from whose start `address` counts. */
@@ -60,8 +62,7 @@ enum { OP_KERNEL, OP_TRANSFER, OP_REPLAY, OP_MARK, OP_FENCE, OP_PARTS, OP_CALL }
 
 typedef struct {
     PyObject base;
-    REFERENCES(engine, *subject, *signature, *grid, *block, *steps, *parts, *keeps, *tensors,
-               *call);
+    REFERENCES(engine, *subject, *signature, *grid, *block, *steps, *parts, *keeps, *call);
     Access *accesses; /* one allocation, with the image after them */
     char *image;
     Py_ssize_t access_count, size;
@@ -69,6 +70,7 @@ typedef struct {
     const hs_ring *last_ring; /* where its arguments were last put */
     uint64_t last_block;
     int kind, rpc, flags; /* the flags are for each of its packets */
+    char borrows;         /* whether it was given a tensor */
     char hides, listed;   /* whether it may hold addresses, and whether it was given `uses=` */
 } Op;
 
@@ -87,6 +89,7 @@ typedef struct Task {
     struct Task *next_replaced;
     int state;
     char accepted, timed, settles_on_host, wanted, awaited, returned;
+    char alone; /* whether it starts only when all before it has finished */
 } Task;
 
 /* As `backends.base.Priority`. The last is that of the device's own copies and fills. */
@@ -95,7 +98,7 @@ enum { LOW, NORMAL, HIGH, OWN };
 typedef struct {
     PyObject base;
     REFERENCES(engine, *queues, *queue, *last, *backlog, *failure);
-    Py_ssize_t pending;
+    Py_ssize_t pending, accepted;
     int priority;
     char open, timed, traced, hooked, has_turn;
 } Order;
@@ -118,20 +121,22 @@ typedef struct {
     PyObject base;
     REFERENCES(all, *due, *task_type, *backlog_type, *exposed);
     uint64_t thread;
-    Py_ssize_t pending_limit;
+    Py_ssize_t pending_limit, borrowing_limit;
     int limits[OWN];
-    char contended[OWN], direct, waits_on_device;
+    char contended[OWN], direct, waits_on_device, shares_streams;
 } Queues;
 
 extern PyTypeObject *HandleType, *HistoryType, *SpanType, *OpType, *TableType, *TaskType,
-    *OrderType, *QueueType, *QueuesType, *AllocationType, *RegionType, *PoolType;
+    *OrderType, *QueueType, *QueuesType, *AllocationType, *RegionType, *PoolType, *ProducerType,
+    *IntakeType;
 extern PyType_Spec handle_spec, inbox_spec, history_spec, span_spec, op_spec, table_spec, task_spec,
-    order_spec, queue_spec, queues_spec, allocation_spec, region_spec, pool_spec, pacer_spec;
+    order_spec, queue_spec, queues_spec, allocation_spec, region_spec, pool_spec, pacer_spec,
+    producer_spec, intake_spec;
 
 /* Constants, most of them the names of Python methods that are called often. */
 extern struct names {
     PyObject *adopt, *append, *cancelling, *connect, *convert, *count, *dtype, *held, *host, *place,
-        *queues, *screen;
+        *prepare, *queues, *screen;
     PyObject *empty_tuple,
         *copy_labels[2][2]; /* by whether the source and target are on the host */
 } names;
@@ -163,9 +168,13 @@ static inline Span *span_of(PyObject *object) {
 }
 
 /* order.c and prepare.c */
+/* Runs a launch or a mark on another library's stream. None, with nothing done, if it cannot now.
+ */
+PyObject *submit_on(Order *order, Op *op, uint64_t stream, PyObject *needs);
 bool admits(const Order *order, const Op *op);
 PyObject *order_submit(Order *order, PyObject *const *args, Py_ssize_t count);
-PyObject *table_prepare(PyObject *table, PyObject *const *args, Py_ssize_t count);
+/* As the table's `prepare`, which takes these five. */
+PyObject *prepare_launch(PyObject *table, PyObject *const *args);
 
 /* spares.c. `new_object` is for types whose instances have no dict. */
 PyObject *new_object(PyTypeObject *type);
@@ -205,6 +214,7 @@ void wake_if_armed(PyObject *inbox);
 Span *new_span(PyObject *engine, PyObject *allocation, PyObject *shape, PyObject *dtype);
 bool settle_tentative(Span *span);
 static inline bool settle(Span *span) { return !span->tentative || settle_tentative(span); }
+PyObject *span_for(Span *known, PyObject *tensor, PyObject *library);
 bool has_tentative(PyObject *values);
 PyObject *any_tentative(PyObject *module, PyObject *values);
 
@@ -222,6 +232,7 @@ PyObject *get_bytes(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *copy_op(PyObject *module, PyObject *const *args, Py_ssize_t count);
 Op *new_op(PyObject *engine, int kind, PyObject *subject, Py_ssize_t accesses, Py_ssize_t size);
 static inline void add_access(Op *op, Span *span, int kind) {
+    op->borrows |= present(span->tensor);
     op->accesses[op->access_count++] = (Access){(Span *)Py_NewRef((PyObject *)span), kind};
 }
 
@@ -230,9 +241,17 @@ static inline int packet_flags(const Span *span) {
 }
 
 /* exchange.c */
-PyObject *describe_tensor(PyObject *module, PyObject *const *args, Py_ssize_t count);
-PyObject *recall_tensor(PyObject *module, PyObject *const *args, Py_ssize_t count);
-PyObject *current_stream(PyObject *module, PyObject *const *args, Py_ssize_t count);
+/* The Span of a tensor's memory, or None for any other value. */
+PyObject *take_in(PyObject *adopt, PyObject *value);
+/* 1 if its tensors are of one library that shows its stream here, 0 if not, or -1. */
+int current_stream_of(const Op *op, uint64_t *stream);
+bool bump_written(const Op *op);
+/* For work that is on its library's stream, whose allocator then reuses memory safely. */
+void let_go_of_tensors(const Op *op);
+PyObject *bump_versions(PyObject *module, PyObject *op);
+PyObject *release_tensors(PyObject *module, PyObject *op);
+PyObject *launch_on(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *direct_call(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 /* specialise.c */
 PyObject *specialisation(PyObject *module, PyObject *const *args, Py_ssize_t count);

@@ -2,7 +2,7 @@
 #include "launch.h"
 
 PyTypeObject *HandleType, *HistoryType, *SpanType, *OpType, *TableType, *TaskType, *OrderType,
-    *QueueType, *QueuesType, *AllocationType, *RegionType, *PoolType;
+    *QueueType, *QueuesType, *AllocationType, *RegionType, *PoolType, *ProducerType, *IntakeType;
 
 struct names names;
 
@@ -44,9 +44,10 @@ static PyMethodDef functions[] = {METHOD("block_size", block_size, METH_O),
                                   METHOD("get_bytes", get_bytes, METH_FASTCALL),
                                   METHOD("wrap", wrap, METH_FASTCALL),
                                   METHOD("unwrap", unwrap, METH_O),
-                                  METHOD("describe_tensor", describe_tensor, METH_FASTCALL),
-                                  METHOD("recall_tensor", recall_tensor, METH_FASTCALL),
-                                  METHOD("current_stream", current_stream, METH_FASTCALL),
+                                  METHOD("bump_versions", bump_versions, METH_O),
+                                  METHOD("release_tensors", release_tensors, METH_O),
+                                  METHOD("launch_on", launch_on, METH_FASTCALL),
+                                  METHOD("direct_call", direct_call, METH_FASTCALL),
                                   METHOD("specialisation", specialisation, METH_FASTCALL),
                                   {0}};
 
@@ -73,21 +74,17 @@ PyMODINIT_FUNC PyInit__launch(void) {
         {&RegionType, &region_spec},
         {&PoolType, &pool_spec},
         {&pacer_type, &pacer_spec},
+        {&ProducerType, &producer_spec},
+        {&IntakeType, &intake_spec},
     };
 #define INTERN(name) .name = PyUnicode_InternFromString(#name)
-    names = (struct names){INTERN(adopt),
-                           INTERN(append),
-                           INTERN(cancelling),
-                           INTERN(connect),
-                           INTERN(convert),
-                           INTERN(count),
-                           INTERN(dtype),
-                           INTERN(held),
-                           INTERN(host),
-                           INTERN(place),
-                           INTERN(queues),
-                           INTERN(screen),
-                           .empty_tuple = PyTuple_New(0)};
+    names = (struct names){INTERN(adopt),      INTERN(append),
+                           INTERN(cancelling), INTERN(connect),
+                           INTERN(convert),    INTERN(count),
+                           INTERN(dtype),      INTERN(held),
+                           INTERN(host),       INTERN(place),
+                           INTERN(prepare),    INTERN(queues),
+                           INTERN(screen),     .empty_tuple = PyTuple_New(0)};
     const char *memories[] = {"device", "host"};
     for (int source = 0; source < 2; source++)
         for (int target = 0; target < 2; target++)

@@ -85,12 +85,15 @@ static PyObject *op_image(Op *self, void *Py_UNUSED(closure)) {
     return PyBytes_FromStringAndSize(self->image, self->size);
 }
 
-static PyObject *op_accesses(Op *self, void *Py_UNUSED(closure)) {
-    PyObject *list = PyList_New(self->access_count);
+static PyObject *op_accesses(Op *self, void *only_tensors) {
+    if (only_tensors && !self->borrows) Py_RETURN_NONE;
+    PyObject *list = PyList_New(0);
     for (Py_ssize_t index = 0; list && index < self->access_count; index++) {
         Access access = self->accesses[index];
+        if (only_tensors && !present(access.span->tensor)) continue;
         PyObject *pair = Py_BuildValue("Oi", access.span, access.kind);
-        if (!pair || PyList_SetItem(list, index, pair)) Py_CLEAR(list);
+        if (!pair || PyList_Append(list, pair)) Py_CLEAR(list);
+        Py_XDECREF(pair);
     }
     return list;
 }
@@ -103,7 +106,7 @@ static PyMemberDef op_members[] = {READ_ONLY(Op, engine, T_OBJECT_EX),
                                    MEMBER(Op, steps, T_OBJECT),
                                    MEMBER(Op, parts, T_OBJECT),
                                    MEMBER(Op, keeps, T_OBJECT),
-                                   MEMBER(Op, tensors, T_OBJECT),
+                                   READ_ONLY(Op, borrows, T_BOOL),
                                    MEMBER(Op, call, T_OBJECT),
                                    READ_ONLY(Op, size, T_PYSSIZET),
                                    MEMBER(Op, alignment, T_ULONGLONG),
@@ -116,6 +119,7 @@ static PyMemberDef op_members[] = {READ_ONLY(Op, engine, T_OBJECT_EX),
                                    {0}};
 static PyGetSetDef op_properties[] = {{"image", (getter)op_image, NULL, NULL, NULL},
                                       {"accesses", (getter)op_accesses, NULL, NULL, NULL},
+                                      {"tensors", (getter)op_accesses, NULL, NULL, "only"},
                                       {0}};
 static PyType_Slot op_slots[] = {COLLECTION_SLOTS(op),
                                  {Py_tp_new, op_new},

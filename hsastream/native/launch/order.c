@@ -20,7 +20,7 @@ static int order_init(Order *self, PyObject *args, PyObject *Py_UNUSED(keywords)
 }
 
 /* What `submit` takes, in its order. Each that is left out is None. */
-enum { OP, NEEDS, COUNTER, FOREIGN_STREAM, UNLIMITED, SUBMIT_ARGUMENTS };
+enum { OP, NEEDS, COUNTER, UNLIMITED, SUBMIT_ARGUMENTS };
 
 /* Whether there is nothing to check, and nothing special to do. */
 bool admits(const Order *self, const Op *op) {
@@ -54,6 +54,7 @@ static Task *plan(Order *self, PyObject *const *args) {
     task->settles_on_host =
         op->kind == OP_FENCE || (op->rpc && (op->rpc != RPC_PRINTS || self->hooked));
     task->wanted = task->settles_on_host;
+    task->alone = op->borrows && !queues->shares_streams;
     if (!find_hazards(task) || !add_needs(task, args[NEEDS])) Py_CLEAR(task);
     return task;
 }
@@ -85,22 +86,24 @@ static PyObject *order_hold(Order *self, PyObject *task) {
     return expect_type(task, TaskType) && hold(self, (Task *)task) ? Py_NewRef(Py_None) : NULL;
 }
 
-/* Nothing else may be submitted between planning a Task and accepting it. So no collection runs
- * finalizers meanwhile, and a signal handler that interrupts the parts in Python is refused. */
-static Task *plan_and_accept(Order *self, PyObject *const *args, bool direct) {
-    static __thread bool planning;
-    uint64_t stream =
-        present(args[FOREIGN_STREAM]) ? PyLong_AsUnsignedLongLong(args[FOREIGN_STREAM]) : 0;
+static __thread bool planning;
+
+static bool interrupts_planning(void) {
     if (planning)
         PyErr_SetString(PyExc_RuntimeError, "work cannot be queued from a signal handler or a "
                                             "finalizer that has interrupted another launch");
-    if (planning || stream == UINT64_MAX) return NULL;
+    return planning;
+}
+
+/* Nothing else may be submitted between planning a Task and accepting it. So no collection runs
+ * finalizers meanwhile, and a signal handler that interrupts the parts in Python is refused. */
+static Task *plan_and_accept(Order *self, PyObject *const *args, bool direct) {
+    if (interrupts_planning()) return NULL;
     int collecting = PyGC_Disable();
     planning = true;
     Task *task = plan(self, args);
     bool counted =
         task && (args[COUNTER] == Py_None || call(args[COUNTER], names.count, (PyObject *)task));
-    if (task) task->foreign_stream = stream;
     int started = !counted ? -1 : direct ? start_task(task, false) : 0;
     if (started < 0 || (!started && !hold(self, task))) Py_CLEAR(task);
     planning = false;
@@ -126,7 +129,7 @@ PyObject *order_submit(Order *self, PyObject *const *given, Py_ssize_t count) {
     bool direct = admits(self, (Op *)args[OP]);
     if (!direct) {
         PyObject *last_part = PyObject_CallMethodObjArgs((PyObject *)self, names.screen, args[0],
-                                                         args[1], args[2], args[3], args[4], NULL);
+                                                         args[1], args[2], args[3], NULL);
         if (last_part != Py_None) return last_part;
         Py_DECREF(last_part);
     }
@@ -139,6 +142,28 @@ PyObject *order_submit(Order *self, PyObject *const *given, Py_ssize_t count) {
     return (PyObject *)task;
 }
 
+PyObject *submit_on(Order *self, Op *op, uint64_t stream, PyObject *needs) {
+    if (interrupts_planning()) return NULL;
+    int collecting = PyGC_Disable();
+    planning = true;
+    Task *task = plan(self, (PyObject *[]){(PyObject *)op, needs});
+    if (task) task->foreign_stream = stream;
+    int started = task ? start_task(task, false) : -1;
+    if (!started) started = start_task(task, true);
+    planning = false;
+    if (collecting) PyGC_Enable();
+    if (started > 0) return task->returned = true, (PyObject *)task;
+    Py_XDECREF((PyObject *)task);
+    return started < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+/* Takes the Op, the stream, and a list of Tasks that it needs or None. */
+static PyObject *order_start_on(Order *self, PyObject *const *args, Py_ssize_t count) {
+    if (!expect_count(count, 3) || !expect_type(args[0], OpType)) return NULL;
+    uint64_t stream = PyLong_AsUnsignedLongLong(args[1]);
+    return PyErr_Occurred() ? NULL : submit_on(self, (Op *)args[0], stream, args[2]);
+}
+
 static PyMemberDef members[] = {READ_ONLY(Order, engine, T_OBJECT_EX),
                                 READ_ONLY(Order, queues, T_OBJECT_EX),
                                 READ_ONLY(Order, queue, T_OBJECT),
@@ -147,6 +172,7 @@ static PyMemberDef members[] = {READ_ONLY(Order, engine, T_OBJECT_EX),
                                 MEMBER(Order, failure, T_OBJECT),
 
                                 READ_ONLY(Order, pending, T_PYSSIZET),
+                                READ_ONLY(Order, accepted, T_PYSSIZET),
                                 READ_ONLY(Order, priority, T_INT),
                                 MEMBER(Order, open, T_BOOL),
                                 MEMBER(Order, timed, T_BOOL),
@@ -155,6 +181,7 @@ static PyMemberDef members[] = {READ_ONLY(Order, engine, T_OBJECT_EX),
                                 MEMBER(Order, has_turn, T_BOOL),
                                 {0}};
 static PyMethodDef methods[] = {METHOD("submit", order_submit, METH_FASTCALL),
+                                METHOD("start_on", order_start_on, METH_FASTCALL),
                                 METHOD("plan", order_plan, METH_FASTCALL),
                                 METHOD("hold", order_hold, METH_O),
 

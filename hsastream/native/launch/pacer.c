@@ -33,15 +33,31 @@ static PyObject *pacer_spend(Pacer *self, PyObject *Py_UNUSED(nothing)) {
     return spent < 0 ? NULL : PyBool_FromLong(spent);
 }
 
-static PyObject *offer(Pacer *self, PyObject *order, Op *op) {
-    bool plain = !present(op->tensors) && admits((Order *)order, op);
-    int spent = plain ? spend(self) : 0;
+/* The Task, or None if Python has to order it with its tensors' libraries. */
+static PyObject *submit_borrowing(Order *order, Op *op) {
+    const Queues *queues = (Queues *)order->queues;
+    bool plain = op->kind == OP_KERNEL && !op->rpc && !order->timed &&
+                 order->pending < queues->borrowing_limit;
+    uint64_t stream;
+    int known = plain && queues->shares_streams ? current_stream_of(op, &stream) : 0;
+    if (known <= 0) return known < 0 ? NULL : Py_NewRef(Py_None);
+    PyObject *task = submit_on(order, op, stream, Py_None);
+    if (present(task) && !bump_written(op)) Py_CLEAR(task);
+    if (present(task)) let_go_of_tensors(op);
+    return task;
+}
+
+static PyObject *offer(Pacer *self, Order *order, Op *op) {
+    int spent = admits(order, op) ? spend(self) : 0;
     if (spent <= 0) return spent < 0 ? NULL : Py_NewRef((PyObject *)op);
-    PyObject *task = order_submit((Order *)order, (PyObject *[]){(PyObject *)op}, 1);
-    PyObject *future =
-        task ? wrap(NULL, (PyObject *[]){self->future_type, task, op->subject}, 3) : NULL;
+    PyObject *task = op->borrows ? submit_borrowing(order, op)
+                                 : order_submit(order, (PyObject *[]){(PyObject *)op}, 1);
+    PyObject *result = present(task)
+                           ? wrap(NULL, (PyObject *[]){self->future_type, task, op->subject}, 3)
+                       : task ? Py_NewRef((PyObject *)op)
+                              : NULL;
     Py_XDECREF(task);
-    return future;
+    return result;
 }
 
 /* Takes the Order and the Op. */
@@ -49,7 +65,7 @@ static PyObject *pacer_offer(Pacer *self, PyObject *const *args, Py_ssize_t coun
     if (!expect_count(count, 2) || !expect_type(args[0], OrderType) ||
         !expect_type(args[1], OpType))
         return NULL;
-    return offer(self, args[0], (Op *)args[1]);
+    return offer(self, (Order *)args[0], (Op *)args[1]);
 }
 
 /* Takes the Order, the kernel, and what `Table.prepare` takes. */
@@ -57,8 +73,8 @@ static PyObject *pacer_launch(Pacer *self, PyObject *const *args, Py_ssize_t cou
     if (!expect_count(count, 7) || !expect_type(args[0], OrderType)) return NULL;
     PyObject *table = is_public(args[1]) ? ((Handle *)args[1])->inner : Py_None;
     if (!PyObject_TypeCheck(table, TableType) || has_tentative(args[2])) Py_RETURN_NONE;
-    PyObject *op = table_prepare(table, args + 2, 5);
-    PyObject *result = op && expect_type(op, OpType) ? offer(self, args[0], (Op *)op) : NULL;
+    PyObject *op = prepare_launch(table, args + 2);
+    PyObject *result = op ? offer(self, (Order *)args[0], (Op *)op) : NULL;
     Py_XDECREF(op);
     return result;
 }

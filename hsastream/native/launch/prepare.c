@@ -44,7 +44,7 @@ typedef struct {
 
 typedef struct {
     PyObject base;
-    REFERENCES(engine, *subject, *links, *row_objects, *image, *implicit, *cover_type,
+    REFERENCES(engine, *adopt, *subject, *links, *row_objects, *image, *implicit, *cover_type,
                *exactly_type);
     Row *rows;
     Field *fields;
@@ -52,6 +52,7 @@ typedef struct {
     Sizes most_block, most_groups, most_items, default_blocks[3];
     unsigned long long most_group_size, least_shared, most_shared, alignment;
     int fixed_block, partial_groups, rpc;
+    char overridden; /* whether the subclass has a `prepare` of its own */
 } Table;
 
 PyObject *table_links(PyObject *table) {
@@ -202,19 +203,16 @@ static bool convert(Table *table, Py_ssize_t index, PyObject *value, char *place
     return size >= 0;
 }
 
-/* The Span of a tensor's memory, or None for any other value. The Op keeps the tensor. */
-static PyObject *adopt(Table *table, Op *op, PyObject *value) {
-    PyObject *buffer = PyObject_CallMethodObjArgs(table->engine, names.adopt, value, NULL);
-    if (!buffer || buffer == Py_None) return buffer;
-    if (!op->tensors) op->tensors = PyList_New(0);
-    if (!op->tensors || PyList_Append(op->tensors, value)) Py_CLEAR(buffer);
-    return buffer;
+static PyObject *adopt(Table *table, PyObject *value) {
+    if (!table->adopt && !(table->adopt = PyObject_GetAttr(table->engine, names.adopt)))
+        return NULL;
+    return take_in(table->adopt, value);
 }
 
 static bool pack(Table *table, Op *op, Py_ssize_t index, PyObject *value);
 
 static bool pack_tensor(Table *table, Op *op, Py_ssize_t index, PyObject *value, char *place) {
-    PyObject *buffer = adopt(table, op, value);
+    PyObject *buffer = adopt(table, value);
     if (!buffer && !PyErr_ExceptionMatches(PyExc_Exception)) return false;
     bool packed =
         present(buffer) ? pack(table, op, index, buffer) : convert(table, index, value, place);
@@ -224,11 +222,9 @@ static bool pack_tensor(Table *table, Op *op, Py_ssize_t index, PyObject *value,
 
 /* Takes an `args.structs.Packed` apart. The Op has room for an access for each pointer field. */
 static bool add_struct(const Row *row, Op *op, PyObject *packed, char *place) {
-    PyObject *bytes, *accesses, *tensors, *span;
+    PyObject *bytes, *accesses, *span;
     int hides, kind;
-    if (!PyArg_ParseTuple(packed, "SO!O!p", &bytes, &PyList_Type, &accesses, &PyList_Type, &tensors,
-                          &hides))
-        return false;
+    if (!PyArg_ParseTuple(packed, "SO!p", &bytes, &PyList_Type, &accesses, &hides)) return false;
     if (Py_SIZE(bytes) != row->size || Py_SIZE(accesses) > row->pointers)
         return PyErr_Format(PyExc_ValueError, "a struct does not fit its parameter");
     memcpy(place, PyBytes_AsString(bytes), row->size);
@@ -239,9 +235,7 @@ static bool add_struct(const Row *row, Op *op, PyObject *packed, char *place) {
             return false;
         add_access(op, (Span *)span, (unsigned)kind % KINDS);
     }
-    if (!Py_SIZE(tensors)) return true;
-    if (!op->tensors) op->tensors = PyList_New(0);
-    return op->tensors && !PyList_SetSlice(op->tensors, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, tensors);
+    return true;
 }
 
 /* No count or size is as large as the addresses that buffers have. */
@@ -355,7 +349,7 @@ static void add_implicit(Table *table, Op *op) {
 static void empty_grid(Op *op) {
     hs_packet nothing = {.header = HS_HEADER(HS_PACKET_BARRIER_AND)};
     memcpy(op->image, &nothing, op->size = sizeof nothing);
-    op->rpc = op->hides = 0;
+    op->rpc = op->hides = op->borrows = 0;
     while (op->access_count)
         Py_DECREF(op->accesses[--op->access_count].span);
 }
@@ -371,7 +365,7 @@ static bool fill_op(Table *table, Op *op, PyObject *const *args, PyObject *uses)
     }
     for (Py_ssize_t index = 0; index < Py_SIZE(uses); index++) {
         PyObject *used = PyTuple_GetItem(uses, index);
-        PyObject *buffer = span_of(used) ? Py_NewRef(used) : adopt(table, op, used);
+        PyObject *buffer = span_of(used) ? Py_NewRef(used) : adopt(table, used);
         if (!buffer) return false;
         Span *span = span_of(buffer);
         bool placed = !span || settle(span);
@@ -395,8 +389,7 @@ static bool fill_op(Table *table, Op *op, PyObject *const *args, PyObject *uses)
 }
 
 /* Takes the kernel's arguments as a tuple, then the grid, block, shared and uses. */
-PyObject *table_prepare(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-    Table *table = (Table *)self;
+static PyObject *table_prepare(Table *table, PyObject *const *args, Py_ssize_t count) {
     if (!expect_count(count, 5) || !expect_type(table->image, &PyBytes_Type)) return NULL;
     Py_ssize_t given = PyTuple_Size(args[0]);
     if (given < 0) return NULL;
@@ -412,6 +405,14 @@ PyObject *table_prepare(PyObject *self, PyObject *const *args, Py_ssize_t count)
     if (op && !fill_op(table, op, args, uses)) Py_CLEAR(op);
     Py_DECREF(uses);
     return (PyObject *)op;
+}
+
+PyObject *prepare_launch(PyObject *self, PyObject *const *args) {
+    if (!((Table *)self)->overridden) return table_prepare((Table *)self, args, 5);
+    PyObject *op = PyObject_CallMethodObjArgs(self, names.prepare, args[0], args[1], args[2],
+                                              args[3], args[4], NULL);
+    if (op && !expect_type(op, OpType)) Py_CLEAR(op);
+    return op;
 }
 
 static int sizes_converter(PyObject *object, void *sizes) {
@@ -511,6 +512,7 @@ static void table_dealloc(Table *self) {
 }
 
 static PyMemberDef members[] = {READ_ONLY(Table, engine, T_OBJECT_EX),
+                                MEMBER(Table, overridden, T_BOOL),
                                 MEMBER(Table, subject, T_OBJECT_EX),
                                 READ_ONLY(Table, links, T_OBJECT_EX),
                                 {0}};

@@ -117,10 +117,10 @@ static bool write_task(Route *route, Task *task) {
     int flags = op->flags | (task->settles_on_host ? HS_MAY_WAIT : 0);
     for (uint64_t position = first; flags && position <= ring->written; position++)
         hs_ring_slot(ring, position)->flags |= flags;
-    /* Its waits run there too. */
-    for (uint64_t position = first - route->count;
-         task->foreign_stream && position <= ring->written; position++)
-        hs_ring_slot(ring, position)->completion_signal = task->foreign_stream;
+    if (task->foreign_stream && !ring->borrow(ring, (void *)task->foreign_stream)) {
+        op->last_ring = NULL;
+        return hs_retract(ring), false;
+    }
     task->first = first;
     task->position = ring->written;
     if (link) write_link(hs_ring_slot(ring, first), link, queue->rpc_until = first);

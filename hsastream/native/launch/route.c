@@ -82,6 +82,7 @@ int start_task(Task *task, bool thorough) {
     Queue *held = previous && previous->state == QUEUED ? (Queue *)previous->queue : NULL;
     if (held && in_line && !held->shared) return 0;
     bool waits = earlier, follows = previous && running(previous);
+    if (task->alone && (waits || follows)) return 0;
     if (earlier) {
         Queue *queue = (Queue *)earlier->queue;
         bool suits = own || queue->priority == priority;
@@ -142,12 +143,18 @@ static PyObject *queues_reap_all(Queues *self, PyObject *Py_UNUSED(nothing)) {
 DEFINE_COLLECTION(queues, Queues)
 DEFINE_DEALLOC(queues)
 
-static PyMemberDef members[] = {
-    MEMBER(Queues, all, T_OBJECT_EX),          MEMBER(Queues, due, T_OBJECT_EX),
-    MEMBER(Queues, task_type, T_OBJECT_EX),    MEMBER(Queues, backlog_type, T_OBJECT_EX),
-    MEMBER(Queues, exposed, T_OBJECT_EX),      MEMBER(Queues, thread, T_ULONGLONG),
-    MEMBER(Queues, pending_limit, T_PYSSIZET), MEMBER(Queues, direct, T_BOOL),
-    MEMBER(Queues, waits_on_device, T_BOOL),   {0}};
+static PyMemberDef members[] = {MEMBER(Queues, all, T_OBJECT_EX),
+                                MEMBER(Queues, due, T_OBJECT_EX),
+                                MEMBER(Queues, task_type, T_OBJECT_EX),
+                                MEMBER(Queues, backlog_type, T_OBJECT_EX),
+                                MEMBER(Queues, exposed, T_OBJECT_EX),
+                                MEMBER(Queues, thread, T_ULONGLONG),
+                                MEMBER(Queues, pending_limit, T_PYSSIZET),
+                                MEMBER(Queues, direct, T_BOOL),
+                                MEMBER(Queues, waits_on_device, T_BOOL),
+                                MEMBER(Queues, shares_streams, T_BOOL),
+                                MEMBER(Queues, borrowing_limit, T_PYSSIZET),
+                                {0}};
 static PyMethodDef methods[] = {METHOD("start", queues_start, METH_O),
                                 METHOD("has_idle", queues_has_idle, METH_O),
                                 METHOD("set_level", queues_set_level, METH_FASTCALL),

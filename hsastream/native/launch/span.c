@@ -44,6 +44,9 @@ static PyObject *derive(Span *self, uint64_t offset, uint64_t nbytes, PyObject *
     Span *other = new_span(self->engine, self->allocation, shape, dtype);
     if (!other) return NULL;
     other->history = Py_XNewRef(self->history);
+    other->tensor = Py_XNewRef(self->tensor);
+    other->library = Py_XNewRef(self->library);
+    other->pinned = Py_XNewRef(self->pinned);
     other->address = self->address + offset;
     other->nbytes = nbytes;
     other->unordered = self->unordered;
@@ -52,6 +55,23 @@ static PyObject *derive(Span *self, uint64_t offset, uint64_t nbytes, PyObject *
     other->on_host = self->on_host;
     tentative_spans += other->tentative = self->tentative;
     return (PyObject *)other;
+}
+
+/* Memory of ours that comes back as a tensor goes by our pool's rules, so that is pinned. */
+PyObject *span_for(Span *known, PyObject *tensor, PyObject *library) {
+    Span *self = (Span *)derive(known, 0, known->nbytes, known->shape, known->dtype);
+    if (!self) return NULL;
+    replace(&self->tensor, tensor);
+    replace(&self->library, library);
+    if (present(self->pinned)) replace(&self->pinned, tensor);
+    return (PyObject *)self;
+}
+
+/* Takes the tensor and its library. */
+static PyObject *span_of_tensor(Span *self, PyObject *const *args, Py_ssize_t count) {
+    return expect_count(count, 2) && expect_type(args[1], ProducerType)
+               ? span_for(self, args[0], args[1])
+               : NULL;
 }
 
 /* Takes the offset, the size, the shape and the dtype. */
@@ -138,15 +158,13 @@ static PyObject *span_launch_access(Span *self, PyObject *writes) {
     return PyLong_FromLong(launch_access(self, writes == Py_True));
 }
 
-static PyMemberDef members[] = {READ_ONLY(Span, engine, T_OBJECT_EX),
-                                READ_ONLY(Span, shape, T_OBJECT_EX),
-                                READ_ONLY(Span, dtype, T_OBJECT_EX),
-                                READ_ONLY(Span, nbytes, T_ULONGLONG),
-                                MEMBER(Span, unordered, T_BOOL),
-                                MEMBER(Span, output, T_BOOL),
-                                MEMBER(Span, read_only, T_BOOL),
-                                MEMBER(Span, on_host, T_BOOL),
-                                {0}};
+static PyMemberDef members[] = {
+    READ_ONLY(Span, engine, T_OBJECT_EX), READ_ONLY(Span, shape, T_OBJECT_EX),
+    READ_ONLY(Span, dtype, T_OBJECT_EX),  READ_ONLY(Span, nbytes, T_ULONGLONG),
+    MEMBER(Span, tensor, T_OBJECT),       READ_ONLY(Span, library, T_OBJECT),
+    MEMBER(Span, pinned, T_OBJECT),       MEMBER(Span, unordered, T_BOOL),
+    MEMBER(Span, output, T_BOOL),         MEMBER(Span, read_only, T_BOOL),
+    MEMBER(Span, on_host, T_BOOL),        {0}};
 static PyGetSetDef properties[] = {{"tentative", (getter)span_tentative, NULL, NULL, NULL},
                                    {"address", (getter)span_address, NULL, NULL, NULL},
                                    {"allocation", (getter)span_allocation, NULL, NULL, NULL},
@@ -155,6 +173,7 @@ static PyGetSetDef properties[] = {{"tentative", (getter)span_tentative, NULL, N
                                    {0}};
 static PyMethodDef methods[] = {METHOD("derive", span_derive, METH_FASTCALL),
                                 METHOD("slice", span_slice, METH_O),
+                                METHOD("of_tensor", span_of_tensor, METH_FASTCALL),
                                 METHOD("launch_access", span_launch_access, METH_O),
                                 {0}};
 static PyType_Slot slots[] = {COLLECTION_SLOTS(span),   {Py_tp_new, span_new},

@@ -73,45 +73,41 @@ static PyObject *make_key(PyObject *values, const char *modes) {
     return key;
 }
 
-/* A tensor becomes a Span, and joins `tensors`. Anything else that is unusual is simplified. */
-static PyObject *make_plain(PyObject *value, PyObject *const *converters, PyObject *tensors) {
+/* A tensor becomes a Span. Anything else that is unusual is simplified. */
+static PyObject *make_plain(PyObject *value, PyObject *const *converters) {
     if (is_plain(value)) return Py_NewRef(value);
-    PyObject *span = PyObject_CallFunctionObjArgs(converters[0], value, NULL);
+    PyObject *span = take_in(converters[0], value);
     if (span == Py_None) {
         Py_DECREF(span);
         return PyObject_CallFunctionObjArgs(converters[1], value, NULL);
     }
-    if (span && PyList_Append(tensors, value)) Py_CLEAR(span);
     return span;
 }
 
-static PyObject *make_all_plain(PyObject *given, PyObject *const *converters, PyObject *tensors) {
+static PyObject *make_all_plain(PyObject *given, PyObject *const *converters) {
     PyObject *values = PyTuple_New(Py_SIZE(given));
     for (Py_ssize_t index = 0; values && index < Py_SIZE(given); index++) {
-        PyObject *value = make_plain(PyTuple_GetItem(given, index), converters, tensors);
+        PyObject *value = make_plain(PyTuple_GetItem(given, index), converters);
         if (!value || PyTuple_SetItem(values, index, value)) Py_CLEAR(values);
     }
     return values;
 }
 
 /* Takes the arguments as a tuple, their modes as bytes, and the functions `adopt` and `simplify`.
- * Returns the key, the plain arguments, and any tensors, so that `prepare` need not adopt them
- * again. The key is None if there are too many arguments. */
+ * Returns the key, and the plain arguments, so that `prepare` need not adopt tensors again. The key
+ * is None if there are too many arguments. */
 PyObject *specialisation(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     if (!expect_count(count, 4) || !expect_type(args[0], &PyTuple_Type) ||
         !expect_type(args[1], &PyBytes_Type))
         return NULL;
-    if (Py_SIZE(args[0]) > Py_SIZE(args[1])) return PyTuple_Pack(3, Py_None, args[0], Py_None);
+    if (Py_SIZE(args[0]) > Py_SIZE(args[1])) return PyTuple_Pack(2, Py_None, args[0]);
     bool plain = true;
     for (Py_ssize_t index = 0; plain && index < Py_SIZE(args[0]); index++)
         plain = is_plain(PyTuple_GetItem(args[0], index));
-    PyObject *tensors = plain ? Py_NewRef(Py_None) : PyList_New(0);
-    if (!tensors) return NULL;
-    PyObject *values = plain ? Py_NewRef(args[0]) : make_all_plain(args[0], args + 2, tensors);
+    PyObject *values = plain ? Py_NewRef(args[0]) : make_all_plain(args[0], args + 2);
     PyObject *key = values ? make_key(values, PyBytes_AsString(args[1])) : NULL;
-    PyObject *result = key ? PyTuple_Pack(3, key, values, tensors) : NULL;
+    PyObject *result = key ? PyTuple_Pack(2, key, values) : NULL;
     Py_XDECREF(key);
     Py_XDECREF(values);
-    Py_DECREF(tensors);
     return result;
 }

@@ -32,6 +32,7 @@ bool accept_task(Task *task, Task **replaced) {
     Order *order = (Order *)task->order;
     task->accepted = true;
     order->pending++;
+    order->accepted++;
     replace(&order->last, task);
     return stamp(task, replaced);
 }
@@ -83,27 +84,18 @@ static PyObject *task_future(Task *self, void *Py_UNUSED(closure)) {
     return Py_NewRef(self->future && Py_REFCNT(self->future) ? self->future : Py_None);
 }
 
-static PyMemberDef task_members[] = {READ_ONLY(Task, order, T_OBJECT),
-                                     MEMBER(Task, op, T_OBJECT),
-                                     READ_ONLY(Task, queue, T_OBJECT),
-                                     READ_ONLY(Task, previous, T_OBJECT),
-                                     MEMBER(Task, needs, T_OBJECT),
-                                     READ_ONLY(Task, follows, T_OBJECT),
-                                     READ_ONLY(Task, failure, T_OBJECT),
-                                     MEMBER(Task, session, T_OBJECT),
-                                     MEMBER(Task, listeners, T_OBJECT),
-                                     MEMBER(Task, dependents, T_OBJECT),
-                                     MEMBER(Task, link, T_OBJECT),
-                                     MEMBER(Task, times, T_OBJECT),
-                                     MEMBER(Task, due, T_OBJECT),
-                                     READ_ONLY(Task, serial, T_ULONGLONG),
-                                     READ_ONLY(Task, first, T_ULONGLONG),
-                                     READ_ONLY(Task, position, T_ULONGLONG),
-                                     READ_ONLY(Task, state, T_INT),
-                                     READ_ONLY(Task, accepted, T_BOOL),
-                                     READ_ONLY(Task, timed, T_BOOL),
-                                     MEMBER(Task, settles_on_host, T_BOOL),
-                                     {0}};
+static PyMemberDef task_members[] = {
+    READ_ONLY(Task, order, T_OBJECT),    MEMBER(Task, op, T_OBJECT),
+    READ_ONLY(Task, queue, T_OBJECT),    READ_ONLY(Task, previous, T_OBJECT),
+    MEMBER(Task, needs, T_OBJECT),       READ_ONLY(Task, follows, T_OBJECT),
+    READ_ONLY(Task, failure, T_OBJECT),  MEMBER(Task, session, T_OBJECT),
+    MEMBER(Task, listeners, T_OBJECT),   MEMBER(Task, dependents, T_OBJECT),
+    MEMBER(Task, link, T_OBJECT),        MEMBER(Task, times, T_OBJECT),
+    MEMBER(Task, due, T_OBJECT),         READ_ONLY(Task, serial, T_ULONGLONG),
+    READ_ONLY(Task, first, T_ULONGLONG), READ_ONLY(Task, position, T_ULONGLONG),
+    READ_ONLY(Task, state, T_INT),       READ_ONLY(Task, accepted, T_BOOL),
+    READ_ONLY(Task, timed, T_BOOL),      MEMBER(Task, settles_on_host, T_BOOL),
+    MEMBER(Task, alone, T_BOOL),         {0}};
 static PyMethodDef task_methods[] = {METHOD("move", task_move, METH_O),
                                      METHOD("fail", task_fail, METH_O),
                                      METHOD("want", task_want, METH_NOARGS),

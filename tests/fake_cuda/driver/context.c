@@ -167,6 +167,13 @@ API cuDevicePrimaryCtxRetain(void **context, int device) {
     return device ? INVALID_DEVICE : 0;
 }
 
+API cuCtxGetCurrent(void **context) {
+    CALL(ALWAYS);
+    if (!initialised) return NOT_INITIALIZED;
+    *context = me()->contexts[me()->depth];
+    return 0;
+}
+
 API cuCtxSetCurrent(void *context) {
     CALL(ALWAYS);
     me()->contexts[me()->depth] = context;

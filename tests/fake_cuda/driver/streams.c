@@ -8,6 +8,7 @@ enum { NON_BLOCKING = 1, LEGACY = 1, HIGHEST_PRIORITY = -5, LOOK_NS = 500000 };
 enum { NOT_CAPTURING, CAPTURING, CAPTURE_INVALIDATED }; /* CUstreamCaptureStatus */
 
 struct stream {
+    unsigned long long number;
     stream *next;
     op *first, *last; /* the first stays here while it runs */
     pthread_cond_t news;
@@ -289,6 +290,15 @@ API cuStreamIsCapturing(stream *handle, int *status) {
     CALL(SOUND);
     TRY(find(&handle));
     *status = handle->capture_status;
+    return 0;
+}
+
+API cuStreamGetId(stream *handle, unsigned long long *number) {
+    static unsigned long long latest;
+    CALL(SOUND);
+    TRY(find(&handle));
+    if (!handle->number) handle->number = ++latest;
+    *number = handle->number;
     return 0;
 }
 
