@@ -96,7 +96,7 @@ async def make_step(device: hs.Device, m: Model) -> hs.Graph:
     async def matmul(a, b, out, keep: int = 0) -> hs.External:
         """`out = keep * out + a @ b`, by cuBLAS."""
         reads, writes = await own(a, b), await own(out)
-        return device.external(lambda _: out.addmm_(a, b, beta=keep), reads=reads, writes=writes)
+        return device.external(lambda _: out.addmm_(a, b, beta=keep), reads, writes, capture=True)
 
     wide, gated = await own(m.wide, m.gated)
     if device.backend == "cpu":  # Triton compiles only for GPUs

@@ -86,19 +86,26 @@ class ForeignStreams:
         job.when_finished(finished)
         return [fence]
 
+    def _new_order(self) -> Order:
+        """It may wait for long, so it must not hold up the device's own copies."""
+        order = Order(self._engine, Priority.NORMAL)
+        order.traceable = False
+        return order
+
+    def _mark_on(self, order: Order, stream: int) -> Task | None:
+        if not self._backend.shares_streams:
+            return None
+        return order.submit_on(mark_op(self._engine, "wait for a tensor", []), stream)
+
     def _marks(self, order: Order | None, streams: Streams) -> list[Task]:
-        """What work has to follow. The Order, if there is one, may follow some of it by itself."""
-        marks = []
-        for stream in streams.shown:
-            self._backend.check_stream(stream)
-            shared = order is not None and self._backend.shares_streams
-            mark = mark_op(self._engine, "wait for a tensor", [])
-            if shared and order is not None and (task := order.submit_on(mark, stream)):
-                task.release()
-            else:
-                marks += self.mark_on_host(stream)
+        """What work has to follow. An Order that can follows the current streams by itself."""
+        others = [s for s in streams.shown if order is None or not self._mark_on(order, s)]
         if streams.imported and (imports := self._backend.import_stream()) is not None:
-            marks += self.mark_on_host(imports)
+            others.append(imports)
+        marks = []
+        for stream in others:
+            mark = self._mark_on(self._new_order(), stream)
+            marks += [mark] if mark else self.mark_on_host(stream)
         return marks
 
     async def wait_on_host(self, streams: Streams) -> None:
@@ -291,20 +298,16 @@ class ForeignStreams:
         if not self._on_host:
             streams.shown = [library.stream()] if library.shows_stream else []
             streams.imported = not library.shows_stream and not library.ready(tensor)
-        # It may wait for long, so it must not hold up the device's own copies.
-        order = Order(self._engine, Priority.NORMAL)
-        order.traceable = False
-        marks = self._marks(order, streams)
+        marks = self._marks(None, streams)
         if dlpack.needs_import(capsule):
             await runtime.caller().run_in_thread(lambda: dlpack.read(capsule))
         span = tensors.span(tensor, dlpack.read(capsule).contiguous(), capsule, Allocation)
         await self._outlast_raised(span)
         self._exports.forget_failures([span])
-        if _failed(span) and order.last is not None:
-            marks.append(order.last)
-        for mark in marks:
-            await runtime.wait(mark)
-        if order.last is not None:  # the library's pending work counts as a write
-            order.submit(mark_op(self._engine, "import", [(span, OVERWRITE)])).release()
+        if _failed(span) or any(mark.order is None for mark in marks):
+            for mark in marks:
+                await runtime.wait(mark)
+        elif marks:  # the library's pending work counts as a write
+            self._new_order().submit(mark_op(self._engine, "import", [(span, OVERWRITE)]), marks)
         await runtime.caller().checkpoint()
         return span

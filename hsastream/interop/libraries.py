@@ -12,7 +12,7 @@ import numpy as np
 
 from hsastream.abi import dlpack
 from hsastream.errors import ArgumentError
-from hsastream.native._launch import Producer
+from hsastream.native._launch import Producer, Span
 
 Place = tuple[int, int]  # DLPack's device type and number
 Modes = Callable[[], AbstractContextManager[object]]
@@ -61,7 +61,7 @@ class Library(Producer):
     def check_values(self, tensor: Any) -> None:
         """Raises unless its memory holds the values that it stands for."""
 
-    def check_memory(self, tensor: Any, whole: dlpack.Tensor) -> None:
+    def check_memory(self, tensor: Any, whole: Span) -> None:
         """Raises unless it has all of these bytes."""
         if whole.nbytes and not whole.address:
             raise ArgumentError(_NO_MEMORY)
@@ -115,6 +115,8 @@ class Torch(Library):
         self.shows_stream, self.sets_flags, self.stream_ordered = True, False, True
         # `torch.autograd.graph.increment_version` is this, behind a check that costs as much.
         self.is_negated, self.bump = torch.Tensor.is_neg, torch._C._increment_version  # noqa: SLF001
+        self.storage_of, self.offset_of = torch.Tensor.untyped_storage, torch.Tensor.storage_offset
+        self.size_of_storage = torch.UntypedStorage.nbytes
         self._cuda = torch.cuda  # which is also its name for ROCm
         self._streams: dict[int, Any] = {}  # asking torch for these takes microseconds
 
@@ -133,7 +135,7 @@ class Torch(Library):
                 "use resolve_conj() or resolve_neg()"
             )
 
-    def check_memory(self, tensor: Any, whole: dlpack.Tensor) -> None:
+    def check_memory(self, tensor: Any, whole: Span) -> None:
         super().check_memory(tensor, whole)
         if not whole.nbytes:
             return

@@ -99,6 +99,8 @@ class Tensors:
             library.check_values(tensor)
             key = library.key and library.key(tensor)
             known = self._known.get(key := key and ((key, Strided) if any_strides else key))
+            if known is not None:
+                library.check_memory(tensor, known)
             return (known or self._inspect(tensor, key, any_strides)).of_tensor(tensor, library)
         except ArgumentError:
             raise
@@ -142,10 +144,10 @@ class Tensors:
     ) -> Span:
         """Of bytes with no gaps. It does not hold the tensor."""
         library = self._libraries.get(type(tensor)) or library_of(tensor, self._place)
-        library.check_memory(tensor, whole)
         place = whole.address, whole.nbytes
         history, allocation = self._history_of(*place), kind("device", owner)
         span = Span(self._owner, allocation, history, *place, whole.shape, whole.dtype)
+        library.check_memory(tensor, span)
         span.read_only = whole.read_only or library.immutable
         span.pinned = None if history is self._history or kind is not Argument else allocation
         return span

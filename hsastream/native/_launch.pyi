@@ -50,6 +50,9 @@ class Producer:
 
     table: object | None  # its type's `__dlpack_c_exchange_api__`
     is_negated: Callable[[Any], bool] | None
+    storage_of: Callable[[Any], Any] | None
+    size_of_storage: Callable[[Any], int]  # in bytes
+    offset_of: Callable[[Any], int]  # in its storage, in items
     bump: Callable[[list[Any]], object] | None
     sets_flags: bool
     shows_stream: bool

@@ -1,14 +1,17 @@
 """Promise 6: a random program on many streams gives what NumPy does, running it in order."""
 
 import random
+from types import SimpleNamespace
 
+import anyio
 import numpy as np
 import pytest
 
 import hsastream as hs
 from hsastream.native._launch import History, Span, unwrap, wrap
 from tests import loops
-from tests.kit import ONE, open_kit, shrink_copies
+from tests.fake_cuda.tensor import Library
+from tests.kit import ONE, open_kit, shrink_copies, until
 
 LENGTH, BUFFERS, STREAMS, QUEUES, STEPS = 48, 3, 7, 3, 400
 
@@ -183,3 +186,119 @@ async def test_finished_slices_are_forgotten(kit):
             await stream.launch(kit["store"], out[index : index + 1], index, 1, **ONE)
     assert len(unwrap(out).history) < 3000
     assert np.array_equal(await out.download(), np.arange(10_000))
+
+
+class TensorProgram(Program):
+    """Some views are another library's tensors. Each step is a task, as such a launch may wait."""
+
+    def __init__(self, kit, seed, tensors, group):
+        super().__init__(kit, seed)
+        self.tensors, self.group, self.running = tensors, group, 0
+        self.buffers[0] = tensors.zeros(LENGTH)
+
+    def view(self, length, *, apart_from=None):
+        index, buffer, model = super().view(length, apart_from=apart_from)
+        if index == 1 and self.chance.random() < 0.5:  # our own memory, which comes back
+            start = (model.ctypes.data - self.model[1].ctypes.data) // 4
+            buffer = self.lent[start : start + length]
+        return index, buffer, model
+
+    async def start(self, stream, queue):
+        """Returns once the work has its place in the order."""
+
+        async def call():
+            await queue()
+            self.running -= 1
+
+        self.running, before = self.running + 1, unwrap(stream).accepted
+        self.group.start_soon(call)
+        with anyio.fail_after(60):
+            while unwrap(stream).accepted == before:
+                await anyio.lowlevel.checkpoint()
+
+    async def launch(self, stream):
+        (args, apply), options = self.draw_launch(), self.options()
+        mix = self.kit["mix"]
+        work = self.chance.choice(
+            [
+                lambda: stream.launch(mix, *args, grid=1, block=64, **options),
+                lambda: stream.launch(mix.bind(*args, grid=1, block=64), **options),
+            ]
+        )
+        await self.start(stream, work)
+        apply()
+
+    async def graph(self, stream):
+        drawn, options = [self.draw_launch() for _ in range(3)], self.options()
+        graph = self.kit.device.graph(self.kit["mix"].bind(*a, grid=1, block=64) for a, _ in drawn)
+        await self.start(stream, lambda: stream.launch(graph, **options))
+        for _, apply in drawn:
+            apply()
+
+    async def copy(self, stream):
+        n = self.length()
+        (_, target, target_model), (_, source, source_model) = self.view(n), self.view(n)
+        await self.start(stream, lambda: stream.copy(target, source))
+        target_model[:] = source_model
+
+    async def fill(self, stream):
+        _, target, model = self.view(self.length())
+        model[:] = value = self.chance.randrange(1000)
+        await self.start(stream, lambda: stream.fill(target, value))
+
+    async def abandon(self, stream):
+        """A launch that never starts, and is cancelled."""
+        never, out = self.kit.device.signal(1), self.buffers[0][:4]
+        async with loops.cancel_scope(0.001):
+            await stream.launch(self.kit["store"], out, -1, 4, grid=1, block=4, after=never)
+
+    async def theirs(self, stream):
+        """Once our calls have returned, the library reads and writes with no wait of ours."""
+        await self.release(stream)
+        await until(lambda: not self.running)
+        assert self.buffers[0].tolist() == list(self.model[0])
+        self.model[0, :12] = value = self.chance.randrange(1000)
+        self.tensors.fill(self.buffers[0][:12], value)
+
+    async def run(self):
+        await self.buffers[1].wait_idle()
+        self.lent = self.tensors.from_dlpack(self.buffers[1])
+        weights = {self.launch: 16, self.graph: 3, self.copy: 4, self.fill: 3, self.abandon: 1}
+        weights |= {self.hold: 1, self.release: 2, self.theirs: 2}
+        for step in self.chance.choices(list(weights), list(weights.values()), k=STEPS // 2):
+            await step(self.chance.choice(self.streams))
+        await self.theirs(None)
+        for buffer, model in zip(self.buffers[1:], self.model[1:], strict=True):
+            assert np.array_equal(await buffer.download(), model)
+
+
+@pytest.fixture(params=["cpu", "cuda", "fake"])
+def tensors(request):
+    """A backend, and a library of tensors on it."""
+    if (name := request.param) == "fake":
+        name = request.getfixturevalue("fake_driver")
+        with Library() as library, library.on(library.stream()):
+            yield SimpleNamespace(
+                backend=name,
+                zeros=lambda count: library.tensor([0] * count),
+                fill=lambda tensor, value: tensor.fill(value),
+                from_dlpack=library.from_dlpack,
+            )
+        return
+    torch = pytest.importorskip("torch")
+    if name == "cuda" and not torch.cuda.is_available():
+        pytest.skip("PyTorch has no NVIDIA GPU")
+    yield SimpleNamespace(
+        backend=name,
+        zeros=lambda count: torch.zeros(count, dtype=torch.int32, device=name),
+        fill=torch.Tensor.fill_,
+        from_dlpack=torch.from_dlpack,
+    )
+
+
+@loops.each
+@pytest.mark.parametrize("seed", range(3))
+async def test_random_programs_with_tensors(tensors, seed):
+    async with open_kit(tensors.backend, queues=QUEUES) as kit, anyio.create_task_group() as group:
+        with kit:
+            await TensorProgram(kit, seed, tensors, group).run()

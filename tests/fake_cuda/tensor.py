@@ -118,6 +118,10 @@ class HidingTensor:
     def __init__(self, address, size, owner=None):
         self.address, self.size, self._owner = address, size, owner
 
+    def __getitem__(self, part):
+        start, stop, _ = part.indices(self.size)
+        return type(self)(self.address + 4 * start, stop - start, self)
+
     def fill(self, value):
         call("cuMemsetD32Async", self.address, value, self.size, Library.current)
 

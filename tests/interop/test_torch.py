@@ -108,7 +108,7 @@ async def test_a_strided_tensor(device, ints):
         await stream.launch(column, hs.strided(square[:, 1]), 3, 3, **ONE)
         assert square.tolist() == [[0, 1, 0], [0, 2, 0], [0, 3, 0]]
     with pytest.raises(hs.ArgumentError, match="another library's tensor"):
-        hs.strided(np.zeros(3))
+        hs.strided([0, 0, 0])
 
 
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "bfloat16"])

@@ -32,7 +32,7 @@ typedef struct Exchange {
 /* The base of `interop.libraries.Library`. */
 typedef struct {
     PyObject base;
-    REFERENCES(table, *is_negated, *bump);
+    REFERENCES(table, *is_negated, *storage_of, *size_of_storage, *offset_of, *bump);
     const Exchange *exchange;
     int device_type, device_id;
     uint64_t default_stream;
@@ -107,13 +107,12 @@ static int producer_init(Producer *self, PyObject *args, PyObject *Py_UNUSED(key
 DEFINE_COLLECTION(producer, Producer)
 DEFINE_DEALLOC(producer)
 
-static PyMemberDef producer_members[] = {READ_ONLY(Producer, table, T_OBJECT),
-                                         MEMBER(Producer, is_negated, T_OBJECT),
-                                         MEMBER(Producer, bump, T_OBJECT),
-                                         MEMBER(Producer, sets_flags, T_BOOL),
-                                         MEMBER(Producer, shows_stream, T_BOOL),
-                                         MEMBER(Producer, stream_ordered, T_BOOL),
-                                         {0}};
+static PyMemberDef producer_members[] = {
+    READ_ONLY(Producer, table, T_OBJECT),     MEMBER(Producer, is_negated, T_OBJECT),
+    MEMBER(Producer, storage_of, T_OBJECT),   MEMBER(Producer, size_of_storage, T_OBJECT),
+    MEMBER(Producer, offset_of, T_OBJECT),    MEMBER(Producer, bump, T_OBJECT),
+    MEMBER(Producer, sets_flags, T_BOOL),     MEMBER(Producer, shows_stream, T_BOOL),
+    MEMBER(Producer, stream_ordered, T_BOOL), {0}};
 static PyMethodDef producer_methods[] = {METHOD("layout", producer_layout, METH_O),
                                          METHOD("table_stream", producer_table_stream, METH_NOARGS),
                                          {0}};
@@ -125,19 +124,35 @@ static PyType_Slot producer_slots[] = {
 PyType_Spec producer_spec = {"hsastream.native._launch.Producer", sizeof(Producer), 0, TYPE_FLAGS,
                              producer_slots};
 
-/* DLPack does not show whether values are negated lazily, so that is asked each time. */
+static Py_ssize_t ask_size(PyObject *function, PyObject *value) {
+    PyObject *answer = value ? PyObject_CallFunctionObjArgs(function, value, NULL) : NULL;
+    Py_ssize_t size = answer ? PyLong_AsSsize_t(answer) : -1;
+    Py_XDECREF(answer);
+    return size;
+}
+
+/* DLPack shows neither lazy negation nor a storage that has shrunk, so each time those are asked.
+ */
+static bool is_sound(const Producer *producer, PyObject *value, const Span *known,
+                     PyObject *layout) {
+    if (present(producer->is_negated) && ask_size(producer->is_negated, value)) return false;
+    if (!present(producer->storage_of)) return true;
+    PyObject *storage = PyObject_CallFunctionObjArgs(producer->storage_of, value, NULL);
+    Py_ssize_t size = ask_size(producer->size_of_storage, storage);
+    Py_XDECREF(storage);
+    Py_ssize_t offset = size < 0 ? -1 : ask_size(producer->offset_of, value);
+    uint8_t bits = PyBytes_AsString(layout)[offsetof(Tensor, bits)];
+    return offset >= 0 && offset * bits / 8 + known->nbytes <= (uint64_t)size;
+}
+
 static PyObject *recall(Intake *self, PyObject *value) {
     Producer *producer = (Producer *)PyDict_GetItem(self->producers, (PyObject *)Py_TYPE(value));
     PyObject *layout = producer && producer->exchange ? producer_layout(producer, value) : NULL;
-    PyObject *known = layout ? Py_XNewRef(PyDict_GetItem(self->known, layout)) : NULL;
+    Span *known = layout ? (Span *)Py_XNewRef(PyDict_GetItem(self->known, layout)) : NULL;
+    bool sound = known && is_sound(producer, value, known, layout);
+    PyObject *span = sound ? span_for(known, value, (PyObject *)producer) : NULL;
     Py_XDECREF(layout);
-    PyObject *negated = known && present(producer->is_negated)
-                            ? PyObject_CallFunctionObjArgs(producer->is_negated, value, NULL)
-                            : Py_NewRef(Py_False);
-    PyObject *span =
-        known && negated == Py_False ? span_for((Span *)known, value, (PyObject *)producer) : NULL;
-    Py_XDECREF(negated);
-    Py_XDECREF(known);
+    Py_XDECREF((PyObject *)known);
     return span;
 }
 

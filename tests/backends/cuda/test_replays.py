@@ -127,7 +127,7 @@ async def test_a_torch_call_is_captured_with_memory_of_its_own(kit):
         total.add_((eye * 2 @ eye) @ counts.float())
 
     add = kit["add"].bind(counts, 1, 64, grid=1, block=64)
-    call = kit.device.external(accumulate, reads=[counts], writes=[total])
+    call = kit.device.external(accumulate, reads=[counts], writes=[total], capture=True)
     graph = kit.device.graph([add, call, call])
     async with kit.device.open_stream() as stream:
         replays, made = await replay_until_one_graph(stream, graph), len(calls)
@@ -146,8 +146,8 @@ async def test_a_call_that_cannot_be_captured_is_made_in_each_replay(kit, reason
     x, total = torch.zeros(1, device="cuda"), torch.zeros(1, device="cuda")
     change = (lambda _: x.fill_(x.item() + 1)) if reason == "waits" else (lambda _: x.normal_())
     calls = [
-        kit.device.external(change, writes=[x]),
-        kit.device.external(lambda _: total.add_(x), reads=[x], writes=[total]),
+        kit.device.external(change, writes=[x], capture=True),
+        kit.device.external(lambda _: total.add_(x), reads=[x], writes=[total], capture=True),
     ]
     graph, seen = kit.device.graph(calls), []
     async with kit.device.open_stream() as stream:

@@ -28,8 +28,8 @@ class Copy:
             if self.waits:
                 target.tolist()
 
-    def external(self, device):
-        return device.external(self, reads=[self.source], writes=[self.target])
+    def external(self, device, **options):
+        return device.external(self, reads=[self.source], writes=[self.target], **options)
 
 
 async def test_a_call_is_made_at_once_and_its_work_takes_its_turn(kit, stream, library):
@@ -152,13 +152,14 @@ class Pipeline:
     """A graph of x += n, a library's y = x, and total = 31 * total + y."""
 
     @classmethod
-    async def make(cls, kit, library, *, tensors=False, waits=False):
+    async def make(cls, kit, library, *, tensors=False, waits=False, capture=True):
         self = cls()
         x, y = [library.tensor([0]) if tensors else await kit.ints() for _ in range(2)]
         self.total, self.copy = await kit.ints(), Copy(library, y, x, waits=waits)
         first = kit["add"].bind(x, hs.placeholder("n"), 1, **ONE)
         last = kit["mix"].bind(self.total, y, 0, 1, **ONE)
-        self.graph = kit.device.graph([first, self.copy.external(kit.device), last])
+        call = self.copy.external(kit.device, capture=capture)
+        self.graph = kit.device.graph([first, call, last])
         self._x = self._expected = 0
         return self
 
@@ -192,6 +193,15 @@ async def test_a_captured_call_is_replayed_within_one_graph(kit, stream, library
             assert await pipeline.is_right()
     assert len(pipeline.copy.streams) == calls
     assert made["cuGraphLaunch"] == made["cuGraphExecKernelNodeSetParams"] == 10
+
+
+async def test_a_call_is_made_in_each_replay_unless_it_may_be_captured(kit, stream, library):
+    pipeline = await Pipeline.make(kit, library, capture=False)
+    with fake_cuda.counting() as made:
+        for n in range(20):
+            await (await pipeline.replay(stream, n))
+    assert await pipeline.is_right()
+    assert (made["cuStreamBeginCapture"], len(pipeline.copy.streams)) == (0, 20)
 
 
 async def test_two_streams_take_turns_with_a_captured_graph(kit, stream, library):

@@ -11,7 +11,7 @@ from trio.testing import wait_all_tasks_blocked
 import hsastream as hs
 from tests import fake_cuda
 from tests.backends.faked.watching import round_trips, still_waiting
-from tests.fake_cuda.tensor import DEFAULT_STREAM, PER_THREAD_STREAM
+from tests.fake_cuda.tensor import DEFAULT_STREAM, call, create
 from tests.kit import ONE, run_script, until
 
 FOUR = {"grid": 1, "block": 4}
@@ -41,14 +41,14 @@ async def test_a_launch_lies_between_the_librarys_calls(kit, stream, library, fo
         assert y.tolist() == [7] * 4
 
 
-async def test_a_launch_needs_no_event_and_no_wait(kit, stream, library):
+async def test_a_launch_needs_no_store_and_no_wait(kit, stream, library):
     x = library.tensor([0] * 4)
     with library.on(library.stream()), fake_cuda.counting() as made:
         for _ in range(10):
             await stream.launch(kit["add"], x, 1, 4, **FOUR)
         assert x.tolist() == [10] * 4
     assert made["cuLaunchKernel"] == 10
-    assert not made.keys() & {"cuEventRecord", "cuStreamWaitValue64", "cuEventSynchronize"}
+    assert not made.keys() & {"cuStreamWriteValue64", "cuStreamWaitValue64", "cuStreamWaitEvent"}
 
 
 async def test_the_library_follows_our_earlier_work_through_the_launch(kit, stream, library):
@@ -191,13 +191,13 @@ async def test_a_tensor_lives_until_its_launch_has_finished(kit, stream, library
     assert alive() is None
 
 
-async def test_streams_that_cannot_be_joined_are_refused(kit, stream, library):
+async def test_a_stream_that_is_capturing_is_refused(kit, stream, library):
     x = library.tensor([0] * 4)
-    with library.on(PER_THREAD_STREAM), pytest.raises(hs.ArgumentError, match="per-thread"):
-        await stream.fill(x, 1)
     with library.on(library.stream()):
         with library.capturing(), pytest.raises(hs.ArgumentError, match="capturing a graph"):
             await stream.fill(x, 1)
+        with library.capturing(), pytest.raises(hs.ArgumentError, match="capturing a graph"):
+            await stream.launch(kit["add"], x, 1, 4, **FOUR)
         await stream.fill(x, 2)
         assert x.tolist() == [2] * 4
 
@@ -293,7 +293,7 @@ def test_a_fault_on_the_librarys_stream_names_its_kernel_and_reaches_the_library
         try:
             async with open_kit("cuda") as kit, kit.device.open_stream() as stream:
                 with library.on(library.stream()):
-                    await stream.launch(kit["add"], x, 1, 1, **ONE)
+                    await stream.run(kit["add"], x, 1, 1, **ONE)
                     await stream.run(kit["trap_writing"], x, **ONE)
         except hs.KernelFault as fault:
             print(fault.kernel.name)
@@ -305,3 +305,26 @@ def test_a_fault_on_the_librarys_stream_names_its_kernel_and_reaches_the_library
     trio.run(main, Library())
     """
     assert run_script(backend, script).stdout.split() == ["trap_writing", "719"]
+
+
+async def test_a_stream_that_takes_a_destroyed_ones_place_is_not_taken_for_it(kit, stream, library):
+    x, first = library.tensor([0] * 4), create("cuStreamCreate", 1)
+    with library.on(first):
+        release = library.hold()
+        await stream.launch(kit["store"], x, 1, 4, **FOUR)
+    call("cuStreamDestroy_v2", first)
+    with library.on(library.stream()):
+        future = await stream.launch(kit["add"], x, 2, 4, **FOUR)
+        waiting = await still_waiting(kit, future)
+        release()
+        assert waiting and x.tolist() == [3] * 4
+
+
+async def test_no_stream_that_a_call_was_given_is_destroyed(backend):
+    given = []
+    async with hs.open_device(backend) as device, device.open_stream() as stream:
+        await stream.run(device.external(given.append))
+        await stream.run(device.external(given.append), after=device.signal(0))
+    for native in given:
+        call("cuStreamSynchronize", native)
+    assert len(given) == 2
