@@ -205,11 +205,13 @@ class ForeignStreams:
         if task.failure is not None:
             task.failure.throw()  # the library would go on to read what was not written
 
-    def _crowding(self, order: Order, limit: int) -> Task | None:
-        """Work to wait for, if the driver would not be given any more of this stream's."""
+    def _crowding(self, order: Order, op: Op) -> Task | None:
+        """Work to wait for, if the driver should not be given any more of this stream's."""
         if not order.pending or order.backlog or not self._backend.shares_streams:
             return None
-        if order.pending < limit and order.queue.consumer.has_room():
+        if order.pending < order.queues.borrowing_limit and (
+            op.kind == Kind.KERNEL or order.queue.consumer.has_room()
+        ):
             return None
         order.queues.reap()
         return order.room_maker() if order.pending else None
@@ -228,7 +230,7 @@ class ForeignStreams:
         order.check_open()
         if not self._backend.shares_streams:
             runtime.check_not_in_hook()
-        if (crowding := self._crowding(order, order.queues.borrowing_limit)) is not None:
+        if (crowding := self._crowding(order, op)) is not None:
             await runtime.wait_resolved(crowding)
         for span, _ in op.tensors or ():
             await self._outlast_raised(span)
@@ -259,8 +261,7 @@ class ForeignStreams:
     ) -> Task:
         """An external call that finds no room costs the device a pause, so it waits a little."""
         calls = any(part.kind == Kind.CALL for part in parts_of(op))
-        limit = order.queues.borrowing_limit
-        if calls and (crowding := self._crowding(order, limit)) is not None:
+        if calls and (crowding := self._crowding(order, op)) is not None:
             await self._runtime.caller().wait_finished(crowding, _PATIENCE_SECONDS)
         return await self._runtime.submit(order, op, needs, count)
 
@@ -273,7 +274,7 @@ class ForeignStreams:
         if not self._backend.shares_streams or streams.hidden or on_host:
             raise ArgumentError("this work on tensors may have to be waited for: `await` a launch")
         busy = WouldBlock("work on tensors has to wait for earlier work: `await` a launch")
-        if order.backlog or order.full() or self._crowding(order, order.queues.borrowing_limit):
+        if order.backlog or order.full() or self._crowding(order, op):
             raise busy
         self.take_in(op)
         if (task := self._at_once(order, op, streams, needs, count)) is None:

@@ -134,8 +134,7 @@ async def test_an_external_call_takes_its_turn_in_each_replay(kit):
     async with kit.device.open_stream() as stream:
         for value in range(4):
             await stream.run(graph.bind(n=value))
-    # One more is the attempt at capturing it, which finds that it queues nothing.
-    assert len(calls) == 4 + (kit.device.backend == "cuda")
+    assert len(calls) == 4
     assert await out.download() == [18]
 
 

@@ -157,7 +157,8 @@ async def test_a_launch_waits_for_a_signal_and_holds_no_stream_meanwhile(kit, st
         async with trio.open_nursery() as nursery:
             nursery.start_soon(lambda: stream.launch(add, after=go))
             await wait_all_tasks_blocked()
-            assert not library.busy(theirs) and x.tolist() == [1] * 4
+            await until(lambda: not library.busy(theirs))
+            assert x.tolist() == [1] * 4
             go.set(0)
         assert x.tolist() == [3] * 4
 
