@@ -24,6 +24,7 @@ ERRORS = [name for name in hs.__all__ if hasattr(getattr(hs, name), "with_traceb
 SECTIONS = {
     "Devices": "open_device devices Device DeviceInfo Limits DeviceStatistics",
     "Modules and kernels": "Module Kernel Bound Graph Placeholder placeholder cover exactly teams",
+    "The direct call": "jit JitModule JitKernel",
     "Streams": "Stream Future Signal Message StreamStatistics",
     "Buffers": "Buffer unordered output",
     "Beside PyTorch and Triton": "External Strided strided TritonKernel triton",
@@ -56,7 +57,8 @@ def members(kind):
     return [
         (name, getattr(kind, name))
         for name, member in vars(kind).items()
-        if name[0] != "_" and (inspect.isfunction(member) or isinstance(member, described))
+        if name[0] != "_" or (name == "__call__" and member.__doc__)
+        if inspect.isfunction(member) or isinstance(member, described)
     ]
 
 

@@ -10,6 +10,7 @@ from hsastream.api.external import External
 from hsastream.api.future import Future
 from hsastream.api.graph import Graph
 from hsastream.api.inspection import CodeObjectInfo, inspect
+from hsastream.api.jit import JitKernel, JitModule, jit
 from hsastream.api.kernel import Bound, Kernel
 from hsastream.api.message import Message
 from hsastream.api.module import Module
@@ -67,6 +68,8 @@ __all__ = [
     "Future",
     "GeometryError",
     "Graph",
+    "JitKernel",
+    "JitModule",
     "Kernel",
     "KernelFault",
     "KernelInfo",
@@ -89,6 +92,7 @@ __all__ = [
     "exactly",
     "from_asyncio",
     "inspect",
+    "jit",
     "open_device",
     "output",
     "placeholder",

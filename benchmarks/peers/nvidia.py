@@ -87,7 +87,7 @@ def _tvm_ffi() -> Contender:
     x, y = torch.ones(ITEMS, device="cuda"), torch.zeros(ITEMS, device="cuda")
     tensors = tvm_ffi.from_dlpack(x), tvm_ffi.from_dlpack(y)  # its own type is the fastest to pass
     torch.cuda.synchronize()
-    launch = tvm.saxpy(bytes(_cubin().code), stream.ptr)
+    launch = tvm.launcher("saxpy", bytes(_cubin().code), stream.ptr)
     launch(2.0, *tensors, ITEMS)
     stream.synchronize()
     np.testing.assert_array_equal(y.cpu().numpy(), 2)

@@ -26,11 +26,11 @@ def _build() -> Any:
         return tvm_ffi.load_module(str(library))
 
 
-def saxpy(cubin: bytes, stream: int) -> Any:
-    """A function of the kernel's arguments, with `tvm_ffi.Tensor` for the pointers."""
+def launcher(name: str, cubin: bytes, stream: int = 0) -> Any:
+    """A function of the kernel's arguments, with tensors for the pointers."""
     ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)  # the launcher takes its symbols from here
     module = _build()
-    module["load"](cubin, stream)
-    launch = module["saxpy"]
+    module["load"](cubin, name, stream)
+    launch = module[name]
     launch.release_gil = False  # faster, for so short a call
     return launch

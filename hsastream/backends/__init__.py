@@ -6,12 +6,16 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from hsastream.abi import dlpack
 from hsastream.backends.base import Backend, DeviceInfo, queues_wanted
+from hsastream.backends.direct import VendorDriver
 from hsastream.errors import DeviceUnavailable
 from hsastream.log import logger
 
 NAMES = ("hsa", "cuda", "cpu")  # in order of preference
+HOST = "cpu"
 
+_BY_DLPACK_KIND = {dlpack.ROCM: "hsa", dlpack.CUDA: "cuda"}
 _started_in: dict[str, int] = {}  # by backend, the process that started its vendor's runtime
 
 
@@ -26,12 +30,16 @@ def _package(backend: str) -> Any:
     return importlib.import_module(f"hsastream.backends.{backend}")
 
 
-def _discover(backend: str) -> list[DeviceInfo]:
+def _check_not_forked(backend: str) -> None:
     if _started_in.get(backend, os.getpid()) != os.getpid():
         raise DeviceUnavailable(
             "the GPU's runtime was started before this process was forked, and does not survive "
             'that: start processes with the "spawn" method'
         )
+
+
+def _discover(backend: str) -> list[DeviceInfo]:
+    _check_not_forked(backend)
     found: list[DeviceInfo] = _package(backend).discover()
     if backend != "cpu":
         _started_in[backend] = os.getpid()
@@ -83,3 +91,16 @@ def open_backend(name: str | None, wake_fd: int, queues: int) -> Backend:
         queues_wanted.reset(before)
     backend: Backend = _package(info.backend).open_backend(info, wake_fd, queues)
     return backend
+
+
+def open_driver(place: tuple[int, int]) -> VendorDriver:
+    """For the direct call on a DLPack device."""
+    kind, index = place
+    if (backend := _BY_DLPACK_KIND.get(kind)) is None:
+        raise DeviceUnavailable(
+            f"expected a tensor on the host or on a CUDA or ROCm GPU, not on DLPack device {place}"
+        )
+    _check_not_forked(backend)
+    driver: VendorDriver = _package(backend).open_driver(index)
+    _started_in[backend] = os.getpid()
+    return driver

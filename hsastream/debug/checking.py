@@ -21,7 +21,10 @@ from hsastream.engine.task import ON_HOST, WAITING, Task
 from hsastream.errors import ClosedResourceError, DeviceLost, OutOfMemory
 from hsastream.native._launch import Op, Span
 
-_ROOMS = ("api", "debug", "engine", "graphs", "interop", "runtime", "transfers", "triton_support")
+_ROOMS = (
+    *("api", "debug", "direct", "engine", "graphs", "interop", "runtime", "transfers"),
+    "triton_support",
+)
 _NOT_THE_USERS = (*(f"hsastream.{room}." for room in _ROOMS), "trio.", "asyncio.")
 
 

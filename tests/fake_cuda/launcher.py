@@ -23,7 +23,7 @@ def install(undo: ExitStack) -> None:
     """All that differs from a machine with a GPU."""
     # Not at the top, as in a launched program it is this import that calls us.
     from hsastream.backends import cuda
-    from hsastream.backends.cuda import backend, driver, report, variables
+    from hsastream.backends.cuda import backend, direct, driver, report, variables
 
     for module, name, value in (
         (driver, "LIBRARY", str(library())),
@@ -31,6 +31,7 @@ def install(undo: ExitStack) -> None:
         (driver, "_initialise", _cached_apart(driver._initialise.__wrapped__)),
         (cuda, "hardware_present", lambda: True),
         (backend, "NvrtcCompiler", compiler.FakeCompiler),
+        (direct, "DirectCompiler", compiler.FakeCompiler),
         (variables, "references", compiler.references),
     ):
         undo.callback(setattr, module, name, getattr(module, name))

@@ -65,6 +65,12 @@ def torch_backend(request):
     return request.param
 
 
+def test_the_training_example(torch_backend):
+    place = "cpu" if torch_backend == "cpu" else "cuda"
+    script = f"from examples import training; training.main({place!r})"
+    assert "matches PyTorch's own: True" in run_script(torch_backend, script).stdout
+
+
 def plain_torch_answer(model, prompt, count):
     """With no cache and no batch: the whole sequence is worked out again for each token."""
     torch, sizes, tokens = needs("torch"), model.sizes, list(prompt)

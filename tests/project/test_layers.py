@@ -11,7 +11,7 @@ from tests.kit import ROOT
 # From the top down. A part imports only from itself and from those after it; "" is `__init__.py`.
 LAYERS = [
     *("__main__", "pytest_plugin", "cli", "bench", ""),
-    *("api", "debug", "graphs", "interop", "transfers", "runtime", "engine", "args"),
+    *("api", "direct", "debug", "graphs", "interop", "transfers", "runtime", "engine", "args"),
     *("backends", "amdgpu", "compiler", "rpc", "abi", "public", "native"),
     *("switches", "files", "log", "errors"),
 ]

@@ -4,7 +4,9 @@ from pathlib import Path
 
 from hsastream.backends.base import Backend, DeviceInfo
 from hsastream.backends.cuda.backend import CudaBackend
+from hsastream.backends.cuda.direct import CudaDriver
 from hsastream.backends.cuda.driver import gpus, unavailable_on_error
+from hsastream.backends.direct import VendorDriver
 from hsastream.errors import DeviceUnavailable
 
 
@@ -28,3 +30,11 @@ def open_backend(info: DeviceInfo, wake_fd: int, queues: int) -> Backend:
     """Only rings write to `wake_fd`, and each carries it."""
     with unavailable_on_error():
         return CudaBackend(info, gpus()[info.index], queues)
+
+
+def open_driver(index: int) -> VendorDriver:
+    """A library with a tensor here has started the driver, so its connections stay as they are."""
+    with unavailable_on_error():
+        if index >= len(found := gpus()):
+            raise DeviceUnavailable(f"there is no cuda:{index}: cuda has {len(found)} device(s)")
+        return CudaDriver(found[index])

@@ -46,7 +46,7 @@ class CudaBackend(Backend):
     def __init__(self, info: DeviceInfo, gpu: Gpu, queues: int) -> None:
         _check_support(gpu)
         self.info, self._gpu = info, gpu
-        self.limits, self.default_queues = _limits(gpu), gpu.driver.default_queues()
+        self.limits, self.default_queues = limits_of(gpu), gpu.driver.default_queues()
         self.dlpack_device = (dlpack.CUDA, info.index)
         version = gpu.driver.get("int", "cuDriverGetVersion")
         self.compiler = NvrtcCompiler(gpu.capability, version, partial(assemble, gpu))
@@ -203,7 +203,7 @@ def _priorities(gpu: Gpu) -> dict[Priority, int]:
     }
 
 
-def _limits(gpu: Gpu) -> Limits:
+def limits_of(gpu: Gpu) -> Limits:
     def dimensions(first: Attribute) -> Triple:
         return gpu.attribute(first), gpu.attribute(first + 1), gpu.attribute(first + 2)
 

@@ -33,6 +33,10 @@ _SHIELDED = (
 _CUB = "cub/block/"  # ours would hide the real ones, in the toolkit or in the user's folders
 # Under nvcc every source sees the traits. They are slow to compile, so they come only on demand.
 _LACKS_TRAITS, _TRAITS = 'namespace "std" has no member', "#include <type_traits>\n"
+_NO_CALLS = (
+    f'\nextern "C" __device__ long long {rpc.CALL}(unsigned, unsigned{", long long" * 6})'
+    "{ return -1; }\n"
+)
 _LIKELY_RPC = re.compile(r"\b(printf|assert|hs_call)\s*\(")
 
 
@@ -191,6 +195,37 @@ class _PtxCompiler(_Nvrtc):
         command = super().target_options(options)
         real = rf"^((?:{'|'.join(_ARCH_OPTIONS)})[= ]+)?sm_"
         return [re.sub(real, r"\1compute_", option) for option in command]
+
+
+class DirectCompiler(_Nvrtc):
+    """Leaves printf and assert to the driver. The probes tell which kernels print or call the host.
+
+    Such a kernel has one under `RPC_VARIABLE` and its name, which is the value of its `Rpc`.
+    """
+
+    def __init__(self, capability: int, driver_version: int) -> None:
+        super().__init__(capability, driver_version)
+        self._to_ptx = _PtxCompiler(capability, driver_version)
+
+    @cached_property
+    def identity(self) -> str:
+        logic = [read_source(f"backends/cuda/{name}.py") for name in ("compiler", "ptx", "rpc")]
+        return repr(("direct", super().identity, logic))
+
+    def compile(self, source: str, options: Sequence[str]) -> Image:
+        try:
+            image = super().compile(source, options)
+            calls = rpc.CALL.encode() in image.code
+        except CompileError as error:
+            if not (calls := rpc.CALL in str(error)):  # as an unresolved function
+                raise
+        if calls:  # so that the source's other kernels can be used
+            image = super().compile(source + _NO_CALLS, options)
+        elif rpc.PRINTF.encode() not in image.code:
+            return image
+        needs = rpc.needs(binary.ptx_text(self._to_ptx.compile(source, options).code))
+        notes = {rpc.RPC_VARIABLE + name: str(each.value) for name, each in needs.items()}
+        return replace(image, probes={**image.probes, **notes})
 
 
 class NvrtcCompiler(_Nvrtc):

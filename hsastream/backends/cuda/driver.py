@@ -55,6 +55,7 @@ int cuGraphDestroy(void *graph);
 int cuStreamDestroy_v2(void *stream);
 int cuEventCreate(void **event, unsigned flags);
 int cuEventRecord(void *event, void *stream);
+int cuStreamWaitEvent(void *stream, void *event, unsigned flags);
 int cuEventSynchronize(void *event);
 int cuEventDestroy_v2(void *event);
 

@@ -86,8 +86,9 @@ class CudaEntry(Entry):
 class CudaProgram(Program):
     entries: list[CudaEntry]
 
-    def __init__(self, gpu: Gpu, code: bytes, pause: Pause) -> None:
-        self._gpu, self._pause = gpu, pause
+    def __init__(self, gpu: Gpu, code: bytes, pause: Pause, *, reserves: bool = True) -> None:
+        """Unless it `reserves` local memory now, a launch does, if it needs more."""
+        self._gpu, self._pause, self._reserves = gpu, pause, reserves
         kind = binary.identify(code)
         try:
             with gpu.current() as driver:
@@ -122,7 +123,8 @@ class CudaProgram(Program):
             places = {n: self._find(n) or (Unplaced(), 1) for n in names}
             for entry in self.entries:
                 entry.references, entry.places = references, places
-                _reserve_stack(driver, entry.info)
+                if self._reserves:
+                    _reserve_stack(driver, entry.info)
         except BaseException:
             driver.undo("cuModuleUnload", self._module)
             raise

@@ -19,11 +19,12 @@ LINK = struct.Struct("<QQ")  # the hidden parameter: the mailbox, and the launch
 # A global of this name and then the kernel's has as many bytes as the value of its `Rpc`.
 RPC_VARIABLE = "hs_rpc$"
 HIDDEN_KERNEL = "hs_register_limit"
+PRINTF, CALL = "vprintf", "hs_call_words"
 
 _SERVICES = {
-    "vprintf": ("hs_vprintf", Rpc.PRINTS),
+    PRINTF: ("hs_vprintf", Rpc.PRINTS),
     "__assertfail": ("hs_assertfail", Rpc.PRINTS),
-    "hs_call_words": ("hs_call_words", Rpc.CALLS),
+    CALL: (CALL, Rpc.CALLS),
 }
 _LEAST_VERSION, _LEAST_TARGET = (6, 3), 70  # for nanosleep
 _PARAMETER = f".param .align 8 .b8 hs_link_parameter[{LINK.size}]"
@@ -46,6 +47,18 @@ def services_source() -> str:
 def mentioned(code: bytes) -> bool:
     """Whether a cubin, PTX or a compiler's log names any function that we replace."""
     return any(name.encode() in code for name in _SERVICES)
+
+
+def needs(code: bytes) -> dict[str, Rpc]:
+    """By kernel, what PTX asks of the host if it is not rewritten. An assert then asks nothing."""
+    outline = ptx.Outline(code.decode("latin-1"))
+    kernels = (each.name for each in outline.functions if each.head["kind"] == "entry")
+    reached = {name: outline.reachable(name) & {PRINTF, CALL} for name in kernels}
+    return {
+        kernel: reduce(or_, (_SERVICES[name][1] for name in names))
+        for kernel, names in reached.items()
+        if names
+    }
 
 
 def rewrite(code: bytes, services: Callable[[], bytes]) -> bytes:

@@ -145,3 +145,16 @@ hs_cuda_failure hs_cuda_failed(hs_cuda_engine *engine);
  * a module. False if the engine has ended instead. One caller at a time. */
 bool hs_cuda_pause(hs_cuda_engine *engine);
 void hs_cuda_resume(hs_cuda_engine *engine);
+
+/* For the direct call, which has no engine. Python fills each function with the one of that name. */
+typedef struct {
+    int (*cuCtxGetCurrent)(void **context);
+    int (*cuCtxPushCurrent_v2)(void *context);
+    int (*cuCtxPopCurrent_v2)(void **context);
+    int (*cuLaunchKernel)(void *function, unsigned groups_x, unsigned groups_y, unsigned groups_z,
+                          unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared,
+                          void *stream, void **parameters, void **extra);
+} hs_cuda_direct_calls;
+
+/* The address of an `hs_launcher` that is never freed, or 0 if there is no memory. */
+uint64_t hs_cuda_new_launcher(const hs_cuda_direct_calls *calls, void *context);

@@ -4,7 +4,7 @@ import pytest
 
 from hsastream.backends.cuda import binary, marks, repeat, sanitizer
 from hsastream.backends.cuda.backend import own_ptx
-from hsastream.backends.cuda.compiler import NvrtcCompiler
+from hsastream.backends.cuda.compiler import DirectCompiler, NvrtcCompiler
 from hsastream.backends.cuda.toolkit import find_toolkit
 from hsastream.compiler import rtc
 from hsastream.compiler.probe import read_probe
@@ -41,6 +41,21 @@ def test_every_kernel_is_found_and_probed(toolkit, which):
     assert binary.identify(image.code) == "cubin"
     assert set(image.probes) == NAMES
     assert len(read_probe(image.probes["plain"])) == 3
+
+
+def test_the_direct_call_learns_which_kernels_print_or_call(toolkit, compiler):
+    source = """#include <hsastream/rpc.h>
+    __device__ __noinline__ void say() { printf("x"); }
+    extern "C" __global__ void prints() { say(); }
+    extern "C" __global__ void asserts(int x) { assert(x); }
+    extern "C" __global__ void calls() { hs_call(1); }"""
+    direct = DirectCompiler(90, DRIVER)
+    image = direct.compile(source, [])
+    assert binary.identify(image.code) == "cubin"
+    assert b"hs_vprintf" not in image.code
+    notes = {name: value for name, value in image.probes.items() if "$" in name}
+    assert notes == {"hs_rpc$prints": "1", "hs_rpc$calls": "2"}
+    assert direct.identity != compiler.identity
 
 
 def test_the_probe_tells_what_a_structs_pointers_point_at(compiler):

@@ -1,0 +1,1 @@
+"""The direct call: a kernel as an operation of the library that its tensors come from."""

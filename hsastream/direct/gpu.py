@@ -1,0 +1,106 @@
+"""Gives direct calls to a GPU's driver, on the current stream of their tensors' library."""
+
+import sys
+from typing import Any
+
+from hsastream import backends
+from hsastream.abi import dlpack
+from hsastream.args.catalogue import Catalogue
+from hsastream.args.signature import Signature
+from hsastream.backends.base import Program, Rpc
+from hsastream.compiler.base import Image
+from hsastream.compiler.unit import Unit
+from hsastream.direct.target import Target
+from hsastream.errors import ArgumentError, LoadError
+from hsastream.interop.libraries import Place
+from hsastream.interop.tensors import Tensors
+from hsastream.native._launch import Op, launch_on
+
+
+class Gpu(Target):
+    """It stands where an Engine would, as the owner of its tables."""
+
+    def __init__(self, place: Place, check: bool) -> None:
+        self._place, self._checking = place, check
+        self._driver = backends.open_driver(place)
+        self._tensors = Tensors(self, place)
+        self.adopt = self._tensors.adopt
+        self.launcher = 0 if check else self._driver.launcher
+
+    def __repr__(self) -> str:
+        return f"GPU {self._place[1]}"
+
+    def load(self, unit: Unit) -> tuple[Program, Image]:
+        driver = self._driver
+        image = unit.compile(driver.compiler, driver.checking_options if self._checking else ())
+        return driver.load(image), image
+
+    def table(self, program: Program, catalogue: Catalogue, name: str) -> Signature:
+        entry = catalogue.find(name)
+        if Rpc.CALLS in entry.rpc:
+            raise LoadError(
+                f"{name} uses hs_call, for which a direct call has no handlers: "
+                "launch it on a stream"
+            )
+        declaration = catalogue.declaration(entry)
+        return Signature(self, self._driver.limits, entry, declaration, (), catalogue.source)
+
+    def call(
+        self, table: Signature, args: tuple[Any, ...], grid: Any, block: Any, shared: Any
+    ) -> bool:
+        op = table.prepare(args, grid, block, shared, None)
+        if op.tensors:  # or else its grid is empty
+            self.conclude(table, op)
+        return True
+
+    def conclude(self, table: Signature, left: Op | int) -> None:
+        """Takes what `direct_call` has left: a launch to order, or the status of a failed one."""
+        if isinstance(left, int):
+            raise self._driver.error(left, table.name)
+        streams: list[int] = []
+        hiding: list[Any] = []
+        asked = None
+        for span, _ in left.tensors or ():
+            library = self._tensors.library(span.tensor)
+            if not library.shows_stream:
+                hiding.append(span.tensor)
+            elif library is not asked:
+                asked = library
+                if (stream := library.stream()) not in streams:
+                    streams.append(stream)
+        if hiding or left.rpc or self._checking or len(streams) > 1:
+            self._launch_with_care(table, left, streams, hiding)
+        elif status := launch_on(self._driver.launcher, left, streams[0]):
+            raise self._driver.error(status, table.name)
+
+    def _launch_with_care(
+        self, table: Signature, op: Op, streams: list[int], hiding: list[Any]
+    ) -> None:
+        driver = self._driver
+        stream, *others = streams or [dlpack.default_stream(self._place)]
+        if captured := [each for each in streams if driver.capturing(each)]:
+            _check_capturable(table, op, bool(hiding), len(captured) == len(streams))
+        # Held until the kernel ends, since such a library cannot be made to wait for it.
+        capsules = [self._tensors.library(each).export(each, stream) for each in hiding]
+        for other in others:
+            driver.follow(stream, other)
+        if op.rpc and sys.stdout is not None:
+            sys.stdout.flush()  # the driver writes past Python's buffer
+        if status := launch_on(driver.launcher, op, stream):
+            raise driver.error(status, table.name)
+        for other in others:
+            driver.follow(other, stream)
+        if not captured and (capsules or op.rpc or self._checking):
+            driver.finish(stream, table.name)
+
+
+def _check_capturable(table: Signature, op: Op, hidden: bool, all_streams: bool) -> None:
+    if op.rpc:
+        reason = "it prints, so its call has to wait for it"
+    elif hidden:
+        reason = "one of its tensors' libraries hides its stream, so its call has to wait for it"
+    elif not all_streams:
+        reason = "the current stream of one of its tensors' libraries is not part of the capture"
+    else:
+        return
+    raise ArgumentError(f"{table.name} cannot be captured into a graph: {reason}")
