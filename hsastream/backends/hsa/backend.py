@@ -68,6 +68,7 @@ class HsaBackend(Backend):
         self._hip_streams.check(stream)
 
     def mark_stream(self, stream: int) -> Callable[[], None] | None:
+        self._caches.share()  # its library reads what our work on its tensors writes
         return self._hip_streams.mark(stream)
 
     def prepare_export(self) -> None:
