@@ -4,16 +4,18 @@ import os
 import threading
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_void_p
+from functools import partial
 
 import pytest
+import trio
 
 import hsastream as hs
 from hsastream.backends.hsa.producer import HipStreams
 from hsastream.backends.hsa.runtime import shared_runtime
 from hsastream.backends.hsa.visibility import visible_gpus
 from tests.backends.hsa.exchange import ExchangeTensor
-from tests.backends.hsa.hip_tensor import COUNT, Tensor
-from tests.backends.hsa.test_external import FILLED, code, run
+from tests.backends.hsa.hip_tensor import COUNT, ROCM, Tensor
+from tests.backends.hsa.test_external import FILLED, code, let_the_device_run, run
 from tests.kit import open_kit
 from tests.vgpu.selftest import hip
 
@@ -55,6 +57,23 @@ async def captures():
 
 def test_a_launch_is_refused_only_by_its_own_streams_capture_and_spoils_none(run):
     run(captures)
+
+
+async def per_thread():
+    theirs = ExchangeTensor(code())
+    theirs.stream = ExchangeTensor.current[ROCM, 0] = c_void_p(PER_THREAD)
+    async with open_kit("hsa") as kit, kit.device.open_stream() as stream:
+        gate = theirs.fill_behind_gate()
+        async with trio.open_nursery() as nursery:
+            add = partial(stream.launch, kit["add"], theirs, 1, COUNT, grid=1, block=COUNT)
+            nursery.start_soon(add)
+            await let_the_device_run(kit)
+            gate[0] = 1
+    assert theirs.tolist() == (FILLED + 1).tolist()
+
+
+def test_a_launch_follows_the_callers_per_thread_stream(run):
+    run(per_thread)
 
 
 async def null_stream():
