@@ -174,9 +174,9 @@ class ReadyArray(Tensor):
         return super().__dlpack__(None)
 
 
-async def fences_for_a_ready_array():
+async def fences_for_a_ready_array(shows_stream):
     sys.modules["jax"] = types.SimpleNamespace(Array=ReadyArray)
-    theirs = ReadyArray(code())
+    theirs = (ExchangeTensor if shows_stream else ReadyArray)(code())
     async with open_kit("hsa") as kit, kit.device.open_stream() as stream:
         ours = await kit.ints(COUNT)
 
@@ -190,8 +190,9 @@ async def fences_for_a_ready_array():
         assert [await fences_of_reading(theirs) for _ in range(2)] == [(1, 1), (1, 1)]
 
 
-def test_a_tensor_with_no_pending_work_is_still_fenced_at_system_scope(run):
-    run(fences_for_a_ready_array)
+@pytest.mark.parametrize("shows_stream", [True, False])
+def test_a_tensor_with_no_pending_work_is_still_fenced_at_system_scope(run, shows_stream):
+    run(fences_for_a_ready_array, shows_stream)
 
 
 async def refused(reason, visible):
