@@ -69,7 +69,6 @@ class HsaBackend(Backend):
 
     def mark_stream(self, stream: int) -> Callable[[], None] | None:
         self._caches.share()  # its library reads what our work on its tensors writes
-        self._caches.share()  # a tensor that shows its stream never asks for `import_stream`
         return self._hip_streams.mark(stream)
 
     def prepare_export(self) -> None:
