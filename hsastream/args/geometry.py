@@ -56,9 +56,11 @@ Grid = Size | Cover | Exactly | Teams
 
 
 def _sizes(value: Any, what: str, least: int = 0) -> tuple[int, ...]:
-    plain = isinstance(value, tuple | list) and not isinstance(value, Items)
+    """`torch.compile` traces this. It may not know `|`, and `index` would fix a dynamic size."""
+    plain = isinstance(value, (tuple, list)) and not isinstance(value, (Cover, Exactly))
     try:
-        sizes = tuple(map(operator.index, value if plain else (value,)))
+        given = value if plain else (value,)
+        sizes = tuple([size if type(size) is int else operator.index(size) for size in given])
     except TypeError:
         sizes = ()
     if not 1 <= len(sizes) <= 3 or min(sizes) < least:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import numpy as np
+
 from hsastream.args.geometry import Cover, Exactly
 from hsastream.args.parameters import Blob, Parameter, Pointer
 from hsastream.compiler.unit import make_unit
@@ -48,6 +50,12 @@ def _call(source: str, kernel: str, args: Any, grid: Any, block: Any, shared: An
         function.call(args, grid, block, shared)
     else:
         function.subject(*args, grid=grid, block=block, shared=shared)
+
+
+def _after_break(source: str, kernel: str, args: Any, *geometry: Any) -> None:
+    """Dynamo has made each NumPy scalar an array of no dimensions."""
+    values = (each[()] if isinstance(each, np.ndarray) and not each.ndim else each for each in args)
+    _call(source, kernel, tuple(values), *geometry)
 
 
 def _rebuild(letters: Iterator[str], values: dict[str, Iterator[Any]]) -> list[Any]:
@@ -91,7 +99,7 @@ def _register() -> bool:
             # As in eager code, only an `autograd.Function` gives it a gradient.
             library.impl("launch", torch.library.fallthrough_kernel, "Autograd")
             torch.library.register_fake("hsastream::launch", lambda *_: None, lib=library)
-            _library, _untraced = library, torch.compiler.disable(_call, reason=_UNTRACEABLE)
+            _library, _untraced = library, torch.compiler.disable(_after_break, reason=_UNTRACEABLE)
     return True
 
 

@@ -87,13 +87,26 @@ def test_one_compiled_graph_serves_every_size_forward_and_backward(torch, place,
 
 
 @on_the_host
+def test_a_grid_of_two_dynamic_sizes(torch, place):
+    def function(x):
+        y = torch.empty_like(x)
+        scale(x, y, 2.0, len(x), grid=hs.cover(x.shape), block=(4, 1))
+        return y
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    for shape, stance in [((3, 2), "default"), ((9, 4), "fail_on_recompile")]:
+        with torch.compiler.set_stance(stance):
+            assert compiled(torch.ones(shape)).flatten()[shape[0] - 1] == 2
+
+
+@on_the_host
 def test_const_says_what_a_compiled_graph_mutates(torch, place):
     def function(x, y, z):
         KERNELS["pair"]((x, y, 5), grid=(1, 1), block=[2])
         before = y.clone()
         add(None, z[1:], 7, 1, **ONE)
         hs.jit(SOURCE, ["-DMORE=10"], instances=["put<3>"])["put<3>"](y, **ONE)
-        add(z, z, 1, 2, grid=hs.cover(2, 1))
+        add(z, z, 1, 2, grid=hs.cover(2, 1), block=(2, 1))
         return before
 
     x, y, z = (torch.ones(2, dtype=torch.int32) for _ in range(3))
