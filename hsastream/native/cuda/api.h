@@ -146,7 +146,7 @@ hs_cuda_failure hs_cuda_failed(hs_cuda_engine *engine);
 bool hs_cuda_pause(hs_cuda_engine *engine);
 void hs_cuda_resume(hs_cuda_engine *engine);
 
-/* For the direct call, which has no engine. Python fills each function with the one of that name. */
+/* For the direct call, which has no engine. Python fills each field, as above. */
 typedef struct {
     int (*cuCtxGetCurrent)(void **context);
     int (*cuCtxPushCurrent_v2)(void *context);
