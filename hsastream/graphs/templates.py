@@ -1,6 +1,7 @@
 """Work that is checked and packed once, and submitted many times."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -87,11 +88,11 @@ class Template:
             return
         try:
             op = self.remake()
+            _check_none_shrank(self.op, op)
             op.hides |= self.op.hides
             self.op = op
         except ArgumentError:
-            # What has another type now, as after `module.half()`, is no longer what was bound.
-            if any(span.library.moved(span.pinned, span.address) for span in moved):
+            if not all(map(_was_converted, moved)):
                 raise
             for span in moved:
                 span.tensor = span.pinned
@@ -102,6 +103,20 @@ class Template:
         raise ArgumentError(
             f"{self.description} has unbound placeholders: {self.advice} graph.bind({keywords})"
         )
+
+
+def _check_none_shrank(before: Op, after: Op) -> None:
+    """The grid and the counts are still those for the old size."""
+    sizes: defaultdict[int, int] = defaultdict(int)
+    for span, _ in after.tensors or ():
+        sizes[id(span.tensor)] = max(sizes[id(span.tensor)], span.nbytes)
+    if any(sizes[id(span.tensor)] < span.nbytes for span, _ in before.tensors or ()):
+        raise ArgumentError(f"{before.subject}: a tensor has shrunk since it was bound")
+
+
+def _was_converted(span: Span) -> bool:
+    """As by `module.half()`. It is then no longer what was bound, and that is still there."""
+    return span.tensor.dtype != span.pinned.dtype and not span.library.moved(span.pinned, span)
 
 
 class TransferTemplate(Template):

@@ -2,23 +2,23 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hsastream.abi import dlpack
 from hsastream.engine.history import TRANSFER, WRITES
-from hsastream.engine.ops import has_moved, mark_op, pin_tensors
+from hsastream.engine.ops import Kind, has_moved, pin_tensors
 from hsastream.engine.order import Order
 from hsastream.engine.task import Task
 from hsastream.errors import ArgumentError
 from hsastream.interop.foreign import ForeignStreams, Streams
 from hsastream.interop.tensors import DeviceTensors, is_tensor
-from hsastream.native._launch import Span
+from hsastream.native._launch import Op, Span, unwrap
 from hsastream.runtime.runtime import Runtime
 from hsastream.transfers import copies
-from hsastream.transfers.chunked import host_copy
-from hsastream.transfers.staging import Array
+from hsastream.transfers.chunked import HostCopy
+from hsastream.transfers.staging import Array, get_now, host_view, move, put_now
 
 Side = Span | Array
 Copy = Callable[[Side, Side, copies.Check | None], Awaitable[Task]]
@@ -29,58 +29,67 @@ def _check_unmoved(span: Span) -> None:
         raise ArgumentError("copy: a tensor was given other memory while this waited its turn")
 
 
-async def _in_its_turn(
-    runtime: Runtime, order: Order, span: Span, target: Array, source: Array, *, writes: bool
-) -> Task:
-    """Gathers or scatters a strided tensor of the device, which only NumPy can do."""
-    with await host_copy(runtime, order, "copy", span, writes=writes) as copy:
+class _Side(NamedTuple):
+    value: Any  # what the copy takes: a Span or an array, if all is well
+    span: Span | None  # its bytes, unless it was given as an array
+    is_view: bool = False  # whether it is a tensor that only an array can stand for
+
+
+def _take(runtime: Runtime, given: Any) -> _Side:
+    if not is_tensor(given):
+        return _Side(given, span if type(span := unwrap(given)) is Span else None)
+    span, array = runtime.part(DeviceTensors).for_copy(given)
+    return _Side(span, span) if array is None else _Side(array, span, is_view=True)
+
+
+async def _by_numpy(runtime: Runtime, order: Order, op: Op, target: Side, source: Side) -> Task:
+    """For a strided tensor in the device's own memory. `op` is the fence that holds its place."""
+    with HostCopy(runtime, order, await runtime.submit(order, op), op.accesses[0][0]) as copy:
         await copy.begin()
-        np.copyto(target, source)
+        into, out_of = (
+            host_view(each, each.dtype, each.shape) if isinstance(each, Span) else each
+            for each in (target, source)
+        )
+        if np.may_share_memory(into, out_of):
+            source = out_of = out_of.copy()
+        if isinstance(target, Span):
+            await move(runtime, put_now, target, target.dtype, out_of)
+        elif isinstance(source, Span):
+            await move(runtime, get_now, source, source.dtype, target)
+        else:
+            np.copyto(target, source.reshape(target.shape))
     return copy.task
 
 
 async def copy_tensors(runtime: Runtime, order: Order, copy: Copy, *given: Any) -> Task:
     """`given` is the target and the source, and `copy` takes buffers and arrays."""
     engine, foreign = runtime.engine, runtime.part(ForeignStreams)
-    taken = [
-        runtime.part(DeviceTensors).for_copy(each) if is_tensor(each) else None for each in given
-    ]
-    sides = [
-        each if not its else its[0] if its[1] is None else its[1]
-        for each, its in zip(given, taken, strict=True)
-    ]
-    streams, moving = foreign.current(its[0] for its in taken if its and its[1] is None), Streams()
-    for span, array in filter(None, taken):
-        if array is not None and span.library.in_transit(span.tensor):
-            moving.shown = [span.library.stream()]
+    into, out_of = sides = [_take(runtime, each) for each in given]
+    views = [side.span for side in sides if side.span and side.is_view]
+    tensors = [s.span for s in sides if s.span and s.span.tensor is not None and not s.is_view]
+    streams, moving = foreign.current(tensors), Streams()
+    moving.shown = [span.library.stream() for span in views if span.library.in_transit(span.tensor)]
     await runtime.caller().checkpoint_if_cancelled()
     order.check_open()
-    target, source = copies.check_pair(*sides)
+    target, source = copies.check_pair(into.value, out_of.value)
     await foreign.wait_on_host(moving)
-    if (
-        isinstance(target, Span)
-        and isinstance(source, Span)
-        and target.engine is source.engine is engine
-    ):
+    ours = all(side.span.engine is engine for side in sides if side.span)
+    if ours and isinstance(target, Span) and isinstance(source, Span):
         return await foreign.submit(order, copies.within_device(target, source), streams)
 
-    # The host has a part in this copy, so no one Op is all of it.
-    kinds = zip(taken, (TRANSFER | WRITES, TRANSFER), strict=True)
-    whole = mark_op(engine, "copy", [(its[0], kind) for its, kind in kinds if its])
+    kinds = zip(sides, (TRANSFER | WRITES, TRANSFER), strict=True)
+    used = [(side.span, kind) for side, kind in kinds if side.span and side.span.engine is engine]
+    whole = Op(engine, Kind.FENCE, "copy", b"", used)
     foreign.take_in(whole)
     pin_tensors(whole)
+    if ours and views and engine.backend.dlpack_device[0] == dlpack.CPU:
+        return await _by_numpy(runtime, order, whole, target, source)
+    staged = bool(tensors) and source.nbytes <= copies.STAGED_BYTES
+    if staged and isinstance(target, Span) and isinstance(source, np.ndarray):
+        return await foreign.submit(order, await copies.stage(runtime, target, source), streams)
     foreign.follow(order, streams)
-    into, out_of = (its[0] if its and its[1] is not None else None for its in taken)
-    hosted = engine.backend.dlpack_device[0] == dlpack.CPU
-    if hosted and out_of is not None and isinstance(source, np.ndarray):
-        await _in_its_turn(
-            runtime, order, out_of, aside := np.empty_like(source), source, writes=False
-        )
-        source = aside
-    if hosted and into is not None and isinstance(target, np.ndarray):
-        await copy(aside := np.empty_like(target), source, None)
-        return await _in_its_turn(runtime, order, into, target, aside, writes=True)
-    task = await copy(target, source, partial(_check_unmoved, into) if into else None)
-    if any(its and its[1] is None for its in taken):
+    check = partial(_check_unmoved, into.span) if into.span and into.is_view else None
+    task = await copy(target, source, check)
+    if tensors:
         await foreign.see_out(task, streams)
     return task

@@ -139,7 +139,7 @@ class Call:
         self, order: Order, op: Op, needs: list[Task] | None, counter: Counter | None
     ) -> Task:
         fence = Op(op.engine, Kind.FENCE, op.subject, b"", op.accesses)
-        fence.keeps, fence.call = op, self
+        fence.keeps = op
         task: Task = order.submit(fence, needs, counter, True)
         turn = _Turn(self._calls, self.run, task, op.subject)
         task.listen(turn.look)

@@ -44,6 +44,12 @@ def _failed(span: Span) -> list[Task]:
     return [task for task, _ in accesses(span) if task.failure] if span.history.spoiled() else []
 
 
+def _waits_for_the_host(order: Order, op: Op, needs: list[Task] | None) -> bool:
+    plans = (order.plan(part, needs) for part in parts_of(op))
+    earlier = (t for p in plans for t in (p.previous, *(p.needs or ()), *(p.follows or ())) if t)
+    return any(t.state != FINISHED and (t.state != QUEUED or t.settles_on_host) for t in earlier)
+
+
 class ForeignStreams:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._engine = runtime, runtime.engine
@@ -165,7 +171,7 @@ class ForeignStreams:
             task
             for part in parts_of(op)
             for span, kind in part.accesses
-            if kind == OVERWRITE and span.history is not None
+            if kind & WRITES and span.history is not None
             for task, earlier in accesses(span)
             if earlier & WRITES
         ]
@@ -180,8 +186,7 @@ class ForeignStreams:
             if len(waiting) < parts or any(t.state != WAITING or t.failure for t in waiting):
                 return False
             for task in waiting:
-                hazards = [need for need in task.needs or () if need not in conditions]
-                order.retract(task, hazards + replaced)
+                order.retract(task, list(replaced))  # it stands for them in their histories
             if count is not None:
                 count.forget(last)
             self._engine.settle()
@@ -234,7 +239,8 @@ class ForeignStreams:
             await runtime.wait_resolved(crowding)
         for span, _ in op.tensors or ():
             await self._outlast_raised(span)
-        while order.full():
+        # A caller that waits for its own work cannot run ahead.
+        while not (streams.shown or streams.hidden or self._on_host) and order.full():
             runtime.check_not_in_hook()
             await runtime.caller().park(order.room_maker())
         self.take_in(op)
@@ -274,7 +280,7 @@ class ForeignStreams:
         if not self._backend.shares_streams or streams.hidden or on_host:
             raise ArgumentError("this work on tensors may have to be waited for: `await` a launch")
         busy = WouldBlock("work on tensors has to wait for earlier work: `await` a launch")
-        if order.backlog or order.full() or self._crowding(order, op):
+        if order.full() or self._crowding(order, op) or _waits_for_the_host(order, op, needs):
             raise busy
         self.take_in(op)
         if (task := self._at_once(order, op, streams, needs, count)) is None:

@@ -11,6 +11,7 @@ import threading
 import weakref
 from contextlib import suppress
 from ctypes import c_int, c_long, c_size_t, c_void_p
+from pathlib import Path
 from typing import NamedTuple
 
 from hsastream.log import logger
@@ -74,14 +75,24 @@ def _drop_copies() -> None:
         _libc.munmap(copy, size)
 
 
+def _shared_with_parent(address: int) -> bool:
+    """NVIDIA's driver gives a child the very same pages, so its writes would reach the parent."""
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        bounds, permissions = line.split()[:2]
+        start, end = (int(each, 16) for each in bounds.split(b"-"))
+        if start <= address < end:
+            return permissions.endswith(b"s")
+    return False
+
+
 def _place_copies() -> None:
     for address, size, copy in vars(_fork).pop("copies", ()):
         claimed = _map(address, size)
-        if claimed == address:
+        if claimed == address or _shared_with_parent(address):
             _libc.mremap(copy, size, size, _MOVE_TO_ADDRESS, address)
-            continue
-        _libc.munmap(copy, size)  # this driver lets a child have the pages
-        if claimed is not None:
+        else:
+            _libc.munmap(copy, size)  # this driver has given the child a copy already
+        if claimed not in (None, address):
             _libc.munmap(claimed, size)
     _pages.clear()  # they are ordinary memory now
 

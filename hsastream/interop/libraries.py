@@ -70,8 +70,8 @@ class Library(Producer):
         """A tensor on the same memory, which nobody else can point at other memory."""
         return tensor
 
-    def moved(self, tensor: Any, address: int) -> bool:
-        """Whether it no longer begins there."""
+    def moved(self, tensor: Any, span: Span) -> bool:
+        """Whether it has other memory, or another layout, than when the Span was made."""
         return False
 
     def ready(self, tensor: Any) -> bool:
@@ -149,8 +149,19 @@ class Torch(Library):
     def alias(self, tensor: Any) -> Any:
         return tensor.detach()
 
-    def moved(self, tensor: Any, address: int) -> bool:
-        return tensor.data_ptr() != address and (bool(address) or bool(tensor.numel()))
+    def moved(self, tensor: Any, span: Span) -> bool:
+        if tensor.data_ptr() != span.address and (span.address or tensor.numel()):
+            return True
+        if (was := span.pinned) is not None and was is not tensor:
+            layouts = [(each.shape, each.stride(), each.dtype) for each in (was, tensor)]
+            if layouts[0] != layouts[1]:
+                return True
+        try:
+            self.check_values(tensor)
+            self.check_memory(tensor, span)
+        except ArgumentError:
+            return True
+        return False
 
     def in_transit(self, tensor: Any) -> bool:
         on_gpu = self._place[0] != dlpack.CPU and self._cuda.is_initialized()

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -288,8 +289,11 @@ class Launcher:
 
 def _current_streams(device: Any, values: Iterable[Any]) -> Streams:
     foreign: ForeignStreams = unwrap(device).part(ForeignStreams)
-    spans = map(unwrap(device).engine.adopt, values)
-    return foreign.current(span for span in spans if span is not None)
+    spans = []
+    for value in values:
+        with suppress(ArgumentError):  # `resolve` names the parameter
+            spans.append(unwrap(device).engine.adopt(value))
+    return foreign.current(filter(None, spans))
 
 
 def _as_tensors(meta: Meta) -> Meta:

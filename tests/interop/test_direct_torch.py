@@ -144,6 +144,7 @@ def test_a_compiled_call_raises_our_errors(torch, place):
 
 
 @on_a_gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")  # of torch's own, at its start
 def test_reduce_overhead(torch, place):
     compiled = torch.compile(lambda x: scaled(x + 1) + 1, fullgraph=True, mode="reduce-overhead")
     for value in range(4):

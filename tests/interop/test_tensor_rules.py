@@ -103,6 +103,35 @@ async def test_bound_work_refuses_a_tensor_whose_memory_is_gone(kit, stream, int
             await write(stream)
 
 
+@pytest.mark.parametrize("way", ["bound", "graph", "bind_fill"])
+async def test_bound_work_refuses_a_tensor_that_has_shrunk(kit, stream, ints, way):
+    write = await writer(kit, way, x := ints())
+    whole, x.data = x.detach(), x.data[:2]
+    with pytest.raises(hs.ArgumentError, match="shrunk"):
+        await write(stream)
+    assert not whole.any()
+
+
+async def test_one_tensor_that_has_changed_type_strands_no_other(kit, stream, ints):
+    bound = kit["mix"].bind(out := ints(), source := ints(), 1, 4, **FOUR)
+    out.data, source.data = ints(), source.data.half()
+    with pytest.raises(hs.ArgumentError, match="float16"):
+        await stream.launch(bound)
+
+
+@loops.each
+async def test_a_cancelled_launch_hides_no_failure_that_it_followed(kit, ints):
+    device, go, spoiled = kit.device, kit.device.signal(1), await kit.ints(4)
+    broken = await device.open_stream().launch(
+        device.external(lambda _: 1 / 0, writes=[spoiled]), after=go
+    )
+    async with loops.cancel_scope(0.01):
+        await device.open_stream().launch(kit["mix"], spoiled, ints(), 0, 4, **FOUR, after=broken)
+    go.set(0)
+    with pytest.raises(ZeroDivisionError):
+        await spoiled.download()
+
+
 async def test_bound_work_keeps_the_memory_of_a_tensor_that_has_changed_type(kit, stream, ints):
     write = await writer(kit, "placeholder", x := ints())
     old, x.data = x.detach(), x.data.half()
@@ -110,7 +139,7 @@ async def test_bound_work_keeps_the_memory_of_a_tensor_that_has_changed_type(kit
     assert (old.tolist(), x.tolist()) == ([7] * 4, [0] * 4)
 
 
-@pytest.mark.parametrize("way", ["launch", "fill", "array", "graph"])
+@pytest.mark.parametrize("way", ["launch", "fill", "array", "graph", "external"])
 async def test_waiting_work_is_refused_if_its_tensor_moves(kit, ints, way):
     write, go = await writer(kit, way, x := ints()), kit.device.signal(1)
     old = x.detach()
@@ -166,7 +195,7 @@ async def test_a_copy_of_a_transposed_tensor_keeps_its_place(kit, stream):
 
 
 @loops.each
-@pytest.mark.parametrize("way", ["launch", "fill", "graph", "external"])
+@pytest.mark.parametrize("way", ["launch", "fill", "array", "graph", "external"])
 async def test_waiting_work_that_is_cancelled_has_done_nothing(kit, stream, ints, way):
     write, go = await writer(kit, way, x := ints(value=1)), kit.device.signal(1)
     await stream.launch(kit["nothing"], **ONE, after=go)

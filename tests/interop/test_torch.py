@@ -192,7 +192,8 @@ async def test_the_stream_is_noted_before_another_task_runs(kit, ints, monkeypat
                 seen.clear()
                 before = len(turns)
                 await work()
-                assert seen == [before]
+                # A kernel that starts at once asks for the stream from C, and has not yielded.
+                assert (seen or [len(turns)]) == [before]
         nursery.cancel()
 
 

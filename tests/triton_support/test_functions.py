@@ -11,7 +11,7 @@ import trio
 import trio.testing
 
 import hsastream as hs
-from hsastream.native._launch import unwrap
+from hsastream.interop.foreign import ForeignStreams
 from hsastream.triton_support.ir import find_effects
 from tests import loops
 from tests.conftest import require
@@ -329,9 +329,11 @@ async def test_tensors_are_arguments(device, compiler):
 async def test_a_first_launch_follows_the_stream_that_was_current_at_the_call(
     device, compiler, monkeypatch
 ):
-    torch, backend, waited = pytest.importorskip("torch"), unwrap(device).engine.backend, []
-    wait = backend.wait_for_stream
-    monkeypatch.setattr(backend, "wait_for_stream", lambda each: (waited.append(each), wait(each)))
+    torch, waited = pytest.importorskip("torch"), []
+    wait = ForeignStreams.wait_on_host
+    monkeypatch.setattr(
+        ForeignStreams, "wait_on_host", lambda own, on: waited.extend(on.shown) or wait(own, on)
+    )
     side, kernel = torch.cuda.Stream(), hs.triton(triton.jit(axpy))
     compiler.gate.clear()
     async with device.open_stream() as stream, trio.open_nursery() as nursery:

@@ -19,7 +19,7 @@ from hsastream.backends.base import (
     Step,
     ring_counts,
 )
-from hsastream.backends.cuda import binary, marks, repeat, sanitizer
+from hsastream.backends.cuda import binary, marks, repeat, sanitizer, streams
 from hsastream.backends.cuda.channel import allocate_channel_memory
 from hsastream.backends.cuda.compiler import NvrtcCompiler
 from hsastream.backends.cuda.driver import Attribute, Driver, DriverError, Gpu
@@ -30,7 +30,6 @@ from hsastream.backends.cuda.replay import CudaReplay
 from hsastream.compiler.base import Image
 from hsastream.errors import ArgumentError, CompileError, DeviceLost, DeviceUnavailable, LoadError
 
-_STREAM_NON_BLOCKING = 1
 _EVENT_BLOCKING_UNTIMED = 1 | 2
 _LEAST_CAPABILITY = 70  # threads of a warp that wait for each other make progress from here on
 
@@ -51,35 +50,19 @@ class CudaBackend(Backend):
         version = gpu.driver.get("int", "cuDriverGetVersion")
         self.compiler = NvrtcCompiler(gpu.capability, version, partial(assemble, gpu))
         with gpu.current(), ExitStack() as opened:
-            # Creating a stream can wait for every running kernel, so `consume` must find them made.
-            idle_stream = self._stream(opened)
-            counts, numbers = ring_counts(queues), _priorities(gpu)
-            self._spare_streams = {
-                priority: [self._stream(opened, numbers[priority]) for _ in range(count)]
-                for priority, count in counts.items()
-            }
-            self._import_stream, rings = self._stream(opened), sum(counts.values())
+            self._streams = made = opened.enter_context(streams.taken(gpu, queues))
+            self._spare_streams = {priority: list(each) for priority, each in made.of_rings.items()}
+            self._spare_for_calls = list(made.of_calls)
+            idle_stream, rings = made.idle, sum(ring_counts(queues).values())
             self._spare_memory = allocate_channel_memory(gpu.driver, rings, idle_stream, opened)
             self._engine = Engine(gpu, idle_stream, self._own_kernels(opened))
             opened.callback(self._engine.stop)
             self._engine.wait_started()
             if not sanitizer.watching():  # batches only save time, and are untried under it
                 self._engine.build_graphs(idle_stream)
-            self._allocator = Allocator(gpu, idle_stream, self._engine.pause)
+            self._allocator = Allocator(gpu, made.pool, idle_stream, self._engine.pause)
             opened.callback(self._allocator.close)
             self._opened: ExitStack | None = opened.pop_all()
-
-    def _stream(self, opened: ExitStack, priority: int = 0) -> Any:
-        """It is never destroyed: an external call's library may go on to remember it for good."""
-        driver, idle = self._gpu.driver, self._gpu.idle_streams[priority]
-        try:
-            stream = idle.pop()
-        except IndexError:
-            stream = driver.get(
-                "void *", "cuStreamCreateWithPriority", _STREAM_NON_BLOCKING, priority
-            )
-        opened.callback(idle.append, stream)
-        return stream
 
     def _own_kernels(self, opened: ExitStack) -> dict[str, Any]:
         try:
@@ -113,7 +96,7 @@ class CudaBackend(Backend):
         return CudaReplay(self._engine, steps)
 
     def import_stream(self) -> int:
-        return int(self._gpu.driver.ffi.cast("uintptr_t", self._import_stream))
+        return int(self._gpu.driver.ffi.cast("uintptr_t", self._streams.imports))
 
     def check_stream(self, stream: int) -> None:
         if self._engine.capturing(stream):
@@ -124,7 +107,11 @@ class CudaBackend(Backend):
 
     def new_stream(self) -> int:
         with self._gpu.current() as driver:
-            return int(driver.ffi.cast("uintptr_t", self._stream(self._opened or ExitStack())))
+            try:
+                stream = self._spare_for_calls.pop()
+            except IndexError:
+                self._streams.of_calls.append(stream := self._streams.make())
+            return int(driver.ffi.cast("uintptr_t", stream))
 
     def mark_stream(self, stream: int) -> Callable[[], None]:
         """An event lets the thread sleep, and leaves out the work that comes later."""
@@ -149,10 +136,10 @@ class CudaBackend(Backend):
             raise DeviceLost(f"another library's work failed: {error}") from None
 
     def consume(self, ring: int, priority: Priority = Priority.NORMAL) -> Consumer:
-        if not (streams := self._spare_streams[priority]):
+        if not (spare := self._spare_streams[priority]):
             raise DeviceUnavailable("all queues of this device are in use; open it with more")
         return self._engine.attach(
-            ring, streams.pop(0), self._spare_memory.pop(0), priority == Priority.HIGH
+            ring, spare.pop(0), self._spare_memory.pop(0), priority == Priority.HIGH
         )
 
     def close(self, *, stuck: bool) -> None:
@@ -188,19 +175,6 @@ def _check_support(gpu: Gpu) -> None:
             f"the driver offers no stream memory operations on {gpu.name}, which report each "
             "launch's end; update the driver, or open the cpu device instead"
         )
-
-
-def _priorities(gpu: Gpu) -> dict[Priority, int]:
-    """A lower number goes first. The default is the least, so normal streams are one above it."""
-    ends = gpu.driver.ffi.new("int[2]")
-    gpu.driver.call("cuCtxGetStreamPriorityRange", ends, ends + 1)
-    least, greatest = ends
-    return {
-        Priority.LOW: least,
-        Priority.NORMAL: least - (least - greatest > 1),
-        Priority.HIGH: greatest,
-        Priority.OWN: greatest,
-    }
 
 
 def limits_of(gpu: Gpu) -> Limits:

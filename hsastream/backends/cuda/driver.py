@@ -2,7 +2,6 @@
 
 import os
 import threading
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from enum import IntEnum
@@ -187,7 +186,6 @@ class Gpu:
     def __init__(self, driver: Driver, index: int) -> None:
         self.driver, self.index = driver, index
         self.capture_streams: list[Any] = []  # that no graph has at present
-        self.idle_streams: defaultdict[int, list[Any]] = defaultdict(list)  # by priority
         self.handle: int = driver.get("int", "cuDeviceGet", index)
         self._context: Any = None
 

@@ -5,11 +5,10 @@ from contextlib import suppress
 from typing import Any
 
 from hsastream.backends.base import Memory
-from hsastream.backends.cuda.driver import HOST_MAPPED, Attribute, DriverError, Gpu, Status
+from hsastream.backends.cuda.driver import HOST_MAPPED, DriverError, Gpu, Status
 from hsastream.backends.cuda.program import Pause
 from hsastream.errors import DeviceLost, OutOfMemory
 
-_ALLOCATION_PINNED, _LOCATION_DEVICE = 1, 1
 _PAGE = 4096
 _GRANULE = 256  # the driver starts each allocation at a multiple of this
 
@@ -20,18 +19,14 @@ class Allocator:
     The pool's stream never carries work, so waiting for it waits for no kernel.
     """
 
-    def __init__(self, gpu: Gpu, idle_stream: Any, pause: Pause) -> None:
+    def __init__(self, gpu: Gpu, pool: Any, idle_stream: Any, pause: Pause) -> None:
         """The context is current."""
         self._gpu, self._stream, self._pause = gpu, idle_stream, pause
         self._total: int = gpu.driver.get("size_t", "cuDeviceTotalMem_v2", gpu.handle)
         self.exact = False  # whether a buffer must end where the driver's allocation does
-        self._pool: Any = None
+        self._pool = pool  # or None
         self._pool_open = threading.Lock()  # keeps `close` from crossing with a free
         self._starts: dict[int, int] = {}  # what the driver gave, by the address that we gave
-        if gpu.attribute(Attribute.MEMORY_POOLS_SUPPORTED):  # some virtual GPUs have none
-            fields = (_ALLOCATION_PINNED, 0, _LOCATION_DEVICE, gpu.handle)
-            properties = gpu.driver.ffi.new("CUmemPoolProps *", fields)
-            self._pool = gpu.driver.get("void *", "cuMemPoolCreate", properties)
 
     def allocate(self, size: int, memory: Memory) -> int:
         advice = "drop some buffers, or ask for less"
@@ -81,8 +76,6 @@ class Allocator:
                 driver.call(call, start)
 
     def close(self) -> None:
-        """The context is current. The driver keeps the pool until its last block is freed."""
+        """The pool's stream passes to another device, so later frees do without it."""
         with self._pool_open:
-            if pool := self._pool:
-                self._pool = None
-                self._gpu.driver.undo("cuMemPoolDestroy", pool)
+            self._pool = None

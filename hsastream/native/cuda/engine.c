@@ -238,8 +238,13 @@ static void settle(hs_cuda_channel *channel) {
         atomic_store(&channel->uncertain, mark - (channel->completed + 1));
     /* A fault hides the events of those that ran on other streams. */
     uint64_t last = channel->completed;
-    while (last < channel->published && hs_is_borrowed(hs_ring_slot(channel->ring, last + 1)))
-        last++;
+    for (uint64_t position = last + 1; position <= channel->published; position++) {
+        const hs_packet *packet = hs_ring_slot(channel->ring, position);
+        if (hs_is_borrowed(packet))
+            last = position;
+        else if (!hs_is_wait(packet))
+            break;
+    }
     if (last > channel->completed + 1 + channel->uncertain)
         atomic_store(&channel->uncertain, last - channel->completed - 1);
 }

@@ -52,12 +52,14 @@ static bool may_submit(hs_cuda_channel *channel) {
     return true;
 }
 
-static bool submit(hs_cuda_channel *channel) {
+/* In another mode, our calls would spoil a graph that some library is capturing. */
+static bool serve(hs_cuda_channel *channel) {
     hs_cuda_engine *engine = channel->engine;
     int mode = HS_STREAM_CAPTURE_MODE_RELAXED;
     if (!HS_CALL(engine, cuCtxPushCurrent_v2, engine->setup.context)) return false;
     HS_CALL(engine, cuThreadExchangeStreamCaptureMode, &mode);
-    hs_cuda_serve(channel, false);
+    bool only_polls = channel->submitted == channel->published;
+    if (only_polls || may_submit(channel)) hs_cuda_serve(channel, only_polls);
     HS_CALL(engine, cuThreadExchangeStreamCaptureMode, &mode);
     HS_CALL(engine, cuCtxPopCurrent_v2, &(void *){NULL});
     return channel->submitted == channel->published;
@@ -68,11 +70,7 @@ bool hs_cuda_stand_in(hs_cuda_channel *channel) {
     if (engine->baton != HS_PUT_DOWN ||
         !atomic_compare_exchange_strong(&engine->baton, &(uint32_t){HS_PUT_DOWN}, HS_EVENT_LOOP))
         return false;
-    bool served = engine->state == HS_RUNNING;
-    if (served && channel->submitted == channel->published)
-        hs_cuda_serve(channel, true);
-    else
-        served = served && may_submit(channel) && submit(channel);
+    bool served = engine->state == HS_RUNNING && serve(channel);
     atomic_store_explicit(&engine->visits, engine->visits + 1, memory_order_relaxed);
     atomic_store_explicit(&engine->baton, HS_PUT_DOWN, memory_order_release);
     return served;

@@ -126,7 +126,8 @@ PyObject *order_submit(Order *self, PyObject *const *given, Py_ssize_t count) {
     for (Py_ssize_t index = 0; index < SUBMIT_ARGUMENTS; index++)
         args[index] = index < count ? given[index] : Py_None;
     if (!expect_type(args[OP], OpType) || !expect_type(self->queues, QueuesType)) return NULL;
-    bool direct = admits(self, (Op *)args[OP]);
+    /* Tensors are checked as their work leaves the backlog. */
+    bool direct = admits(self, (Op *)args[OP]) && !((Op *)args[OP])->borrows;
     if (!direct) {
         PyObject *last_part = PyObject_CallMethodObjArgs((PyObject *)self, names.screen, args[0],
                                                          args[1], args[2], args[3], NULL);

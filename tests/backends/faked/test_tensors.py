@@ -329,3 +329,14 @@ async def test_no_stream_that_a_call_was_given_is_destroyed(backend):
     for native in given:
         call("cuStreamSynchronize", native)
     assert len(given) == 2
+
+
+async def test_launch_nowait_refuses_a_graph_whose_second_part_would_wait(kit, stream, library):
+    x, held, go = library.tensor([0] * 4), await kit.ints(4), kit.device.signal(1)
+    steps = [kit.device.bind_fill(hs.placeholder("x"), 1), kit["mix"].bind(x, held, 0, 4, **FOUR)]
+    async with kit.device.open_stream() as other:
+        await kit.store(other, held, 5, after=go)
+        with pytest.raises(hs.WouldBlock):
+            stream.launch_nowait(kit.device.graph(steps).bind(x=x))
+        go.set(0)
+    assert x.tolist() == [0] * 4
