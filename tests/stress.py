@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ctypes
 import gc
 import itertools
 import os
@@ -22,6 +23,7 @@ ALLOWED_GROWTH = 10 << 20
 def resources():
     """Threads, descriptors and resident bytes. Idle workers and copiers leave by themselves."""
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # what the allocator keeps in hand is no growth
     threads = sum(
         not name.startswith(("Trio thread", "hsastream work", "hsastream-copy"))
         for name in thread_names()

@@ -30,8 +30,8 @@ async def open_device(
     Args:
       name: ``"hsa"``, ``"cuda"`` or ``"cpu"``, perhaps with an index, as in ``"hsa:1"``. The
         default is ``$HSASTREAM_DEVICE``, else an AMD GPU, else an NVIDIA one, else the CPU.
-      queues: How many queues its streams share, from 1 to 64. The default is 8, or fewer if the GPU
-        runs fewer at once.
+      queues: How many queues its streams share, from 1 to 64. The default is 16 on ``cuda`` and 8
+        elsewhere, or fewer if the GPU runs fewer at once.
       grace: On closing, the seconds that work gets to finish if its stream left it behind. After
         that it is logged as ``kernel_stuck``, and its memory is leaked rather than freed.
       check: Whether to look for bugs in kernels, such as overruns and races, and raise them as

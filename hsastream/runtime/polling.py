@@ -39,8 +39,9 @@ class Poller:
         """Until the Task is resolved. `number` is what `waits` was as this wait began."""
         if task.state != QUEUED or not self._has_place(task):
             return await _park(loop, task)
-        start, op = perf_counter(), task.op
-        key = op.subject if type(op.subject) is str else id(op.signature or op.keeps)
+        # No local holds the Op, or a cancellation's traceback would keep its buffers.
+        start, subject = perf_counter(), task.op.subject
+        key = subject if type(subject) is str else id(task.op.signature or task.op.keeps)
         expected = self._durations.get(key, 0)
         sleep = expected - min(expected / 20, _MOST_EARLY) - _TIMER_ERROR - _SLACK
         deadline = start + expected + min(expected / 4, _MOST_LATE) + _SLACK

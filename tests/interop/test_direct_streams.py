@@ -40,7 +40,7 @@ def test_it_takes_the_current_stream_and_makes_only_a_launch(library, kernels):
     with counting() as second:
         add(y, x, 1, 4, **FOUR)
     assert not [name for name in first if "StreamCreate" in name or "Synchronize" in name]
-    assert second["cuLaunchKernel"] == 1
+    assert second["cuLaunchKernel"] + second["cuGraphLaunch"] == 1
     assert not second["cuCtxPushCurrent"]
     release()
     assert x.tolist() == [4] * 4
@@ -125,8 +125,8 @@ def test_refusals(library, kernels):
     with pytest.raises(hs.LoadError, match="ask uses hs_call"):
         kernels["ask"](x, **FOUR)
     for _ in range(2):  # the first call and the later ones go different ways
-        with refusing("cuLaunchKernel"), pytest.raises(hs.Error, match="add could not be launched"):
-            kernels["add"](x, x, 1, 4, **FOUR)
+        with library.on(12345), pytest.raises(hs.Error, match="add could not be launched"):
+            kernels["add"](x, x, 1, 4, **FOUR)  # on a stream that does not exist
 
 
 def test_a_checked_call_raises_its_fault(fake_driver):
@@ -140,3 +140,24 @@ def test_a_checked_call_raises_its_fault(fake_driver):
         with pytest.raises(hs.DeviceLost):
             kernel(x, **ONE)"""
     run_script(fake_driver, script)
+
+
+def test_a_call_on_one_stream_never_waits_for_the_same_kernel_on_another(library, kernels):
+    x, y, add = library.tensor([1] * 4), library.tensor([1] * 4), kernels["add"]
+    with library.on(library.stream()):
+        release = library.hold()
+        for _ in range(3):
+            add(x, x, 1, 4, **FOUR)
+    with library.on(library.stream()), counting() as made:
+        add(y, y, 1, 4, **FOUR)
+        assert y.tolist() == [2] * 4
+    assert (made["cuLaunchKernel"], made["cuGraphLaunch"]) == (1, 0)
+    release()
+
+
+def test_a_graph_that_the_driver_refuses_gives_way_to_a_plain_launch(library, kernels):
+    x = library.tensor([1] * 4)
+    kernels["add"](x, x, 1, 4, **FOUR)
+    with refusing("cuGraphExecKernelNodeSetParams_v2"):
+        kernels["add"](x, x, 1, 4, **FOUR)
+    assert x.tolist() == [4] * 4

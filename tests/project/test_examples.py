@@ -175,5 +175,5 @@ def test_the_torchrun_example(torch_backend):
 
 def test_every_example_is_run():
     elsewhere = {"aiohttp_server.py", "sweep_saxpy.py", "mpi_tiles.py"}  # the last in test_mpi.py
-    elsewhere |= {"decode_server.py", "torchrun_all_reduce.py"}
+    elsewhere |= {"decode_server.py", "torchrun_all_reduce.py", "training.py"}
     assert {path.name for path in (ROOT / "examples").glob("*.py")} == {*EXPECTED, *elsewhere}

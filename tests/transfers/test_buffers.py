@@ -155,6 +155,8 @@ async def test_a_download_is_not_torn_by_a_later_write(kit, chunks):
 @pytest.mark.parametrize("timed_out", [False, True])
 async def test_a_dropped_buffer_is_not_reused_under_a_kernel(kit, timed_out):
     device = kit.device
+    gc.collect()  # on cuda, to free an earlier device's pinned memory would wait for the gate
+    await kit.ints()
     async with device.open_stream() as stream, device.open_stream() as other:
         gate = await kit.hold(stream)
         before = device.statistics().pool_used_bytes

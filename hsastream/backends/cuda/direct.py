@@ -28,8 +28,8 @@ class CudaDriver(VendorDriver):
         self._gpu, driver = gpu, gpu.driver
         self.limits = limits_of(gpu)
         self.compiler = DirectCompiler(gpu.capability, driver.get("int", "cuDriverGetVersion"))
-        calls = ffi.new("hs_cuda_direct_calls *")
-        for name, field in ffi.typeof("hs_cuda_direct_calls").fields:
+        calls = ffi.new("hs_cuda_driver *")
+        for name, field in ffi.typeof("hs_cuda_driver").fields:
             setattr(calls, name, ffi.cast(field.type, driver.address(name)))
         self.launcher = lib.hs_cuda_new_launcher(calls, gpu.context)
         if not self.launcher:

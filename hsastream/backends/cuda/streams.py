@@ -7,7 +7,7 @@ driver crashes if a stream outlives a pool that it has served and then serves an
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from hsastream.backends.base import Priority, ring_counts
@@ -23,18 +23,25 @@ class StreamSet:
     def __init__(self, gpu: Gpu, queues: int) -> None:
         """The context is current."""
         self._gpu, numbers = gpu, _priorities(gpu)
-        self.idle = self.make()  # it never carries work
-        self.of_rings = {
-            priority: [self.make(numbers[priority]) for _ in range(count)]
-            for priority, count in ring_counts(queues).items()
-        }
-        self.imports = self.make()
         self.of_calls: list[Any] = []  # made when needed
         self.pool: Any = None
-        if gpu.attribute(Attribute.MEMORY_POOLS_SUPPORTED):  # some virtual GPUs have none
-            fields = (_ALLOCATION_PINNED, 0, _LOCATION_DEVICE, gpu.handle)
-            properties = gpu.driver.ffi.new("CUmemPoolProps *", fields)
-            self.pool = gpu.driver.get("void *", "cuMemPoolCreate", properties)
+        with ExitStack() as undo:
+
+            def make(priority: int = 0) -> Any:
+                undo.callback(gpu.driver.undo, "cuStreamDestroy_v2", stream := self.make(priority))
+                return stream
+
+            self.idle = make()  # it never carries work
+            self.of_rings = {
+                priority: [make(numbers[priority]) for _ in range(count)]
+                for priority, count in ring_counts(queues).items()
+            }
+            self.imports = make()
+            if gpu.attribute(Attribute.MEMORY_POOLS_SUPPORTED):  # some virtual GPUs have none
+                fields = (_ALLOCATION_PINNED, 0, _LOCATION_DEVICE, gpu.handle)
+                properties = gpu.driver.ffi.new("CUmemPoolProps *", fields)
+                self.pool = gpu.driver.get("void *", "cuMemPoolCreate", properties)
+            undo.pop_all()
 
     def make(self, priority: int = 0) -> Any:
         driver = self._gpu.driver

@@ -146,15 +146,6 @@ hs_cuda_failure hs_cuda_failed(hs_cuda_engine *engine);
 bool hs_cuda_pause(hs_cuda_engine *engine);
 void hs_cuda_resume(hs_cuda_engine *engine);
 
-/* For the direct call, which has no engine. Python fills each field, as above. */
-typedef struct {
-    int (*cuCtxGetCurrent)(void **context);
-    int (*cuCtxPushCurrent_v2)(void *context);
-    int (*cuCtxPopCurrent_v2)(void **context);
-    int (*cuLaunchKernel)(void *function, unsigned groups_x, unsigned groups_y, unsigned groups_z,
-                          unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared,
-                          void *stream, void **parameters, void **extra);
-} hs_cuda_direct_calls;
-
-/* The address of an `hs_launcher` that is never freed, or 0 if there is no memory. */
-uint64_t hs_cuda_new_launcher(const hs_cuda_direct_calls *calls, void *context);
+/* For the direct call, which has no engine: the address of an `hs_launcher` that is never freed, or
+ * 0 if there is no memory. */
+uint64_t hs_cuda_new_launcher(const hs_cuda_driver *calls, void *context);

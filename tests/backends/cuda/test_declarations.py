@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from cffi import FFI
 
-from hsastream.backends.cuda import backend, driver, engine, memory, program, toolkit
+from hsastream.backends.cuda import backend, driver, engine, program, streams, toolkit
 from hsastream.native import _cuda
 
 NATIVE = Path(_cuda.__file__).parent / "cuda"
@@ -41,11 +41,11 @@ constexpr bool same_text(const char *a, const char *b) {
 CONSTANTS = {
     "CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP": driver.HOST_MAPPED,
     "CU_STREAM_CAPTURE_MODE_RELAXED": driver._CAPTURE_MODE_RELAXED,
-    "CU_STREAM_NON_BLOCKING": backend._STREAM_NON_BLOCKING,
+    "CU_STREAM_NON_BLOCKING": streams._STREAM_NON_BLOCKING,
     "CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING": backend._EVENT_BLOCKING_UNTIMED,
     "CU_STREAM_LEGACY": engine._LEGACY_STREAM,
-    "CU_MEM_ALLOCATION_TYPE_PINNED": memory._ALLOCATION_PINNED,
-    "CU_MEM_LOCATION_TYPE_DEVICE": memory._LOCATION_DEVICE,
+    "CU_MEM_ALLOCATION_TYPE_PINNED": streams._ALLOCATION_PINNED,
+    "CU_MEM_LOCATION_TYPE_DEVICE": streams._LOCATION_DEVICE,
     "CU_LIMIT_STACK_SIZE": program._LIMIT_STACK_SIZE,
     "CU_JIT_ERROR_LOG_BUFFER": program._JIT_ERROR_LOG_BUFFER,
     "CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES": program._JIT_ERROR_LOG_BUFFER_SIZE_BYTES,

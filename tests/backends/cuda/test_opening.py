@@ -10,8 +10,8 @@ import pytest
 from cffi import FFI
 
 from hsastream.backends import cuda
-from hsastream.backends.base import DeviceInfo
-from hsastream.backends.cuda import backend, driver, marks, repeat
+from hsastream.backends.base import DeviceInfo, ring_counts
+from hsastream.backends.cuda import backend, driver, marks, repeat, streams
 from hsastream.errors import DeviceUnavailable
 from hsastream.native import _cuda
 from tests.kit import cuda_threads
@@ -121,6 +121,9 @@ def test_a_failure_at_any_step_names_its_call_and_leaks_nothing(monkeypatch, sti
             opened.close(stuck=False)
             assert whole or library.failed.startswith(("cuGraph", "cuThreadExchange"))
         backend._own_code.cache_clear()
+        if streams._unused.pop((gpu, 1), None):  # a whole set is kept for the next device
+            library.made["cuStreamDestroy_v2"] -= 2 + sum(ring_counts(1).values())
+            library.made["cuMemPoolDestroy"] -= 1
         assert not any(library.made.values()), (library.failed, library.made)
         if library.failed is None:
             break
