@@ -49,7 +49,7 @@ def pin_tensors(op: Op) -> None:
 
 def has_moved(span: Span) -> bool:
     """Whether its tensor has been given other memory or another layout since the Span was made."""
-    return bool(span.library.moved(span.tensor, span))
+    return not span.engine.adopt.still_knows(span) and span.library.moved(span.tensor, span)
 
 
 def with_accesses(op: Op, more: list[Access], image: bytes = b"", listed: bool = False) -> Op:

@@ -74,6 +74,8 @@ class Intake:
         /,
     ) -> Self: ...
     def __call__(self, value: object, /) -> Span | None: ...
+    def still_knows(self, span: Span, /) -> bool:
+        """True if its tensor is just as it was. False also when only Python could tell."""
 
 class Inbox(Generic[_Item]):
     """Any thread or finalizer may `put`. That wakes the event loop if `armed`, and disarms it."""

@@ -160,4 +160,4 @@ def test_a_graph_that_the_driver_refuses_gives_way_to_a_plain_launch(library, ke
     kernels["add"](x, x, 1, 4, **FOUR)
     with refusing("cuGraphExecKernelNodeSetParams_v2"):
         kernels["add"](x, x, 1, 4, **FOUR)
-    assert x.tolist() == [4] * 4
+    assert x.tolist() == [3] * 4

@@ -168,6 +168,18 @@ static PyObject *intake_call(PyObject *self, PyObject *args, PyObject *Py_UNUSED
     return expect_count(PyTuple_Size(args), 1) ? take_in(self, PyTuple_GetItem(args, 0)) : NULL;
 }
 
+/* Each layout that is known has an allocation of its own. */
+static PyObject *intake_still_knows(Intake *self, PyObject *value) {
+    if (!expect_type(value, SpanType)) return NULL;
+    const Span *before = (Span *)value;
+    Span *now = present(before->tensor) ? (Span *)recall(self, before->tensor) : NULL;
+    bool same = now && now->allocation == before->allocation;
+    Py_XDECREF((PyObject *)now);
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
+    PyErr_Clear();
+    return PyBool_FromLong(same);
+}
+
 static PyObject *intake_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *producers, *known, *inspect;
     if (!PyArg_ParseTuple(args, "O!O!O", &PyDict_Type, &producers, &PyDict_Type, &known, &inspect))
@@ -183,8 +195,12 @@ static PyObject *intake_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
 DEFINE_COLLECTION(intake, Intake)
 DEFINE_DEALLOC(intake)
 
-static PyType_Slot intake_slots[] = {
-    COLLECTION_SLOTS(intake), {Py_tp_new, intake_new}, {Py_tp_call, intake_call}, {0}};
+static PyMethodDef intake_methods[] = {METHOD("still_knows", intake_still_knows, METH_O), {0}};
+static PyType_Slot intake_slots[] = {{Py_tp_methods, intake_methods},
+                                     COLLECTION_SLOTS(intake),
+                                     {Py_tp_new, intake_new},
+                                     {Py_tp_call, intake_call},
+                                     {0}};
 
 PyType_Spec intake_spec = {"hsastream.native._launch.Intake", sizeof(Intake), 0,
                            TYPE_FLAGS & ~Py_TPFLAGS_BASETYPE, intake_slots};
