@@ -10,7 +10,7 @@ import pytest
 
 import hsastream as hs
 from tests.backends.cuda.test_gpu import needs_a_gpu  # noqa: F401
-from tests.kit import SOURCE, run_script
+from tests.kit import SOURCE, run_script, until
 
 
 class Torch:
@@ -206,8 +206,8 @@ async def test_an_import_keeps_its_tensor_while_in_flight(kit, peer):
         gc.collect()
         in_flight = peer.in_use()
         gate.open()
-    kit.device.statistics()
-    assert in_flight == with_tensor > peer.in_use()
+    assert in_flight == with_tensor
+    await until(lambda: peer.in_use() < with_tensor)
 
 
 async def test_an_export_outlives_its_buffer_and_device(peer):
