@@ -257,9 +257,10 @@ class Stream(Public[StreamOrder]):
         if type(op) is Future:
             return op
         streams = order.foreign.current_for(op) if op.borrows else None
-        runtime.caller()
-        if (pause := runtime.pace()) is not None:
-            await pause
+        if not runtime.pacer.spend():
+            runtime.caller()
+            if (pause := runtime.pace()) is not None:
+                await pause
         needs = counter = None
         if after is not None or signal is not None:
             needs, counter = _conditions(after, signal)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import hsastream as hs
-from tests.kit import ONE, open_kit
+from tests.kit import ONE, open_kit, until
 
 
 @pytest.fixture
@@ -30,8 +30,7 @@ async def test_an_import_shares_memory_and_keeps_it_while_in_flight(cpu):
         gc.collect()
         assert alive() is not None
         gate.open()
-    cpu.device.statistics()
-    assert alive() is None
+    await until(lambda: alive() is None)
 
 
 async def test_an_export_waits_for_queued_work(kit):
