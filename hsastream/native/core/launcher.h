@@ -1,4 +1,4 @@
-/* What gives one dispatch to a vendor's driver, on the calling thread. It serves the direct call. */
+/* Gives one dispatch to a vendor's driver, on the calling thread. It serves the direct call. */
 #pragma once
 #include "packet.h"
 
