@@ -9,6 +9,7 @@ from hsastream.backends.base import Program, Rpc
 from hsastream.backends.cuda.backend import limits_of
 from hsastream.backends.cuda.compiler import DirectCompiler
 from hsastream.backends.cuda.driver import Driver, DriverError, Gpu, Status
+from hsastream.backends.cuda.engine import fill_calls
 from hsastream.backends.cuda.program import CudaProgram
 from hsastream.backends.cuda.rpc import RPC_VARIABLE
 from hsastream.backends.direct import VendorDriver
@@ -29,8 +30,7 @@ class CudaDriver(VendorDriver):
         self.limits = limits_of(gpu)
         self.compiler = DirectCompiler(gpu.capability, driver.get("int", "cuDriverGetVersion"))
         calls = ffi.new("hs_cuda_driver *")
-        for name, field in ffi.typeof("hs_cuda_driver").fields:
-            setattr(calls, name, ffi.cast(field.type, driver.address(name)))
+        fill_calls(calls, driver)
         self.launcher = lib.hs_cuda_new_launcher(calls, gpu.context)
         if not self.launcher:
             raise MemoryError("no memory for a launcher")

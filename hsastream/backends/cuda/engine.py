@@ -9,7 +9,7 @@ from typing import Any
 from hsastream.backends.base import POSITION, Consumer, Entry, Fault, Link
 from hsastream.backends.cuda import marks, repeat, sanitizer
 from hsastream.backends.cuda.channel import ChannelMemory
-from hsastream.backends.cuda.driver import Attribute, DriverError, Gpu
+from hsastream.backends.cuda.driver import Attribute, Driver, DriverError, Gpu
 from hsastream.errors import DeviceLost, DeviceUnavailable
 from hsastream.native._cuda import ffi, lib
 from hsastream.rpc.mailbox import Mailbox
@@ -17,6 +17,12 @@ from hsastream.rpc.requests import Request
 
 _REPEAT_GROUPS_PER_UNIT = 8
 _LEGACY_STREAM = 1  # DLPack's numbers for the default streams are the driver's handles
+
+
+def fill_calls(calls: Any, driver: Driver) -> None:
+    """Points each field of an `hs_cuda_driver` at the function of that name."""
+    for name, field in ffi.typeof("hs_cuda_driver").fields:
+        setattr(calls, name, ffi.cast(field.type, driver.address(name)))
 
 
 class Engine:
@@ -32,8 +38,7 @@ class Engine:
         *repeats, setup.transfer = (kernels[name] for name in repeat.NAMES)
         setup.repeat = repeats
         setup.mark, setup.placeholder = (kernels[name] for name in marks.NAMES)
-        for name, field in ffi.typeof("hs_cuda_driver").fields:
-            setattr(setup.driver, name, ffi.cast(field.type, driver.address(name)))
+        fill_calls(setup.driver, driver)
         units = gpu.attribute(Attribute.MULTIPROCESSOR_COUNT)
         setup.repeat_groups = _REPEAT_GROUPS_PER_UNIT * units
         setup.anchor = driver.get("void *", "cuEventCreate", 0)
