@@ -10,12 +10,13 @@ from hsastream.compiler.unit import Unit, make_unit
 from hsastream.direct import tracing
 from hsastream.direct.sources import Function, Source, source_of
 from hsastream.errors import ArgumentError
-from hsastream.native._launch import Op, direct_call, wrap
+from hsastream.native._launch import Caller, call_in_c, wrap
 from hsastream.public import Public
 
 
 @final
-class JitKernel(Public[Function]):
+@call_in_c
+class JitKernel(Public[Function], Caller):
     """One of a `JitModule`'s kernels. Call it from any thread. It can be pickled."""
 
     __slots__ = ()
@@ -52,17 +53,6 @@ class JitKernel(Public[Function]):
         function = self._inner
         if (torch := modules.get("torch")) and torch.compiler.is_dynamo_compiling():
             return tracing.trace(function.source.token, function.name, args, grid, block, shared)
-        table, launcher = function.latest
-        if launcher:
-            try:
-                left = direct_call(table, launcher, args, grid, block, shared)
-            except ArgumentError:
-                pass  # its tensors may be on another device this time
-            else:
-                if not left:
-                    return None
-                if type(left) is not Op or left.tensors:
-                    return table.engine.conclude(table, left)  # type: ignore[no-any-return]
         return function.call(args, grid, block, shared)
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:

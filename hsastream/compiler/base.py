@@ -12,6 +12,7 @@ class Image:
     code: bytes
     probes: Mapping[str, str] = field(default_factory=dict)
     includes: Sequence[str] = field(default=(), compare=False)  # if the compiler lists the files
+    log: str = field(default="", compare=False)  # its warnings
 
 
 class Compiler(ABC):

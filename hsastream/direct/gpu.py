@@ -54,7 +54,7 @@ class Gpu(Target):
         return True
 
     def conclude(self, table: Signature, left: Op | int) -> None:
-        """Takes what `direct_call` has left: a launch to order, or the status of a failed one."""
+        """Takes what a `Caller` has left: a launch to order, or the status of a failed one."""
         if isinstance(left, int):
             raise self._driver.error(left, table.name)
         streams: list[int] = []

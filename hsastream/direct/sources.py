@@ -83,8 +83,8 @@ class Function:
     def __init__(self, source: Source, name: str) -> None:
         self.source, self.name = source, name
         self.subject: Any = self  # what users know it by
-        # The table of the latest call and its launcher, or 0. As one value, no thread sees a mix.
-        self.latest: tuple[Any, int] = (None, 0)
+        # The table of the latest call and its launcher. As one value, no thread sees a mix.
+        self.latest: tuple[Signature, int] | None = None
         self._tables: dict[Target, Signature] = {}
 
     def table(self, place: Place) -> tuple[Target, Signature]:
@@ -100,6 +100,6 @@ class Function:
         place = place_of(args, self.name)
         while True:
             target, table = self.table(place)
-            self.latest = table, target.launcher
+            self.latest = (table, target.launcher) if target.launcher else None
             if target.call(table, args, grid, block, shared):
                 return

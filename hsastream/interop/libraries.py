@@ -3,9 +3,11 @@
 None is imported here. A library that the program has not imported has no tensors and no stream.
 """
 
+import ctypes
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -108,15 +110,39 @@ class NumPy(Library):
         return _describe_array(tensor, address, (dlpack.CPU, 0), read_only=read_only)
 
 
+_TORCH_CALLS = (
+    "_ZN2at6native6is_negERKNS_6TensorE",
+    "aoti_torch_get_storage_size",
+    "aoti_torch_get_storage_offset",
+)
+
+
+@cache
+def _torch_calls() -> list[int] | None:
+    """What lets C make `Torch`'s checks, at a tenth of their cost through Python.
+
+    They take the `at::Tensor` that follows a tensor's object header. With a PyTorch that is built
+    otherwise, every tensor takes the way through Python.
+    """
+    torch = sys.modules["torch"]
+    library = ctypes.CDLL(torch._C.__file__)  # noqa: SLF001
+    sample = torch.Tensor()
+    held = ctypes.c_void_p.from_address(id(sample) + object.__basicsize__).value
+    if held != sample._cdata or not all(hasattr(library, name) for name in _TORCH_CALLS):  # noqa: SLF001
+        return None
+    return [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _TORCH_CALLS]
+
+
 class Torch(Library):
     def __init__(self, kind: type, place: Place) -> None:
         super().__init__(kind, place)
         torch = sys.modules["torch"]
         self.shows_stream, self.sets_flags, self.stream_ordered = True, False, True
         # `torch.autograd.graph.increment_version` is this, behind a check that costs as much.
-        self.is_negated, self.bump = torch.Tensor.is_neg, torch._C._increment_version  # noqa: SLF001
-        self.storage_of, self.offset_of = torch.Tensor.untyped_storage, torch.Tensor.storage_offset
-        self.size_of_storage = torch.UntypedStorage.nbytes
+        self.bump = torch._C._increment_version  # noqa: SLF001
+        self.hides_state = True
+        if calls := _torch_calls():
+            self.use_torch_calls(*calls)
         self._cuda = torch.cuda  # which is also its name for ROCm
         self._streams: dict[int, Any] = {}  # asking torch for these takes microseconds
 

@@ -37,22 +37,19 @@ def release_tensors(op: Op, /) -> None:
 def launch_on(launcher: int, op: Op, stream: int, /) -> int:
     """Gives a launch to an `hs_launcher`, bumps versions, and returns the driver's status."""
 
-def direct_call(
-    table: Table, launcher: int, args: tuple[Any, ...], grid: Any, block: Any, shared: Any, /
-) -> int | Op:
-    """Prepares, and is then `launch_on` its tensors' current stream.
+_Class = TypeVar("_Class", bound=type)
 
-    It returns the Op instead if that uses RPC, or if only Python can tell the stream.
-    """
+def call_in_c(subclass: _Class, /) -> _Class:
+    """Has calls of a `Caller`'s subclass go to C first, and only then to its `__call__`."""
+
+class Caller:
+    """Calls a kernel by its `latest` table and launcher."""
 
 class Producer:
     """The part of a library that C needs."""
 
     table: object | None  # its type's `__dlpack_c_exchange_api__`
-    is_negated: Callable[[Any], bool] | None
-    storage_of: Callable[[Any], Any] | None
-    size_of_storage: Callable[[Any], int]  # in bytes
-    offset_of: Callable[[Any], int]  # in its storage, in items
+    hides_state: bool  # whether a tensor with a known layout can still be unfit
     bump: Callable[[list[Any]], object] | None
     sets_flags: bool
     shows_stream: bool
@@ -62,6 +59,8 @@ class Producer:
         """For `abi.dlpack.unpack`."""
 
     def table_stream(self) -> int: ...
+    def use_torch_calls(self, is_negated: int, storage_size: int, storage_offset: int, /) -> None:
+        """Addresses of functions with which C can see that hidden state."""
 
 class Intake:
     """Gives a tensor a Span like the one that is known for its layout, or else calls `inspect`."""

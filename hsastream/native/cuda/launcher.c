@@ -7,7 +7,7 @@
 #include "engine.h"
 #include <stdlib.h>
 
-enum { SHORTCUTS = 1024, PROBES = 8, PER_THREAD_STREAM = 2 };
+enum { SHORTCUTS = 1024, PROBES = 8, LEGACY_STREAM = 1, PER_THREAD_STREAM = 2 };
 
 typedef struct {
     void *function, *stream, *node;
@@ -52,9 +52,10 @@ static shortcut *find(cuda_launcher *self, const hs_cuda_node *node, void *strea
 static bool launch_as_graph(cuda_launcher *self, const hs_packet *packet, const hs_cuda_node *node,
                             void *stream) {
     const hs_cuda_driver *calls = &self->calls;
-    int capturing = 0;
+    int capturing = 0; /* which the legacy stream cannot be */
     bool usable = !packet->reserved && stream != (void *)PER_THREAD_STREAM &&
-                  !calls->cuStreamIsCapturing(stream, &capturing) && !capturing;
+                  (stream == (void *)LEGACY_STREAM ||
+                   (!calls->cuStreamIsCapturing(stream, &capturing) && !capturing));
     if (pthread_mutex_trylock(&self->lock)) return false;
     shortcut *found = find(self, node, stream, usable);
     bool launched =
@@ -66,7 +67,6 @@ static bool launch_as_graph(cuda_launcher *self, const hs_packet *packet, const 
 
 static int launch(const hs_launcher *base, const hs_packet *packet, void *stream) {
     cuda_launcher *self = (cuda_launcher *)base;
-    if (HS_TYPE(packet->header) != HS_PACKET_DISPATCH) return 0; /* its grid is empty */
     /* The thread may be on another GPU, or have no context yet, as autograd's may not. */
     void *current;
     int status = self->calls.cuCtxGetCurrent(&current);

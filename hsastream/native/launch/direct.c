@@ -24,15 +24,70 @@ PyObject *launch_on(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize
     return PyErr_Occurred() ? NULL : dispatch(args[0], (Op *)args[1], stream);
 }
 
-/* Takes the table, the launcher's address, the arguments as a tuple, the grid, block and shared. */
-PyObject *direct_call(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (!expect_count(count, 6) || !expect_type(args[0], TableType)) return NULL;
-    PyObject *op =
-        prepare_launch(args[0], (PyObject *[]){args[2], args[3], args[4], args[5], Py_None});
-    uint64_t stream;
-    int known = !op ? -1 : ((Op *)op)->rpc ? 0 : current_stream_of((Op *)op, &stream);
-    if (!known) return op;
-    PyObject *status = known > 0 ? dispatch(args[1], (Op *)op, stream) : NULL;
-    Py_XDECREF(op);
-    return status;
+/* Fills in the grid, the block and the shared memory. False if there is any other keyword. */
+static bool read_geometry(PyObject *keywords, PyObject **geometry) {
+    PyObject *key, *value;
+    for (Py_ssize_t position = 0; keywords && PyDict_Next(keywords, &position, &key, &value);) {
+        int index = key == names.grid ? 0 : key == names.block ? 1 : key == names.shared ? 2 : -1;
+        if (index < 0) return false;
+        geometry[index] = value;
+    }
+    return true;
 }
+
+/* Launches it, unless the target's `conclude` has to. */
+static PyObject *conclude(PyObject *table, PyObject *launcher, Op *op) {
+    uint64_t stream;
+    int known = op->rpc ? 0 : current_stream_of(op, &stream);
+    PyObject *left = known > 0 ? dispatch(launcher, op, stream)
+                     : known   ? NULL
+                               : Py_NewRef((PyObject *)op);
+    PyObject *result = left == names.zero ? Py_NewRef(Py_None)
+                       : left ? PyObject_CallMethod(op->engine, "conclude", "OO", table, left)
+                              : NULL;
+    Py_XDECREF(left);
+    return result;
+}
+
+/* Tries the table of the kernel's latest call. Whatever does not fit that, such as a tensor on
+ * another device, goes to the subclass's `__call__`. */
+static PyObject *caller_call(PyObject *self, PyObject *args, PyObject *keywords) {
+    if (!expect_type(self, HandleType)) return NULL;
+    PyObject *latest = PyObject_GetAttr(((Handle *)self)->inner, names.latest);
+    if (!latest) return NULL;
+    PyObject *asked[] = {args, Py_None, Py_None, names.zero, Py_None}, *result = NULL;
+    PyObject *table = present(latest) ? PyTuple_GetItem(latest, 0) : NULL;
+    Op *op =
+        table && read_geometry(keywords, asked + 1) ? (Op *)prepare_launch(table, asked) : NULL;
+    if (op && op->borrows) {
+        result = conclude(table, PyTuple_GetItem(latest, 1), op);
+    } else if (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_Exception)) {
+        PyErr_Clear();
+        PyObject *method = PyObject_GetAttrString(self, "__call__");
+        result = method ? PyObject_Call(method, args, keywords) : NULL;
+        Py_XDECREF(method);
+    }
+    Py_XDECREF((PyObject *)op);
+    Py_DECREF(latest);
+    return result;
+}
+
+/* A Python frame would be a seventh of a call's cost, but `torch.compile` can trace nothing else.
+ * So the subclass keeps its `__call__` for whoever looks that up, while calls use our slot. */
+PyObject *call_in_c(PyObject *Py_UNUSED(module), PyObject *type) {
+    PyObject *name =
+        expect_type(type, &PyType_Type) ? PyUnicode_InternFromString("__call__") : NULL;
+    PyObject *method = name ? PyObject_GetAttr(type, name) : NULL;
+    bool done = method && !PyObject_SetAttr(type, name, NULL) &&
+                !PyObject_GenericSetAttr(type, name, method);
+    if (done) PyType_Modified((PyTypeObject *)type);
+    Py_XDECREF(method);
+    Py_XDECREF(name);
+    return done ? Py_NewRef(type) : NULL;
+}
+
+static PyType_Slot caller_slots[] = {{Py_tp_call, caller_call}, {0}};
+
+PyType_Spec caller_spec = {
+    "hsastream.native._launch.Caller", sizeof(PyObject), 0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION, caller_slots};

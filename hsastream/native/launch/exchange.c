@@ -29,14 +29,23 @@ typedef struct Exchange {
     int (*current_stream)(int32_t device_type, int32_t device_id, void **stream);
 } Exchange;
 
+/* What DLPack does not show of a PyTorch tensor. Each takes an `at::Tensor`, and 0 is success. */
+typedef struct {
+    bool (*is_negated)(const void *tensor);
+    int32_t (*storage_size)(const void *tensor, int64_t *bytes);
+    int32_t (*storage_offset)(const void *tensor, int64_t *items);
+} TorchCalls;
+
 /* The base of `interop.libraries.Library`. */
 typedef struct {
     PyObject base;
-    REFERENCES(table, *is_negated, *storage_of, *size_of_storage, *offset_of, *bump);
+    REFERENCES(table, *bump);
+    TorchCalls torch;
     const Exchange *exchange;
     int device_type, device_id;
     uint64_t default_stream;
     char sets_flags, shows_stream, stream_ordered;
+    char hides_state; /* whether a tensor with a known layout can still be unfit */
 } Producer;
 
 typedef struct {
@@ -53,18 +62,31 @@ static const Exchange *open_table(PyObject *capsule) {
     return table;
 }
 
-/* As `abi.dlpack.unpack` reads it. */
+enum { RECENT_LAYOUTS = 1024, LAYOUT_BYTES = 128 };
+
+static bool holds(PyObject *bytes, const char *text, size_t size) {
+    return bytes && (size_t)Py_SIZE(bytes) == size && !memcmp(PyBytes_AsString(bytes), text, size);
+}
+
+/* As `abi.dlpack.unpack` reads it. A recent one is given again, as it has its hash already. */
 static PyObject *pack(const Tensor *tensor, uint64_t flags) {
+    static PyObject *recent[RECENT_LAYOUTS];
     const size_t fixed = offsetof(Tensor, shape), axes = tensor->ndim * sizeof(int64_t);
     const size_t size = fixed + sizeof flags + (tensor->strides ? 2 : 1) * axes;
-    PyObject *packed = PyBytes_FromStringAndSize(NULL, size);
-    if (!packed) return NULL;
+    char usual[LAYOUT_BYTES], *text = size <= sizeof usual ? usual : PyMem_Malloc(size);
+    if (!text) return PyErr_NoMemory();
     Tensor first = *tensor;
     first.data += first.byte_offset;
-    char *place = mempcpy(mempcpy(PyBytes_AsString(packed), &first, fixed), &flags, sizeof flags);
+    char *place = mempcpy(mempcpy(text, &first, fixed), &flags, sizeof flags);
     if (axes) place = mempcpy(place, tensor->shape, axes);
     if (axes && tensor->strides) memcpy(place, tensor->strides, axes);
-    return packed;
+    PyObject **packed = &recent[(first.data * 0x9e3779b97f4a7c15 >> 40) % RECENT_LAYOUTS];
+    if (!holds(*packed, text, size)) {
+        Py_CLEAR(*packed);
+        *packed = PyBytes_FromStringAndSize(text, size);
+    }
+    if (text != usual) PyMem_Free(text);
+    return Py_XNewRef(*packed);
 }
 
 static PyObject *producer_layout(Producer *self, PyObject *value) {
@@ -94,6 +116,14 @@ static PyObject *producer_table_stream(Producer *self, PyObject *Py_UNUSED(nothi
     return ask_stream(self, &stream) ? PyLong_FromUnsignedLongLong(stream) : NULL;
 }
 
+static PyObject *producer_use_torch_calls(Producer *self, PyObject *args) {
+    TorchCalls *calls = &self->torch;
+    if (!PyArg_ParseTuple(args, "KKK", &calls->is_negated, &calls->storage_size,
+                          &calls->storage_offset))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
 /* Takes the table or None, and the device's type, number and default stream. */
 static int producer_init(Producer *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *table;
@@ -107,15 +137,18 @@ static int producer_init(Producer *self, PyObject *args, PyObject *Py_UNUSED(key
 DEFINE_COLLECTION(producer, Producer)
 DEFINE_DEALLOC(producer)
 
-static PyMemberDef producer_members[] = {
-    READ_ONLY(Producer, table, T_OBJECT),     MEMBER(Producer, is_negated, T_OBJECT),
-    MEMBER(Producer, storage_of, T_OBJECT),   MEMBER(Producer, size_of_storage, T_OBJECT),
-    MEMBER(Producer, offset_of, T_OBJECT),    MEMBER(Producer, bump, T_OBJECT),
-    MEMBER(Producer, sets_flags, T_BOOL),     MEMBER(Producer, shows_stream, T_BOOL),
-    MEMBER(Producer, stream_ordered, T_BOOL), {0}};
-static PyMethodDef producer_methods[] = {METHOD("layout", producer_layout, METH_O),
-                                         METHOD("table_stream", producer_table_stream, METH_NOARGS),
+static PyMemberDef producer_members[] = {READ_ONLY(Producer, table, T_OBJECT),
+                                         MEMBER(Producer, bump, T_OBJECT),
+                                         MEMBER(Producer, hides_state, T_BOOL),
+                                         MEMBER(Producer, sets_flags, T_BOOL),
+                                         MEMBER(Producer, shows_stream, T_BOOL),
+                                         MEMBER(Producer, stream_ordered, T_BOOL),
                                          {0}};
+static PyMethodDef producer_methods[] = {
+    METHOD("layout", producer_layout, METH_O),
+    METHOD("table_stream", producer_table_stream, METH_NOARGS),
+    METHOD("use_torch_calls", producer_use_torch_calls, METH_VARARGS),
+    {0}};
 static PyType_Slot producer_slots[] = {
     COLLECTION_SLOTS(producer),        {Py_tp_new, PyType_GenericNew},
     {Py_tp_init, producer_init},       {Py_tp_members, producer_members},
@@ -124,25 +157,18 @@ static PyType_Slot producer_slots[] = {
 PyType_Spec producer_spec = {"hsastream.native._launch.Producer", sizeof(Producer), 0, TYPE_FLAGS,
                              producer_slots};
 
-static Py_ssize_t ask_size(PyObject *function, PyObject *value) {
-    PyObject *answer = value ? PyObject_CallFunctionObjArgs(function, value, NULL) : NULL;
-    Py_ssize_t size = answer ? PyLong_AsSsize_t(answer) : -1;
-    Py_XDECREF(answer);
-    return size;
-}
-
-/* DLPack shows neither lazy negation nor a storage that has shrunk, so each time those are asked.
- */
+/* DLPack shows neither lazy negation nor a storage that has shrunk, so both are asked each time. */
 static bool is_sound(const Producer *producer, PyObject *value, const Span *known,
                      PyObject *layout) {
-    if (present(producer->is_negated) && ask_size(producer->is_negated, value)) return false;
-    if (!present(producer->storage_of)) return true;
-    PyObject *storage = PyObject_CallFunctionObjArgs(producer->storage_of, value, NULL);
-    Py_ssize_t size = ask_size(producer->size_of_storage, storage);
-    Py_XDECREF(storage);
-    Py_ssize_t offset = size < 0 ? -1 : ask_size(producer->offset_of, value);
+    if (!producer->hides_state) return true;
+    const TorchCalls *torch = &producer->torch;
+    const void *tensor = value + 1;
+    int64_t size, offset;
+    if (!torch->is_negated || torch->is_negated(tensor) || torch->storage_size(tensor, &size) ||
+        torch->storage_offset(tensor, &offset))
+        return false;
     uint8_t bits = PyBytes_AsString(layout)[offsetof(Tensor, bits)];
-    return offset >= 0 && offset * bits / 8 + known->nbytes <= (uint64_t)size;
+    return offset * bits / 8 + known->nbytes <= (uint64_t)size;
 }
 
 static PyObject *recall(Intake *self, PyObject *value) {

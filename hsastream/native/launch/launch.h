@@ -131,13 +131,13 @@ extern PyTypeObject *HandleType, *HistoryType, *SpanType, *OpType, *TableType, *
     *IntakeType;
 extern PyType_Spec handle_spec, inbox_spec, history_spec, span_spec, op_spec, table_spec, task_spec,
     order_spec, queue_spec, queues_spec, allocation_spec, region_spec, pool_spec, pacer_spec,
-    producer_spec, intake_spec;
+    producer_spec, intake_spec, caller_spec;
 
 /* Constants, most of them the names of Python methods that are called often. */
 extern struct names {
     PyObject *adopt, *append, *cancelling, *connect, *convert, *count, *dtype, *held, *host, *place,
-        *prepare, *queues, *screen;
-    PyObject *empty_tuple,
+        *prepare, *queues, *screen, *grid, *block, *shared, *latest;
+    PyObject *empty_tuple, *zero,
         *copy_labels[2][2]; /* by whether the source and target are on the host */
 } names;
 
@@ -250,8 +250,10 @@ bool bump_written(const Op *op);
 void let_go_of_tensors(const Op *op);
 PyObject *bump_versions(PyObject *module, PyObject *op);
 PyObject *release_tensors(PyObject *module, PyObject *op);
+
+/* direct.c */
 PyObject *launch_on(PyObject *module, PyObject *const *args, Py_ssize_t count);
-PyObject *direct_call(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *call_in_c(PyObject *module, PyObject *type);
 
 /* specialise.c */
 PyObject *specialisation(PyObject *module, PyObject *const *args, Py_ssize_t count);

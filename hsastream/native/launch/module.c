@@ -47,7 +47,7 @@ static PyMethodDef functions[] = {METHOD("block_size", block_size, METH_O),
                                   METHOD("bump_versions", bump_versions, METH_O),
                                   METHOD("release_tensors", release_tensors, METH_O),
                                   METHOD("launch_on", launch_on, METH_FASTCALL),
-                                  METHOD("direct_call", direct_call, METH_FASTCALL),
+                                  METHOD("call_in_c", call_in_c, METH_O),
                                   METHOD("specialisation", specialisation, METH_FASTCALL),
                                   {0}};
 
@@ -55,7 +55,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "hsastream.nat
                                  .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__launch(void) {
-    PyTypeObject *inbox_type, *pacer_type;
+    PyTypeObject *inbox_type, *pacer_type, *caller_type;
     const struct {
         PyTypeObject **type;
         PyType_Spec *spec;
@@ -76,15 +76,28 @@ PyMODINIT_FUNC PyInit__launch(void) {
         {&pacer_type, &pacer_spec},
         {&ProducerType, &producer_spec},
         {&IntakeType, &intake_spec},
+        {&caller_type, &caller_spec},
     };
 #define INTERN(name) .name = PyUnicode_InternFromString(#name)
-    names = (struct names){INTERN(adopt),      INTERN(append),
-                           INTERN(cancelling), INTERN(connect),
-                           INTERN(convert),    INTERN(count),
-                           INTERN(dtype),      INTERN(held),
-                           INTERN(host),       INTERN(place),
-                           INTERN(prepare),    INTERN(queues),
-                           INTERN(screen),     .empty_tuple = PyTuple_New(0)};
+    names = (struct names){INTERN(adopt),
+                           INTERN(append),
+                           INTERN(cancelling),
+                           INTERN(connect),
+                           INTERN(convert),
+                           INTERN(count),
+                           INTERN(dtype),
+                           INTERN(held),
+                           INTERN(host),
+                           INTERN(place),
+                           INTERN(prepare),
+                           INTERN(queues),
+                           INTERN(screen),
+                           INTERN(grid),
+                           INTERN(block),
+                           INTERN(shared),
+                           INTERN(latest),
+                           .zero = PyLong_FromLong(0),
+                           .empty_tuple = PyTuple_New(0)};
     const char *memories[] = {"device", "host"};
     for (int source = 0; source < 2; source++)
         for (int target = 0; target < 2; target++)
