@@ -1,7 +1,7 @@
 /* Blocks and their tiles. Names end in an underscore to stay clear of a source's macros. */
 #pragma once
 #define HS_OWN_GROUPS 1
-#ifdef __AMDGCN__
+#ifdef __HIPCC_RTC__
 /* hiprtc declares HIP's groups in every source, which lack reductions and most of CUDA's names. */
 #define cooperative_groups hs_cooperative_groups
 #endif
@@ -14,7 +14,7 @@ __device__ inline unsigned rank_() {
 __device__ inline unsigned threads_() { return blockDim.x * blockDim.y * blockDim.z; }
 
 /* What a tile of `Size_` lanes does. Bit 0 of a mask is the tile's first lane. */
-#ifdef __AMDGCN__
+#ifdef __HIPCC_RTC__
 constexpr unsigned widest_ = HS_WAVE_LANES;
 __device__ inline void meet_([[maybe_unused]] unsigned size_) {
 #if HS_CHECK_WARPS

@@ -140,7 +140,7 @@ HS_PACKED_BOTH(absdiff, a < b ? b - a : a - b)
 #undef HS_PACKED
 #undef HS_PACKED_BOTH
 
-#ifdef __HIP__
+#ifdef __HIPCC_RTC__
     // hiprtc's averages overflow, its conversions ignore their direction, its rounded arithmetic is
     // fused, and it saturates NaN to NaN. Ours take their names.
     __device__ inline __half hs_hadd(__half a, __half b) {

@@ -106,6 +106,6 @@ typedef decltype(nullptr) nullptr_t;
 #define offsetof(type, member) __builtin_offsetof(type, member)
 #endif
 
-#ifdef __HIP__
+#ifdef __HIPCC_RTC__
 #include <hs_intrinsics.hpp>
 #endif

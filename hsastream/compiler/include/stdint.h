@@ -1,5 +1,5 @@
 // The system's on cpu, and otherwise our own.
-#if !defined(__HIP__) && !defined(__CUDACC_RTC__)
+#if !defined(__HIPCC_RTC__) && !defined(__CUDACC_RTC__)
 #include_next <stdint.h>
 #else
 #include <hs_std/cstdint.hpp>

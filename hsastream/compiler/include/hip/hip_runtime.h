@@ -1,5 +1,5 @@
 /* Kernels see what this declares without asking. HIP source expects one of two platforms, and may
  * have no code for a third. Like NVIDIA's GPUs, the cpu backend has warps of 32. */
-#if !defined(__HIP__) && !defined(__HIP_PLATFORM_AMD__) && !defined(__HIP_PLATFORM_NVIDIA__)
+#if !defined(__HIPCC_RTC__) && !defined(__HIP_PLATFORM_AMD__) && !defined(__HIP_PLATFORM_NVIDIA__)
 #define __HIP_PLATFORM_NVIDIA__ 1
 #endif

@@ -3,7 +3,7 @@
 #pragma once
 
 namespace std {
-#if defined(__HIP__) && HIP_VERSION_MAJOR < 7
+#if defined(__HIPCC_RTC__) && HIP_VERSION_MAJOR < 7
 // These releases have a few traits built in, which do not see through const and volatile.
 #define HS_BUILT_IN_TRAITS
 #else
