@@ -121,7 +121,7 @@ class HostCompiler(Compiler):
                 flags = [*options, *_FIRST_PASS_FLAGS, *extra, "-c"]
                 return Symbols(self._build(folder, language + opening + ending, flags))
 
-            symbols = first_pass(["-MMD", f"-MF{rule}"])
+            symbols = first_pass(lockstep.first_pass_flags(self.version))
             if symbols.runs_initialisers:
                 raise CompileError(
                     f"{name_of(source)}: a global variable needs code to initialise it, which a "
@@ -135,14 +135,7 @@ class HostCompiler(Compiler):
             rpc = "#include <hs_cpu/rpc.hpp>\n" if symbols.uses_rpc else ""
             dynamic = _dynamic_shared(symbols.dynamic_shared, SHARED_GAP * self._checked)
             text = _TEMPLATES + language + rpc + opening + dynamic
-            tracing = lockstep.plan(
-                symbols,
-                source,
-                listed_headers(rule),
-                self.version,
-                first_pass,
-                checked=self._checked,
-            )
+            tracing = lockstep.plan(symbols, self.version, checked=self._checked)
             flags, variables = [*options, *_LINK_FLAGS], symbols.exported_variables
             names = [*variables, *(kernel.symbol for kernel in symbols.kernels)]
             closing = f'char {REFERENCES}[] = R"hs({symbols.references.dumps()})hs";\n'

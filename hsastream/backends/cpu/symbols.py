@@ -27,6 +27,12 @@ _NOP_BYTES = {"EM_X86_64": 1, "EM_AARCH64": 4}
 _FIBER_MARK = "hs_cpu_needs_fibers"
 _TLS_BASE = "_TLS_MODULE_BASE_"  # the linker's
 _PATHS_MARK = "hs_cpu_needs_paths"
+_SYNC_MARK = "hs_cpu_syncs_warps"
+_POLLING_HOOKS = (
+    *("__tsan_volatile_read", "__tsan_unaligned_volatile_read"),
+    *("__tsan_atomic32_load", "__tsan_atomic64_load"),
+)
+_HOOKS_INITIALISERS = (".init_array.00099", ".init_array.0")  # GCC's and Clang's
 _VOLATILE_HOOKS = ("__tsan_volatile_", "__tsan_unaligned_volatile_")
 _RPC = {"printf": Rpc.PRINTS, "__assert_fail": Rpc.PRINTS, "hs_call_words": Rpc.CALLS}
 _OUR_PREFIX = "_ZN6hs_cpu"
@@ -51,7 +57,9 @@ class KernelSymbol:
     shared_bytes: int
     rpc: Rpc
     uses_maskless: bool  # a warp operation that does not name its lanes
-    shares_volatile: bool  # both shared memory and an instrumented volatile access
+    shares_volatile: bool  # both shared memory and a volatile access
+    polls: bool  # a volatile read or an atomic load, with which it may wait for another work-item
+    syncs_warps: bool
     uses_private: bool  # a variable that no other library can refer to
     shared: tuple[str, ...]  # the symbols of its shared arrays
 
@@ -105,6 +113,10 @@ class Symbols:
         return any(symbol.name == _PATHS_MARK for symbol in self._defines["SHN_UNDEF"])
 
     @property
+    def uses_volatile(self) -> bool:
+        return any(s.name.startswith(_VOLATILE_HOOKS) for s in self._defines["SHN_UNDEF"])
+
+    @property
     def has_function_pointers(self) -> bool:
         return next(self._address_taken(), None) is not None
 
@@ -128,7 +140,8 @@ class Symbols:
 
     @property
     def runs_initialisers(self) -> bool:
-        return any(section.name.startswith(".init_array") for section in self._sections)
+        names = {section.name for section in self._sections}.difference(_HOOKS_INITIALISERS)
+        return any(name.startswith(".init_array") for name in names)
 
     @property
     def has_annotations(self) -> bool:
@@ -180,7 +193,7 @@ class Symbols:
         """The functions that something refers to other than by calling them."""
         for table in (each for each in self._sections if each["sh_type"] == "SHT_RELA"):
             user = self._sections[table["sh_info"]]
-            if user.name == _PADDED_FUNCTIONS:
+            if user.name in (_PADDED_FUNCTIONS, *_HOOKS_INITIALISERS):
                 continue
             code = user.data() if user["sh_flags"] & _CODE else None
             for offset, kind, used in _FULL_RELOCATION.iter_unpack(table.data()):
@@ -221,6 +234,8 @@ class Symbols:
             rpc=rpc,
             uses_maskless=_PATHS_MARK in names,
             shares_volatile=bool(shared) and any(n.startswith(_VOLATILE_HOOKS) for n in names),
+            polls=any(name.startswith(_POLLING_HOOKS) for name in names),
+            syncs_warps=_SYNC_MARK in names,
             uses_private=not names.isdisjoint(self._private),
             shared=tuple(sorted(s.name for s in shared)),
         )

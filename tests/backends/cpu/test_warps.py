@@ -151,14 +151,76 @@ async def test_volatile_shared_memory_keeps_a_warp_in_step(device, tmp_path):
     assert out[0] == 496
 
 
-async def test_a_compiler_that_cannot_trace_gives_the_line(monkeypatch):
+SPELLED = """
+#define QUALIFIER vola ## tile
+template <class T> struct Steady { typedef T QUALIFIER type; };
+struct Cell { int QUALIFIER value; };
+template <class T> __device__ void scan(T* v, int* out) {
+    int t = threadIdx.x;
+    v[t] = t;
+    for (int step = 1; step < 32; step *= 2)
+        if (t >= step) v[t] += v[t - step];
+    out[t] = v[t];
+}
+__global__ void trait(int* out) { __shared__ Steady<int>::type s[32]; scan(s, out); }
+__global__ void member(int* out) { __shared__ Cell s[32]; scan(&s->value, out); }
+"""
+
+
+async def test_lockstep_does_not_depend_on_the_spelling(device):
+    module = await device.compile(SPELLED)
+    for name in ("trait", "member"):
+        (out,) = await run(device, module[name], np.zeros(32, np.int32), grid=1, block=32)
+        assert out.tolist() == np.cumsum(LANES).tolist(), name
+
+
+# The turn passes from the last work-item to the first, through warps and within them.
+RELAY = """__global__ void relay(int* out) {
+    __shared__ int near;
+    int t = threadIdx.x, mine = (blockDim.x - 1 - t) / 16;
+    %s
+    if (t %% 16) return;
+    while (%s != mine) {}
+    out[1 + mine] = t;
+    %s;
+}"""
+NEAR = "near = 0; __syncthreads();"
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ("", "atomicOr(out, 0)", "atomicAdd(out, 1)"),
+        (NEAR, "atomicCAS(&near, -1, 0)", "atomicExch(&near, mine + 1)"),
+        ("", "*(volatile int*)out", "*out = mine + 1"),
+        (NEAR, "*(volatile int*)&near", "*(volatile int*)&near = mine + 1"),
+        ("", "__atomic_load_n(out, __ATOMIC_ACQUIRE)", "atomicAdd(out, 1)"),
+    ],
+    ids=["atomic", "shared atomic", "volatile", "shared volatile", "atomic load"],
+)
+async def test_a_work_item_may_wait_for_another_of_its_group(device, parts):
+    kernel = (await device.compile(RELAY % parts))["relay"]
+    (out,) = await run(device, kernel, np.zeros(7, np.int32), grid=1, block=96)
+    assert out[1:].tolist() == [80, 64, 48, 32, 16, 0]
+
+
+async def test_many_atomics_do_not_part_a_warp(device):
+    module = await device.compile("""__global__ void k(int* out) {
+        for (int i = 0; i < 100 * threadIdx.x; i++) atomicMax(out + 32, 0);
+        out[threadIdx.x] = __popc(__ballot(1));
+    }""")
+    (out,) = await run(device, module["k"], np.zeros(33, np.int32), grid=1, block=32)
+    assert out[:32].tolist() == [32] * 32
+
+
+async def test_a_compiler_that_cannot_trace_names_the_kernel_or_the_line(monkeypatch):
     monkeypatch.setattr(lockstep, "tracing_family", lambda version: None)
     source = """__global__ void k(int* out) { // for a compiler that cannot trace
         if (threadIdx.x < 8) *out = __any(1);
         *out = __all(1);
     }"""
     async with hs.open_device("cpu") as device:
-        with pytest.raises(hs.CompileError, match=r"kernel\.hip:8: volatile.*__syncwarp"):
+        with pytest.raises(hs.CompileError, match=r"\(int\*\): volatile.*__syncwarp"):
             await device.compile(VOLATILE + "// for a compiler that cannot trace")
         kernel = (await device.compile(source))["k"]
         with pytest.raises(hs.KernelFault, match="line 3: lanes have diverged"):
@@ -166,7 +228,7 @@ async def test_a_compiler_that_cannot_trace_gives_the_line(monkeypatch):
 
 
 def test_other_modules_are_not_traced():
-    source = """__global__ void k(volatile int* out) {
+    source = """__global__ void k(int* out) {
         __shared__ int s[32]; // not volatile int* s
         s[threadIdx.x] = __shfl_xor_sync(~0u, *out, 1);
         *out = s[*out];

@@ -1,12 +1,17 @@
 // Atomics, which are relaxed as on a GPU, and fences. Every scope is the system's.
 #pragma once
+#include "polling.hpp"
 #include "traits.hpp"
 
 namespace hs_cpu {
 
 template <class T, class Change> HS_INLINE T update(T *address, Change change) {
     T old, changed;
+#ifndef HS_CPU_FIRST_PASS // which looks for the source's own atomic loads
     __atomic_load(address, &old, __ATOMIC_RELAXED);
+#else
+    old = *address;
+#endif
     do
         changed = change(old);
     while (!__atomic_compare_exchange(address, &old, &changed, true, __ATOMIC_RELAXED,
@@ -32,7 +37,10 @@ template <class T> HS_INLINE T compare_exchange(T *address, T expected, T value)
 
 // Templates, so that source which supplies its own overload, say for double, gets that.
 #define HS_ATOMIC(name, result)                                                                    \
-    template <class T> HS_INLINE T name(T *address, hs_cpu::converted<T> value) { return result; }
+    template <class T> HS_INLINE T name(T *address, hs_cpu::converted<T> value) {                  \
+        hs_cpu::poll();                                                                            \
+        return result;                                                                             \
+    }
 #define HS_ATOMIC_UPDATE(name, changed)                                                            \
     HS_ATOMIC(name, hs_cpu::update(address, [=](T old) { return T(changed); }))
 
@@ -50,6 +58,7 @@ template <class T> HS_INLINE T compare_exchange(T *address, T expected, T value)
     template <class T>                                                                             \
     HS_INLINE T atomicCAS##scope(T *address, hs_cpu::converted<T> expected,                        \
                                  hs_cpu::converted<T> value) {                                     \
+        hs_cpu::poll();                                                                            \
         return hs_cpu::compare_exchange(address, expected, value);                                 \
     }
 

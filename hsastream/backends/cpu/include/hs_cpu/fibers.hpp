@@ -19,6 +19,8 @@ struct alignas(64) Fiber {
 constexpr unsigned any_site = ~0u;
 // The site of a lane that seems to wait for another, and so lets all others go first.
 constexpr unsigned spin_site = ~1u;
+// The mask of such a lane if operations with no mask must still wait for it.
+constexpr unsigned holds_its_warp = 0;
 constexpr unsigned look_ahead = 4;
 
 struct Group {
@@ -104,6 +106,8 @@ HS_INLINE Fiber *jump(Fiber *from, Fiber *to) {
 extern "C" void hs_cpu_needs_fibers();
 // A module is traced if it uses this one.
 extern "C" void hs_cpu_needs_paths();
+// A kernel that reaches this one keeps its own warps in step.
+extern "C" void hs_cpu_syncs_warps();
 
 HS_INLINE Fiber *this_fiber() {
 #ifdef HS_CPU_FIRST_PASS
@@ -191,6 +195,7 @@ HS_UNTRACED static inline unsigned hindmost(const Warp &warp, unsigned lanes) {
 // Failing both, the lanes that a mask lacks are at a barrier, and count as absent.
 HS_UNTRACED static inline unsigned choose_lanes(const Group &g, const Warp &warp) {
     unsigned maskless = 0, spinning = 0, incomplete = 0;
+    bool held = false;
     for (unsigned left = g.waiting; left;) {
         const Fiber &leader = warp.lanes[__builtin_ctz(left)];
         unsigned alike = 0;
@@ -199,7 +204,7 @@ HS_UNTRACED static inline unsigned choose_lanes(const Group &g, const Warp &warp
             alike |= unsigned(fiber.mask == leader.mask && fiber.site == leader.site) << lane;
         }
         if (leader.site == spin_site)
-            spinning |= alike;
+            spinning |= alike, held |= leader.mask == holds_its_warp;
         else if (leader.site != any_site)
             maskless |= alike;
         else if (!(leader.mask & g.live & ~alike))
@@ -208,7 +213,7 @@ HS_UNTRACED static inline unsigned choose_lanes(const Group &g, const Warp &warp
             incomplete = alike;
         left &= ~alike;
     }
-    return maskless ? hindmost(warp, maskless) : spinning ? spinning : incomplete;
+    return maskless && !held ? hindmost(warp, maskless) : spinning ? spinning : incomplete;
 }
 
 HS_UNTRACED HS_INLINE void set_aside(Group &g, Warp &warp) {
@@ -227,8 +232,8 @@ HS_UNTRACED static inline void start_warp(Group &g, Warp &warp) {
     set_aside(g, warp);
 }
 
-// Runs a started warp until each of its lanes is at a barrier or has returned. A checked one also
-// stops when its lanes seem to wait for another warp.
+// Runs a started warp until each of its lanes is at a barrier or has returned, or until some
+// seem to wait for another warp.
 HS_UNTRACED static inline void finish_warp(Group &g, Warp &warp) {
     g.live = warp.live;
     g.waiting = warp.waiting;
@@ -240,16 +245,16 @@ HS_UNTRACED static inline void finish_warp(Group &g, Warp &warp) {
         g.waiting &= ~g.active;
         g.offered_votes &= ~g.active;
         __builtin_memcpy(g.values, g.offered, sizeof g.values);
-#ifdef HS_CPU_CHECKED
         bool spinning = warp.lanes[__builtin_ctz(g.active)].site == spin_site;
+#ifdef HS_CPU_CHECKED
         if (pass_warp(warp.lanes, g.active))
             run_lanes(g, warp, g.active);
         else
             g.live &= ~g.active;
-        if (spinning) break;
 #else
         run_lanes(g, warp, g.active);
 #endif
+        if (spinning) break;
     }
     set_aside(g, warp);
 }
@@ -276,7 +281,7 @@ HS_UNTRACED static inline bool run_group(Group &g, unsigned size) {
             for (unsigned i = 0; i < count; i++) {
                 if (warps[i].live && warps[i].waiting) finish_warp(g, warps[i]);
                 unfinished |= warps[i].live != 0;
-                HS_IF_CHECKED(waiting |= warps[i].waiting != 0);
+                waiting |= warps[i].live && warps[i].waiting;
             }
         }
         HS_IF_CHECKED(if (!pass_barrier()) return false);

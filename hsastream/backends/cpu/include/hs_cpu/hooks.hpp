@@ -1,7 +1,9 @@
 // The calls that ThreadSanitizer's instrumentation makes. Its library is not linked.
 //
-// Nothing else reports a volatile access, which lockstep needs, or every access, as checking does.
+// Nothing else reports a volatile access, which lockstep and polling need, or every access.
 #pragma once
+#include "polling.hpp"
+
 #define HS_HOOK extern "C" HS_UNTRACED __attribute__((used, noinline))
 
 #ifdef HS_CPU_SHARED_SPAN
@@ -22,6 +24,7 @@
 
 #define HS_VOLATILE_HOOK(name, bytes, writes)                                                      \
     extern "C" __attribute__((used, noinline, no_sanitize_thread)) void name(void *address) {      \
+        if (!writes) hs_cpu::poll();                                                               \
         HS_IF_LOCKSTEP(if (hs_cpu::running && hs_cpu::is_shared(address)) hs_cpu::keep_step(       \
             hs_cpu::spins(address, writes) ? hs_cpu::spin_site : 0));                              \
         HS_WATCH(address, bytes, HS_STRONG | writes);                                              \
@@ -47,6 +50,7 @@
 #define HS_UPDATE_HOOK(bits, T, name, builtin, event)                                              \
     HS_HOOK T __tsan_atomic##bits##_##name(volatile void *address, T value, int order) {           \
         HS_UPDATE(T, event, builtin((volatile T *)address, value, __ATOMIC_SEQ_CST));              \
+        HS_IF_LOCKSTEP(hs_cpu::after_exchange(address, old != *(volatile T *)address));            \
         return old;                                                                                \
     }
 
@@ -61,6 +65,7 @@
 
 #define HS_ATOMIC_HOOKS(bits, T)                                                                   \
     HS_HOOK T __tsan_atomic##bits##_load(const volatile void *address, int) {                      \
+        hs_cpu::poll();                                                                            \
         HS_WATCH(address, sizeof(T), HS_STRONG | HS_INDIVISIBLE);                                  \
         return __atomic_load_n((const volatile T *)address, __ATOMIC_SEQ_CST);                     \
     }                                                                                              \

@@ -1,7 +1,7 @@
 // Turns a kernel into the function that the device calls for a run of groups.
 #pragma once
 #include "fibers.hpp"
-#if defined(HS_CPU_SHARED_SPAN) || defined(HS_CPU_CHECKED)
+#if defined(HS_CPU_HOOKED) || defined(HS_CPU_CHECKED)
 #include "hooks.hpp"
 #endif
 
@@ -182,7 +182,7 @@ template <class Pointer, Pointer Function, bool Fibers>
 constexpr hs_cpu_kernel describe(const char *name, const char *(*probe)(), uint32_t shared_size,
                                  uint32_t max_group_size, uint32_t rpc) {
     using Type = Signature<Pointer>;
-#if defined(HS_CPU_SHARED_SPAN) || defined(HS_CPU_CHECKED)
+#if defined(HS_CPU_HOOKED) || defined(HS_CPU_CHECKED)
     constexpr bool fibers = true; // any access may have to wait for other work-items
 #else
     constexpr bool fibers = Fibers;

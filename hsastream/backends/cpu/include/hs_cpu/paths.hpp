@@ -5,7 +5,7 @@
 #pragma once
 #include "state.hpp"
 
-#if !defined(HS_CPU_TRACED) && !defined(HS_CPU_CHECKED)
+#if !defined(HS_CPU_TRACED) && !defined(HS_CPU_HOOKED) && !defined(HS_CPU_CHECKED)
 #define HS_UNTRACED
 #elif defined(__clang__)
 #define HS_UNTRACED                                                                                \

@@ -112,7 +112,12 @@ HS_INLINE unsigned __ballot_sync(uint64_t mask, int vote) {
 }
 HS_INLINE int __any_sync(uint64_t mask, int vote) { return __ballot_sync(mask, vote) != 0; }
 HS_INLINE int __all_sync(uint64_t mask, int vote) { return __ballot_sync(mask, !vote) == 0; }
-HS_INLINE void __syncwarp(uint64_t mask = ~0u) { __ballot_sync(mask, false); }
+HS_INLINE void __syncwarp(uint64_t mask = ~0u) {
+#ifdef HS_CPU_FIRST_PASS
+    hs_cpu::hs_cpu_syncs_warps();
+#endif
+    __ballot_sync(mask, false);
+}
 
 template <class T> HS_INLINE unsigned __match_any_sync(uint64_t mask, T value) {
     uint64_t mine = hs_cpu::widen(value);
