@@ -28,7 +28,8 @@ from hsastream.args.declaration import Declaration
 from hsastream.args.refusals import as_tuple
 from hsastream.backends.base import Limits, Priority
 from hsastream.compiler.base import Image
-from hsastream.compiler.unit import make_unit
+from hsastream.compiler.languages import Language
+from hsastream.compiler.unit import Unit, make_unit
 from hsastream.debug import launch_log, trace
 from hsastream.debug.checking import Checker
 from hsastream.debug.guards import Guards
@@ -149,6 +150,7 @@ class Device(Public[Runtime]):
         options: Sequence[str] = (),
         *,
         instances: Sequence[str] = (),
+        language: Language | None = None,
     ) -> Module:
         """Compiles HIP or CUDA C++ on another thread, and loads it. Results are cached on disk.
 
@@ -157,6 +159,8 @@ class Device(Public[Runtime]):
           options: The compiler's, such as ``["-DN=4", "-Iinclude"]``.
           instances: Kernel templates to instantiate, such as ``["scale<float, 4>"]``.
             ``module[...]`` then takes the same text.
+          language: ``"cuda"`` or ``"hip"``: whose warps and macros the source expects. A ``.cu`` or
+            ``.cuh`` file is CUDA. Other source needs it only if it means different things in them.
 
         Raises:
           CompileError: with the compiler's log, in which a file has its own name, and text is
@@ -164,11 +168,14 @@ class Device(Public[Runtime]):
         """
         loop = self._inner.caller()
         self._inner.engine.check_open()
-        make, backend = partial(make_unit, source, options, instances), self._inner.engine.backend
+        make, backend = (
+            partial(make_unit, source, options, instances, language),
+            self._inner.engine.backend,
+        )
         unit = await loop.run_in_thread(make) if isinstance(source, os.PathLike) else make()
         first = backend.checking_options if self.checking else ()
         image = await loop.run_in_thread(partial(unit.compile, backend.compiler, first))
-        return await self._load(image, unit.source, {}, unit.instances)
+        return await self._load(image, unit.source, {}, unit)
 
     async def load(self, binary: str | os.PathLike[str] | bytes | Any, /) -> Module:
         """Loads compiled code, on another thread.
@@ -202,7 +209,7 @@ class Device(Public[Runtime]):
         image: Image,
         source: str,
         declared: Mapping[str, Declaration],
-        instances: Sequence[str] = (),
+        unit: Unit | None = None,
     ) -> Module:
         runtime, engine = self._inner, self._inner.engine
         engine.check_open()
@@ -210,10 +217,12 @@ class Device(Public[Runtime]):
         code = await runtime.run_blocking(
             lambda: Code(engine.backend.load(image)), engine.resources.keep
         )
+        instances = unit.instances if unit else ()
         naming = partial(Catalogue, code.program.entries, image, source, declared, instances)
         catalogue = await runtime.caller().run_in_thread(naming)
         logger().debug("module_loaded", kernels=len(catalogue.entries), bytes=len(image.code))
-        return wrap(Module, LoadedCode(engine, code, catalogue), self)
+        lanes = 32 if unit and unit.language != "hip" else engine.backend.limits.warp_size
+        return wrap(Module, LoadedCode(engine, code, catalogue, lanes, image.log), self)
 
     @protected
     def empty(self, shape: Shape, dtype: DTypeLike, memory: BufferMemory = "device") -> Buffer:

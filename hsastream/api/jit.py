@@ -6,6 +6,7 @@ from sys import modules
 from typing import Any, final
 
 from hsastream.args.geometry import Grid, Size
+from hsastream.compiler.languages import Language
 from hsastream.compiler.unit import Unit, make_unit
 from hsastream.direct import tracing
 from hsastream.direct.sources import Function, Source, source_of
@@ -96,7 +97,11 @@ def _unpickle(unit: tuple[Any, ...], name: str | None = None) -> JitModule | Jit
 
 
 def jit(
-    source: str | os.PathLike[str], options: Sequence[str] = (), *, instances: Sequence[str] = ()
+    source: str | os.PathLike[str],
+    options: Sequence[str] = (),
+    *,
+    instances: Sequence[str] = (),
+    language: Language | None = None,
 ) -> JitModule:
     """Kernels to call on tensors and NumPy arrays, with no device, stream or event loop.
 
@@ -107,6 +112,7 @@ def jit(
       source: HIP or CUDA C++: the text itself, or a `Path` to a file.
       options: The compiler's, such as ``["-DN=4", "-Iinclude"]``.
       instances: Kernel templates to instantiate, such as ``["scale<float, 4>"]``.
+      language: As for `Device.compile`.
 
     Example::
 
@@ -114,6 +120,6 @@ def jit(
         scale(x, 3.0, x.numel(), grid=hs.cover(x.numel()))
     """
     if (torch := modules.get("torch")) and torch.compiler.is_dynamo_compiling():
-        token = tracing.token_of(source, options, instances)
+        token = tracing.token_of(source, options, instances, language)
         return tracing.TracedModule(token)  # type: ignore[return-value]
-    return wrap(JitModule, source_of(make_unit(source, options, instances)), None)
+    return wrap(JitModule, source_of(make_unit(source, options, instances, language)), None)

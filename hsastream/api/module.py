@@ -40,6 +40,16 @@ class Module(Public[LoadedCode]):
         device: Device = self._owner
         return device
 
+    @property
+    def warp_size(self) -> int:
+        """The lanes of a warp, as its source sees them: 32, or the wave's for HIP and binaries."""
+        return self._inner.warp_size
+
+    @property
+    def log(self) -> str:
+        """The compiler's warnings. It is empty for a binary."""
+        return self._inner.log
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._inner.catalogue.names)
 

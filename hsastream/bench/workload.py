@@ -19,7 +19,7 @@ GAIN, OFFSET = 0.5, 1.0
 # One work-item spins, so that a kernel lasts as long on a device that runs them in turn.
 SOURCE = r"""
 static __device__ long long now() {
-#ifdef __CUDA_ARCH__
+#ifdef __CUDACC_RTC__
     long long nanoseconds;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
     return nanoseconds;

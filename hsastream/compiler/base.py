@@ -16,6 +16,8 @@ class Image:
 
 
 class Compiler(ABC):
+    is_nvidias = False  # so that source in either language sees CUDA's macros
+
     @property
     @abstractmethod
     def identity(self) -> str:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from hsastream.compiler.base import Compiler, Image
 from hsastream.compiler.cache import compile_cached
 from hsastream.compiler.instances import instantiate
+from hsastream.compiler.languages import CUDA_SUFFIXES, LANGUAGES, InLanguage, Language
 from hsastream.compiler.source import read_file
 from hsastream.errors import ArgumentError, CompileError
 
@@ -18,9 +19,12 @@ class Unit(NamedTuple):
     text: str  # as the compiler gets it
     options: tuple[str, ...]
     instances: tuple[str, ...]
+    language: Language | None
+    by_suffix: bool  # whether only its file's name gave the language
 
     def compile(self, compiler: Compiler, first_options: Sequence[str] = ()) -> Image:
         """Blocking."""
+        compiler = InLanguage(compiler, self.language, by_suffix=self.by_suffix)
         return compile_cached(compiler, self.text, (*first_options, *self.options))
 
 
@@ -33,7 +37,10 @@ def _strings(values: Iterable[str], name: str, example: str) -> tuple[str, ...]:
 
 
 def make_unit(
-    source: str | os.PathLike[str], options: Iterable[str], instances: Iterable[str]
+    source: str | os.PathLike[str],
+    options: Iterable[str],
+    instances: Iterable[str],
+    language: Language | None = None,
 ) -> Unit:
     """Blocking, if it is given a path."""
     options = _strings(options, "options", "-DN=4")
@@ -41,8 +48,12 @@ def make_unit(
     for instance in instances:
         if not re.fullmatch(r"[^;#]+<[^;#]*>\s*", instance):
             raise ArgumentError(f'an instance is such as "scale<float, 4>", not {instance!r}')
-    text = None
+    if language is not None and language not in LANGUAGES:
+        raise ArgumentError(f'language is "cuda", "hip" or None, not {language!r}')
+    text, by_suffix = None, False
     if isinstance(source, os.PathLike):
+        if by_suffix := language is None and Path(source).suffix in CUDA_SUFFIXES:
+            language = "cuda"
         source, text, extra = read_file(Path(source).absolute())
         options = (*options, *extra)
     if not isinstance(source, str):
@@ -50,4 +61,6 @@ def make_unit(
     if re.fullmatch(r"[^\n;{}#]*\.(cu|hip|cpp|cc|cxx|c|cl)", source):
         raise CompileError(f"a str is the source itself; for a file, pass Path({source!r})")
     source = source.removeprefix("\ufeff")
-    return Unit(source, (text or source) + instantiate(instances), options, instances)
+    return Unit(
+        source, (text or source) + instantiate(instances), options, instances, language, by_suffix
+    )

@@ -172,8 +172,8 @@ def trace(source: str, kernel: str, args: Any, grid: Any, block: Any, shared: An
 
 
 @_constant
-def token_of(source: Any, options: Any, instances: Any) -> str:
-    return source_of(make_unit(source, options, instances)).token
+def token_of(source: Any, options: Any, instances: Any, language: Any) -> str:
+    return source_of(make_unit(source, options, instances, language)).token
 
 
 class TracedKernel:

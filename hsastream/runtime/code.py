@@ -25,6 +25,8 @@ class LoadedCode:
     engine: Engine
     code: Code[Program]
     catalogue: Catalogue
+    warp_size: int = 32
+    log: str = ""
     kernels: dict[str | Entry, Any] = field(default_factory=dict)  # as users know them
     variables: dict[int | Unplaced, Span] = field(default_factory=dict)
 

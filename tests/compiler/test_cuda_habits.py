@@ -100,7 +100,8 @@ async def test_scans_arrays_and_mixed_extremes(device):
 
 
 async def test_hip_source_finds_its_platform(device, backend):
-    module = await device.compile("""
+    module = await device.compile(
+        """
     #include <hip/hip_runtime.h>
     #include <math.h>
     extern "C" __global__ void platform(int *out) {
@@ -110,7 +111,9 @@ async def test_hip_source_finds_its_platform(device, backend):
     #ifdef __HIP_PLATFORM_NVIDIA__
         out[1] = std::is_same<int, int>::value;
     #endif
-    }""")
+    }""",
+        language="hip",
+    )
     [out] = await run(device, module["platform"], np.zeros(2, np.int32), **ONE)
     assert out.tolist() == ([1, 0] if backend == "hsa" else [0, 1])
 

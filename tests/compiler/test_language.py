@@ -9,7 +9,7 @@ ONE = {"grid": 1, "block": 1}
 
 PORTABLE = r"""
 #define KERNEL extern "C" __global__ void
-#ifdef __AMDGCN__
+#ifdef __HIPCC_RTC__
 #define WARP(name, ...) name(__VA_ARGS__)
 #else
 #define WARP(name, ...) name##_sync(0xffffffffu, __VA_ARGS__)
@@ -256,8 +256,8 @@ async def run(device, kernel, *args, **geometry):
     return [await arg.download() for arg in args if isinstance(arg, hs.Buffer)]
 
 
-async def build(device, source):
-    return await device.compile(PORTABLE + source)
+async def build(device, source, language=None):
+    return await device.compile(PORTABLE + source, language=language)
 
 
 async def test_grids_of_one_to_three_dimensions(device):
@@ -311,7 +311,7 @@ async def test_barriers_that_count(device):
 
 
 async def warp_module(device):
-    module = await build(device, WARPS)
+    module = await build(device, WARPS, "hip")
     (size,) = await run(device, module["warp_size"], np.zeros(1, np.int32), **ONE)
     assert size[0] == module["warp_size"].info.wavefront_size
     return module, int(size[0])
@@ -352,7 +352,7 @@ async def test_one_warp_shuffles_while_the_others_wait(device, rng):
 
 
 async def test_atomics(device, rng):
-    module = await build(device, WARPS)
+    module = await build(device, WARPS, "hip")
     data = rng.integers(-99, 99, 256, np.int32)
     args = [np.zeros(9, np.int32), np.array([0, 0, 2**32 - 1, 0], np.uint32)]
     args += [np.zeros(1, dtype) for dtype in (np.uint64, np.float32, np.float64)]

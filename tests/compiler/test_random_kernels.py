@@ -127,7 +127,7 @@ class Writer:
 
 async def results(backend, kernels, values, options):
     async with hs.open_device(backend) as device:
-        module = await device.compile(OPENING + "".join(kernels), options=options)
+        module = await device.compile(OPENING + "".join(kernels), options, language="cuda")
         totals = np.zeros(CELLS, np.uint32)
         return [
             np.concatenate(

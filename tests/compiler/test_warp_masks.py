@@ -1,7 +1,6 @@
 """Code for warps of 32 gives CUDA's answer whatever the size of the wave (promise 12)."""
 
 import numpy as np
-import pytest
 
 from tests.compiler.test_language import run
 
@@ -17,13 +16,13 @@ def each(values):
     return np.repeat(values, X.size // values.size)
 
 
-async def check(device, opening, cases, block=X.size):
+async def check(device, opening, cases, block=X.size, language="cuda"):
     """Each case is the body of a function of `x`, with what it should return in every thread."""
     calls = "".join(
         f"out[{row * X.size} + t] = [&](int x) -> int {{ {body} }}(in[t]);\n"
         for row, body in enumerate(cases)
     )
-    kernel = (await device.compile(f"{opening}\n{calls}}}"))["k"]
+    kernel = (await device.compile(f"{opening}\n{calls}}}", language=language))["k"]
     out = np.zeros((len(cases), X.size), np.int32)
     _, out = await run(device, kernel, X, out, grid=1, block=block)
     for got, (body, expected) in zip(out, cases.items(), strict=True):
@@ -54,7 +53,7 @@ async def test_a_32_bit_mask_means_32_lanes(device):
         * np.tile(LANE % 2, 4),
         "return __match_any_sync(~0u, x & 3);": bits(X[:, :, None] & 3 == X[:, None] & 3),
     }
-    await check(device, KERNEL, cases)
+    await check(device, KERNEL, cases, language=None)
 
 
 async def test_warp_size_agrees_with_32_bit_masks(device):
@@ -135,7 +134,7 @@ async def test_a_step_of_32_stays_in_the_warp(device):
     await check(device, KERNEL, cases)
 
 
-async def test_functions_with_no_mask_mean_32_lanes(device):
+async def test_functions_with_no_mask_mean_32_lanes_in_cuda(device):
     cases = {
         "return __shfl(x, 0);": each(X[:, 0]),
         "return __shfl_up(x, 1);": X[:, [0, *range(31)]],
@@ -145,15 +144,16 @@ async def test_functions_with_no_mask_mean_32_lanes(device):
     await check(device, KERNEL, cases)
 
 
-@pytest.mark.parametrize(
-    ("body", "expected"),
-    [
-        ("unsigned m; m = __ballot(x > 0); return m", bits(X > 0)),
-        ("return __popc(~0u & __ballot(x > 0))", (X > 0).sum(1)),
-    ],
-)
-async def test_a_ballot_kept_in_32_bits_means_32_lanes(device, body, expected):
-    await check(device, KERNEL, {f"{body} ^ warpSize;": each(expected ^ 32)})
+async def test_hips_warp_is_the_wave(device):
+    lanes = device.limits.warp_size
+    waves = X.reshape(-1, lanes)
+    total = "for (int d = warpSize / 2; d; d /= 2) x += __shfl_xor(x, d); return x;"
+    cases = {
+        total: each(waves.sum(1)),
+        "return __popcll(__ballot(x > 0));": each((waves > 0).sum(1)),
+        "return __shfl_sync(__activemask(), x, warpSize - 1);": each(waves[:, -1]),
+    }
+    await check(device, KERNEL, cases, language="hip")
 
 
 async def test_lanes_that_have_exited_need_not_call(device):

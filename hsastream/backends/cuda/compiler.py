@@ -74,6 +74,7 @@ class _Nvrtc(RtcCompiler):
     """Makes a cubin, or PTX for the driver to finish when the GPU is newer than NVRTC."""
 
     prefix = "nvrtc"
+    is_nvidias = True
 
     def __init__(self, capability: int, driver_version: int) -> None:
         self._capability, self._driver_version = capability, driver_version

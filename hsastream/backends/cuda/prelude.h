@@ -18,14 +18,15 @@ typedef unsigned long ulong;
 #endif
 
 /* HIP's warp functions act on the lanes that are running. */
-#define HS_SHUFFLE(name)                                                                           \
+#define HS_SHUFFLE(name, reduces)                                                                  \
     template <class T> __device__ __forceinline__ T hs_##name(T value, int lane, int width = 32) { \
+        if (width > 32 || (reduces && lane == 32)) __trap(); /* it counts on 64 lanes */           \
         return __##name##_sync(__activemask(), value, lane, width);                                \
     }
-HS_SHUFFLE(shfl)
-HS_SHUFFLE(shfl_up)
-HS_SHUFFLE(shfl_down)
-HS_SHUFFLE(shfl_xor)
+HS_SHUFFLE(shfl, false)
+HS_SHUFFLE(shfl_up, false)
+HS_SHUFFLE(shfl_down, true)
+HS_SHUFFLE(shfl_xor, true)
 #undef HS_SHUFFLE
 __device__ __forceinline__ unsigned long long hs_ballot(int vote) {
     return __ballot_sync(__activemask(), vote);

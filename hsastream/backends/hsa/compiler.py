@@ -5,7 +5,6 @@ import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from hsastream.amdgpu import code_object
@@ -13,13 +12,11 @@ from hsastream.amdgpu.target import Target
 from hsastream.backends.hsa.comgr import known_processors, load_comgr
 from hsastream.backends.hsa.libraries import open_library
 from hsastream.backends.hsa.vectors import BUILT_IN_HEADER, amended_header
-from hsastream.backends.hsa.warps import compile_fitted
 from hsastream.compiler.base import Image
 from hsastream.compiler.includes import listed_headers
 from hsastream.compiler.loader import loaded_path
 from hsastream.compiler.options import FOR_CLANG, Options, parse
 from hsastream.compiler.rtc import RtcCompiler, all_headers, prelude_of, read_source
-from hsastream.compiler.source import full_text
 from hsastream.errors import CompileError, DeviceUnavailable
 
 LIBRARY_NAMES = ("libhiprtc.so", "libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so.5")
@@ -52,9 +49,7 @@ class HiprtcCompiler(RtcCompiler):
 
     @property
     def identity(self) -> str:
-        logic = [
-            read_source(f"backends/hsa/{name}.py") for name in ("vectors", "warps", "branches")
-        ]
+        logic = [read_source(f"backends/hsa/{name}.py") for name in ("vectors", "compiler")]
         return repr((super().identity, logic))
 
     def library_path(self) -> str:
@@ -78,11 +73,8 @@ class HiprtcCompiler(RtcCompiler):
             raise CompileError(f"{hiprtc} needs the comgr library of its ROCm: {error}") from error
 
     def compile(self, source: str, options: Sequence[str]) -> Image:
-        self._check_target()
-        return compile_fitted(partial(self._compile_helpers, source), full_text(source), options)
-
-    def _compile_helpers(self, source: str, options: Sequence[str]) -> Image:
         """Plain functions become device functions only if need be, since it alters overloading."""
+        self._check_target()
         parsed = parse(options, _SPELLINGS)
         try:
             return self._compile_listed(source, parsed)
@@ -122,6 +114,7 @@ class HiprtcCompiler(RtcCompiler):
 
     def target_options(self, options: Options) -> list[str]:
         ours = [f"--offload-arch={self._target}", "-O3", "-std=c++17", "-Wno-register"]
+        ours.append("-cuid=hsastream")  # or names would depend on the command line
         return [*ours, *options.folder_flags(), *options.flags]
 
     def kernel_names(self, code: bytes) -> list[str]:

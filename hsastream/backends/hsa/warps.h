@@ -1,36 +1,44 @@
 /* The warp functions of CUDA and HIP. This follows the prelude.
  *
- * A mask that names no lane above 31 means 32 lanes, which on a wave of 64 are the caller's half.
- * HS_WARP says what is meant there by the functions with no mask, and by warpSize, __lane_id and
- * __activemask. A source that does not fit one value is refused with HS_MISFIT, and warps.py tries
- * the next. */
-#define HS_WARP_WAVE 1         /* The wave, if nothing hints at 32 lanes. */
-#define HS_WARP_HALF 2         /* The half, if nothing names a lane above 31. */
-#define HS_WARP_WAVE_FIRMLY 3  /* The wave, if no mask is of 32 lanes. */
-#define HS_WARP_UNSIZED_WAVE 4 /* The wave, if the source does not ask for the size. */
-#define HS_WARP_UNSIZED_HALF 5 /* The half, if it neither asks nor names a lane above 31. */
-#define HS_MISFIT                                                                                  \
-    "the size of a warp is unclear: this GPU's waves have 64 lanes, and the source mixes code "    \
-    "for 32 (a mask or a ballot of 32 bits) with code for 64 (a mask, lane or width beyond 32). "  \
-    "Use one kind throughout, or compile them apart"
+ * On a wave of 64, CUDA's warp is the caller's half, and HIP's is the wave. With no language, a
+ * warp is the half, and whatever would show that is refused. `compiler/languages.py` knows the
+ * words. */
+#define HS_UNCLEAR "the language is unclear: on this GPU a warp has 32 lanes in CUDA, and 64 in HIP"
 
 /* In ROCm 7 warpSize is no constant, and later compilers have no macro for it. */
 #if __has_builtin(__builtin_amdgcn_ballot_w32)
 #define HS_WAVE_LANES 32
-#undef HS_WARP
-#define HS_WARP 0
 #else
 #define HS_WAVE_LANES 64
-#ifndef HS_WARP
-#define HS_WARP HS_WARP_WAVE
-#endif
 #endif
 
-#define HS_WARP_IS_HALF (HS_WARP == HS_WARP_HALF || HS_WARP == HS_WARP_UNSIZED_HALF)
-#define HS_WARP_IS_WAVE (HS_WARP == HS_WARP_WAVE || HS_WARP == HS_WARP_WAVE_FIRMLY)
-#define HS_WARP_IS_UNSIZED (HS_WARP == HS_WARP_UNSIZED_WAVE || HS_WARP == HS_WARP_UNSIZED_HALF)
-#ifndef HS_CHECK_WARPS
-#define HS_CHECK_WARPS 0
+#ifdef HS_WARPS_OF_hip
+#define HS_WARP_LANES HS_WAVE_LANES
+#else
+#define HS_WARP_LANES 32
+#endif
+
+#if HS_WAVE_LANES == 32
+#define HS_SHOWS_SIZE
+#define HS_TOO_WIDE "a shuffle counts on 64 lanes, but this GPU's waves have 32: use warpSize"
+#elif defined(HS_WARPS_OF_cuda) || defined(HS_WARPS_OF_hip)
+#define HS_SHOWS_SIZE
+#define HS_TOO_WIDE "this counts on 64 lanes, but CUDA's warp has 32: pass language=\"hip\""
+#else
+#define HS_SHOWS_SIZE __attribute__((unavailable(HS_UNCLEAR)))
+#define HS_TOO_WIDE HS_UNCLEAR ". This counts on 64: pass language=\"hip\""
+#endif
+
+/* Refuses the caller's line, if the condition is a constant expression there. */
+#pragma clang diagnostic push
+#pragma clang diagnostic ignored "-Wgcc-compat"
+#define HS_REFUSE(condition, why) __attribute__((diagnose_if(condition, why, "error")))
+#if HS_WARP_LANES == 64
+#define HS_MASK_FITS                                                                               \
+    HS_REFUSE(sizeof(Mask) < 8, "HIP's masks have 64 bits: write ~0ull, or pass "                  \
+                                "language=\"cuda\"")
+#else
+#define HS_MASK_FITS HS_REFUSE(hs_warp::names_other_warp(mask), HS_TOO_WIDE)
 #endif
 #define HS_INLINE __device__ inline __attribute__((always_inline))
 #define HS_SITE site at = {__builtin_FILE(), __builtin_LINE()}
@@ -44,25 +52,21 @@ struct site {
 
 /* A ballot is as wide as its mask, so that its complement has no lanes beyond the mask's. */
 template <size_t Bytes> struct of_mask {
-    static_assert(Bytes == 8 || !HS_WARP_IS_WAVE, HS_MISFIT);
     typedef decltype(__builtin_choose_expr(Bytes == 8, 0ull, 0u)) bits;
 };
 template <class Mask> using bits = typename of_mask<sizeof(Mask)>::bits;
 
-/* Refuses what the optimiser can prove, which includes constants in variables. */
-__device__ void misfit() __attribute__((error(HS_MISFIT)));
-HS_INLINE void refuse_if_known(bool wrong) {
-    if (__builtin_constant_p(wrong) && wrong) misfit();
+template <class Mask> __device__ constexpr bool is_wide(Mask mask) {
+    return (unsigned long long)(bits<Mask>)mask >> 32;
+}
+template <class Mask> __device__ constexpr bool names_other_warp(Mask mask) {
+    return HS_WARP_LANES < HS_WAVE_LANES && is_wide(mask);
 }
 
-/* This needs the host's printf service, so the test before it must fold away in ordinary code. */
-HS_INLINE void fail(const char *why, site at) {
+/* This needs the host's printf service, so the test before it must fold away in ordinary code.
+ * A loop would not be unrolled for that, if the optimiser saw that this never returns. */
+__device__ inline __attribute__((noinline, optnone)) void fail(const char *why, site at) {
     __assert_fail(why, at.file, at.line, "a warp function");
-}
-
-/* For what suggests a warp of 32, yet has a meaning in code for 64. */
-template <bool Hinted = true> __device__ inline void hint_at_32() {
-    static_assert(!Hinted || HS_WARP != HS_WARP_WAVE, HS_MISFIT);
 }
 
 __device__ inline unsigned lane() { return __lane_id(); }
@@ -97,27 +101,22 @@ HS_SHUFFLE(shfl_down)
 HS_SHUFFLE(shfl_xor)
 #undef HS_SHUFFLE
 
-/* How many lanes a mask is drawn from. That goes by its value, not by its type. */
-template <class Mask> HS_INLINE int lanes(Mask mask) {
-    return (unsigned long long)(bits<Mask>)mask >> 32 ? HS_WAVE_LANES : 32;
-}
-HS_INLINE unsigned long long own_part(unsigned long long wave, int lanes) {
-    return lanes == HS_WAVE_LANES ? wave : (unsigned)(wave >> (lane() & -32));
-}
-
-#if HS_CHECK_WARPS
+#if defined(HS_CHECK_WARPS) && !HS_CHECK_WARPS
+HS_INLINE void meet(unsigned long long, site) {}
+#else
 /* A wave runs the arms of a branch in turn, so calls in different arms cannot meet. A lane that a
  * call names and does not find may just have exited. So it is noted, and fails if it calls later.
  */
 __device__ unsigned long long dispatch_id() __asm("llvm.amdgcn.dispatch.id");
-/* The attributes keep the optimiser from hoisting the checks of two arms out of the branch. */
-__device__ inline __attribute__((noinline, nomerge)) void check_meeting(unsigned long long named,
-                                                                        site at) {
+__device__ inline __attribute__((noinline, nomerge)) void note(unsigned long long absent,
+                                                               [[maybe_unused]] site at) {
     struct absences {
         unsigned long long owner, lanes;
     };
     __shared__ volatile absences of_wave[1024 / HS_WAVE_LANES];
-    unsigned thread = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+    /* From the packet, as `blockDim` here would give the kernel every hidden argument. */
+    const unsigned short *size = (const unsigned short *)__builtin_amdgcn_dispatch_ptr() + 2;
+    unsigned thread = (threadIdx.z * size[1] + threadIdx.y) * size[0] + threadIdx.x;
     volatile absences &noted = of_wave[thread / HS_WAVE_LANES];
     /* Nothing clears shared memory, so a note carries a hash of its launch and its block. */
     unsigned long long owner = (uintptr_t)__builtin_amdgcn_dispatch_ptr();
@@ -125,41 +124,54 @@ __device__ inline __attribute__((noinline, nomerge)) void check_meeting(unsigned
     for (unsigned long long part : parts)
         owner = owner * 0x9e3779b97f4a7c15 + part;
     if (noted.owner != owner) noted.lanes = 0, noted.owner = owner;
-    if (noted.lanes >> lane() & 1)
+    if (noted.lanes >> lane() & 1) {
+#ifdef HS_CHECK_WARPS
         fail("an earlier _sync call named this lane and ran without it. On AMD GPUs, calls in "
              "different arms of a branch do not meet: move the call out of the branch, or name "
              "only the lanes that take it",
              at);
-    if (unsigned long long absent = named & ~__ballot(1))
-        __atomic_fetch_or(&noted.lanes, absent, __ATOMIC_RELAXED);
-}
 #endif
-
-/* Every function with a mask starts here. Returns lanes(mask). */
-template <class Mask> HS_INLINE int enter(Mask mask, site at) {
-    unsigned long long named = (bits<Mask>)mask;
-    if constexpr (sizeof(Mask) == 8 && (HS_WARP_IS_HALF || HS_WARP_IS_WAVE)) {
-        refuse_if_known(HS_WARP_IS_HALF ? named >> 32 != 0 : named == 0xffffffff);
-        if (HS_WARP == HS_WARP_HALF && named >> 32)
-            fail("the mask names lanes above 31, but warpSize is 32 in this source", at);
-        if (HS_WARP_IS_WAVE && named && !(named >> 32) && lane() >= 32)
-            fail("the mask is of 32 lanes, but warpSize is 64 here: make the mask an unsigned", at);
+        __builtin_trap();
     }
-#if HS_CHECK_WARPS
-    check_meeting(named << (lane() & -lanes(mask)), at);
-#endif
-    return lanes(mask);
+    __atomic_fetch_or(&noted.lanes, absent, __ATOMIC_RELAXED);
 }
 
-/* NVIDIA's GPUs read only the low five bits of the operand, so a step of 32 goes nowhere. In a
- * source that asks for the wave, it is more likely the start of a reduction over 64 lanes. */
+/* `named` has a bit for each lane of the wave. Only checking mode looks if all of them are here. */
+HS_INLINE void meet(unsigned long long named, [[maybe_unused]] site at) {
+    unsigned long long present;
+    /* Or the optimiser could hoist the tests of two arms out of their branch. */
+    [[clang::nomerge]] present = __builtin_amdgcn_uicmp(1, 0, 33 /* not equal */);
+#ifdef HS_CHECK_WARPS
+    note(named & ~present, at);
+#else
+    if (__builtin_expect(named & ~present, 0)) note(named & ~present, {});
+#endif
+}
+#endif
+
+/* Every function with a mask starts here. */
+template <class Mask> HS_INLINE void enter(Mask mask, site at) {
+    unsigned long long named = (bits<Mask>)mask & ~0ull >> (64 - HS_WARP_LANES);
+    if (names_other_warp(mask)) fail(HS_TOO_WIDE, at);
+    if (HS_WARP_LANES == 64 && named == 0xffffffff && lane() >= 32)
+        fail("the mask is of 32 lanes, but HIP's warp has 64: pass language=\"cuda\"", at);
+    meet(named << (lane() & -HS_WARP_LANES), at);
+}
+
+/* NVIDIA's GPUs read only the low five bits of the operand, so a step of 32 goes nowhere. But with
+ * a mask of 64 lanes, or with none, it is the start of a reduction over a wave. */
 #define HS_SHUFFLE(name, reduces)                                                                  \
+    template <class T>                                                                             \
+    HS_INLINE auto name##_in_warp(T value, int by, int width, bool wide, site at) {                \
+        if (HS_WARP_LANES == 32 && (width > 32 || (reduces && wide && by & 32)))                   \
+            fail(HS_TOO_WIDE, at);                                                                 \
+        return name(value, by & (HS_WARP_LANES - 1), width);                                       \
+    }                                                                                              \
     template <class Mask, class T>                                                                 \
-    HS_INLINE T name##_sync(Mask mask, T value, int by, int width = 0, HS_SITE) {                  \
-        int group = enter(mask, at);                                                               \
-        if (reduces && HS_WARP == HS_WARP_UNSIZED_WAVE && !width && group == 32 && by == 32)       \
-            fail("a mask of 32 lanes cannot step by 32: pass ~0ull for the whole wave", at);       \
-        return name(value, width > 32 ? by : by & (group - 1), width ? width : group);             \
+    HS_INLINE T name##_sync(Mask mask, T value, int by, int width = HS_WARP_LANES, HS_SITE)        \
+        HS_MASK_FITS {                                                                             \
+        enter(mask, at);                                                                           \
+        return name##_in_warp(value, by, width, is_wide(mask), at);                                \
     }
 HS_SHUFFLE(shfl, false)
 HS_SHUFFLE(shfl_up, false)
@@ -168,19 +180,19 @@ HS_SHUFFLE(shfl_xor, true)
 #undef HS_SHUFFLE
 
 template <class Mask> HS_INLINE bits<Mask> votes(Mask mask, int vote) {
-    return own_part(__ballot(vote), lanes(mask)) & mask;
+    return ballot<HS_WARP_LANES>(vote) & mask;
 }
-template <class Mask> HS_INLINE bits<Mask> ballot_sync(Mask mask, int vote, HS_SITE) {
+template <class Mask> HS_INLINE bits<Mask> ballot_sync(Mask mask, int vote, HS_SITE) HS_MASK_FITS {
     enter(mask, at);
     return votes(mask, vote);
 }
-template <class Mask> HS_INLINE int any_sync(Mask mask, int vote, HS_SITE) {
+template <class Mask> HS_INLINE int any_sync(Mask mask, int vote, HS_SITE) HS_MASK_FITS {
     return ballot_sync(mask, vote, at) != 0;
 }
-template <class Mask> HS_INLINE int all_sync(Mask mask, int vote, HS_SITE) {
+template <class Mask> HS_INLINE int all_sync(Mask mask, int vote, HS_SITE) HS_MASK_FITS {
     return ballot_sync(mask, !vote, at) == 0;
 }
-template <class Mask> HS_INLINE int uni_sync(Mask mask, int vote, HS_SITE) {
+template <class Mask> HS_INLINE int uni_sync(Mask mask, int vote, HS_SITE) HS_MASK_FITS {
     return all_sync(mask, vote, at) | !votes(mask, vote);
 }
 
@@ -198,19 +210,21 @@ template <int Lanes, class T> __device__ inline unsigned long long match(T value
     }
     return found >> (lane() & -Lanes) & ~0ull >> (64 - Lanes);
 }
-template <class Mask, class T> HS_INLINE bits<Mask> match_any_sync(Mask mask, T value, HS_SITE) {
-    int group = enter(mask, at);
-    return own_part(match<HS_WAVE_LANES>(value), group) & mask;
+template <class Mask, class T>
+HS_INLINE bits<Mask> match_any_sync(Mask mask, T value, HS_SITE) HS_MASK_FITS {
+    enter(mask, at);
+    return match<HS_WARP_LANES>(value) & mask;
 }
 template <class Mask, class T>
-HS_INLINE bits<Mask> match_all_sync(Mask mask, T value, int *agreed, HS_SITE) {
+HS_INLINE bits<Mask> match_all_sync(Mask mask, T value, int *agreed, HS_SITE) HS_MASK_FITS {
     bits<Mask> present = votes(mask, 1);
     *agreed = match_any_sync(mask, value, at) == present;
     return *agreed ? mask : 0;
 }
 
 template <class Mask, class T, class Op> HS_INLINE T reduce(Mask mask, T value, Op op, site at) {
-    int group = enter(mask, at);
+    constexpr int group = HS_WARP_LANES;
+    enter(mask, at);
     bits<Mask> present = votes(mask, 1);
     if (__all(__builtin_popcountll(present) == group)) {
         for (int by = group / 2; by; by /= 2)
@@ -220,14 +234,15 @@ template <class Mask, class T, class Op> HS_INLINE T reduce(Mask mask, T value, 
     T total = value;
     present &= ~(1ull << lane() % group);
     /* The count is the same in every lane, so that none leaves while another still reads it. */
-    for (int source = 0; source < (sizeof(Mask) == 8 ? HS_WAVE_LANES : 32); source++) {
+    for (int source = 0; source < group; source++) {
         T other = shfl(value, source, group);
         total = present >> source & 1 ? op(total, other) : total;
     }
     return total;
 }
 #define HS_REDUCE(name, T, result)                                                                 \
-    template <class Mask> HS_INLINE T reduce_##name##_sync(Mask mask, T value, HS_SITE) {          \
+    template <class Mask>                                                                          \
+    HS_INLINE T reduce_##name##_sync(Mask mask, T value, HS_SITE) HS_MASK_FITS {                   \
         return reduce(mask, value, [](T a, T b) -> T { return result; }, at);                      \
     }
 HS_REDUCE(add, int, (unsigned)a + b)
@@ -248,21 +263,17 @@ __device__ inline void syncwarp() {
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
-template <class Mask = unsigned>
-HS_INLINE void syncwarp_of([[maybe_unused]] Mask mask = ~0u, [[maybe_unused]] HS_SITE) {
-#if HS_CHECK_WARPS
-    unsigned long long named = sizeof(Mask) == 8 ? mask : (unsigned)mask;
-    check_meeting(named << (lane() & -lanes(named)), at);
-#endif
+template <class Mask> HS_INLINE void syncwarp_of(Mask mask, HS_SITE) HS_MASK_FITS {
+    enter(mask, at);
     syncwarp();
 }
+HS_INLINE void syncwarp_of(HS_SITE) { syncwarp_of(~0ull >> (64 - HS_WARP_LANES), at); }
 
-#if HS_WARP == HS_WARP_HALF
-__device__ inline unsigned activemask() { return ballot<32>(1); }
-#elif HS_WARP == HS_WARP_WAVE || HS_WARP_IS_UNSIZED
-__device__ unsigned long long activemask() __attribute__((unavailable(HS_MISFIT)));
-#else
+/* HIP's has 64 bits on any wave. */
+#ifdef HS_WARPS_OF_hip
 __device__ inline unsigned long long activemask() { return __ballot(1); }
+#else
+HS_SHOWS_SIZE __device__ inline unsigned activemask() { return ballot<32>(1); }
 #endif
 
 } // namespace hs_warp
@@ -288,39 +299,34 @@ __device__ inline unsigned long long activemask() { return __ballot(1); }
 #define __syncwarp hs_warp::syncwarp_of
 
 /* These only rename, so a source may still have a variable of its own called warpSize. */
-#if HS_WARP == HS_WARP_HALF
-static constexpr int hs_warpSize __attribute__((unused)) = 32;
-__device__ inline unsigned hs_lane_id() { return hs_warp::lane() % 32; }
-#elif HS_WARP_IS_UNSIZED
-static constexpr int hs_warpSize __attribute__((unused, unavailable(HS_MISFIT))) = 0;
-__device__ unsigned hs_lane_id() __attribute__((unavailable(HS_MISFIT)));
-#endif
-#if HS_WARP == HS_WARP_HALF || HS_WARP_IS_UNSIZED
+HS_SHOWS_SIZE static constexpr int hs_warpSize __attribute__((unused)) = HS_WARP_LANES;
+HS_SHOWS_SIZE __device__ inline unsigned hs_lane_id() { return hs_warp::lane() % HS_WARP_LANES; }
 #define warpSize hs_warpSize
 #define __lane_id hs_lane_id
-#endif
 
-/* The functions with no mask, on 32 lanes. Scans for 32 lanes often end with a step up of 32. */
-#if HS_WARP_IS_HALF
-#define HS_SHUFFLE(name, most, reduces, picks)                                                     \
+/* The functions with no mask. Scans for 32 lanes often end with a step up of 32, and a lane's
+ * number may wrap. */
+#define HS_SHUFFLE(name, picks)                                                                    \
     template <class T>                                                                             \
-    HS_INLINE auto hs_##name(T value, int by, int width = 0, hs_warp::HS_SITE) {                   \
-        hs_warp::refuse_if_known(width > 32);                                                      \
-        hs_warp::refuse_if_known(by > most);                                                       \
-        if (reduces && by == 32 && width <= 32)                                                    \
-            hs_warp::fail("a warp of 32 cannot step by 32: use warpSize for the whole wave", at);  \
-        if (picks && !width && by > 32 && by < 64 && hs_warp::lane() < 32)                         \
-            hs_warp::fail("a warp of 32 has no such lane: pass a width of 32 or 64", at);          \
-        return hs_warp::name(value, width > 32 ? by : by & 31, width ? width : 32);                \
+    HS_INLINE auto hs_##name(T value, int by, int width, hs_warp::HS_SITE)                         \
+        HS_REFUSE(HS_WARP_LANES < HS_WAVE_LANES && width > 32, HS_TOO_WIDE) {                      \
+        return hs_warp::name##_in_warp(value, by, width, true, at);                                \
+    }                                                                                              \
+    template <class T> HS_SHOWS_SIZE HS_INLINE auto hs_##name(T value, int by, hs_warp::HS_SITE) { \
+        bool beyond = by > 32 - __builtin_constant_p(by) && by < 64 && hs_warp::lane() < 32;       \
+        if (picks && HS_WARP_LANES == 32 && beyond) hs_warp::fail(HS_TOO_WIDE, at);                \
+        return hs_warp::name##_in_warp(value, by, HS_WARP_LANES, true, at);                        \
     }
-HS_SHUFFLE(shfl, 31, false, true)
-HS_SHUFFLE(shfl_up, 32, false, false)
-HS_SHUFFLE(shfl_down, 31, true, false)
-HS_SHUFFLE(shfl_xor, 31, true, false)
+HS_SHUFFLE(shfl, true)
+HS_SHUFFLE(shfl_up, false)
+HS_SHUFFLE(shfl_down, false)
+HS_SHUFFLE(shfl_xor, false)
 #undef HS_SHUFFLE
-HS_INLINE unsigned long long hs_ballot(int vote) { return hs_warp::ballot<32>(vote); }
-HS_INLINE int hs_any(int vote) { return hs_ballot(vote) != 0; }
-HS_INLINE int hs_all(int vote) { return hs_ballot(!vote) == 0; }
+HS_SHOWS_SIZE HS_INLINE unsigned long long hs_ballot(int vote) {
+    return hs_warp::ballot<HS_WARP_LANES>(vote);
+}
+HS_SHOWS_SIZE HS_INLINE int hs_any(int vote) { return hs_warp::ballot<HS_WARP_LANES>(vote) != 0; }
+HS_SHOWS_SIZE HS_INLINE int hs_all(int vote) { return hs_warp::ballot<HS_WARP_LANES>(!vote) == 0; }
 #define __shfl hs_shfl
 #define __shfl_up hs_shfl_up
 #define __shfl_down hs_shfl_down
@@ -328,31 +334,7 @@ HS_INLINE int hs_all(int vote) { return hs_ballot(!vote) == 0; }
 #define __ballot hs_ballot
 #define __any hs_any
 #define __all hs_all
-#endif
 
-/* A compilation that always fails, and whose errors say how many bits of each ballot are kept. */
-#ifdef HS_PROBE_BALLOTS
-static_assert(false, "only a probe");
-#endif
-#if defined(HS_PROBE_BALLOTS) && HS_WAVE_LANES == 64
-struct hs_votes {
-    unsigned long long as_wide_as_a_ballot;
-    template <class T, char (*)[sizeof(T) == 4] = nullptr>
-    __device__ operator T() const __attribute__((unavailable("a ballot is kept in 32 bits")));
-    template <class T, char (*)[sizeof(T) == 8] = nullptr, class = void>
-    __device__ operator T() const __attribute__((unavailable("a ballot is kept in 64 bits")));
-    __device__ explicit operator bool() const;
-    __device__ hs_votes operator~() const;
-    template <class T> __device__ hs_votes operator&(T) const;
-    template <class T> __device__ hs_votes operator<<(T) const;
-};
-template <class T, char (*)[!__is_class(T)] = nullptr> __device__ hs_votes operator&(T, hs_votes);
-__device__ hs_votes hs_probe_ballot(int);
-#undef __ballot
-#define __ballot hs_probe_ballot
-/* This is overloaded, which would hide the conversion. */
-#define __ffsll __popcll
-#endif
-
+#pragma clang diagnostic pop
 #undef HS_INLINE
 #undef HS_SITE

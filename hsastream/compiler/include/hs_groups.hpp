@@ -16,16 +16,13 @@ __device__ inline unsigned threads_() { return blockDim.x * blockDim.y * blockDi
 /* What a tile of `Size_` lanes does. Bit 0 of a mask is the tile's first lane. */
 #ifdef __HIPCC_RTC__
 constexpr unsigned widest_ = HS_WAVE_LANES;
-__device__ inline void meet_([[maybe_unused]] unsigned size_) {
-#if HS_CHECK_WARPS
-    hs_warp::check_meeting(~0ull >> (64 - size_) << (hs_warp::lane() & -size_), {"a tile", 0});
-#endif
+__device__ inline void meet_(unsigned size_) {
+    hs_warp::meet(~0ull >> (64 - size_) << (hs_warp::lane() & -size_), {"a tile", 0});
 }
 __device__ inline void sync_(unsigned size_) { meet_(size_), hs_warp::syncwarp(); }
 
 template <unsigned Size_> struct lanes_ {
     typedef decltype(__builtin_choose_expr(Size_ > 32, 0ull, 0u)) mask_;
-    __device__ static void made_() { hs_warp::hint_at_32<Size_ == 32>(); }
     __device__ static mask_ ballot_(int vote_) {
         meet_(Size_);
         return hs_warp::ballot<Size_>(vote_);
@@ -49,7 +46,6 @@ __device__ inline void sync_(unsigned size_) { __syncwarp(members_(size_)); }
 
 template <unsigned Size_> struct lanes_ {
     typedef unsigned mask_;
-    __device__ static void made_() {}
     __device__ static mask_ ballot_(int vote_) {
         return (__ballot_sync(members_(Size_), vote_) & members_(Size_)) >> first_(Size_);
     }
@@ -141,9 +137,7 @@ template <unsigned Size_> class thread_block_tile<Size_, void> : public thread_g
   public:
     template <class Parent_>
     __device__ thread_block_tile(const Parent_ &parent_, int)
-        : thread_group(Size_), parent_rank_(parent_.thread_rank()), parent_size_(parent_.size()) {
-        lanes_::made_();
-    }
+        : thread_group(Size_), parent_rank_(parent_.thread_rank()), parent_size_(parent_.size()) {}
     __device__ static void sync() { hs_groups::sync_(Size_); }
     __device__ static unsigned thread_rank() { return hs_groups::rank_() % Size_; }
     __device__ static constexpr unsigned num_threads() { return Size_; }

@@ -48,6 +48,9 @@ NARROW_OWN = HIP_OWN.replace("{lanes}", "unsigned")
 WIDE_OWN = HIP_OWN.replace("{lanes}", "unsigned long long").replace("0x0f0f0f0f", "0xf0f0f0f0full")
 
 
+UNCHECKED = "-DHS_CHECK_WARPS=0"
+
+
 def text_of(code):
     return ELFFile(io.BytesIO(code)).get_section_by_name(".text").data()
 
@@ -76,28 +79,27 @@ def new_clang(rocm, tmp_path):
 
 @pytest.mark.parametrize("arch", WAVE32)
 def test_a_32_bit_mask_covers_a_wave_of_32(arch):
-    ours, own = (toolchain.hiprtc(source, arch=arch) for source in (NARROW, NARROW_OWN))
+    ours, own = (toolchain.hiprtc(each, UNCHECKED, arch=arch) for each in (NARROW, NARROW_OWN))
     assert code_object.parse(ours).kernels["warp"].wavefront_size == 32
     assert text_of(ours) == text_of(own)
 
 
 @pytest.mark.parametrize("choice", [["gfx942"], ["gfx1100", "-mwavefrontsize64"]])
-def test_warp_size_is_refused_beside_both_kinds_of_mask_on_a_wave_of_64(choice):
-    total = "__shfl_sync(~0u, *v, 0) + __any_sync(~0ull, *v) + warpSize"
-    source = f"__global__ void k(int *v) {{ *v = {total}; }}"
-    with pytest.raises(AssertionError, match="the size of a warp is unclear"):
+def test_warp_size_needs_a_language_on_a_wave_of_64(choice):
+    source = "__global__ void k(int *v) { *v = warpSize; }"
+    with pytest.raises(AssertionError, match="the language is unclear"):
         toolchain.hiprtc(source, *choice[1:], arch=choice[0])
 
 
 @pytest.mark.parametrize(("arch", "lanes"), [*((arch, 32) for arch in WAVE32), ("gfx950", 64)])
 def test_masks_with_a_later_compiler(new_clang, arch, lanes):
-    wide, narrow = (new_clang(source, arch, lanes) for source in (WIDE, NARROW))
-    assert "ds_bpermute" in wide and wide == new_clang(WIDE_OWN, arch, lanes)
+    hip, cuda = ([UNCHECKED, f"-DHS_WARPS_OF_{language}"] for language in ("hip", "cuda"))
+    wide, narrow = new_clang(WIDE, arch, lanes, *hip), new_clang(NARROW, arch, lanes, *cuda)
+    assert "ds_bpermute" in wide and wide == new_clang(WIDE_OWN, arch, lanes, *hip)
+    assert "ds_bpermute" in narrow
     if lanes == 32:
-        assert "ds_bpermute" in narrow and narrow == new_clang(NARROW_OWN, arch, lanes)
-    else:
-        assert "the size of a warp is unclear" in narrow
-        assert "ds_bpermute" in new_clang(NARROW, arch, lanes, "-DHS_WARP=HS_WARP_HALF")
+        assert narrow == new_clang(NARROW_OWN, arch, lanes, *cuda)
+    assert "ds_bpermute" in new_clang(NARROW, arch, lanes)
 
 
 LANE = np.arange(64)
@@ -109,13 +111,12 @@ TILES = "#include <cooperative_groups/reduce.h>\nusing namespace cooperative_gro
     [
         ("__shfl(t, 40) + warpSize + __popcll(__activemask())", 40 + 64 + 64),
         ("__shfl_sync(~0ull, t, 40) + warpSize + __reduce_add_sync(~0ull, t)", 40 + 64 + 2016),
-        ("__shfl_sync(~0u, t, 1) + 100 * __shfl_sync(~0ull, t, 1)", LANE // 32 * 32 + 101),
-        ("__shfl_xor_sync(~0u, t, 32, 64)", LANE ^ 32),
+        ("__shfl_xor_sync(~0ull, t, 32)", LANE ^ 32),
         ("__popcll(__ballot(t > 3))", 60),
         ("__shfl(t, 1) + __AMDGCN_WAVEFRONT_SIZE", 65),
         ("[](int x) { for (int d = 32; d; d /= 2) x += __shfl_xor(x, d); return x; }(t)", 2016),
         ("__reduce_add_sync(__ballot(1), t) + warpSize", 2016 + 64),
-        ("__lane_id() + __any_sync(~0u, 0)", LANE % 32),
+        ("__lane_id()", LANE),
         ("reduce(tiled_partition<64>(this_thread_block()), t, plus<int>()) + warpSize", 2016 + 64),
     ],
 )
@@ -124,7 +125,7 @@ async def test_code_for_64_lanes_has_the_whole_wave(expression, expected):
         f"{TILES} __global__ void k(int *out) {{ int t = threadIdx.x; out[t] = {expression}; }}"
     )
     async with hs.open_device(require("hsa")) as device:
-        kernel = (await device.compile(source))["k"]
+        kernel = (await device.compile(source, language="hip"))["k"]
         (out,) = await run(device, kernel, np.zeros(64, np.int32), grid=1, block=64)
     assert (out == expected).all(), out
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import hsastream as hs
-from hsastream.backends.hsa.branches import syncs_in_two_arms
 from tests import toolchain
 from tests.compiler.test_language import run
 from tests.conftest import require
@@ -21,73 +20,88 @@ def launch():
     """A fixture, so that a skip comes before the test and not inside its `RaisesGroup`."""
     backend = require("hsa")
 
-    async def launch(source, *options):
+    async def launch(source, *options, language=None):
         async with hs.open_device(backend) as device:
-            kernel = (await device.compile(source, options=options))["k"]
+            kernel = (await device.compile(source, options, language=language))["k"]
             return (await run(device, kernel, np.zeros(64, np.int32), grid=1, block=64))[0]
 
     return launch
 
 
-@pytest.mark.parametrize(
-    ("body", "expected"),
-    [
-        ("if (t & 1) t = first(t); else t = first(-t);", True),
-        ("if (t) { t = first(t); return; } first(t);", True),
-        ("if (t) first(t); if (!t) first(t);", True),
-        ("t = t ? first(t) : first(1);", True),
-        ("switch (t) { case 0: first(t); break; default: __syncwarp(); }", True),
-        ("auto f = [&](int x) -> int { return first(x); }; if (t) f(1); else f(2);", True),
-        ("\n#define F first(t)\nif (t) for (;;) { F; } else if (out) F;", True),
-        ("t = first(t); __syncthreads(); if (t < 32) t = first(t); else t = 0;", False),
-        ("if (t > 9) return; t = first(t); t = first(t);", False),
-        ("if constexpr (true) first(t); else first(1);", False),
-        ("if (t) first(t); else { (", False),
-    ],
-)
-def test_which_sources_get_the_check(body, expected):
-    assert syncs_in_two_arms(HELPER + kernel_of(body)) == expected
+FAULT = {"allow_unwrapped": True, "flatten_subgroups": True}
 
 
 @pytest.mark.parametrize(
-    ("body", "options", "words"),
+    ("body", "language", "words"),
     [
-        ("if (t & 1) out[t] = __any_sync(~0u, t); else out[0] = __any_sync(~0u, 0);", [], "arms"),
-        ("if (t & 1) __syncwarp(); out[t] = t; __syncwarp();", ["-DHS_CHECK_WARPS"], "arms"),
-        (
-            "volatile size_t m = 0xffffffff; out[t] = __shfl_sync(m, t, warpSize - 1);",
-            [],
-            "make the mask an unsigned",
-        ),
-        ("out[t] = __shfl_down(t, 32 + *out);", [], "use warpSize"),
-        ("out[t] = __shfl(t, 63 - t);", [], "no such lane"),
-        ("out[t] = __shfl_down_sync(~0u, t, WARP_SIZE / 2);", ["-DWARP_SIZE=64"], "pass ~0ull"),
+        ("volatile size_t m = 0xffffffff; out[t] = __shfl_sync(m, t, 0);", "hip", "mask is of 32"),
+        ("size_t m = ~0ull; out[t] = __shfl_sync(m, t, 0);", None, 'pass language="hip"'),
+        ("out[t] = __shfl_down(t, 32 + *out);", "cuda", "counts on 64"),
+        ("out[t] = __shfl(t, 63 - t);", "cuda", "counts on 64"),
     ],
 )
-async def test_what_only_a_run_can_tell_faults_with_its_line(launch, body, options, words):
+async def test_what_only_a_run_can_tell_faults_with_its_line(launch, body, language, words):
+    with pytest.RaisesGroup(pytest.RaisesExc(hs.KernelFault, match=rf"hip:2.*{words}"), **FAULT):
+        await launch(kernel_of(body), language=language)
+
+
+@pytest.mark.parametrize(
+    ("body", "language", "words"),
+    [
+        ("out[t] = warpSize;", None, "Pass language="),
+        ("out[t] = __shfl_down(t, 1);", None, "Pass language="),
+        ("out[t] = __popc(__ballot(t));", None, "Pass language="),
+        ("out[t] = __shfl_sync(~0ull, t, 0);", None, "Pass language="),
+        ("out[t] = __shfl_sync(~0ull, t, 0);", "cuda", 'pass language="hip"'),
+        ("out[t] = __shfl_sync(~0u, t, 0);", "hip", 'pass language="cuda"'),
+    ],
+)
+async def test_source_for_another_size_of_warp_is_refused_at_its_line(
+    launch, body, language, words
+):
     with pytest.RaisesGroup(
-        pytest.RaisesExc(hs.KernelFault, match=rf"kernel.hip:2.*{words}"),
-        allow_unwrapped=True,
-        flatten_subgroups=True,
+        pytest.RaisesExc(hs.CompileError, match=rf"(?s)hip:2.*{words}"), **FAULT
     ):
-        await launch(kernel_of(body), *options)
+        await launch(kernel_of(body), language=language)
 
 
-async def test_a_ballot_in_a_header_counts(launch, tmp_path):
-    (tmp_path / "count.h").write_text("__device__ int count() { return __popc(__ballot(1)); }")
-    source = '#include "count.h"\n' + kernel_of("out[t] = count() + warpSize;")
-    assert (await launch(source, f"-I{tmp_path}") == 64).all()
+async def test_a_size_that_no_kernel_uses_needs_no_language(launch):
+    source = "__device__ int lanes() { return warpSize; }" + kernel_of("out[t] = __shfl(t, 1, 8);")
+    assert (await launch(source) == np.arange(64) // 8 * 8 + 1).all()
 
 
-def test_a_ballot_cut_short_is_refused_in_code_for_the_wave(rocm):
-    source = kernel_of("unsigned m = __ballot(t & 1); out[t] = __shfl_sync(~0ull, m, 40);")
-    with pytest.raises(AssertionError, match=r"kernel.hip:2.*cut to 32 bits"):
-        toolchain.hiprtc(source)
+SWAP = (
+    "struct Swap { __device__ int operator()(int v) { return __shfl_xor_sync(~0u, v, 16); } } swap;"
+)
+SPLIT = {
+    "functor": SWAP + "if (t & 16) { out[t] = swap(t); out[0]++; } else atomicAdd(out, swap(-t));",
+    "alike": "if (t & 1) out[t] = __any_sync(~0u, t); else out[0] = __any_sync(~0u, 0);",
+    "loop": "for (int i = 0; i < 2 + *out; i++) if ((t & 1) == i) out[t] = __shfl_sync(~0u, t, 1);",
+}
+
+
+@pytest.mark.parametrize("body", SPLIT.values(), ids=SPLIT)
+async def test_calls_that_fail_to_meet_trap(launch, body):
+    with pytest.RaisesGroup(pytest.RaisesExc(hs.KernelFault, match="trap"), **FAULT):
+        await launch(kernel_of(body))
+
+
+async def test_the_check_can_be_turned_off(launch):
+    assert (await launch(kernel_of(SPLIT["alike"]), "-DHS_CHECK_WARPS=0"))[1] == 1
+
+
+def test_a_wave_of_32_faults_on_a_step_for_64(rocm):
+    """Only a kernel that can fail an assertion has the host's service."""
+    loop = "for (int d = {}; d; d /= 2) t += {}; *out = t;"
+    for call in ("__shfl_down(t, d)", "__shfl_down_sync(~0ull, t, d)"):
+        for start in (16, 32):
+            code = toolchain.hiprtc(kernel_of(loop.format(start, call)), arch="gfx1100")
+            assert (b"hidden_hostcall_buffer" in code) == (start == 32)
 
 
 def test_a_full_mask_needs_no_service_from_the_host(rocm):
     body = """if (t > *out) return;
-    for (int d = 16; d; d /= 2) t += __shfl_down_sync(~0u, t, d) + __shfl_xor(t, d);
+    for (int d = 16; d; d /= 2) t += __shfl_down_sync(~0u, t, d) + __shfl_xor(t, d, 32);
     t += __shfl_down_sync(0xffffffffull, t, out[1]);
     if (t < 32) *out = first(t);"""
     source = HELPER + kernel_of(body)
@@ -97,7 +111,7 @@ def test_a_full_mask_needs_no_service_from_the_host(rocm):
 async def test_checking_mode_finds_calls_that_fail_to_meet(launch, monkeypatch):
     monkeypatch.setenv("HSASTREAM_CHECK", "1")
     fault = pytest.RaisesExc(hs.KernelFault, match="kernel.hip:2.*arms")
-    with pytest.RaisesGroup(fault, allow_unwrapped=True, flatten_subgroups=True):
+    with pytest.RaisesGroup(fault, **FAULT):
         await launch(kernel_of("if (t & 1) __syncwarp(); out[t] = t; __syncwarp();"))
 
 
@@ -114,8 +128,8 @@ TILE = "auto tile = cg::tiled_partition<16>(cg::this_thread_block());"
 async def test_a_tile_that_is_split_by_a_branch_faults(launch, call):
     body = TILE + f"if (t & 1) {{ {call}; out[t]++; }} else {{ t += *out; {call}; }}"
     fault = pytest.RaisesExc(hs.KernelFault, match="a tile.*arms")
-    with pytest.RaisesGroup(fault, allow_unwrapped=True, flatten_subgroups=True):
-        await launch(TILES + kernel_of(body))
+    with pytest.RaisesGroup(fault, **FAULT):
+        await launch(TILES + kernel_of(body), "-DHS_CHECK_WARPS")
 
 
 async def test_whole_tiles_may_take_different_arms(launch):
