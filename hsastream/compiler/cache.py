@@ -20,13 +20,16 @@ import platformdirs
 
 from hsastream.compiler.advice import explain
 from hsastream.compiler.base import Compiler, Image
+from hsastream.compiler.headers import compile_with_implicit
 from hsastream.compiler.includes import Untraceable, reachable_headers
 from hsastream.errors import CompileError
 from hsastream.log import logger
 
 MOST_BYTES = 512 << 20
+# The modules beside this one whose text is part of each compiler's identity.
+SHARED_LOGIC = ("diagnostics", "headers", "options", "probe", "rtc", "scopes")
 
-_FORMAT = 2  # of an entry, so that releases can share a folder
+_FORMAT = 3  # of an entry, so that releases can share a folder
 _ENTRY = re.compile(r"[0-9a-f]{64}(\.\w+\.part)?")
 
 
@@ -67,7 +70,7 @@ def _read(path: Path) -> Image | None:
         return None
     if hashlib.sha256(path.name.encode() + data[32:]).digest() != data[:32]:
         return None
-    code, probes, includes, digest = msgpack.unpackb(data[32:])
+    code, probes, includes, digest, log = msgpack.unpackb(data[32:])
     names = [os.fsdecode(name) for name in includes]
     try:
         if _digest(names) != digest:
@@ -76,7 +79,7 @@ def _read(path: Path) -> Image | None:
         return None
     with contextlib.suppress(OSError):
         path.touch()  # the least recently used go first
-    return Image(code, probes, names)
+    return Image(code, probes, names, log)
 
 
 def _write(path: Path, image: Image, started: float) -> None:
@@ -84,7 +87,7 @@ def _write(path: Path, image: Image, started: float) -> None:
     if any(started < Path(name).stat().st_ctime <= now for name in image.includes):
         return
     includes = [os.fsencode(name) for name in image.includes]
-    payload = msgpack.packb([image.code, dict(image.probes), includes, digest])
+    payload = msgpack.packb([image.code, dict(image.probes), includes, digest, image.log])
     descriptor, partial = tempfile.mkstemp(".part", f"{path.name}.", path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:
@@ -117,7 +120,7 @@ def compile_cached(compiler: Compiler, source: str, options: Sequence[str]) -> I
         return image
     started = time.time()
     try:
-        image = compiler.compile(source, options)
+        image = compile_with_implicit(compiler, source, options)
     except CompileError as error:
         raise CompileError(explain(str(error), source)) from error.__cause__
     logger().debug("compiled", cached=False)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hsastream.errors import CompileError
 
+_SWITCHES = ("-fmad", "-ftz", "-prec-div", "-prec-sqrt")  # nvcc's, which are true or false
 # The options that take a value, under the spelling that we go by.
 _VALUED = {
     "-D": ("--define-macro",),
@@ -18,7 +19,7 @@ _VALUED = {
     "-include": ("--pre-include", "--include"),
     "-imacros": ("--imacros",),
     "-std": ("--std",),
-    "-fmad": ("--fmad",),
+    **{name: (f"-{name}",) for name in _SWITCHES},
 }
 FOLDER_OPTIONS = ("-iquote", "-I", "-isystem", "-idirafter")  # in the order of the search
 _JOINED = ("-D", "-U", "-imacros", *FOLDER_OPTIONS)
@@ -34,6 +35,10 @@ FOR_CLANG: Mapping[str, Sequence[str]] = {
     **dict.fromkeys(("-G", "--device-debug"), ("-g",)),
     "-fmad=false": ("-ffp-contract=off",),
     "-fmad=true": ("-ffp-contract=fast",),
+    "-prec-div=true": ("-fno-reciprocal-math",),
+    # These are the default, or only allow a result to be less exact.
+    **dict.fromkeys(("-ftz=false", "-prec-sqrt=true"), ()),
+    **dict.fromkeys(("-ftz=true", "-prec-div=false", "-prec-sqrt=false"), ()),
 }
 FOR_NVRTC: Mapping[str, Sequence[str]] = {
     # NVRTC always optimises, and refuses the flags that ask other compilers to.
@@ -100,13 +105,17 @@ class Options:
 
 def parse(options: Sequence[str], spellings: Mapping[str, Sequence[str]]) -> Options:
     parsed, forced = Options(), ""
+    switches: dict[str, str] = {}
     for name, value in split(options):
-        if value is None or name == "-fmad":
-            flag = name if value is None else f"{name}={value}"
-            if flag in spellings:
-                parsed.flags += [each for each in spellings[flag] if each not in parsed.flags]
-            elif not _NEEDLESS.fullmatch(flag):
-                parsed.flags.append(flag)
+        if value is None:
+            if name in spellings:
+                parsed.flags += [each for each in spellings[name] if each not in parsed.flags]
+            elif not _NEEDLESS.fullmatch(name):
+                parsed.flags.append(name)
+        elif name in _SWITCHES:
+            if value not in ("true", "false"):
+                raise CompileError(f"the option {name} is true or false, not {value!r}")
+            switches[name] = f"{name}={value}"
         elif name in FOLDER_OPTIONS:
             parsed.folders.append((name, value))
         elif name in ("-D", "-U"):
@@ -117,6 +126,8 @@ def parse(options: Sequence[str], spellings: Mapping[str, Sequence[str]]) -> Opt
             parsed.flags.append(f"-std={_standard(value)}")
         else:
             parsed.flags += [name, value]
+    for switch in switches.values():  # last, since they outrank fast math
+        parsed.flags += spellings.get(switch, [switch])
     parsed.opening += forced
     return parsed
 

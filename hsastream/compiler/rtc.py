@@ -5,15 +5,17 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 from cffi import FFI
 
 from hsastream.compiler import probe
 from hsastream.compiler.base import Compiler, Image
-from hsastream.compiler.headers import read_headers
+from hsastream.compiler.cache import SHARED_LOGIC
+from hsastream.compiler.diagnostics import users_warnings
+from hsastream.compiler.headers import read_headers, real_headers
 from hsastream.compiler.options import Options
-from hsastream.compiler.scopes import scoped_names, shadowed
+from hsastream.compiler.scopes import is_bare, scoped_names, suggested_names, unnameable
 from hsastream.errors import CompileError
 
 _DECLARATIONS = """
@@ -53,30 +55,41 @@ def prelude_of(backend: str) -> str:
     return "".join(map(read_source, (f"backends/{backend}/prelude.h", *common)))
 
 
+class _Output(NamedTuple):
+    code: bytes
+    lowered: list[str]  # the linker name of each expression
+    log: str
+
+
 def _probe(
-    run: Callable[[list[str]], tuple[bytes, list[str]]],
-    kernels: dict[str, str],
-    variables: dict[str, str],
+    run: Callable[[list[str]], _Output], kernels: dict[str, str], variables: dict[str, str]
 ) -> dict[str, str]:
-    """What C++ cannot name from outside, such as a private member, is left out.
+    """Takes each symbol with its spelling. What that does not name, is left out.
 
     It is found by halving, and each try is a compile. So the search among variables is cut short.
     """
-    types, failures = kernels | variables, 0
+    types = {symbol: probe.type_expression(name) for symbol, name in kernels.items()}
+    types |= {symbol: probe.variable_expression(name) for symbol, name in variables.items()}
     found: dict[str, str] = {}
-    groups = [list(types)] if types else []
+    groups, failures = [list(types)] if types else [], 0
     while groups:
         names = groups.pop()
         if names[0] in variables and failures >= _MOST_FAILED_PROBES:
             continue
+        bare = [name for name in names if name in kernels and is_bare(name)]
+        expressions = [f"hs_probe_signature<{types[name]}>" for name in names]
         try:
-            probes = run([f"hs_probe_signature<{types[name]}>" for name in names])[1]
-            found.update(zip(names, probes, strict=True))
+            lowered = run([*expressions, *(kernels[name] for name in bare)]).lowered
         except CompileError:
             failures += names[0] in variables
             mixed = names[0] in kernels and names[-1] in variables
             middle = len(kernels) if mixed else len(names) // 2
             groups += [names[middle:], names[:middle]] if len(names) > 1 else []
+            continue
+        found.update(zip(names, lowered, strict=False))
+        for name, meant in zip(bare, lowered[len(names) :], strict=True):
+            if meant != name:  # a namesake
+                del found[name]
     return found
 
 
@@ -114,15 +127,19 @@ class RtcCompiler(Compiler):
         version = ffi.new("int[2]")
         self._call("Version", version, version + 1)
         ours = (self.prelude, sorted(self.headers.items()), probe.PREAMBLE)
-        logic = [read_source(f"compiler/{name}.py") for name in ("rtc", "options", "scopes")]
+        logic = [read_source(f"compiler/{name}.py") for name in SHARED_LOGIC]
         command = self.target_options(Options())
         return repr((self.library_path(), list(version), command, ours, logic))
 
-    def _compile(self, source: str, options: Options, headers: Mapping[str, str]) -> Image:
-        source = f'\n#line 1 "<options>"\n{options.opening}#line 1 "kernel.hip"\n{source}\n'
+    def _real_headers(self, options: Options) -> dict[str, str]:
+        return real_headers(options)
+
+    def _compile(self, unit: str, options: Options, headers: Mapping[str, str]) -> Image:
+        headers = {**headers, **self._real_headers(options)}
+        source = f'\n#line 1 "<options>"\n{options.opening}#line 1 "kernel.hip"\n{unit}\n'
         source += f"\n{options.closing}"
         command = [*self.target_options(options), *(flag for flag, _ in options.settings)]
-        code, _ = self._run(self.prelude + source, [], command, headers)
+        code, _, log = self._run(self.prelude + source, [], command, headers)
         # Ahead of the user's source, whose macros could break them.
         probed = self.prelude + probe.PREAMBLE + _SIGNATURE_KERNEL + source
         # With -Werror, a warning about a probe would leave the arguments unchecked.
@@ -134,15 +151,22 @@ class RtcCompiler(Compiler):
         def ask(spellings: Mapping[str, str]) -> dict[str, str]:
             return _probe(
                 run,
-                {k: probe.type_expression(spellings[k]) for k in kernels if k in spellings},
-                {v: probe.variable_expression(spellings[v]) for v in variables if v in spellings},
+                {name: spellings[name] for name in kernels if name in spellings},
+                {name: spellings[name] for name in variables if name in spellings},
             )
 
         scoped = scoped_names({*kernels, *variables}, source, options.folder_flags())
-        bare = {name: name for name in {*kernels, *variables} - shadowed(kernels)}
-        probes = ask(bare | scoped)
-        probes |= ask({name: name for name in bare if name in scoped and name not in probes})
-        return Image(code, probes)
+        probes = ask({name: name for name in (*kernels, *variables)} | scoped)
+        probes |= ask({name: name for name in scoped if name not in probes})
+        if lost := [name for name in kernels if is_bare(name) and name not in probes]:
+            try:
+                run(lost)
+            except CompileError as error:
+                hints = suggested_names(str(error), lost)
+                probes |= ask({hint.rpartition("::")[2]: hint for hint in hints})
+            if still_lost := set(lost) - probes.keys():
+                raise unnameable(min(still_lost), unit)
+        return Image(code, probes, log=users_warnings(log, headers))
 
     @cached_property
     def _library(self) -> tuple[Any, Any]:
@@ -173,8 +197,7 @@ class RtcCompiler(Compiler):
 
     def _run(
         self, source: str, expressions: list[str], command: list[str], headers: Mapping[str, str]
-    ) -> tuple[bytes, list[str]]:
-        """The code, and the mangled name of each expression."""
+    ) -> _Output:
         ffi, _ = self._library
         texts, names, options = (
             [ffi.new("char[]", text.encode(errors="surrogateescape")) for text in group]
@@ -185,13 +208,14 @@ class RtcCompiler(Compiler):
         try:
             for expression in dict.fromkeys(expressions):
                 self._call("AddNameExpression", handle[0], expression.encode())
-            if self._function("CompileProgram")(handle[0], len(options), options):
-                log = self._get(handle[0], "ProgramLog").decode(errors="replace").strip("\0\n")
+            failed = self._function("CompileProgram")(handle[0], len(options), options)
+            log = self._get(handle[0], "ProgramLog").decode(errors="replace").strip("\0\n")
+            if failed:
                 raise CompileError(log or f"{self.prefix} refused the options {command}")
             mangled = []
             for expression in expressions:
                 self._call("GetLoweredName", handle[0], expression.encode(), lowered)
                 mangled.append(ffi.string(lowered[0]).decode())
-            return self._get(handle[0], self.output), mangled
+            return _Output(self._get(handle[0], self.output), mangled, log)
         finally:
             self._call("DestroyProgram", handle)

@@ -1,7 +1,8 @@
 """Guesses from a source's text which namespace holds each `extern "C"` name.
 
 A binary has only the bare name, by which C++ finds nothing outside the namespace, or a namesake.
-The text is not preprocessed, so a caller falls back on the bare name if a guess does not compile.
+The text is not preprocessed, so a caller has the compiler confirm that a kernel's spelling leads
+to its symbol, and raises `unnameable` if none does.
 """
 
 import contextlib
@@ -9,8 +10,9 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from hsastream.compiler.demangle import split_function
 from hsastream.compiler.includes import Untraceable, reachable_headers
+from hsastream.compiler.source import name_of
+from hsastream.errors import CompileError
 
 _TOKEN = re.compile(
     r"""//[^\n]*|/\*.*?\*/|^[ \t]*\#(?:\\\n|[^\n])*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'"""
@@ -20,6 +22,12 @@ _TOKEN = re.compile(
 _OPENING = re.compile(r"\bnamespace((?: \w+| ::)*)$")
 _C_MACRO = re.compile(r'#[ \t]*define[ \t]+(\w+)(?:\\\n|.)*?\bextern\s*"C"')
 _C = '"C"'
+_HINT = re.compile(r"did you mean \W+(\w+(?:::\w+)+)")
+
+
+def is_bare(symbol: str) -> bool:
+    """Whether this kernel is `extern "C"`."""
+    return not symbol.startswith("_Z")
 
 
 def scoped_names(symbols: Collection[str], source: str, options: Sequence[str]) -> dict[str, str]:
@@ -38,10 +46,17 @@ def scoped_names(symbols: Collection[str], source: str, options: Sequence[str]) 
     return {name: min(spellings) for name, spellings in found.items() if name not in spellings}
 
 
-def shadowed(kernels: Collection[str]) -> set[str]:
-    """The `extern "C"` kernels whose bare name is also that of a global C++ kernel."""
-    names = (name for name, parameters in map(split_function, kernels) if parameters is not None)
-    return {name.partition("<")[0] for name in names}.intersection(kernels)
+def suggested_names(log: str, symbols: Collection[str]) -> set[str]:
+    """The full names that the errors of GCC or clang offer for these bare ones."""
+    return {hint for hint in _HINT.findall(log) if hint.rpartition("::")[2] in symbols}
+
+
+def unnameable(kernel: str, source: str) -> CompileError:
+    return CompileError(
+        f'{name_of(source)}: cannot find the declaration of the extern "C" kernel {kernel}, to '
+        "learn its parameters. Give it a name that nothing else has, and declare it outside any "
+        'namespace that a macro or another file opens; or leave out extern "C"'
+    )
 
 
 def _words_of_c_declarations(text: str, marks: set[str]) -> Iterator[tuple[list[str], str]]:

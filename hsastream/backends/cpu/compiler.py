@@ -32,16 +32,20 @@ from hsastream.backends.cpu.program import (
 from hsastream.backends.cpu.symbols import KernelSymbol, Symbols, annotated_bounds
 from hsastream.compiler import probe
 from hsastream.compiler.base import Compiler, Image
+from hsastream.compiler.cache import SHARED_LOGIC
 from hsastream.compiler.demangle import split_function
-from hsastream.compiler.headers import COMMON, read_headers
+from hsastream.compiler.diagnostics import users_warnings
+from hsastream.compiler.headers import COMMON, read_headers, real_headers
 from hsastream.compiler.includes import listed_headers
 from hsastream.compiler.options import FOR_CLANG, Options, parse
-from hsastream.compiler.scopes import scoped_names, shadowed
+from hsastream.compiler.scopes import is_bare, scoped_names, suggested_names, unnameable
 from hsastream.compiler.source import name_of
 from hsastream.errors import CompileError
 
 _HERE = Path(__file__).parent
 _INCLUDE, _NATIVE = _HERE / "include", _HERE.parents[1] / "native" / "cpu"
+
+_LOG = "log"  # the file in which a build leaves its warnings
 
 _FLAGS = (
     *("-std=gnu++17", "-O3", "-fPIC", "-pipe", "-fno-exceptions", "-fno-semantic-interposition"),
@@ -80,7 +84,7 @@ _STANDARD = """
     cstring functional initializer_list limits math.h new numeric stdio.h stdlib.h string.h tuple
     type_traits utility
 """
-_HINT = re.compile(r"did you mean \W+(\w+(?:::\w+)+)")
+_NAMESAKE = "namesake"  # the probe of a kernel whose spelling led to another function
 # Ahead of the user's source, whose macros could break them.
 _TEMPLATES = f"#include <hs_cpu/launch.hpp>\n#include <typeinfo>\n{probe.PREAMBLE}\n"
 
@@ -95,10 +99,10 @@ class HostCompiler(Compiler):
         digest = hashlib.sha256(repr((self.command, self.version, host.model())).encode())
         digest.update(repr((read_headers(), read_headers(_INCLUDE))).encode())
         ours = [*_NATIVE.glob("*.h"), *_HERE.glob("*.py"), _NATIVE.parent / "core" / "mailbox.h"]
-        ours += map(Path(probe.__file__).with_name, ("options.py", "scopes.py"))
+        ours += (Path(probe.__file__).with_stem(name) for name in SHARED_LOGIC)
         if self._checked:
             ours += _HERE.glob("checking/*.py")
-        for path in [*sorted(ours), Path(probe.__file__), Path(references.__file__)]:
+        for path in [*sorted(ours), Path(references.__file__)]:
             digest.update(path.read_bytes())
         return f"cpu-{'checked-' * self._checked}{digest.hexdigest()}"
 
@@ -113,8 +117,7 @@ class HostCompiler(Compiler):
         with tempfile.TemporaryDirectory(prefix="hsastream-") as name:
             folder = Path(name)
             (folder / "kernel.hip").write_text(source + "\n", encoding="utf-8", errors="replace")
-            if parsed.macros and "include" in source + parsed.opening:
-                _write_shields(folder / "shields", parsed)
+            _write_shields(folder / "shields", parsed)
             rule = folder / "rule"
 
             def first_pass(extra: Sequence[str], ending: str = "") -> Symbols:
@@ -122,6 +125,7 @@ class HostCompiler(Compiler):
                 return Symbols(self._build(folder, language + opening + ending, flags))
 
             symbols = first_pass(lockstep.first_pass_flags(self.version))
+            log = users_warnings((folder / _LOG).read_text(encoding="utf-8"))
             if symbols.runs_initialisers:
                 raise CompileError(
                     f"{name_of(source)}: a global variable needs code to initialise it, which a "
@@ -159,11 +163,13 @@ class HostCompiler(Compiler):
         probes = {entry.info.name: entry.probe for entry in program.entries}
         probes |= {symbol: program.variable_probe(index) for index, symbol in probed.items()}
         program.unload()
-        return Image(code, probes, includes)
+        if lost := [symbol for symbol, found in probes.items() if found == _NAMESAKE]:
+            raise unnameable(min(lost), source)
+        return Image(code, probes, includes, log)
 
     @cached_property
     def version(self) -> str:
-        return self._run(["--version"])
+        return self._run(["--version"])[0]
 
     @cached_property
     def _flags(self) -> list[str]:
@@ -178,7 +184,8 @@ class HostCompiler(Compiler):
         main.write_text(text, encoding="utf-8")
         paths = [f"-I{path}" for path in (folder / "shields", COMMON, _INCLUDE) if path.exists()]
         paths.append(f"-ffile-prefix-map={folder}/=")
-        self._run([*self._flags, *paths, str(main), *flags, "-o", str(output)], f"{folder}/")
+        arguments = [*self._flags, *paths, str(main), *flags, "-o", str(output)]
+        (folder / _LOG).write_text(self._run(arguments, f"{folder}/")[1], encoding="utf-8")
         if not output.exists():
             raise CompileError(f"{self.command} wrote no output; remove the option that stops it")
         return output.read_bytes()
@@ -202,7 +209,8 @@ class HostCompiler(Compiler):
         self._run([*linking, "-o", str(output)], f"{folder}/")
         return output.read_bytes()
 
-    def _run(self, arguments: Sequence[str], hidden_prefix: str = "") -> str:
+    def _run(self, arguments: Sequence[str], hidden_prefix: str = "") -> tuple[str, str]:
+        """Its output and its log."""
         try:
             result = subprocess.run(
                 [*shlex.split(self.command), *arguments],
@@ -216,10 +224,10 @@ class HostCompiler(Compiler):
                 f"the cpu backend needs a C++ compiler, and cannot run {self.command!r}: {error}; "
                 "install g++ or clang++, or name one in the CXX environment variable"
             ) from error
+        log = result.stderr.replace(hidden_prefix, "").strip()
         if result.returncode:
-            log = result.stderr.replace(hidden_prefix, "").strip()
             raise CompileError(log or f"{self.command} ended with status {result.returncode}")
-        return result.stdout
+        return result.stdout, log
 
 
 def _link(
@@ -262,25 +270,24 @@ def _scoped_kernels(
             compile_with(f"\nnamespace hs_scoped {{ {using} }}\n")
         except CompileError:
             scoped = {}
-    if unclear := shadowed(kernels) - scoped.keys():
-        raise CompileError(
-            f'{name_of(source)}: an extern "C" kernel and a C++ kernel are both named '
-            f"{min(unclear)}, and cannot be told apart; rename one"
-        )
     return scoped
 
 
 def _write_shields(folder: Path, options: Options) -> None:
-    """Headers that stand before the built-in ones, and keep the user's macros from them."""
-    for name in {*_STANDARD.split(), *read_headers(), *read_headers(_INCLUDE)}:
+    """Headers that stand before the built-in ones.
+
+    They keep the user's macros from those, or lead to a library's real header instead.
+    """
+    names = {*_STANDARD.split(), *read_headers(), *read_headers(_INCLUDE)} if options.macros else ()
+    shields = {name: options.shield(f"#include_next <{name}>") for name in names}
+    for name, text in (shields | real_headers(options)).items():
         (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(options.shield(f"#include_next <{name}>"), encoding="utf-8")
+        path.write_text(text, encoding="utf-8")
 
 
 def _scoped_c_names(log: str, names: Sequence[str]) -> set[str]:
     """The log's suggestions for unmangled linker names, without their C++ namesakes."""
-    hints = {hint for hint in _HINT.findall(log) if hint.rpartition("::")[2] in names}
-    return hints - {split_function(name)[0] for name in names}
+    return suggested_names(log, names) - {split_function(name)[0] for name in names}
 
 
 def _plain_link_flags(folder: Path, variables: Sequence[str]) -> list[str]:
@@ -309,6 +316,11 @@ def _table(
     for index, kernel in enumerate(kernels):
         name = scoped.get(kernel.symbol, kernel.symbol)
         body = f"return typeid({probe.type_expression(name)}).name();"
+        if is_bare(kernel.symbol):
+            probes.append(f'void hs_linked_{index}() asm("{kernel.symbol}");')
+            spelled, linked = f"(void *)&{name}", f"(void *)&hs_linked_{index}"
+            pair = f"void *volatile hs_pair[] = {{{spelled}, {linked}}};"
+            body = f'{pair} if (hs_pair[0] != hs_pair[1]) return "{_NAMESAKE}"; {body}'
         probes.append(f"static const char *hs_probe_{index}() {{ {body} }}")
         bound = min(bounds.get(kernel.symbol) or MAX_GROUP, MAX_GROUP)
         rows.append(_table_row(kernel, probe.function_expression(name), index, bound))

@@ -3,13 +3,12 @@
 import re
 import tempfile
 from codecs import BOM_UTF8
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from hsastream.backends.cuda import binary, ptx, rpc
+from hsastream.backends.cuda import binary, ptx, rpc, unmarked
 from hsastream.backends.cuda.driver import DriverError
 from hsastream.backends.cuda.toolkit import Toolkit, find_toolkit
 from hsastream.compiler.base import Image
@@ -20,6 +19,7 @@ from hsastream.compiler.rtc import RtcCompiler, all_headers, prelude_of, read_so
 from hsastream.compiler.source import full_text
 from hsastream.errors import CompileError
 
+_LOGIC = ("compiler", "ptx", "rpc", "unmarked")
 _ARCH_OPTIONS = ("-arch", "--gpu-architecture")
 # The toolkit's headers of these names come before ours.
 _FROM_TOOLKIT = (
@@ -31,8 +31,7 @@ _SHIELDED = (
     *("cuda/atomic", "cuda/barrier", "cuda/pipeline"),
 )
 _CUB = "cub/block/"  # ours would hide the real ones, in the toolkit or in the user's folders
-# Under nvcc every source sees the traits. They are slow to compile, so they come only on demand.
-_LACKS_TRAITS, _TRAITS = 'namespace "std" has no member', "#include <type_traits>\n"
+_CHANGED = re.compile(r"^<macro (\w+)>\(\d+\): (?:catastrophic )?error", re.MULTILINE)
 _NO_CALLS = (
     f'\nextern "C" __device__ long long {rpc.CALL}(unsigned, unsigned{", long long" * 6})'
     "{ return -1; }\n"
@@ -40,32 +39,25 @@ _NO_CALLS = (
 _LIKELY_RPC = re.compile(r"\b(printf|assert|hs_call)\s*\(")
 
 
-def _marked_headers(headers: Mapping[Path, bytes]) -> dict[Path, str]:
-    """The texts after a byte order mark, of the headers that their file's name tells apart."""
-    namesakes = Counter(path.name for path in headers)
-    return {
-        path: data.decode("utf-8-sig", errors="replace")
-        for path, data in headers.items()
-        if data.startswith(BOM_UTF8) and namesakes[path.name] == 1
-    }
-
-
-def _shielded(headers: Mapping[str, str], options: Options, source: str) -> Mapping[str, str]:
+def _shielded(headers: Mapping[str, str], options: Options) -> Mapping[str, str]:
     """The headers, out of reach of the user's macros.
 
     NVRTC has no `push_macro`, so each is defined again afterwards. That would be wrong for one that
-    the source changes, which therefore stays in sight. To give it a default is no change.
+    the source has changed, so the compiler first checks that, with an error that `_CHANGED` reads.
     """
-    source = re.sub(r"#\s*(?:ifndef\s+|if\s+!\s*defined\W+)(\w+).*\s*#\s*define\s+\1\b", "", source)
-    changed = set(re.findall(r"#\s*(?:undef|define)\s+(\w+)", source))
     macros = {name: text for name, text in options.macros.items() if "#define" in text}
-    if not (names := [name for name in macros if name not in changed]):
+    if not macros:
         return headers
-    hide = "".join(f"#undef {name}\n" for name in names)
-    restore = "".join(macros[name] for name in names)
+    hide = "#pragma nv_diag_error 47\n"  # a macro is defined again, in other words
+    for name, text in macros.items():
+        definition = text[text.index("#define") :]
+        hide += f'#line 1 "<macro {name}>"\n#ifndef {name}\n#error\n#endif\n{definition}'
+        hide += f"#undef {name}\n"
+    hide += "#pragma nv_diag_suppress 47\n"
+    restore = "".join(macros.values())
     return {
         name: f"#ifdef HS_SHIELDED\n#line 1\n{text}\n#else\n#define HS_SHIELDED\n{hide}"
-        f"#line 1\n{text}\n#undef HS_SHIELDED\n{restore}#endif\n"
+        f'#line 1 "{name}"\n{text}\n#undef HS_SHIELDED\n{restore}#endif\n'
         for name, text in headers.items()
     }
 
@@ -125,46 +117,55 @@ class _Nvrtc(RtcCompiler):
             files = {}
         while True:
             try:
-                return self._compile_beside(source, parsed, files)
+                return self._compile_unmarked(source, parsed, files)
             except CompileError as error:
-                if _LACKS_TRAITS in str(error) and _TRAITS not in parsed.opening:
-                    parsed.opening += _TRAITS
+                if changed := parsed.macros.keys() & _CHANGED.findall(str(error)):
+                    # Such a macro stays in sight of the headers, as one of the source's own does.
+                    parsed.macros |= {name: f"#undef {name}\n" for name in changed}
                 elif "-default-device" in str(error) and "-default-device" not in parsed.flags:
                     parsed.flags.append("-default-device")
                 else:
                     raise
 
+    def _compile_unmarked(
+        self, source: str, options: Options, files: Mapping[Path, bytes]
+    ) -> Image:
+        if not any(data.startswith(BOM_UTF8) for data in files.values()):
+            return self._compile_beside(source, options, files)
+        with tempfile.TemporaryDirectory(prefix="hsastream-") as root:
+            unmarked.mirror(Path(root), files)
+            options = replace(
+                options,
+                folders=[(kind, f"{root}{Path(path).resolve()}") for kind, path in options.folders],
+                opening=unmarked.moved(Path(root), options.opening, files),
+            )
+            source = unmarked.moved(Path(root), source, files)
+            try:
+                image = self._compile_beside(source, options, files)
+            except CompileError as error:
+                raise CompileError(str(error).replace(root, "")) from None
+            return replace(image, log=image.log.replace(root, ""))
+
     def _compile_beside(self, source: str, options: Options, files: Mapping[Path, bytes]) -> Image:
         """A header in memory would hide a namesake beside the source, so it goes to disk."""
         names = {path.name for path in files}
-        texts = (data.decode("latin-1") for data in files.values())
-        headers = _shielded(self.headers, options, "\n".join([source, *texts]))
+        headers = _shielded(self.headers, options)
         hiding = {name: text for name, text in headers.items() if name in names}
         if not hiding:
-            return self._compile_marked(source, options, headers, files)
+            return self._compile(source, options, headers)
         with tempfile.TemporaryDirectory(prefix="hsastream-") as folder:
             for name, text in hiding.items():
                 Path(folder, name).write_text(text, encoding="utf-8")
             rest = {name: text for name, text in headers.items() if name not in hiding}
             options = replace(options, folders=[("-iquote", folder), *options.folders])
-            return self._compile_marked(source, options, rest, files)
+            return self._compile(source, options, rest)
 
-    def _compile_marked(
-        self, source: str, options: Options, headers: Mapping[str, str], files: Mapping[Path, bytes]
-    ) -> Image:
-        """NVRTC refuses a file with a byte order mark, so it gets such headers from memory."""
-        try:
-            return self._compile(source, options, headers)
-        except CompileError as error:
-            if "\ufeff" not in str(error) or not (marked := _marked_headers(files)):
-                raise
-        theirs = {
-            str(Path(*path.parts[start:])): f"{text}\n"
-            for path, text in marked.items()
-            for start in range(len(path.parts))
-        }
-        folders = [*options.folders, *(("-I", str(path.parent)) for path in marked)]
-        return self._compile(source, replace(options, folders=folders), {**headers, **theirs})
+    def _real_headers(self, options: Options) -> dict[str, str]:
+        """CUB's own `cub.cuh` refuses NVRTC. Ours leads to the real collectives beside it."""
+        real = super()._real_headers(options)
+        if f"{_CUB}block_reduce.cuh" in real:
+            real.pop("cub/cub.cuh", None)
+        return real
 
     def _architecture(self) -> str:
         known = self._toolkit.capabilities
@@ -210,7 +211,7 @@ class DirectCompiler(_Nvrtc):
 
     @cached_property
     def identity(self) -> str:
-        logic = [read_source(f"backends/cuda/{name}.py") for name in ("compiler", "ptx", "rpc")]
+        logic = [read_source(f"backends/cuda/{name}.py") for name in _LOGIC]
         return repr(("direct", super().identity, logic))
 
     def compile(self, source: str, options: Sequence[str]) -> Image:
@@ -240,7 +241,7 @@ class NvrtcCompiler(_Nvrtc):
 
     @cached_property
     def identity(self) -> str:
-        rewriting = [read_source(f"backends/cuda/{name}.py") for name in ("compiler", "ptx", "rpc")]
+        rewriting = [read_source(f"backends/cuda/{name}.py") for name in _LOGIC]
         return repr((super().identity, self._driver_version, rpc.services_source(), rewriting))
 
     def compile(self, source: str, options: Sequence[str]) -> Image:

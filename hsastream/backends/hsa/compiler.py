@@ -3,27 +3,33 @@
 import ctypes
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from hsastream.amdgpu import code_object
 from hsastream.amdgpu.target import Target
+from hsastream.backends.hsa import vectors
 from hsastream.backends.hsa.comgr import known_processors, load_comgr
 from hsastream.backends.hsa.libraries import open_library
-from hsastream.backends.hsa.vectors import BUILT_IN_HEADER, amended_header
 from hsastream.compiler.base import Image
 from hsastream.compiler.includes import listed_headers
 from hsastream.compiler.loader import loaded_path
 from hsastream.compiler.options import FOR_CLANG, Options, parse
 from hsastream.compiler.rtc import RtcCompiler, all_headers, prelude_of, read_source
+from hsastream.compiler.source import name_of
 from hsastream.errors import CompileError, DeviceUnavailable
 
 LIBRARY_NAMES = ("libhiprtc.so", "libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so.5")
 
 _SPELLINGS = {
-    name: (*flags, "-fapprox-func") if name.endswith("use_fast_math") else flags
-    for name, flags in FOR_CLANG.items()
+    **FOR_CLANG,
+    **{name: (*FOR_CLANG[name], "-fapprox-func") for name in FOR_CLANG if "use_fast_math" in name},
+    "-ftz=true": ("-fgpu-flush-denormals-to-zero",),
+    "-prec-div=true": (*FOR_CLANG["-prec-div=true"], "-fno-approx-func"),
+    "-prec-sqrt=true": ("-fno-approx-func",),
 }
 _RELEASE = """
 #define QUOTE(x) #x
@@ -76,6 +82,12 @@ class HiprtcCompiler(RtcCompiler):
         """Plain functions become device functions only if need be, since it alters overloading."""
         self._check_target()
         parsed = parse(options, _SPELLINGS)
+        if vectors.may_define_operators(source, options) and not self._vectors_give_way:
+            raise CompileError(
+                f"{name_of(source)}: with the hiprtc of {self.release()}, HIP's operators for "
+                "float2 and the like may run in place of a source's own. Write the source's "
+                "operators as named functions, or load a code object that was built elsewhere."
+            )
         try:
             return self._compile_listed(source, parsed)
         except CompileError as error:
@@ -87,13 +99,29 @@ class HiprtcCompiler(RtcCompiler):
             except CompileError as later:
                 raise (error if "cannot overload" in str(later) else later) from None
 
-    def _compile_listed(self, source: str, options: Options) -> Image:
+    @contextmanager
+    def _amended_folder(self) -> Iterator[str]:
+        """A temporary one, with our copy of hiprtc's header."""
         with tempfile.TemporaryDirectory(prefix="hsastream-") as folder:
+            if amended := vectors.amended_header(Path(self.library_path())):
+                Path(folder, vectors.BUILT_IN_HEADER).write_bytes(amended)
+            yield folder
+
+    @cached_property
+    def _vectors_give_way(self) -> bool:
+        with self._amended_folder() as folder:
+            command = self.target_options(Options(folders=[("-iquote", folder)]))
+            try:
+                self._run(vectors.PROOF, [], command, {})
+            except CompileError:
+                return False
+        return True
+
+    def _compile_listed(self, source: str, options: Options) -> Image:
+        with self._amended_folder() as folder:
             rule = Path(folder, "rule")
             listing = replace(options, flags=[*options.flags, "-MD", f"-MF{rule}"])
-            if amended := amended_header(Path(self.library_path())):
-                Path(folder, BUILT_IN_HEADER).write_bytes(amended)
-                listing.folders = [("-iquote", folder), *options.folders]
+            listing.folders = [("-iquote", folder), *options.folders]
             headers = {name: options.shield(text) for name, text in self.headers.items()}
             image = self._compile(source, listing, headers)
             return replace(image, includes=listed_headers(rule))
@@ -101,7 +129,7 @@ class HiprtcCompiler(RtcCompiler):
     def release(self) -> str:
         """*Blocking.* From its macros, since `hiprtcVersion` does not follow HIP's releases."""
         self._check_target()
-        code, _ = self._run(_RELEASE, [], self.target_options(Options()), {})
+        code = self._run(_RELEASE, [], self.target_options(Options()), {}).code
         found = re.search(rb"HIP [^\0]*, clang \d+", code)
         return found[0].decode() if found else "an unknown release"
 
@@ -133,4 +161,4 @@ class PlainCompiler(HiprtcCompiler):
 
     def compile(self, source: str, options: Sequence[str]) -> Image:
         self._check_target()
-        return Image(self._run(source, [], [*self.target_options(Options()), *options], {})[0])
+        return Image(self._run(source, [], [*self.target_options(Options()), *options], {}).code)

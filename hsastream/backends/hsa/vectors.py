@@ -2,16 +2,35 @@
 
 CUDA's vectors have none, so CUDA source brings its own, and `float2 * float2` may well be a complex
 product. Against HIP's it would be ambiguous, or would lose without a word. hiprtc has no switch for
-this, so we give it an amended copy of its built-in header.
+this, so we give it an amended copy of its built-in header. Another release may word its header
+otherwise, so `PROOF` must compile before a source with operators does.
 """
 
 import re
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 from hsastream.abi.elf import Elf, reading
+from hsastream.compiler.includes import Untraceable, reachable_headers
 
 BUILT_IN_HEADER = "hiprtc_runtime.h"
+
+PROOF = """
+struct Own {};
+#define PROVE(op) \\
+    __device__ Own operator op(float2, float2); \\
+    __device__ Own operator op(float2, float); \\
+    __device__ Own operator op(float, float2); \\
+    __device__ Own operator op##=(float2 &, float2); \\
+    __device__ Own operator op##=(float2 &, float); \\
+    __device__ void operator op##=(int2 &, const int2 &) = delete; \\
+    __device__ void prove(float2 v, int2 w, char (*)[*#op]) { \\
+        Own theirs[] = {v op v, v op 1, 1 op v, v op##= v, v op##= 1}; \\
+        w op##= 1; \\
+    }
+PROVE(+) PROVE(-) PROVE(*) PROVE(/)
+"""
 
 _DEVICE = r"__attribute__\(\(device\)\)"
 _OPERATOR = r"operator[-+*/]=?\(\s*"
@@ -43,3 +62,12 @@ def amended_header(hiprtc: Path) -> bytes | None:
     for pattern, replacement in _AMENDMENTS.items():
         vectors = re.sub(pattern, replacement, vectors)
     return (text[: found.start()] + vectors + text[found.end() :]).encode("latin-1")
+
+
+def may_define_operators(source: str, options: Sequence[str]) -> bool:
+    """*Blocking.* True when in doubt."""
+    try:
+        texts = [source.encode(), *reachable_headers(source, options).values()]
+    except Untraceable:
+        return True
+    return any(re.search(rb"\boperator\b(?![(\[])", text) for text in texts)

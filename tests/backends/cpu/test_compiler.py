@@ -235,7 +235,7 @@ async def test_a_variable_that_cannot_be_named_leaves_the_others_checked(device)
 
 
 async def test_kernels_of_one_name_that_cannot_be_told_apart_are_refused(device):
-    with pytest.raises(hs.CompileError, match="both named k"):
+    with pytest.raises(hs.CompileError, match=r"cannot find the declaration of .* kernel k"):
         await device.compile("""
             #define OPEN namespace n {
             __global__ void k(int*) {}

@@ -182,8 +182,12 @@ def test_a_marked_header_never_stands_in_for_its_namesake(compiler, tmp_path):
     (tmp_path / "inner").mkdir()
     (tmp_path / "a.h").write_text("#define VALUE 1")
     (tmp_path / "inner/a.h").write_text("#define VALUE 2", "utf-8-sig")
+    (tmp_path / "inner/b.h").write_text('#include "a.h"\ntypedef int inner[VALUE];', "utf-8-sig")
+    source = '#include "inner/b.h"\n#undef VALUE\n#include "a.h"\n'
+    source += 'static_assert(VALUE == 1 && sizeof(inner) == 8); extern "C" __global__ void k() {}'
+    assert "k" in compiler.compile(source, [f"-I{tmp_path}"]).probes
     with pytest.raises(CompileError, match=r"inner/a.h\(1\)"):
-        compiler.compile('#include "inner/a.h"\n#include "a.h"', [f"-I{tmp_path}"])
+        compiler.compile('#define NAME "inner/a.h"\n#include NAME', [f"-I{tmp_path}"])
 
 
 def test_macros_and_plain_helpers_need_no_care(compiler):
