@@ -1,7 +1,6 @@
 """A kernel's table, which `native/launch/prepare.c` walks, and the methods it falls back on."""
 
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
@@ -14,8 +13,8 @@ from hsastream.args.parameters import Blob, Local, Pointer, Scratch, make_parame
 from hsastream.args.refusals import Mismatch, check_device, used_buffers
 from hsastream.args.structs import Packed
 from hsastream.backends.base import Entry, Limits
-from hsastream.compiler.ctype import parse_signature
 from hsastream.compiler.demangle import split_function
+from hsastream.compiler.reading import parameter_names
 from hsastream.errors import ArgumentError, GeometryError
 from hsastream.native._launch import Op, Span, Table, unwrap
 
@@ -154,13 +153,7 @@ class Signature(Table):
 
     @cached_property
     def _names(self) -> list[str | None]:
-        """Compilers keep no parameter names. These are a guess from the source, for messages."""
-        name = re.escape(self.name.partition("<")[0].rpartition("::")[2])
-        for found in re.finditer(rf"\b{name}\s*\(([^()]*)\)\s*\{{", self._source):
-            names = [ctype.name for ctype in parse_signature(found[1])]
-            if len(names) == self._given:
-                return names
-        return [None] * self._given
+        return parameter_names(self._source, self.name, self._given)
 
 
 class SizedSignature(Signature):

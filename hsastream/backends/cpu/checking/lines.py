@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from elftools.dwarf.ranges import BaseAddressEntry
 
 from hsastream.backends.cpu.checking.layout import OUR_FOLDER, Layout
+from hsastream.compiler.reading import lines_called
 
 _MAIN_FILE = "kernel.hip"
 _NOT_THE_USERS = (OUR_FOLDER, "/usr/include/", "/usr/lib/")
@@ -78,7 +79,9 @@ class Lines:
         return posixpath.normpath(posixpath.join(folder, entry.name).decode(errors="replace"))
 
     def _text(self, file: str, number: int) -> str:
-        if file == _MAIN_FILE:
-            return "".join(self._layout.source.split("\n")[number - 1 : number]).strip()
-        linecache.checkcache(file)
-        return linecache.getline(file, number).strip()
+        """Empty where `#line` leaves it in doubt."""
+        found = lines_called(self._layout.source, _MAIN_FILE, file, number)
+        if not found and file != _MAIN_FILE:
+            linecache.checkcache(file)
+            found = lines_called("".join(linecache.getlines(file)), file, file, number)
+        return found[0] if len(found) == 1 else ""

@@ -7,6 +7,7 @@ import pytest
 
 import hsastream as hs
 from hsastream.backends.cpu.compiler import HostCompiler
+from tests.conftest import require
 from tests.kit import run_script
 
 SOURCE = r"""
@@ -100,3 +101,16 @@ def test_shadow_memory_follows_what_is_touched_and_stays_within_its_bound():
     """
     little, whole = map(float, run_script("cpu", script).stdout.split())
     assert little < 0.5 and 1 < whole <= 8
+
+
+@pytest.mark.parametrize(
+    ("directive", "place"), [("#line 1", "kernel.hip:3"), ('#line 40 "made.py"', "made.py:42")]
+)
+async def test_a_report_after_a_comment_and_a_line_directive(directive, place):
+    source = f"\n\n{directive}\n__global__ void k(int* counts)  // one each\n{{\ncounts[1] = 1; }}"
+    async with hs.open_device(require("cpu"), check=True) as device:
+        kernel, counts = (await device.compile(source))["k"], device.zeros(1, np.int32)
+        with pytest.raises(hs.KernelFault, match=r"write to counts \(parameter 1\)") as caught:
+            await device.open_stream().run(kernel, counts, grid=1, block=1)
+    _, access, text, *_ = str(caught.value).splitlines()
+    assert f" at {place}, " in access and text.strip() == "counts[1] = 1; }"
