@@ -6,20 +6,20 @@ as a kernel that prints does, so it cannot finish before the guards around its b
 
 import linecache
 import sys
-from collections.abc import Iterator
 from types import FrameType
 
 from hsastream.backends.base import Inspection, Reach, Rpc
 from hsastream.debug.guards import Damage, Guards, Reading
+from hsastream.debug.margins import Margins
+from hsastream.debug.unguarded import NOT_OURS, SHARED, UNDER_A_TOOL, Unguarded, labelled
 from hsastream.engine.above import Observer
 from hsastream.engine.engine import Engine
 from hsastream.engine.history import WRITES
 from hsastream.engine.ops import Kind, with_accesses
-from hsastream.engine.resources import Code
 from hsastream.engine.rpc import Session
 from hsastream.engine.task import ON_HOST, WAITING, Task
 from hsastream.errors import ClosedResourceError, DeviceLost, OutOfMemory
-from hsastream.native._launch import Op, Span
+from hsastream.native._launch import Span
 
 _ROOMS = (
     *("api", "debug", "direct", "engine", "graphs", "interop", "runtime", "transfers"),
@@ -36,27 +36,20 @@ def _caller() -> tuple[str, int]:
     return frame.f_code.co_filename, frame.f_lineno
 
 
-def _labelled(op: Op) -> Iterator[tuple[Span, bool, str]]:
-    """What a launch was given, with whether it may write that, and a name for a report."""
-    pointers = list(op.signature.pointers(op))
-    for span, kind in op.accesses:
-        writes = bool(kind & WRITES)
-        known = (each for each in pointers if each[0] == span.address and each[2] == writes)
-        if pointer := next(known, None):
-            pointers.remove(pointer)
-            yield span, writes, pointer[1]
-        elif isinstance(span.allocation.owner, Code):
-            yield span, writes, ""
-        else:
-            yield span, writes, "a buffer in uses="
-
-
 def _may_wait(task: Task) -> bool:
     """Whether the kernel may be waiting for another launch, which must then run beside it."""
     shared = any(span.on_host or span.unordered for span, _ in task.op.accesses)
     rpc = Rpc(task.op.rpc)
     # A kernel that prints too fast waits for its hook, which may be feeding another stream.
     return shared or Rpc.CALLS in rpc or (Rpc.PRINTS in rpc and task.order.hooked)
+
+
+def _overrun(span: Span, label: str, address: int, nbytes: int, whole: str) -> str:
+    offset, size = address - span.address, span.dtype.itemsize
+    return (
+        f"out-of-bounds write to {label}: index {offset // size} of {span.nbytes // size}; "
+        f"{nbytes} bytes {'before' if offset < 0 else 'after'} its {whole} have changed"
+    )
 
 
 class _Launch:
@@ -75,6 +68,8 @@ class _Launch:
         self.inspection: Inspection | None = None
         self._shadows: list[object] = []  # the memory behind each `Reach.written`
         self._reading: Reading | None = None
+        self._margins: Margins | None = None
+        self._margins_after: Reading | None = None
         self._mending: Task | None = None
         self._judged = False
 
@@ -86,6 +81,7 @@ class _Launch:
         task = self._task
         if task.finished():
             self._give_up_turn()
+            self._checker.watched.pop(task, None)
             self._checker.launches.pop(task, None)
             return
         task.listen(self.look)
@@ -115,17 +111,40 @@ class _Launch:
         task, op, engine = self._task, self._task.op, self._engine
         for buffer in self._buffers:
             buffer.catch_up(task.serial)
-        if self.inspection is None:
-            reach = [self._reach(*each) for each in _labelled(op)]
+        if self.inspection is None and self._margins is None:
+            reach = [self._reach(*each) for each in labelled(op)]
             try:
                 self.inspection = engine.backend.inspect(op.signature.entry, op.image, reach)
+                if self.inspection is None and (margins := self._find_margins()):
+                    self._margins = Margins(engine, self._guards, task, margins)
             except OutOfMemory as error:
                 task.order.fail(task, engine.new_failure(error))
+                return
+        if self._margins is not None:
+            self._checker.watched[task] = self._margins
+            if (copying := self._margins.before.copying) is not None and not copying.finished():
+                copying.listen(self.look)
                 return
         if self.inspection is not None:
             task.op = with_accesses(op, [], self.inspection.image)
         (task.session or Session(engine, task)).undelivered = 1
         self._end_wait()
+
+    def _find_margins(self) -> list[tuple[Span, Span]]:
+        """Those of the slices that it may write. The user is told of what cannot be watched."""
+        op, tell, margins = self._task.op, self._checker.unguarded.tell, list[tuple[Span, Span]]()
+        for span, writes, label in labelled(op):
+            if not (writes or span.unordered) or not label:
+                continue
+            if span.allocation not in self._guards.buffers:
+                tell(op, label, NOT_OURS)
+            elif (beside := self._guards.beside(span)) is None:
+                tell(op, label, UNDER_A_TOOL)
+            elif beside and span.on_host:
+                tell(op, label, SHARED)
+            else:
+                margins += [(margin, span) for margin in beside]
+        return margins
 
     def _reach(self, span: Span, writes: bool, label: str) -> Reach:
         buffer, written = self._guards.buffers.get(span.allocation), 0
@@ -172,26 +191,40 @@ class _Launch:
 
     def _check_guards(self, session: Session) -> Task | None:
         """Goes as far as it can, and gives the Task that it has to wait for."""
-        if self._reading is None:
+        margins = self._margins
+        if margins is not None and self._margins_after is None:
+            self._margins_after = margins.read()
+        if self._reading is None:  # last, as its copies then end after those
             self._reading = self._guards.read(span for span, _ in self._task.op.accesses)
         if (copying := self._reading.copying) is None or not copying.finished():
             return copying
-        if self._mending is None and (damage := self._guards.damage(self._reading)):
+        if self._mending is None:
+            damage = self._guards.damage(self._reading)
+            reports = self._judge_margins() or [self._damage_report(each) for each in damage]
             # A launch that has failed keeps that reason, but the next must not take the blame.
-            if self._task.failure is None:
-                session.abort("\n".join(map(self._overrun, damage)))
-            self._mending = self._guards.mend(damage)
+            if reports and self._task.failure is None:
+                session.abort("\n".join(reports))
+            if damage:
+                self._mending = self._guards.mend(damage)
         return self._mending
 
-    def _overrun(self, damage: Damage) -> str:
+    def _judge_margins(self) -> list[str]:
+        if self._margins is None or self._margins_after is None:
+            return []
+        op = self._task.op
+        labels = {span.address: label for span, writes, label in labelled(op) if writes}
+        for span in self._margins.unsure():
+            self._checker.unguarded.tell(op, labels.get(span.address, "a view"), SHARED)
+        return [
+            _overrun(span, labels.get(span.address, "a view"), address, nbytes, "slice")
+            for span, address, nbytes in self._margins.overruns(self._margins_after)
+        ]
+
+    def _damage_report(self, damage: Damage) -> str:
         allocation = damage.guard.allocation
-        given = (each for each in _labelled(self._task.op) if each[0].allocation is allocation)
+        given = (each for each in labelled(self._task.op) if each[0].allocation is allocation)
         span, _, label = max(given, key=lambda each: each[1])  # one that it may write, if any
-        offset, size = damage.address - span.address, span.dtype.itemsize
-        return (
-            f"out-of-bounds write to {label}: index {offset // size} of {span.nbytes // size}; "
-            f"{damage.nbytes} bytes {'before' if offset < 0 else 'after'} its buffer have changed"
-        )
+        return _overrun(span, label, damage.address, damage.nbytes, "buffer")
 
 
 class Checker(Observer):
@@ -199,11 +232,15 @@ class Checker(Observer):
         self.engine, self.guards = engine, guards
         self.launches: dict[Task, _Launch] = {}
         self.line: dict[_Launch, None] = {}  # the first has its turn, and the rest wait only for it
+        self.watched: dict[Task, Margins] = {}
+        self.unguarded = Unguarded()
 
     def submitted(self, task: Task) -> None:
         op = task.op
         if task.failure is not None:
             return
+        for margins in self.watched.values():
+            margins.note(task)
         if op.kind != Kind.KERNEL:
             for span, kind in op.accesses:
                 if kind & WRITES and (buffer := self.guards.buffers.get(span.allocation)):

@@ -3,9 +3,11 @@
 import weakref
 from collections import deque
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hsastream.backends.base import Memory
 from hsastream.engine.engine import Engine
@@ -29,9 +31,9 @@ class Damage(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """Guards, and the host memory that they are being copied to, unless there are none."""
+    """Spans, and the host memory that they are being copied to, unless there are none."""
 
-    guards: list[Span]
+    spans: list[Span]
     copies: Span | None = None
     copying: Task | None = None
 
@@ -122,27 +124,50 @@ class Guards:
             each.allocation: known[each.allocation] for each in spans if each.allocation in known
         }
 
+    def beside(self, span: Span) -> list[Span] | None:
+        """The rest of a slice's buffer, as far as a guard would reach. None without guards."""
+        buffer, end = self.buffers[span.allocation], span.address + span.nbytes
+        if not self._size and span.nbytes < buffer.size:
+            return None
+        before = max(span.address - self._size, buffer.address), span.address
+        after = end, min(end + self._size, buffer.address + buffer.size)
+        return [
+            Span(self._engine, span.allocation, None, start, stop - start, (), BYTE)
+            for start, stop in (before, after)
+            if start < stop
+        ]
+
     def read(self, spans: Iterable[Span]) -> Reading:
         """Starts to copy the guards around these spans' buffers."""
-        guards = [guard for each in self.of(spans).items() for guard in self._guards(*each)]
-        if not (size := len(guards) * self._size):
+        return self.copy(
+            [guard for each in self.of(spans).items() for guard in self._guards(*each)]
+        )
+
+    def copy(self, spans: list[Span]) -> Reading:
+        *starts, size = accumulate((span.nbytes for span in spans), initial=0)
+        if not size:
             return Reading([])
         copies = self._resources.allocate(size, "host")
-        for index, guard in enumerate(guards):
-            copy = copies.derive(index * self._size, self._size, (), BYTE)
-            last = self._submit(copy_op(copy, guard))
-        return Reading(guards, copies, last)
+        for start, span in zip(starts, spans, strict=True):
+            last = self._submit(copy_op(copies.derive(start, span.nbytes, (), BYTE), span))
+        return Reading(spans, copies, last)
 
-    def damage(self, reading: Reading) -> list[Damage]:
-        """What a finished reading shows."""
+    def contents(self, reading: Reading) -> list[NDArray[np.uint8]]:
+        """The bytes of each span of a finished reading, or nothing if it failed."""
         self._engine.check_open()
-        guards, copies, copying = reading
+        spans, copies, copying = reading
         if copies is None or copying is None or copying.failure is not None:
             return []
-        rows = host_view(copies, BYTE, (len(guards), self._size)) != GUARD
+        *ends, size = accumulate(span.nbytes for span in spans)
+        return np.split(host_view(copies, BYTE, (size,)), ends)
+
+    def damage(self, reading: Reading) -> list[Damage]:
+        """What a finished reading of guards shows."""
+        rows = (each != GUARD for each in self.contents(reading))
         return [
-            Damage(guards[at], guards[at].address + int(rows[at].argmax()), int(rows[at].sum()))
-            for at in np.flatnonzero(rows.any(axis=1))
+            Damage(guard, guard.address + int(row.argmax()), int(row.sum()))
+            for guard, row in zip(reading.spans, rows, strict=False)
+            if row.any()
         ]
 
     def mend(self, damage: list[Damage]) -> Task | None:

@@ -10,6 +10,7 @@ from hsastream.args.signature import Signature
 from hsastream.backends.base import Program, Rpc
 from hsastream.compiler.base import Image
 from hsastream.compiler.unit import Unit
+from hsastream.debug.unguarded import NOT_OURS, Unguarded, labelled
 from hsastream.direct.target import Target
 from hsastream.errors import ArgumentError, LoadError
 from hsastream.interop.libraries import Place
@@ -24,6 +25,7 @@ class Gpu(Target):
         self._place, self._checking = place, check
         self._driver = backends.open_driver(place)
         self._tensors = Tensors(self, place)
+        self._unguarded = Unguarded()
         self.adopt = self._tensors.adopt
         self.launcher = 0 if check else self._driver.launcher
 
@@ -80,6 +82,10 @@ class Gpu(Target):
         stream, *others = streams or [dlpack.default_stream(self._place)]
         if captured := [each for each in streams if driver.capturing(each)]:
             _check_capturable(table, op, bool(hiding), len(captured) == len(streams))
+        if self._checking:
+            for _, writes, label in labelled(op):
+                if writes:
+                    self._unguarded.tell(op, label, NOT_OURS)
         # Held until the kernel ends, since such a library cannot be made to wait for it.
         capsules = [self._tensors.library(each).export(each, stream) for each in hiding]
         for other in others:

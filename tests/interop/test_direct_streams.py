@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from structlog.testing import capture_logs
 
 import hsastream as hs
 from hsastream.abi import dlpack
@@ -118,6 +119,20 @@ def test_first_use_in_a_capture(library, kernels, monkeypatch, check):
         kernels["add"](x, x, 2, 4, **FOUR)
     assert made["cuStreamSynchronize"] == int(check)
     assert x.tolist() == [2] * 4
+
+
+async def test_checking_says_once_that_a_tensor_is_unguarded(library, kernels, monkeypatch):
+    monkeypatch.setenv("HSASTREAM_CHECK", "1")
+    x, y = library.tensor([0] * 4), library.tensor([0] * 4)
+    with capture_logs() as events:
+        for _ in range(2):
+            kernels["add"](x, y, 1, 4, **FOUR)
+        async with hs.open_device("cuda") as device, device.open_stream() as stream:
+            add = (await device.compile(SOURCE, ["-DMORE=10"]))["add"]
+            for _ in range(2):
+                await stream.run(add, x, y, 1, 4, **FOUR)
+    told = [each["argument"] for each in events if each["event"] == "unguarded argument"]
+    assert told == ["y (parameter 2)"] * 2
 
 
 def test_refusals(library, kernels):
