@@ -15,11 +15,15 @@
 void hs_access_turn_to(hs_detector *d, uint32_t item) {
     if (d->store.access.size) hs_shadow_settle(d);
     d->running = item;
-    d->read_count = 0;
+    d->read_count = d->volatile_read.address = 0;
     d->misaligned.size = 0;
 }
 
 void hs_access_changed(hs_detector *d) { d->idle = d->idle_since = d->items[d->running].looks = 0; }
+
+void hs_access_narrow(hs_detector *d, uint32_t item, bool starts) {
+    d->items[item].narrow = starts;
+}
 
 /* It is a fault only if memory is then used there. */
 void hs_access_misaligned(hs_detector *d, uint32_t item, uintptr_t address, uint32_t alignment) {
@@ -64,18 +68,24 @@ HS_AS_KERNEL static bool unwritten(const hs_access *access, const uint8_t *writt
     return true;
 }
 
+static bool is_familiar(const hs_item *item, uintptr_t address, uint32_t event) {
+    bool found = item->watched[0] == address;
+    for (int i = 1; i < HS_RECENT && event & HS_STRONG; i++)
+        found |= item->watched[i] == address;
+    return found;
+}
+
 /* Whether the work-item keeps looking at the same memory, which nothing changes. */
 static bool waits(hs_detector *d, hs_item *item, const hs_access *access) {
-    bool strong = access->event & HS_STRONG, again = item->watched[0] == access->address;
-    for (int i = 1; i < HS_RECENT && strong; i++)
-        again |= item->watched[i] == access->address;
-    if (!again) {
+    bool strong = access->event & HS_STRONG;
+    if (!access->familiar) {
         if (strong)
             memmove(item->watched + 2, item->watched + 1, (HS_RECENT - 2) * sizeof(uintptr_t));
         item->watched[strong] = access->address;
         return false;
     }
     d->idle += strong ? STRONG_LOOK : 1;
+    if (item->looks) d->sites[access->site].polls = true;
     if (item->looks < OWN_LOOKS) item->looks++;
     return item->looks == OWN_LOOKS && d->idle > IDLE_LOOKS;
 }
@@ -133,15 +143,18 @@ static hs_verdict check_watched(hs_detector *d, const hs_access *access) {
 __attribute__((flatten)) hs_verdict hs_access_check(hs_detector *d, uint32_t item,
                                                     uintptr_t address, uint64_t size,
                                                     uint32_t event, void *frame) {
+    if (address == (uintptr_t)d->work->in_rpc) return d->volatile_read.address = 0, HS_GO;
     if (hs_within(hs_running_stack(d, item), address, size) || hs_within(d->own, address, size) ||
-        hs_within(d->thread_stack, address, size) || hs_within(d->kernarg, address, size) ||
-        address == (uintptr_t)d->work->in_rpc || !size)
+        hs_within(d->thread_stack, address, size) || hs_within(d->kernarg, address, size) || !size)
         return HS_GO;
     if (item != d->running) hs_access_turn_to(d, item);
     if (event & HS_WRITE && d->store.access.size) hs_shadow_settle(d);
 
-    hs_access access = {address, size, event, hs_site_of(d, event, frame), NULL};
-    hs_site *site = &d->sites[access.site];
+    if (event & HS_INDIVISIBLE && d->items[item].narrow) event |= HS_IN_GROUP;
+    hs_access access = {address, size,
+                        event,   hs_site_of(d, event, frame),
+                        NULL,    is_familiar(&d->items[item], address, event)};
+    hs_site *site = &d->sites[d->latest_site = access.site];
     site->size = size;
     access.region = site->region;
     if (!access.region || !covers(access.region, &access) || !allows(access.region, &access)) {

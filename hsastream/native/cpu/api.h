@@ -71,9 +71,21 @@ enum hs_event {
     HS_STRONG = 2, /* volatile or atomic */
     HS_INDIVISIBLE = 4,
     HS_ADDS = 8,
-    HS_AT_BARRIER = 16,
-    HS_AT_WARP = 32,
-    HS_RETURNED = 64
+    HS_IN_GROUP = 16,     /* a `_block` atomic */
+    HS_ATOMIC_STORE = 32, /* it is neither volatile nor an update */
+    HS_AT_BARRIER = 64,
+    HS_AT_WARP = 128,
+    HS_RETURNED = 256
+};
+
+/* Why a race is one, where its two accesses do not show that. */
+enum hs_cause {
+    HS_UNORDERED,
+    HS_LOST_UPDATE,
+    HS_READER_UNFENCED,
+    HS_LOCK_UNFENCED,
+    HS_NARROW_FENCE,
+    HS_NARROW_ATOMIC
 };
 
 enum hs_finding_kind {
@@ -97,7 +109,7 @@ typedef struct {
 } hs_witness;
 
 typedef struct {
-    uint32_t kind;
+    uint32_t kind, cause;
     int32_t region; /* for HS_OUTSIDE, the one that the same code last used; -1 if none */
     uint64_t address;
     uint32_t alignment, mask, lanes; /* `lanes` are those that the mask is wrong about */

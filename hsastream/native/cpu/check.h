@@ -14,6 +14,8 @@ typedef enum {
     HS_STOP     /* fail the launch */
 } hs_verdict;
 
+enum hs_fence { HS_RELEASES = 1, HS_ACQUIRES = 2, HS_WHOLE_DEVICE = 4 };
+
 typedef struct hs_detector_calls {
     /* `anchor` is the thread-local from which the addresses of shared arrays count. */
     void (*start_group)(hs_detector *, const hs_cpu_work *, void *anchor, uint64_t group,
@@ -23,9 +25,13 @@ typedef struct hs_detector_calls {
                          uint32_t event, void *frame);
     /* The running work-item's atomic has changed its target. */
     void (*changed)(hs_detector *);
+    /* Its exchange has made this word other than 0, as the taking of a lock does. */
+    void (*locked)(hs_detector *, uint32_t item, uintptr_t address);
     /* It has used this address as that of a type that needs more alignment. */
     void (*misaligned)(hs_detector *, uint32_t item, uintptr_t address, uint32_t alignment);
-    void (*fence)(hs_detector *, uint32_t item, bool whole_device);
+    void (*fence)(hs_detector *, uint32_t item, uint32_t effects);
+    /* It starts or ends a `_block` atomic. */
+    void (*narrow)(hs_detector *, uint32_t item, bool starts);
     /* It has come to a barrier or a warp operation, or has returned. */
     void (*arrive)(hs_detector *, uint32_t item, uint32_t event, void *frame);
     /* These lanes of the warp that starts at `first` go on together. `mask` is all that they named,

@@ -3,6 +3,8 @@
  *   detector.c     sets it up, and keeps the finding
  *   access.c       bounds, alignment, unwritten memory, and work-items that wait
  *   shadow.c       remembers accesses, and finds races among them
+ *   strong.c       races among volatile and atomic accesses
+ *   locks.c        locks that no fence follows
  *   order.c        which accesses happen before which
  *   convergence.c  barriers and masks that miss some work-items
  *   sites.c        numbers the places in the code
@@ -20,7 +22,7 @@ enum {
     HS_SITES = 1 << HS_SITE_BITS,
     HS_STAMP_BITS = 43,
     HS_RECENT = 4,
-    HS_ABANDONED = 128 /* a work-item's state, beside those of hs_event */
+    HS_ABANDONED = 2 * HS_RETURNED /* a work-item's state, beside those of hs_event */
 };
 
 /* A place in the code, with the calls that led there. Site 0 is none. */
@@ -29,9 +31,13 @@ typedef struct {
     hs_region *region; /* the last that it used */
     uint64_t size;
     uint32_t event, depth;
-    uint32_t compared; /* one more than the site that it was last compared with */
-    bool follows;      /* that site, in the code */
-    bool peeks;        /* it reads a word only to decide on an atomic */
+    uint32_t compared;    /* one more than the site that it was last compared with */
+    bool follows;         /* that site, in the code */
+    bool peeks;           /* it reads a word only to decide on an atomic */
+    bool polls;           /* it has read one word again and again */
+    bool updates;         /* it stores to a volatile word that has just been read */
+    uint8_t unfenced_for; /* as in hs_hold, when it last ran under `lock` */
+    uintptr_t lock;
     uint64_t calls[HS_MOST_CALLS];
 } hs_site;
 
@@ -44,15 +50,33 @@ typedef struct {
     hs_record records[3];
 } hs_cell;
 
+enum { HS_FOR_GROUP, HS_FOR_DEVICE };
+
+/* What has been learnt through flags. */
+typedef enum {
+    HS_HEARD,  /* all of it */
+    HS_FENCED, /* the part that a fence for the device has followed */
+    HS_MISSED, /* what another group would have told, but for its fence's scope */
+    HS_KNOWLEDGE_KINDS
+} hs_knowledge;
+
+/* The lock that a work-item took last, until it frees it or passes a barrier. */
+typedef struct {
+    uintptr_t lock;       /* or 0 */
+    uint8_t unfenced_for; /* a bit for each scope that no fence has covered since */
+} hs_hold;
+
 typedef struct {
     uint64_t clock;
-    hs_facts known;        /* through flags that it has read */
+    hs_hold hold;
+    hs_facts known[HS_KNOWLEDGE_KINDS];
     hs_facts published[2]; /* by its last fence for the group, and its last for the device */
     uint16_t place;        /* the site where it waits */
     uint16_t furthest;     /* of its accesses, the site that comes last in the code */
-    uint8_t state;         /* 0 while it can run */
+    uint16_t state;        /* 0 while it can run */
     bool unfenced;         /* it has used global memory since its last fence for the device */
     bool yielded, excused;
+    bool narrow;    /* it is in a `_block` atomic */
     uint32_t looks; /* at the same few addresses, since it last changed anything */
     uintptr_t watched[HS_RECENT];
 } hs_item;
@@ -62,6 +86,7 @@ typedef struct {
     uintptr_t address;
     uint64_t group;
     hs_facts published[2]; /* for `group` alone, and for all */
+    hs_facts withheld;     /* those that earlier groups left for themselves alone */
 } hs_flag;
 
 typedef struct {
@@ -73,6 +98,7 @@ typedef struct {
     uint64_t size;
     uint32_t event, site;
     hs_region *region;
+    bool familiar; /* the work-item has lately read this word */
 } hs_access;
 
 struct hs_detector {
@@ -94,7 +120,7 @@ struct hs_detector {
     uint64_t lane_bounds[HS_CPU_MAX_GROUP][HS_WARP];
     uint32_t parted_warps; /* those whose `lane_bounds` are in use */
     bool fenced;
-    hs_facts known, published; /* by the whole group, since a barrier */
+    hs_facts known[HS_KNOWLEDGE_KINDS], published; /* by the whole group, since a barrier */
     hs_fact_pool facts;
     hs_flag *flags, other_flags;
     uint64_t flag_count;
@@ -107,6 +133,7 @@ struct hs_detector {
         hs_record mine, other;
         uintptr_t at;
         uint64_t hash;
+        uint32_t cause;
     } store; /* one that races unless it leaves the value as it is */
     struct {
         uintptr_t address;
@@ -114,7 +141,15 @@ struct hs_detector {
     } reads[HS_RECENT]; /* the running work-item's latest */
     uint32_t read_count, suspect;
 
+    /* strong.c */
+    struct {
+        uintptr_t address; /* 0 if the running work-item has written since */
+        uint64_t clock;
+        hs_record other; /* an update that nothing orders before it, or 0 */
+    } volatile_read;
+
     /* access.c */
+    uint32_t latest_site;
     hs_range misaligned;
     uintptr_t first_unwritten;
     uint64_t idle, idle_since, grace;
@@ -140,21 +175,41 @@ hs_verdict hs_access_check(hs_detector *d, uint32_t item, uintptr_t address, uin
                            uint32_t event, void *frame);
 void hs_access_changed(hs_detector *d);
 void hs_access_misaligned(hs_detector *d, uint32_t item, uintptr_t address, uint32_t alignment);
+void hs_access_narrow(hs_detector *d, uint32_t item, bool starts);
 /* Ends what is kept only for the running work-item's latest accesses. */
 void hs_access_turn_to(hs_detector *d, uint32_t item);
 
 void hs_shadow_note(hs_detector *d, const hs_access *access);
 /* Judges the last store, which has now been made. Call it before anything else is written. */
 void hs_shadow_settle(hs_detector *d);
+void hs_shadow_race(hs_detector *d, const hs_access *access, hs_record mine, hs_record other,
+                    uintptr_t at, uint32_t cause);
+/* A race, unless the store leaves the value as it is. */
+void hs_shadow_doubt_store(hs_detector *d, const hs_access *access, hs_record mine, hs_record other,
+                           uintptr_t at, uint32_t cause);
+
+/* For each access that is volatile or writes, before its cells are looked at. */
+void hs_strong_note(hs_detector *d, const hs_access *access, hs_record mine);
+/* `loose` has a bit for each strong access in the cell that conflicts with this strong one, and
+ * `before` for each that happens before it. */
+void hs_strong_compare(hs_detector *d, const hs_access *access, const hs_cell *cell, hs_record mine,
+                       unsigned loose, unsigned before, uintptr_t at);
+
+void hs_lock_taken(hs_detector *d, uint32_t item, uintptr_t address);
+/* For each access of a work-item that holds a lock, and then for each cell of global memory. */
+void hs_lock_note(hs_detector *d, const hs_access *access);
+void hs_lock_compare(hs_detector *d, const hs_access *access, const hs_cell *cell, hs_record mine,
+                     unsigned before, uintptr_t at);
 
 void hs_order_start_group(hs_detector *d);
 void hs_order_barrier(hs_detector *d);
 void hs_order_lanes(hs_detector *d, uint32_t first, uint32_t lanes);
-void hs_order_fence(hs_detector *d, uint32_t item, bool whole_device);
+void hs_order_fence(hs_detector *d, uint32_t item, uint32_t effects);
 /* For a volatile or atomic access: what it learns, before it is checked, and what it tells. */
 void hs_order_acquire(hs_detector *d, const hs_access *access);
 void hs_order_release(hs_detector *d, const hs_access *access);
-bool hs_order_knows(const hs_detector *d, uint64_t group, uint32_t item, uint64_t clock);
+bool hs_order_knows(const hs_detector *d, hs_knowledge kind, uint64_t group, uint32_t item,
+                    uint64_t clock);
 
 void hs_arrive(hs_detector *d, uint32_t item, uint32_t event, void *frame);
 hs_verdict hs_pass_warp(hs_detector *d, uint32_t first, uint32_t lanes, uint32_t mask);

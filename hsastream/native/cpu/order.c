@@ -3,18 +3,18 @@
  * Each work-item has a clock, which moves when it synchronises. Barriers and warp operations raise
  * a bound on the clocks of those that took part. A fence takes a set of facts of all that its
  * work-item has done or knows of. Its later atomic or volatile writes leave those facts on their
- * word, and whoever reads the word in such a way learns them. As in NVIDIA's own samples, the
- * reader needs no fence. */
+ * word, and whoever reads the word in such a way learns them. A plain read of what another group
+ * wrote may count on them only after a fence of its own. */
 #include "detector.h"
 #include <string.h>
 
-enum { FOR_GROUP, FOR_DEVICE };
 enum { WHOLE_GROUP = HS_CPU_MAX_GROUP, PROBES = 8 };
 
 static uint64_t key_of(uint64_t group, uint32_t item) { return group * 2 * WHOLE_GROUP + item; }
 
-bool hs_order_knows(const hs_detector *d, uint64_t group, uint32_t item, uint64_t clock) {
-    const hs_facts sets[] = {d->items[d->running].known, d->known};
+bool hs_order_knows(const hs_detector *d, hs_knowledge kind, uint64_t group, uint32_t item,
+                    uint64_t clock) {
+    const hs_facts sets[] = {d->items[d->running].known[kind], d->known[kind]};
     for (int i = 0; i < 2; i++)
         if (sets[i] && (clock < hs_facts_clock(&d->facts, sets[i], key_of(group, WHOLE_GROUP)) ||
                         clock < hs_facts_clock(&d->facts, sets[i], key_of(group, item))))
@@ -22,16 +22,26 @@ bool hs_order_knows(const hs_detector *d, uint64_t group, uint32_t item, uint64_
     return false;
 }
 
+static void clear_known(hs_detector *d, hs_facts *known) {
+    for (int kind = 0; kind < HS_KNOWLEDGE_KINDS; kind++)
+        hs_facts_clear(&d->facts, &known[kind]);
+}
+
+static void join_known(hs_detector *d, hs_facts *known, const hs_facts *other) {
+    for (int kind = 0; kind < HS_KNOWLEDGE_KINDS; kind++)
+        hs_facts_join(&d->facts, &known[kind], other[kind]);
+}
+
 static void forget(hs_detector *d, hs_item *item) {
-    hs_facts_clear(&d->facts, &item->known);
-    hs_facts_clear(&d->facts, &item->published[FOR_GROUP]);
-    hs_facts_clear(&d->facts, &item->published[FOR_DEVICE]);
+    clear_known(d, item->known);
+    hs_facts_clear(&d->facts, &item->published[HS_FOR_GROUP]);
+    hs_facts_clear(&d->facts, &item->published[HS_FOR_DEVICE]);
 }
 
 void hs_order_start_group(hs_detector *d) {
     for (uint32_t i = 0; i < d->size && d->fenced; i++)
         forget(d, &d->items[i]);
-    hs_facts_clear(&d->facts, &d->known);
+    clear_known(d, d->known);
     hs_facts_clear(&d->facts, &d->published);
     d->barrier = d->parted_warps = 0;
     memset(d->warp_bounds, 0, sizeof d->warp_bounds);
@@ -41,16 +51,16 @@ void hs_order_start_group(hs_detector *d) {
 static void pool_facts(hs_detector *d) {
     bool all_fenced = true, any_fenced = false;
     for (uint32_t i = 0; i < d->size; i++) {
-        hs_facts_join(&d->facts, &d->known, d->items[i].known);
+        join_known(d, d->known, d->items[i].known);
         all_fenced &= !d->items[i].unfenced;
-        any_fenced |= d->items[i].published[FOR_DEVICE] != 0;
+        any_fenced |= d->items[i].published[HS_FOR_DEVICE] != 0;
     }
     if (all_fenced && any_fenced) { /* one fact then does for all the work-items */
-        hs_facts_join(&d->facts, &d->published, d->known);
+        hs_facts_join(&d->facts, &d->published, d->known[HS_HEARD]);
         hs_facts_add(&d->facts, &d->published, key_of(d->group, WHOLE_GROUP), d->barrier);
     }
     for (uint32_t i = 0; i < d->size; i++) {
-        hs_facts own = all_fenced ? 0 : d->items[i].published[FOR_DEVICE];
+        hs_facts own = all_fenced ? 0 : d->items[i].published[HS_FOR_DEVICE];
         hs_facts_join(&d->facts, &d->published, own);
         if (own && !d->items[i].unfenced)
             hs_facts_add(&d->facts, &d->published, key_of(d->group, i), d->barrier);
@@ -61,8 +71,10 @@ static void pool_facts(hs_detector *d) {
 void hs_order_barrier(hs_detector *d) {
     for (uint32_t i = 0; i < d->size; i++)
         if (d->items[i].clock >= d->barrier) d->barrier = d->items[i].clock + 1;
-    for (uint32_t i = 0; i < d->size; i++)
+    for (uint32_t i = 0; i < d->size; i++) {
         d->items[i].clock = d->barrier;
+        d->items[i].hold.lock = 0;
+    }
     d->parted_warps = 0;
     if (d->fenced) pool_facts(d);
 }
@@ -72,8 +84,8 @@ static void share_facts(hs_detector *d, hs_item *items, uint32_t lanes) {
     for (int round = 0; round < 2; round++) {
         HS_EACH_BIT(lane, lanes) {
             hs_item *to = round ? &items[lane] : &all, *from = round ? &all : &items[lane];
-            hs_facts_join(&d->facts, &to->known, from->known);
-            for (int scope = FOR_GROUP; scope <= FOR_DEVICE; scope++)
+            join_known(d, to->known, from->known);
+            for (int scope = HS_FOR_GROUP; scope <= HS_FOR_DEVICE; scope++)
                 hs_facts_join(&d->facts, &to->published[scope], from->published[scope]);
         }
     }
@@ -103,13 +115,22 @@ void hs_order_lanes(hs_detector *d, uint32_t first, uint32_t lanes) {
     HS_EACH_BIT(lane, lanes) memcpy(rows[lane], bounds, sizeof bounds);
 }
 
-void hs_order_fence(hs_detector *d, uint32_t number, bool whole_device) {
+static void acquire(hs_detector *d, hs_item *item) {
+    hs_facts_join(&d->facts, &item->known[HS_FENCED], d->known[HS_HEARD]);
+    hs_facts_join(&d->facts, &item->known[HS_FENCED], item->known[HS_HEARD]);
+}
+
+void hs_order_fence(hs_detector *d, uint32_t number, uint32_t effects) {
     hs_item *item = &d->items[number];
-    hs_facts *set = &item->published[FOR_GROUP];
+    if (effects & HS_ACQUIRES)
+        item->hold.unfenced_for &= effects & HS_WHOLE_DEVICE ? 0 : 1 << HS_FOR_DEVICE;
+    if (effects & HS_ACQUIRES && effects & HS_WHOLE_DEVICE) acquire(d, item);
+    if (!(effects & HS_RELEASES)) return;
+    hs_facts *set = &item->published[HS_FOR_GROUP];
     uint32_t warp = number / HS_WARP;
     d->fenced = true;
-    hs_facts_join(&d->facts, set, d->known);
-    hs_facts_join(&d->facts, set, item->known);
+    hs_facts_join(&d->facts, set, d->known[HS_HEARD]);
+    hs_facts_join(&d->facts, set, item->known[HS_HEARD]);
     if (d->barrier) hs_facts_add(&d->facts, set, key_of(d->group, WHOLE_GROUP), d->barrier);
     for (uint32_t lane = 0; lane < HS_WARP; lane++) {
         uint64_t bound = d->parted_warps >> warp & 1 ? d->lane_bounds[number][lane] : 0;
@@ -118,8 +139,8 @@ void hs_order_fence(hs_detector *d, uint32_t number, bool whole_device) {
             hs_facts_add(&d->facts, set, key_of(d->group, warp * HS_WARP + lane), bound);
     }
     hs_facts_add(&d->facts, set, key_of(d->group, number), ++item->clock);
-    if (!whole_device) return;
-    hs_facts_join(&d->facts, &item->published[FOR_DEVICE], *set);
+    if (!(effects & HS_WHOLE_DEVICE)) return;
+    hs_facts_join(&d->facts, &item->published[HS_FOR_DEVICE], *set);
     item->unfenced = false;
 }
 
@@ -135,28 +156,38 @@ static hs_flag *flag_of(hs_detector *d, const hs_access *access, bool create) {
     }
     if (flag->group != d->group) {
         flag->group = d->group;
-        hs_facts_clear(&d->facts, &flag->published[FOR_GROUP]);
+        if (!(access->region->flags & HS_REGION_SHARED) && flag != &d->other_flags &&
+            flag->published[HS_FOR_GROUP] != flag->published[HS_FOR_DEVICE])
+            hs_facts_join(&d->facts, &flag->withheld, flag->published[HS_FOR_GROUP]);
+        hs_facts_clear(&d->facts, &flag->published[HS_FOR_GROUP]);
         if (access->region->flags & HS_REGION_SHARED && flag != &d->other_flags)
-            hs_facts_clear(&d->facts, &flag->published[FOR_DEVICE]);
+            hs_facts_clear(&d->facts, &flag->published[HS_FOR_DEVICE]);
     }
     return flag;
 }
 
 __attribute__((noinline)) void hs_order_acquire(hs_detector *d, const hs_access *access) {
     const hs_flag *flag = flag_of(d, access, false);
-    for (int scope = FOR_GROUP; flag && scope <= FOR_DEVICE; scope++)
-        hs_facts_join(&d->facts, &d->items[d->running].known, flag->published[scope]);
+    if (!flag) return;
+    hs_item *item = &d->items[d->running];
+    for (int scope = HS_FOR_GROUP; scope <= HS_FOR_DEVICE; scope++)
+        hs_facts_join(&d->facts, &item->known[HS_HEARD], flag->published[scope]);
+    hs_facts_join(&d->facts, &item->known[HS_MISSED], flag->withheld);
+    /* NVIDIA's last-block reduction fences only before it takes its ticket, so that has to do. */
+    if (access->event & HS_WRITE && (item->published[HS_FOR_DEVICE] || d->published))
+        acquire(d, item);
 }
 
 __attribute__((noinline)) void hs_order_release(hs_detector *d, const hs_access *access) {
     const hs_item *item = &d->items[d->running];
-    hs_flag *flag = flag_of(d, access, item->published[FOR_GROUP] || d->published);
+    hs_flag *flag = flag_of(d, access, item->published[HS_FOR_GROUP] || d->published);
     if (!flag) return;
-    for (int scope = FOR_GROUP; scope <= FOR_DEVICE; scope++) {
+    if (!(access->event & HS_INDIVISIBLE)) hs_facts_clear(&d->facts, &flag->withheld);
+    for (int scope = HS_FOR_GROUP; scope <= HS_FOR_DEVICE; scope++) {
         /* An atomic builds on the value that it finds, and a store does not. */
         if (!(access->event & HS_INDIVISIBLE) && flag != &d->other_flags)
             hs_facts_clear(&d->facts, &flag->published[scope]);
         hs_facts_join(&d->facts, &flag->published[scope], item->published[scope]);
     }
-    hs_facts_join(&d->facts, &flag->published[FOR_DEVICE], d->published);
+    hs_facts_join(&d->facts, &flag->published[HS_FOR_DEVICE], d->published);
 }

@@ -4,28 +4,11 @@
  * Otherwise each record is packed: it says which bytes it is for, and whether they went to one
  * work-item or to neighbours. A word that fits neither form gets four cells from a pool, and when
  * that is empty it forgets the accesses that do not fit. */
-#include "detector.h"
+#include "records.h"
 
-enum { SITE_SHIFT = HS_STAMP_BITS + 2, BYTES_SHIFT = SITE_SHIFT + HS_SITE_BITS, FORM_SHIFT = 62 };
 enum { ONE_ITEM, ITEM_EACH_BYTE, ITEM_EACH_HALF, IN_POOL };
-#define BELOW(bits) ((1ull << (bits)) - 1)
 /* Global memory leaves this many cells of the pool to shared memory. */
 #define KEPT_FOR_SHARED (64 << 10)
-
-static uint32_t site_in(hs_record record) { return record >> SITE_SHIFT & BELOW(HS_SITE_BITS); }
-static uint32_t event_in(hs_record record) { return record >> HS_STAMP_BITS & 3; }
-static uint32_t item_in(const hs_detector *d, hs_record record) {
-    return record & BELOW(d->item_bits);
-}
-static uint64_t group_in(const hs_detector *d, hs_record record) {
-    return (record & BELOW(d->id_bits)) >> d->item_bits;
-}
-static uint64_t clock_in(const hs_detector *d, hs_record record) {
-    return (record & BELOW(HS_STAMP_BITS)) >> d->id_bits;
-}
-static bool is_atomic(const hs_detector *d, hs_record record) {
-    return d->sites[site_in(record)].event & HS_INDIVISIBLE;
-}
 
 /* A clock that outgrows its bits makes the access look earlier, so it raises no false alarm. */
 static hs_record record_of(const hs_detector *d, const hs_access *access) {
@@ -34,33 +17,19 @@ static hs_record record_of(const hs_detector *d, const hs_access *access) {
            (clock < most ? clock : most) << d->id_bits | d->group << d->item_bits | d->running;
 }
 
-/* Whether it happens before what the running work-item does now. */
-static inline bool ordered(const hs_detector *d, hs_record record) {
-    uint64_t group = group_in(d, record), clock = clock_in(d, record);
-    uint32_t item = item_in(d, record), warp = item / HS_WARP;
-    if (group == d->group) {
-        if (item == d->running || clock < d->barrier) return true;
-        if (warp == d->running / HS_WARP &&
-            (clock < d->warp_bounds[warp] ||
-             (d->parted_warps >> warp & 1 && clock < d->lane_bounds[d->running][item % HS_WARP])))
-            return true;
-    }
-    return d->fenced && hs_order_knows(d, group, item, clock);
-}
-
 static bool reads_unwritten(const hs_access *access, hs_record other, uintptr_t at) {
     const hs_region *region = access->region;
     return event_in(other) != HS_WRITE && region->written && !region->written[at - region->address];
 }
 
-static void race(hs_detector *d, const hs_access *access, hs_record mine, hs_record other,
-                 uintptr_t at) {
+void hs_shadow_race(hs_detector *d, const hs_access *access, hs_record mine, hs_record other,
+                    uintptr_t at, uint32_t cause) {
     /* A write that comes too late is a better account of an unwritten read, above all the first. */
     bool explains = d->first_unwritten && reads_unwritten(access, other, at);
     bool first = explains && d->first_unwritten - access->address < access->size;
     if (hs_found(d) && !d->suspect && !first && !(explains && hs_found(d) == HS_UNWRITTEN)) return;
     if (first) d->first_unwritten = 0;
-    hs_find(d, HS_RACE, access->region, at);
+    hs_find(d, HS_RACE, access->region, at)->cause = cause;
     bool read_first = !(event_in(other) & HS_WRITE);
     for (int i = 0; i < 2; i++) {
         hs_record record = i == read_first ? mine : other;
@@ -77,16 +46,26 @@ HS_AS_KERNEL static uint64_t hash_of(const hs_access *access) {
 
 __attribute__((noinline)) void hs_shadow_settle(hs_detector *d) {
     if (hash_of(&d->store.access) != d->store.hash)
-        race(d, &d->store.access, d->store.mine, d->store.other, d->store.at);
+        hs_shadow_race(d, &d->store.access, d->store.mine, d->store.other, d->store.at,
+                       d->store.cause);
     d->store.access.size = 0;
 }
 
-/* The write that passes on a fence comes just after it, so the fence's facts do not cover it. Yet
- * whoever has learnt them has seen that write, as the last group does before it resets a count. */
-static bool resets_flag(const hs_detector *d, hs_record mine, hs_record other) {
-    uint64_t clock = clock_in(d, other);
-    return event_in(mine) == HS_WRITE && event_in(other) & HS_STRONG && clock &&
-           hs_order_knows(d, group_in(d, other), item_in(d, other), clock - 1);
+void hs_shadow_doubt_store(hs_detector *d, const hs_access *access, hs_record mine, hs_record other,
+                           uintptr_t at, uint32_t cause) {
+    if (d->store.access.size) return;
+    d->store.access = *access;
+    d->store.mine = mine;
+    d->store.other = other;
+    d->store.at = at;
+    d->store.cause = cause;
+    d->store.hash = hash_of(access);
+}
+
+/* A plain read can find an old copy in its group's cache, until its work-item fences. */
+static inline hs_knowledge needed(const hs_detector *d, const hs_access *access, hs_record other) {
+    bool cached = access->event == HS_READ && event_in(other) & HS_WRITE;
+    return cached && group_in(d, other) != d->group ? HS_FENCED : HS_HEARD;
 }
 
 /* Two accesses that are not ordered, of which one writes and one is plain. Two uses are let pass:
@@ -94,34 +73,34 @@ static bool resets_flag(const hs_detector *d, hs_record mine, hs_record other) {
 static void conflict(hs_detector *d, const hs_access *access, const hs_cell *cell, hs_record mine,
                      int slot, uintptr_t at) {
     hs_record other = cell->records[slot];
-    if (resets_flag(d, mine, other)) return;
+    /* Whoever has heard of a fence has seen its flag, as the last group has before it resets a
+     * count. */
+    if (event_in(mine) == HS_WRITE && follows_known_fence(d, other)) return;
+    uint32_t cause = knows(d, HS_HEARD, other)    ? HS_READER_UNFENCED
+                     : knows(d, HS_MISSED, other) ? HS_NARROW_FENCE
+                                                  : HS_UNORDERED;
     /* A plain write beyond the first slot stored the same value as the one in it. */
-    bool many_stores = cell->records[0] && !ordered(d, cell->records[0]), follows_one = false;
+    bool many_stores = cell->records[0] && !ordered(d, cell->records[0], HS_HEARD),
+         follows_one = false;
     for (int i = 1; i < 3; i++) {
         if (event_in(cell->records[i]) != HS_WRITE) continue;
         many_stores = true;
-        follows_one |= ordered(d, cell->records[i]);
+        follows_one |= ordered(d, cell->records[i], HS_HEARD);
     }
     if (is_atomic(d, mine) || is_atomic(d, other)) {
         hs_record plain = is_atomic(d, mine) ? other : mine;
         if (event_in(plain) == HS_READ) {
             if (d->sites[site_in(plain)].peeks || hs_found(d)) return;
-            race(d, access, mine, other, at);
+            hs_shadow_race(d, access, mine, other, at, cause);
             d->suspect = site_in(plain); /* its atomic may be about to come */
             return;
         }
     } else if (!(access->event & HS_WRITE)) {
         if (event_in(other) == HS_WRITE && (slot || follows_one)) return;
     } else if (event_in(other) & HS_WRITE || many_stores) {
-        if (d->store.access.size) return;
-        d->store.access = *access;
-        d->store.mine = mine;
-        d->store.other = other;
-        d->store.at = at;
-        d->store.hash = hash_of(access);
-        return;
+        return hs_shadow_doubt_store(d, access, mine, other, at, cause);
     }
-    race(d, access, mine, other, at);
+    hs_shadow_race(d, access, mine, other, at, cause);
 }
 
 /* How much it takes to order the two: nothing, a warp operation, a barrier or a fence. */
@@ -151,16 +130,20 @@ static inline void keep(const hs_detector *d, hs_record *records, hs_record mine
 static inline void touch(hs_detector *d, const hs_access *access, hs_cell *cell, hs_record mine,
                          uintptr_t at) {
     hs_record *records = cell->records;
-    unsigned before = 0, conflicts = 0, event = access->event;
+    unsigned before = 0, conflicts = 0, loose = 0, event = access->event;
     for (int i = 0; i < 3; i++) {
         if (!records[i]) continue;
         unsigned other = event_in(records[i]);
         if (access->region->flags & HS_REGION_SHARED && group_in(d, records[i]) != d->group)
             records[i] = 0;
-        else if (ordered(d, records[i]))
+        else if (ordered(d, records[i], needed(d, access, records[i])))
             before |= 1 << i;
-        else if ((event | other) & HS_WRITE && !(event & other & HS_STRONG))
-            conflicts |= 1 << i;
+        else if ((event | other) & HS_WRITE)
+            *(event & other & HS_STRONG ? &loose : &conflicts) |= 1 << i;
+    }
+    if (!(access->region->flags & HS_REGION_SHARED)) {
+        if (loose) hs_strong_compare(d, access, cell, mine, loose, before, at);
+        if (d->items[d->running].hold.lock) hs_lock_compare(d, access, cell, mine, before, at);
     }
     HS_EACH_BIT(slot, conflicts) conflict(d, access, cell, mine, slot, at);
     if (event != HS_WRITE) return keep(d, records, mine, before);
@@ -243,6 +226,8 @@ __attribute__((noinline)) void hs_shadow_note(hs_detector *d, const hs_access *a
         d->read_count = 0;
     }
     hs_record mine = record_of(d, access);
+    if (d->items[d->running].hold.lock) hs_lock_note(d, access);
+    if (access->event != HS_READ) hs_strong_note(d, access, mine);
     const hs_region *region = access->region;
     hs_cell *cell = d->cells + region->cell + (access->address / 4 - region->address / 4);
     for (uintptr_t at = access->address, end = at + access->size, next; at < end;

@@ -16,7 +16,7 @@ walk(const hs_detector *d, const uintptr_t *frame, uint64_t *calls, uint64_t *ha
 }
 
 uint32_t hs_site_of(hs_detector *d, uint32_t event, void *frame) {
-    uint64_t hash = (uint64_t)event << 56;
+    uint64_t hash = (uint64_t)event << 55;
     walk(d, frame, NULL, &hash);
     uint32_t slot = hash >> (63 - HS_SITE_BITS);
     for (; d->site_table[slot]; slot = (slot + 1) % (2 * HS_SITES))

@@ -12,6 +12,14 @@ _GEOMETRY = struct.Struct("<4x3H2x3I")  # of a dispatch packet
 _NEAR = 4096  # bytes; no other buffer is this close to one
 _FAR = 1 << 20  # bytes; past this, which array was meant is a guess
 _NULL_PAGES = 1 << 16
+_CAUSES = {
+    lib.HS_UNORDERED: "",
+    lib.HS_LOST_UPDATE: "; an update can be lost, as volatile does not make it atomic",
+    lib.HS_READER_UNFENCED: "; the reader needs a __threadfence() after it has seen the flag",
+    lib.HS_LOCK_UNFENCED: "; each holder needs a __threadfence() after it has taken the lock",
+    lib.HS_NARROW_FENCE: "; __threadfence_block() does not reach another group",
+    lib.HS_NARROW_ATOMIC: "; a _block atomic is atomic only within its group",
+}
 
 
 class Report:
@@ -50,7 +58,7 @@ class Report:
             lib.HS_MISALIGNED: f"misaligned {access} {place}, at an address that is not a multiple "
             f"of {finding.alignment}",
             lib.HS_UNWRITTEN: f"uninitialised read of {place}",
-            lib.HS_RACE: f"race on {place}",
+            lib.HS_RACE: f"race on {place}{_CAUSES[finding.cause]}",
             lib.HS_STUCK: f"endless wait on {place}; checking runs groups one after another, so "
             "none can wait for a later one",
         }
@@ -125,9 +133,8 @@ def _deed(witness: Any) -> str:
     event = witness.event
     if event & (lib.HS_AT_BARRIER | lib.HS_AT_WARP):
         return "barrier" if event & lib.HS_AT_BARRIER else "warp operation"
-    manner = (
-        "atomic " if event & lib.HS_INDIVISIBLE else "volatile " if event & lib.HS_STRONG else ""
-    )
+    atomic = event & (lib.HS_INDIVISIBLE | lib.HS_ATOMIC_STORE)
+    manner = "atomic " if atomic else "volatile " if event & lib.HS_STRONG else ""
     size = f"{witness.size} byte{'s' * (witness.size != 1)}"
     return f"{manner}{'write' if event & lib.HS_WRITE else 'read'} of {size}"
 

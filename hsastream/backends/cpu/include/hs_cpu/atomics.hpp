@@ -3,7 +3,19 @@
 #include "polling.hpp"
 #include "traits.hpp"
 
+extern "C" void hs_cpu_narrow(bool starts); // in watch.hpp
+
 namespace hs_cpu {
+
+// One of these lives as long as an atomic takes. Only checking tells the scopes apart.
+struct Scope {};
+struct Scope_system {};
+struct Scope_block {
+#ifdef HS_CPU_CHECKED
+    Scope_block() { hs_cpu_narrow(true); }
+    ~Scope_block() { hs_cpu_narrow(false); }
+#endif
+};
 
 template <class T, class Change> HS_INLINE T update(T *address, Change change) {
     T old, changed;
@@ -36,28 +48,30 @@ template <class T> HS_INLINE T compare_exchange(T *address, T expected, T value)
 } // namespace hs_cpu
 
 // Templates, so that source which supplies its own overload, say for double, gets that.
-#define HS_ATOMIC(name, result)                                                                    \
+#define HS_ATOMIC(scope, name, result)                                                             \
     template <class T> HS_INLINE T name(T *address, hs_cpu::converted<T> value) {                  \
+        [[maybe_unused]] hs_cpu::Scope##scope in_scope;                                            \
         hs_cpu::poll();                                                                            \
         return result;                                                                             \
     }
-#define HS_ATOMIC_UPDATE(name, changed)                                                            \
-    HS_ATOMIC(name, hs_cpu::update(address, [=](T old) { return T(changed); }))
+#define HS_ATOMIC_UPDATE(scope, name, changed)                                                     \
+    HS_ATOMIC(scope, name, hs_cpu::update(address, [=](T old) { return T(changed); }))
 
 #define HS_ATOMICS(scope)                                                                          \
-    HS_ATOMIC(atomicAdd##scope, hs_cpu::add(address, value, 0))                                    \
-    HS_ATOMIC(atomicSub##scope, hs_cpu::add(address, T(-value), 0))                                \
-    HS_ATOMIC(atomicAnd##scope, __atomic_fetch_and(address, value, __ATOMIC_RELAXED))              \
-    HS_ATOMIC(atomicOr##scope, __atomic_fetch_or(address, value, __ATOMIC_RELAXED))                \
-    HS_ATOMIC(atomicXor##scope, __atomic_fetch_xor(address, value, __ATOMIC_RELAXED))              \
-    HS_ATOMIC_UPDATE(atomicExch##scope, ((void)old, value))                                        \
-    HS_ATOMIC_UPDATE(atomicMin##scope, value < old ? value : old)                                  \
-    HS_ATOMIC_UPDATE(atomicMax##scope, value > old ? value : old)                                  \
-    HS_ATOMIC_UPDATE(atomicInc##scope, old >= value ? 0 : old + 1)                                 \
-    HS_ATOMIC_UPDATE(atomicDec##scope, old == 0 || old > value ? value : old - 1)                  \
+    HS_ATOMIC(scope, atomicAdd##scope, hs_cpu::add(address, value, 0))                             \
+    HS_ATOMIC(scope, atomicSub##scope, hs_cpu::add(address, T(-value), 0))                         \
+    HS_ATOMIC(scope, atomicAnd##scope, __atomic_fetch_and(address, value, __ATOMIC_RELAXED))       \
+    HS_ATOMIC(scope, atomicOr##scope, __atomic_fetch_or(address, value, __ATOMIC_RELAXED))         \
+    HS_ATOMIC(scope, atomicXor##scope, __atomic_fetch_xor(address, value, __ATOMIC_RELAXED))       \
+    HS_ATOMIC_UPDATE(scope, atomicExch##scope, ((void)old, value))                                 \
+    HS_ATOMIC_UPDATE(scope, atomicMin##scope, value < old ? value : old)                           \
+    HS_ATOMIC_UPDATE(scope, atomicMax##scope, value > old ? value : old)                           \
+    HS_ATOMIC_UPDATE(scope, atomicInc##scope, old >= value ? 0 : old + 1)                          \
+    HS_ATOMIC_UPDATE(scope, atomicDec##scope, old == 0 || old > value ? value : old - 1)           \
     template <class T>                                                                             \
     HS_INLINE T atomicCAS##scope(T *address, hs_cpu::converted<T> expected,                        \
                                  hs_cpu::converted<T> value) {                                     \
+        [[maybe_unused]] hs_cpu::Scope##scope in_scope;                                            \
         hs_cpu::poll();                                                                            \
         return hs_cpu::compare_exchange(address, expected, value);                                 \
     }
@@ -65,7 +79,7 @@ template <class T> HS_INLINE T compare_exchange(T *address, T expected, T value)
 HS_ATOMICS()
 HS_ATOMICS(_block)
 HS_ATOMICS(_system)
-HS_ATOMIC(unsafeAtomicAdd, atomicAdd(address, value))
+HS_ATOMIC(, unsafeAtomicAdd, atomicAdd(address, value))
 
 HS_INLINE void __threadfence_block() { __atomic_signal_fence(__ATOMIC_SEQ_CST); }
 HS_INLINE void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }

@@ -40,11 +40,14 @@
     HS_VOLATILE_HOOK(__tsan_volatile_read##bytes, bytes, false)                                    \
     HS_VOLATILE_HOOK(__tsan_volatile_write##bytes, bytes, true)
 
-// Evaluates `operation`, which returns the old value. An order that releases is a fence first.
+#define HS_FENCE(effects) HS_IF_CHECKED(hs_cpu::watch_fence(order, effects | HS_WHOLE_DEVICE))
+
+// Evaluates `operation`, which returns the old value.
 #define HS_UPDATE(T, event, operation)                                                             \
-    HS_IF_CHECKED(if (order >= __ATOMIC_RELEASE) hs_cpu::watch_fence(true));                       \
+    HS_FENCE(HS_RELEASES);                                                                         \
     HS_WATCH(address, sizeof(T), HS_STRONG | HS_INDIVISIBLE | HS_WRITE | event);                   \
     T old = operation;                                                                             \
+    HS_FENCE(HS_ACQUIRES);                                                                         \
     HS_IF_CHECKED(if (HS_WATCHING && old != *(volatile T *)address) HS_TELL(changed))
 
 #define HS_UPDATE_HOOK(bits, T, name, builtin, event)                                              \
@@ -64,19 +67,21 @@
     }
 
 #define HS_ATOMIC_HOOKS(bits, T)                                                                   \
-    HS_HOOK T __tsan_atomic##bits##_load(const volatile void *address, int) {                      \
+    HS_HOOK T __tsan_atomic##bits##_load(const volatile void *address, int order) {                \
         hs_cpu::poll();                                                                            \
         HS_WATCH(address, sizeof(T), HS_STRONG | HS_INDIVISIBLE);                                  \
+        HS_FENCE(HS_ACQUIRES);                                                                     \
         return __atomic_load_n((const volatile T *)address, __ATOMIC_SEQ_CST);                     \
     }                                                                                              \
     HS_HOOK void __tsan_atomic##bits##_store(volatile void *address, T value, int order) {         \
-        HS_IF_CHECKED(if (order >= __ATOMIC_RELEASE) hs_cpu::watch_fence(true));                   \
-        HS_WATCH(address, sizeof(T), HS_STRONG | HS_WRITE);                                        \
+        HS_FENCE(HS_RELEASES);                                                                     \
+        HS_WATCH(address, sizeof(T), HS_STRONG | HS_WRITE | HS_ATOMIC_STORE);                      \
         __atomic_store_n((volatile T *)address, value, __ATOMIC_SEQ_CST);                          \
     }                                                                                              \
     HS_HOOK T __tsan_atomic##bits##_compare_exchange_val(volatile void *address, T expected,       \
                                                          T value, int order, int) {                \
         HS_UPDATE(T, 0, __sync_val_compare_and_swap((volatile T *)address, expected, value));      \
+        HS_IF_CHECKED(if (!old && !expected && value) hs_cpu::watch_lock(address, order));         \
         HS_IF_LOCKSTEP(hs_cpu::after_exchange(address, old == expected && old != value));          \
         return old;                                                                                \
     }                                                                                              \
@@ -109,7 +114,9 @@ HS_HOOK void __tsan_vptr_update(void *address, void *) {
 }
 
 HS_HOOK void __tsan_atomic_thread_fence(int order) {
-    HS_IF_CHECKED(if (order >= __ATOMIC_RELEASE) hs_cpu::watch_fence(true));
+    HS_FENCE(HS_RELEASES | HS_ACQUIRES);
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
 }
-HS_HOOK void __tsan_atomic_signal_fence(int) { HS_IF_CHECKED(hs_cpu::watch_fence(false)); }
+HS_HOOK void __tsan_atomic_signal_fence(int order) {
+    HS_IF_CHECKED(hs_cpu::watch_fence(order, HS_RELEASES | HS_ACQUIRES));
+}

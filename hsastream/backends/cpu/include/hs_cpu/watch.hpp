@@ -23,8 +23,18 @@ HS_UNTRACED HS_INLINE void watch(const volatile void *address, size_t size, unsi
         hold_back(verdict);
 }
 
-HS_UNTRACED static inline void watch_fence(bool whole_device) {
-    if (HS_WATCHING) HS_TELL(fence, HS_ITEM, whole_device);
+// What a memory order does, as far as `allowed` lets it. An atomic releases first and acquires
+// last.
+HS_UNTRACED static inline void watch_fence(int order, unsigned allowed) {
+    unsigned effects = (order >= __ATOMIC_RELEASE ? HS_RELEASES : 0) |
+                       (order != __ATOMIC_RELAXED && order != __ATOMIC_RELEASE ? HS_ACQUIRES : 0);
+    if (effects & allowed && HS_WATCHING)
+        HS_TELL(fence, HS_ITEM, (effects | HS_WHOLE_DEVICE) & allowed);
+}
+
+HS_UNTRACED static inline void watch_lock(const volatile void *address, int order) {
+    if (HS_WATCHING) HS_TELL(locked, HS_ITEM, (uintptr_t)address);
+    watch_fence(order, HS_ACQUIRES | HS_WHOLE_DEVICE);
 }
 
 // The start of what UndefinedBehaviorSanitizer says of a pointer's use.
@@ -41,6 +51,10 @@ struct PointerUse {
 #define HS_WATCH(address, size, event)                                                             \
     hs_cpu::watch(address, size, event, __builtin_frame_address(0));                               \
     asm volatile("" ::: "memory")
+
+HS_HOOK void hs_cpu_narrow(bool starts) {
+    if (HS_WATCHING) HS_TELL(narrow, HS_ITEM, starts);
+}
 
 HS_HOOK void hs_cpu_expect_alignment(void *address, unsigned alignment) {
     if ((uintptr_t)address % alignment && HS_WATCHING)
