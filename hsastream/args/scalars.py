@@ -1,5 +1,6 @@
 """Converts numbers. Rounding is the only change that a value may undergo."""
 
+import ctypes
 import importlib
 import math
 import numbers
@@ -16,6 +17,7 @@ FORMATS = {
     **dict(zip(["uint8", "uint16", "uint32", "uint64"], "BHIQ", strict=True)),
     **dict(zip(["float16", "float32", "float64", "bool"], "efd?", strict=True)),
 }
+_CTYPES_NUMBERS = "?bBhHiIlLqQfdgFDGP"  # by the codes that NumPy also has for them
 _BFLOAT16_INFINITY, _BFLOAT16_NAN = 0x7F80, 0x7FC0
 
 
@@ -27,8 +29,21 @@ def from_ml_dtypes(kind: type) -> bool:
     return kind.__module__.partition(".")[0] == "ml_dtypes"
 
 
+def from_ctypes(value: Any) -> Any:
+    """The NumPy scalar of a ctypes number's type and present value. Anything else is unchanged."""
+    if not isinstance(value, ctypes._SimpleCData):
+        return value
+    code = getattr(value, "_type_")  # noqa: B009
+    if code == "c":
+        return np.frombuffer(value.value, np.int8)[0]
+    if code not in _CTYPES_NUMBERS:
+        return value
+    return np.dtype(code).type(0 if value.value is None else value.value)
+
+
 def as_number(value: Any) -> int | float | complex | None:
     """None if it is no number. Raises `OverflowError` if it is too large for a Python float."""
+    value = from_ctypes(value)
     if isinstance(value, np.timedelta64):  # NumPy counts it as an integer
         return None
     if isinstance(value, np.generic) and from_ml_dtypes(type(value)):

@@ -11,6 +11,7 @@ from hsastream.args.declaration import TRITON_ADVICE, Declaration, scratch_point
 from hsastream.args.geometry import Cover, Exactly, Grid, Size
 from hsastream.args.parameters import Blob, Local, Pointer, Scratch, make_parameters
 from hsastream.args.refusals import Mismatch, check_device, used_buffers
+from hsastream.args.scalars import from_ctypes
 from hsastream.args.structs import Packed
 from hsastream.backends.base import Entry, Limits
 from hsastream.compiler.demangle import split_function
@@ -118,7 +119,7 @@ class Signature(Table):
         try:
             if isinstance(self.parameters[index], Pointer):
                 self.engine.adopt(value)  # raises for a tensor that cannot be taken
-            packed = self.parameters[index].convert(value)
+            packed = self.parameters[index].convert(from_ctypes(value))
             if type(unwrap(value)) is Span:
                 check_device(self.engine, value)
         except (Mismatch, ArgumentError) as mismatch:
@@ -176,7 +177,7 @@ class SizedSignature(Signature):
             if isinstance(parameter, Local):
                 self.convert(index, values[index])
                 start = -(-end // parameter.alignment) * parameter.alignment
-                values[index], end = start, start + int(values[index])
+                values[index], end = start, start + int(from_ctypes(values[index]))
         if isinstance(shared, int) and shared >= 0:
             shared += end - fixed
         for parameter in self.parameters[self._given :]:

@@ -12,12 +12,12 @@ import numpy as np
 from hsastream.args.records import check_byte_order
 from hsastream.args.refusals import Mismatch, check_device, describe
 from hsastream.args.rows import Kind, Row, number_row
-from hsastream.args.scalars import pack
+from hsastream.args.scalars import from_ctypes, pack
 from hsastream.compiler.ctype import Field, Target
 from hsastream.errors import ArgumentError
 from hsastream.native._launch import Span, unwrap
 
-_NOUNS = {"i": "int", "u": "uint", "n": "int", "f": "float"}
+_NOUNS = {"i": "int", "u": "uint", "n": "int", "f": "float", "c": "complex"}
 _KINDS = {"n": "iuS", "i": "iS", "*": "u"}  # NumPy's that suit a target's, where they differ
 _LEAST_ADDRESS = 1 << 32  # no count or size is as large as the addresses that buffers have
 
@@ -46,7 +46,7 @@ def _dtype(kind: str, size: int) -> str:
 def _spell(field: Field) -> str:
     if (target := field.target) is None:
         return f"{field.size} bytes" if field.kind == "o" else _dtype(field.kind, field.size)
-    noun = _dtype(target.kind, target.size) if target.kind in "biunf" else "void"
+    noun = _dtype(target.kind, target.size) if target.kind in "biunfc" else "void"
     return "const " * target.const + {"*": "void*", "s": "struct"}.get(target.kind, noun) + "*"
 
 
@@ -64,7 +64,7 @@ def _check_items(target: Target, dtype: np.dtype[Any]) -> None:
 
 def _always_table(target: Target) -> bool:
     """Whether it may point at addresses, whichever buffer it is given."""
-    return not target.size or (target.size >= 8 and target.kind not in "fs")
+    return not target.size or (target.size >= 8 and target.kind not in "fcs")
 
 
 def _may_be_table(target: Target, dtype: np.dtype[Any]) -> bool:
@@ -147,7 +147,7 @@ class Layout:
         return Packed(bytes(data), accesses, hides)
 
     def _flatten(self, values: Any, flat: list[Any]) -> None:
-        for value in values:
+        for value in map(from_ctypes, values):
             plain = type(value) is int or type(value) is float
             field = self._members[min(len(flat), len(self._members) - 1)]
             if plain or (parts := _parts(value, field)) is None:

@@ -33,7 +33,7 @@ _SPELLINGS = {
 _DTYPES = {word: name for name, words in _SPELLINGS.items() for word in words.split(", ")}
 _QUALIFIERS = re.compile(
     r"\b(const|volatile|struct|_*restrict_*|_*global|_*constant|_*local|AS\d+|(cuda::)?std::"
-    r"(__\w+::)?|thrust::)(?:\b|(?<=:))"
+    r"(__\w+::)?|thrust::(THRUST_\w+::)?)(?:\b|(?<=:))"
 )
 _VECTORS = [
     re.compile(r"(\w+?)(2|3|4|8|16|1)"),
@@ -45,7 +45,7 @@ _VECTORS = [
 class Target(NamedTuple):
     """What a pointer in a struct points at."""
 
-    kind: str  # as a Field's, or "*" for a pointer, "v" for void, or "s" for anything else
+    kind: str  # as a Field's, or "c" for complex, "*" for a pointer, "v" for void, else "s"
     size: int  # 0 if it is not known
     const: bool
 

@@ -50,7 +50,17 @@ template <unsigned... I> struct indices {
 template <unsigned N, bool = N % 2> struct upto { typedef typename upto<N / 2>::type::even type; };
 template <unsigned N> struct upto<N, true> { typedef typename upto<N / 2>::type::odd type; };
 template <> struct upto<0, false> { typedef indices<> type; };
-template <class T> struct number { static const int kind = 0, lanes = 1; };
+template <class T, class = void> struct complex { static const bool value = false; };
+#define HS_COMPLEX(T) template <template <class> class C> \\
+    struct complex<C<T>, decltype(void(((C<T>*)0)->real() + ((C<T>*)0)->imag()))> { \\
+        static const bool value = sizeof(C<T>) == 2 * sizeof(T) && !__is_aggregate(C<T>); \\
+        typedef T part; \\
+    };
+HS_COMPLEX(float) HS_COMPLEX(double)
+#undef HS_COMPLEX
+template <class T> struct number {
+    static const int kind = complex<T>::value ? 'f' : 0, lanes = complex<T>::value ? 2 : 1;
+};
 template <class T> struct number<const T> : number<T> {};
 template <class T> struct number<volatile T> : number<T> {};
 template <class T> struct number<const volatile T> : number<T> {};
@@ -61,9 +71,10 @@ HS_NUMBER(signed char, 'i') HS_NUMBER(unsigned char, 'u') HS_NUMBER(short, 'i')
 HS_NUMBER(unsigned short, 'u') HS_NUMBER(int, 'i') HS_NUMBER(unsigned, 'u') HS_NUMBER(long, 'i')
 HS_NUMBER(unsigned long, 'u') HS_NUMBER(long long, 'i') HS_NUMBER(unsigned long long, 'u')
 #undef HS_NUMBER
-template <class T> struct lane { typedef T type; };
+template <class T, bool = complex<T>::value> struct lane { typedef T type; };
+template <class T> struct lane<T, true> { typedef typename complex<T>::part type; };
 #ifdef __HIPCC_RTC__
-template <class T, unsigned N> struct lane<HIP_vector_type<T, N>> { typedef T type; };
+template <class T, unsigned N> struct lane<HIP_vector_type<T, N>, false> { typedef T type; };
 template <class T, unsigned N> struct number<HIP_vector_type<T, N>> {
     static const int kind = number<T>::kind, lanes = N;
 };
@@ -71,7 +82,8 @@ template <class T, unsigned N> struct number<HIP_vector_type<T, N>> {
 template <class T> struct target {
     static const unsigned long long bytes = size<T>::value < 128 ? size<T>::value : 0;
     static const unsigned long long kind =
-        __is_enum(T) ? 'n' : number<T>::kind && number<T>::lanes == 1 ? number<T>::kind : 's';
+        __is_enum(T) ? 'n' : complex<T>::value ? 'c'
+        : number<T>::kind && number<T>::lanes == 1 ? number<T>::kind : 's';
     static const unsigned long long code = bytes << 56 | kind;
 };
 template <class T> struct target<volatile T> : target<T> {};

@@ -9,6 +9,7 @@ import numpy as np
 from hsastream.abi.packet import PACKET_BYTES
 from hsastream.args.parameters import Blob, Local, Number, Parameter, Pointer
 from hsastream.args.refusals import describe
+from hsastream.args.scalars import from_ctypes
 from hsastream.args.signature import Signature
 from hsastream.args.structs import Packed, leaves
 from hsastream.errors import ArgumentError
@@ -95,7 +96,7 @@ def frozen(value: Any) -> Any:
         return tuple(map(frozen, value))
     if isinstance(value, list):
         return list(map(frozen, value))
-    return value.copy() if isinstance(value, np.void | np.ndarray) else value
+    return value.copy() if isinstance(value, np.void | np.ndarray) else from_ctypes(value)
 
 
 def _zero(parameter: Parameter) -> Any:

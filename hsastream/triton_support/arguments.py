@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hsastream.args.scalars import from_ctypes
 from hsastream.native._launch import Span, unwrap
 
 _MOST_SMALL_BYTES = 2**31 - 1  # up to which Triton addresses memory with 32 bits on AMD GPUs
@@ -68,7 +69,8 @@ def simplifier(adopt: Callable[[Any], object]) -> Callable[[Any], Any]:
         if type(span) is not Span:
             span = unwrap(adopt(value))
         if type(span) is not Span:
-            return value
+            number = from_ctypes(value)
+            return value if number is value else number.item()
         return _pointer(span.dtype, not span.address & 15, span.nbytes <= _MOST_SMALL_BYTES)
 
     return simplify
