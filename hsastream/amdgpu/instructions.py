@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-Kind = Literal["call", "atomic", "cas32", "or32", "swap64", "clock"]
+Kind = Literal["call", "atomic", "or32", "swap64", "clock"]
 
 
 class _Encoding(NamedTuple):
@@ -30,11 +30,9 @@ class _Generation(NamedTuple):
     opcode_shift: int
     opcode_mask: int
     atomics: Iterable[int]
-    cas32: int
     or32: int
     swap64: int
     jumps: tuple[int, ...]  # s_setpc, s_swappc and s_add_pc, which have the SOP1 format
-    get_pc: int  # s_getpc_b64, also SOP1
     call: int  # s_call, which has the SOPK format
     clock: tuple[int, int]  # the mask and word of a read of the steady counter
 
@@ -45,31 +43,25 @@ _GFX9 = _Generation(
     opcode_shift=18,
     opcode_mask=0x7F,
     atomics=range(64, 109),
-    cas32=65,
     or32=73,
     swap64=96,
     jumps=(0x1D, 0x1E),
-    get_pc=0x1C,
     call=0xBA800000,
     clock=(0xFFFC0000, 0xC0940000),
 )
 _GFX10 = _GFX9._replace(
     atomics=range(48, 97),
-    cas32=49,
     or32=58,
     swap64=80,
     jumps=(0x20, 0x21),
-    get_pc=0x1F,
     call=0xBB000000,
     clock=(0xFFFC0000, 0xF4940000),
 )
 _GFX11 = _GFX9._replace(
     atomics=range(51, 87),
-    cas32=52,
     or32=61,
     swap64=65,
     jumps=(0x48, 0x49),
-    get_pc=0x47,
     call=0xBA000000,
     clock=(0xFF80FFFF, 0xBE804D83),
 )
@@ -84,14 +76,7 @@ _GFX12 = _GFX11._replace(
 )
 _GENERATIONS = {"9": _GFX9, "10": _GFX10, "11": _GFX11, "12": _GFX12}
 _MAJOR = re.compile(r"gfx(\d+?)(?:[0-9a-f]{2}|(?:-\d)?-generic)")
-_SOP1, _ADD_LITERAL = 0xBE800000, 0x8000FF00
-_RETURN_REGISTER = 30
-_ADD_WITHIN = 4  # words after s_getpc; gfx12 puts a sign extension and waits between them
-
-
-class Trace(NamedTuple):
-    addresses: list[tuple[int, int]]  # each as an offset from the code's start, with its register
-    jumps: set[int]  # the registers that it calls or jumps through, other than to return
+_SOP1 = 0xBE800000
 
 
 def _generation(processor: str) -> _Generation | None:
@@ -124,25 +109,3 @@ def contains(processor: str, code: bytes | memoryview, kind: Kind) -> bool | Non
         if (table[table.searchsorted(near)] == near).any():
             return True
     return False
-
-
-def trace(processor: str, code: bytes | memoryview) -> Trace | None:
-    """The addresses that code forms from the program counter. None if one cannot be worked out."""
-    if not (isa := _generation(processor)):
-        return None
-    words, found = np.frombuffer(code, "<u4", len(code) // 4), Trace([], set())
-    kinds = words & np.uint32(0xFF80FF00)
-    for at in np.flatnonzero(kinds == _SOP1 | isa.get_pc << 8).tolist():
-        register = int(words[at]) >> 16 & 0x7F
-        add = _ADD_LITERAL | register << 16 | register
-        following = words[at + 1 : at + 2 + _ADD_WITHIN].tolist()
-        if add not in following[:-1]:
-            return None
-        distance = following[following.index(add) + 1]
-        found.addresses.append((4 * (at + 1) + distance - (distance >> 31 << 32), register))
-    for opcode in isa.jumps:
-        found.jumps.update((words[kinds == _SOP1 | opcode << 8] & 0xFF).tolist())
-    # Only a register that s_setpc reads can be a return, and s_swappc is the second opcode.
-    if not (words & np.uint32(0xFF80FFFF) == _SOP1 | isa.jumps[1] << 8 | _RETURN_REGISTER).any():
-        found.jumps.discard(_RETURN_REGISTER)
-    return found

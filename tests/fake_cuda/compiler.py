@@ -33,5 +33,5 @@ class FakeCompiler(Compiler):
 
 
 def references(*cubins: bytes) -> list[References]:
-    """Which variables each kernel uses. The backend would read that from NVIDIA's instructions."""
+    """Which variables each kernel uses. The backend would read that from the PTX."""
     return [References.loads(found[0]) for found in map(_REFERENCES.search, cubins) if found]

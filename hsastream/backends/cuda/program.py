@@ -7,6 +7,7 @@ from enum import IntEnum
 from itertools import count
 from typing import Any
 
+from hsastream.abi import usage
 from hsastream.abi.elf import reading
 from hsastream.abi.info import ArgInfo, KernelInfo
 from hsastream.abi.packet import DispatchTemplate, Quantity, dispatch_template
@@ -175,7 +176,8 @@ def _variable(driver: Driver, module: Any, name: str) -> tuple[int, int] | None:
 def assemble(gpu: Gpu, ptx: bytes) -> bytes:
     """A cubin. This can take long, so it is kept apart from loading, which pauses the device."""
     with gpu.current() as driver:
-        return _link(driver, ptx)
+        cubin = _link(driver, ptx)
+    return usage.attach(cubin, variables.usage_in(ptx)) if binary.has_variables(cubin) else cubin
 
 
 def _link(driver: Driver, ptx: bytes) -> bytes:

@@ -23,6 +23,7 @@ class Function:
 
     head: re.Match[str]
     calls: tuple[str, ...]
+    end: int
 
     @property
     def name(self) -> str:
@@ -38,7 +39,7 @@ class Outline:
         at = 0
         while head := _HEAD.search(code, at):
             at = _closing(code, head.end()) if head["end"] == "{" else head.end()
-            self.functions.append(Function(head, tuple(_CALL.findall(code, head.end(), at))))
+            self.functions.append(Function(head, tuple(_CALL.findall(code, head.end(), at)), at))
         self._callees = self._call_graph()
 
     def _call_graph(self) -> dict[str, set[str]]:

@@ -8,11 +8,10 @@ import math
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from functools import cache
 from typing import Any
 
 from hsastream.abi.packet import Geometry, Quantity
-from hsastream.amdgpu import hidden, variables
+from hsastream.amdgpu import hidden
 from hsastream.amdgpu.code_object import CodeObject
 from hsastream.backends.hsa.agent import Agent, Allocator, limits
 from hsastream.backends.hsa.entry import HsaEntry
@@ -35,7 +34,7 @@ _PACKET = struct.Struct("<2xH3H2x3IIIQQ8xQ")  # without its header
 
 
 def prepare(
-    gpu: Agent, binary: bytes, code: CodeObject, executable: Executable, entries: list[HsaEntry]
+    gpu: Agent, code: CodeObject, executable: Executable, entries: list[HsaEntry]
 ) -> list[HsaEntry]:
     """Fills in the blocks' handles, and tells each parent its blocks. Returns the other kernels."""
     blocks = {name: entry for entry in entries if (name := entry.info.device_enqueue_symbol)}
@@ -44,26 +43,12 @@ def prepare(
             raise LoadError(f"ROCr cannot find {name}, by which the code object enqueues a block")
         gpu.rocr.write(handle[0], _HANDLE.pack(block.kernel_object, block.stack, block.static_lds))
 
-    @cache
-    def enqueued_by(entry: HsaEntry) -> set[HsaEntry]:
-        return {blocks[name] for name in entry.variable_names() if name in blocks}
-
-    @cache
-    def claimers() -> set[str]:
-        return variables.kernels_reaching(binary, code, "cas32")
-
     kernels = [entry for entry in entries if not entry.info.device_enqueue_symbol]
     for entry in kernels:
-        if hidden.slot(entry.info, hidden.DEFAULT_QUEUE) is None:
-            continue
-        found: set[HsaEntry] = set()
-        newest = enqueued_by(entry)
-        while newest:
-            found |= newest
-            newest = set().union(*map(enqueued_by, newest)) - found
-        # Markers and user events need no block, but each begins with a compare-and-swap.
-        if found or (hidden.may_use_events(code, entry.info) and entry.info.name in claimers()):
-            entry.adopt(found)
+        # Nothing says which blocks a kernel enqueues, and markers and user events need none.
+        listed = hidden.slot(entry.info, hidden.DEFAULT_QUEUE) is not None
+        if listed and (blocks or hidden.may_use_events(code, entry.info)):
+            entry.adopt(blocks.values())
     return kernels
 
 

@@ -87,10 +87,6 @@ class HsaEntry(Entry):
         """Places those of these hidden pointers that it takes."""
         return tuple((at, pointers[kind]) for kind, at in self._slots.items() if kind in pointers)
 
-    def variable_names(self) -> list[str]:
-        references = self._references
-        return [references.variables[node].name for node in references.reached(self.info.name)]
-
     def _find_rpc(self, *, may_call: bool) -> Rpc:
         if self.ports:
             return Rpc.PRINTS | Rpc.CALLS | Rpc.EXCLUSIVE

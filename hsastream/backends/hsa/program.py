@@ -103,7 +103,7 @@ class HsaProgram(Program):
             for name, info in code.kernels.items()
         ]
         self._handles |= services.handles
-        return children.prepare(self._gpu, binary, code, executable, entries)
+        return children.prepare(self._gpu, code, executable, entries)
 
     def _open_ports(self, code: CodeObject, executable: Executable) -> ProgramPorts | None:
         if (client := find_client(code)) is None:
