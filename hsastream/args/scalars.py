@@ -31,9 +31,9 @@ def from_ml_dtypes(kind: type) -> bool:
 
 def from_ctypes(value: Any) -> Any:
     """The NumPy scalar of a ctypes number's type and present value. Anything else is unchanged."""
-    if not isinstance(value, ctypes._SimpleCData):
+    if not isinstance(value, ctypes._SimpleCData):  # noqa: SLF001 (their documented base)
         return value
-    code = getattr(value, "_type_")  # noqa: B009
+    code = getattr(value, "_type_", "")
     if code == "c":
         return np.frombuffer(value.value, np.int8)[0]
     if code not in _CTYPES_NUMBERS:

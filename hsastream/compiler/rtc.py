@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from cffi import FFI
 
+from hsastream.abi import usage
 from hsastream.compiler import probe
 from hsastream.compiler.base import Compiler, Image
 from hsastream.compiler.cache import SHARED_LOGIC
@@ -98,6 +99,7 @@ class RtcCompiler(Compiler):
 
     prefix: str  # "hiprtc" or "nvrtc"
     output: str  # what follows "Get" in the call that returns the code: "Code", "CUBIN" or "PTX"
+    listing: str  # likewise, for the output that shows what refers to what
     prelude: str = ""  # goes before the user's source
 
     @property
@@ -120,6 +122,10 @@ class RtcCompiler(Compiler):
     @abstractmethod
     def variable_names(self, code: bytes) -> list[str]:
         """The linker names of its global variables."""
+
+    @abstractmethod
+    def usage_of(self, code: bytes, listed: Callable[[list[str]], bytes]) -> usage.Usage:
+        """Empty if it has no variables. `listed` compiles a `listing`, with more options."""
 
     @property
     def identity(self) -> str:
@@ -166,12 +172,18 @@ class RtcCompiler(Compiler):
                 probes |= ask({hint.rpartition("::")[2]: hint for hint in hints})
             if still_lost := set(lost) - probes.keys():
                 raise unnameable(min(still_lost), unit)
+
+        def listed(more: list[str]) -> bytes:
+            return self._run(self.prelude + source, [], [*quiet, *more], headers, self.listing)[0]
+
+        if found := self.usage_of(code, listed):
+            code = usage.attach(code, found)
         return Image(code, probes, log=users_warnings(log, headers))
 
     @cached_property
     def _library(self) -> tuple[Any, Any]:
         ffi = FFI()
-        getters = _GETTER.format("ProgramLog") + _GETTER.format(self.output)
+        getters = "".join(map(_GETTER.format, {"ProgramLog", self.output, self.listing}))
         ffi.cdef((_DECLARATIONS + getters).replace("rtc", self.prefix))
         try:
             return ffi, ffi.dlopen(self.library_path(), os.RTLD_NOW | os.RTLD_NODELETE)
@@ -196,7 +208,7 @@ class RtcCompiler(Compiler):
         return bytes(ffi.buffer(data, size[0]))
 
     def _run(
-        self, source: str, expressions: list[str], command: list[str], headers: Mapping[str, str]
+        self, source: str, expressions: list[str], command: list[str], headers: Mapping[str, str], output: str | None = None
     ) -> _Output:
         ffi, _ = self._library
         texts, names, options = (
@@ -216,6 +228,6 @@ class RtcCompiler(Compiler):
             for expression in expressions:
                 self._call("GetLoweredName", handle[0], expression.encode(), lowered)
                 mangled.append(ffi.string(lowered[0]).decode())
-            return _Output(self._get(handle[0], self.output), mangled, log)
+            return _Output(self._get(handle[0], output or self.output), mangled, log)
         finally:
             self._call("DestroyProgram", handle)

@@ -7,6 +7,8 @@ import lz4.block
 import pytest
 import zstandard
 
+from hsastream.abi import usage
+from hsastream.abi.references import Variable
 from hsastream.amdgpu import code_object
 from hsastream.amdgpu import variables as amdgpu
 from hsastream.backends.cuda import fatbin
@@ -72,24 +74,35 @@ def check(references, exact):
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1030", "gfx1100", "gfx1200"])
 def test_amdgpu_code(arch):
-    check(
-        of_amdgpu(toolchain.hiprtc(SOURCE, arch=arch)), set(USED) - {"calls", "jumps", "is_given"}
-    )
+    check(of_amdgpu(toolchain.hiprtc(SOURCE, arch=arch)), set(USED) - {"jumps", "is_given"})
 
 
-def test_stripped_amdgpu_code():
+def test_amdgpu_code_with_no_report_uses_all_of_its_variables():
     references = of_amdgpu(toolchain.stripped(toolchain.hiprtc(SOURCE)))
-    assert "called" in used(references, "calls")
-    assert "indirect" in used(references, "jumps")
-    assert any(used(references, "counts").values())
-    assert used(references, "plain") == {}
+    assert set(used(references, "plain")) >= {"direct", "called", "slot", ""}
 
 
-@pytest.mark.parametrize("index", ["i - 1", "i - 4", "i - 5000", "64 - i", "70 - i"])
-def test_an_amdgpu_address_that_lies_outside_its_array(index):
-    source = f"""__device__ int before, array[64], after, more[8];
-        extern "C" __global__ void k(long i) {{ array[{index}] = 1; }}"""
-    assert "array" in used(of_amdgpu(toolchain.hip(source)), "k")
+def test_the_device_library_has_no_variables_that_count():
+    source = """extern "C" __global__ void k(double** out) {
+        **out = sin(**out); printf("%f", **out); *out = (double*)malloc(8); }"""
+    assert of_amdgpu(toolchain.hiprtc(source)).variables == {}
+
+
+def test_an_amdgpu_address_that_lies_outside_a_small_array():
+    source = """__device__ int before; __device__ char small[3]; static __device__ char own[3];
+        extern "C" __global__ void far(long i) { small[i + 70000] = 1; }
+        extern "C" __global__ void local(long i) { own[i - 70000]++; }"""
+    references = of_amdgpu(toolchain.hiprtc(source))
+    assert used(references, "far") == {"small": True}
+    assert used(references, "local") == {"_ZL3own": True}
+
+
+def test_what_a_report_leaves_out_counts_as_used():
+    variables = {0: Variable("a", 4, True), 4: Variable("b", 4, True), 8: Variable("c", 4, False)}
+    binary = usage.attach(b"code", {"k": ["a"], "a": [], "b": []})
+    references = usage.references(binary, variables, ["k", "other"])
+    assert set(used(references, "k")) == {"a", "c"}
+    assert set(used(references, "other")) == {"a", "b", "c"}
 
 
 def test_an_amdgpu_address_that_lies_in_a_distant_variable():
@@ -170,4 +183,4 @@ def test_a_fatbin_gives_the_code_for_the_gpu(packing):
     whole = struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(body)) + body
     assert [code.rstrip(b"\0") for code in fatbin.code_for(whole, 100)] == [b"newer"]
     found = cuda.references(*fatbin.code_for(whole, 90))
-    assert [used(each, "names") for each in found] == [{"direct": True}]
+    assert ["direct" in used(each, "names") for each in found] == [True]

@@ -8,7 +8,8 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from hsastream.backends.cuda import binary, ptx, rpc, unmarked
+from hsastream.abi.usage import Usage
+from hsastream.backends.cuda import binary, ptx, rpc, unmarked, variables
 from hsastream.backends.cuda.driver import DriverError
 from hsastream.backends.cuda.toolkit import Toolkit, find_toolkit
 from hsastream.compiler.base import Image
@@ -67,6 +68,7 @@ class _Nvrtc(RtcCompiler):
 
     prefix = "nvrtc"
     is_nvidias = True
+    listing = "PTX"
 
     def __init__(self, capability: int, driver_version: int) -> None:
         self._capability, self._driver_version = capability, driver_version
@@ -185,6 +187,10 @@ class _Nvrtc(RtcCompiler):
                 f"leave out -dlto, and name a real architecture such as sm_{self._capability}"
             )
         return binary.kernel_names(code)
+
+    def usage_of(self, code: bytes, listed: Callable[[list[str]], bytes]) -> Usage:
+        needed = self.output != self.listing and binary.has_variables(code)
+        return variables.usage_in(listed([])) if needed else {}
 
     def variable_names(self, code: bytes) -> list[str]:
         return binary.variable_names(code)

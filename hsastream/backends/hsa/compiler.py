@@ -3,13 +3,15 @@
 import ctypes
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from hsastream.amdgpu import code_object
+from hsastream.abi.elf import MAGIC
+from hsastream.abi.usage import Usage
+from hsastream.amdgpu import code_object, variables
 from hsastream.amdgpu.target import Target
 from hsastream.backends.hsa import vectors
 from hsastream.backends.hsa.comgr import known_processors, load_comgr
@@ -31,6 +33,9 @@ _SPELLINGS = {
     "-prec-div=true": (*FOR_CLANG["-prec-div=true"], "-fno-approx-func"),
     "-prec-sqrt=true": ("-fno-approx-func",),
 }
+# hiprtc passes no option to its linker. Given -fgpu-rdc it does not link, and returns what clang
+# wrote, which the other options make an object with a relocation for every reference.
+_UNLINKED = "-fgpu-rdc -fno-gpu-rdc -Xclang -emit-obj -ffunction-sections -fdata-sections"
 _RELEASE = """
 #define QUOTE(x) #x
 #define TEXT(x) QUOTE(x)
@@ -42,6 +47,7 @@ __device__ char release[] = "HIP " TEXT(HIP_VERSION_MAJOR) "." TEXT(HIP_VERSION_
 class HiprtcCompiler(RtcCompiler):
     prefix = "hiprtc"
     output = "Code"
+    listing = "Bitcode"
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -147,6 +153,16 @@ class HiprtcCompiler(RtcCompiler):
 
     def kernel_names(self, code: bytes) -> list[str]:
         return list(code_object.parse(code).kernels)
+
+    def usage_of(self, code: bytes, listed: Callable[[list[str]], bytes]) -> Usage:
+        parsed = code_object.parse(code)
+        if not variables.references(code, parsed).variables:
+            return {}
+        try:
+            unlinked = listed(_UNLINKED.split())
+        except CompileError:  # this hiprtc links regardless, which only costs overlap
+            return {}
+        return variables.usage_in(unlinked, parsed) if unlinked.startswith(MAGIC) else {}
 
     def variable_names(self, code: bytes) -> list[str]:
         return list(code_object.parse(code).variables)
