@@ -5,12 +5,14 @@ points at. Enumerations become their underlying types.
 
 An aggregate's fields are found by initialising it, in a constant expression, from objects that note
 what they are converted to. Where that fails, or does not account for its size (bit-fields,
-packing), it has no known fields. Nor has a union, or a class with constructors.
+packing) or its offsets, it has no known fields. Nor has a union, or a class with constructors
+other than a complex number.
 """
 
 import re
 from dataclasses import replace
 
+from hsastream.compiler import offsets
 from hsastream.compiler.ctype import CType, Field, Target, element_sizes, parse_type
 from hsastream.compiler.demangle import (
     demangle,
@@ -96,7 +98,8 @@ template <class T> struct pointer<T*> {
 template <class T> struct pointer<const T*> {
     static const unsigned long long code = target<T>::code | 'c' << 8;
 };
-struct layout { unsigned long long end, count, align, runs[128]; };
+HS_OFFSETS
+struct layout { unsigned long long end, count, runs[128]; };
 HS_PROBE void add_opaque(layout& found, unsigned long long start, unsigned long long bytes) {
     if (bytes < 65536) found.runs[found.count++] = start << 40 | bytes << 16 | 'o' << 8;
 }
@@ -126,7 +129,6 @@ template <class T, unsigned... I> HS_PROBE void visit(layout& found, indices<I..
 template <class T> HS_PROBE void add(layout& found) {
     const unsigned long long align = alignof(T), start = (found.end + align - 1) / align * align;
     const unsigned long long kind = __is_enum(T) ? 'n' : number<T>::kind;
-    const unsigned long long widest = found.align > align ? found.align : align;
     if constexpr (__is_enum(T) || number<T>::kind != 0) {
         const unsigned long long width = sizeof(typename lane<T>::type);
         const unsigned long long code = pointer<T>::code ? pointer<T>::code : kind << 8 | width;
@@ -138,21 +140,21 @@ template <class T> HS_PROBE void add(layout& found) {
     } else if constexpr (__is_class(T) && __is_aggregate(T) && sizeof(T) < 65536) {
         const unsigned long long count = found.count, last = count ? found.runs[count - 1] : 0;
         found.end = start;
-        found.align = 0;
         constexpr unsigned most = sizeof(T) < 128 ? sizeof(T) : 128;
-        visit<T>(found, typename upto<members<T, 0, most>()>::type());
-        if ((found.end + align - 1) / align * align != start + sizeof(T)) {
+        typedef typename upto<members<T, 0, most>()>::type each;
+        visit<T>(found, each());
+        const verdict places = offsets<T>(each());
+        if ((found.end + align - 1) / align * align != start + sizeof(T) || places == MOVED) {
             found.count = count;
             if (count) found.runs[count - 1] = last;
             if (!__is_empty(T)) add_opaque(found, start, sizeof(T));
-        } else if (found.align < align && found.end != start + sizeof(T)) {
+        } else if (places == UNKNOWN) {
             add_opaque(found, start, 0);  // an `alignas` may have moved members into the padding
         }
     } else {
         add_opaque(found, start, sizeof(T));
     }
     found.end = start + sizeof(T);
-    found.align = widest;
 }
 template <class T> HS_PROBE layout layout_of() {
     layout found{};
@@ -188,7 +190,7 @@ template <class T> struct hs_variable : of<void (*)(typename item<T>::type*)> {}
 template <class... A> struct of<void (*)(A...) noexcept> : of<void (*)(A...)> {};
 #endif
 }
-"""
+""".replace("HS_OFFSETS", offsets.SOURCE)
 
 
 def function_expression(symbol: str) -> str:
