@@ -77,6 +77,10 @@ template <class T, unsigned... I> HS_PROBE verdict offsets(indices<I...>) {
         return UNKNOWN;
     else {
         overlay<T> both{};
-        return hs_probe::compare(both, rank<"""
-    + f"{_MOST_BOUND + 1}>());\n    }}\n}}\n"
+        return compare(both, rank<"""
+    + f"{_MOST_BOUND + 2}>());\n    }}\n}}\n"
 )
+# After the preamble, this stops all bindings. GCC hides a flexible array member until one fails.
+WITHOUT_BINDINGS = f"""namespace hs_probe {{ template <class T>
+constexpr verdict compare(overlay<T>&, rank<{_MOST_BOUND + 2}>) {{ return UNKNOWN; }} }}
+"""

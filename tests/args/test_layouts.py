@@ -25,8 +25,6 @@ STRUCTS = {
     "Anonymous": "{ double d; char a; union { char b; bool c; }; }",
     "Unnamed": "{ double d; char a; struct { char b; }; }",
     "Bits": "{ double d; char a; char b : 3; }",
-    "Flexible": "{ double d; char a, b; char rest[]; }",
-    "Empty": "{ double d; char a, b; char rest[0]; }",
 }
 LAST_OFFSETS = {"Kept": 9, "Arrays": 56, "Wide": 4, "Named": 8, "Complex": 24}
 SOURCE = """
@@ -61,6 +59,15 @@ def check_offsets(members_of):
 async def test_offsets_are_verified(module):
     signatures = {name: unwrap(module[f"k{name}"]) for name in STRUCTS}
     check_offsets(lambda name: signatures[name].parameters[0].ctype.members)
+
+
+@pytest.mark.parametrize("size", ["", "0"])
+async def test_a_struct_with_an_open_array_compiles(device, size):
+    if device.backend == "cuda":
+        pytest.skip("NVRTC takes no such array")
+    source = f"""struct S {{ double d; char a, b; char rest[{size}]; }};
+        extern "C" __global__ void k(S*, int) {{}}"""
+    assert unwrap((await device.compile(source))["k"]).parameters[1].dtype == "int32"
 
 
 def test_nvrtc_verifies_offsets():

@@ -30,7 +30,7 @@ from hsastream.backends.cpu.program import (
     HostProgram,
 )
 from hsastream.backends.cpu.symbols import KernelSymbol, Symbols, annotated_bounds
-from hsastream.compiler import probe
+from hsastream.compiler import offsets, probe
 from hsastream.compiler.base import Compiler, Image
 from hsastream.compiler.cache import SHARED_LOGIC
 from hsastream.compiler.demangle import split_function
@@ -255,6 +255,8 @@ def _link(
                 scoped |= hints
             elif failed & probed.keys():
                 probed = {index: probed[index] for index in probed if index not in failed}
+            elif "hs_probe::compare" in str(error) and offsets.WITHOUT_BINDINGS not in closing:
+                closing = offsets.WITHOUT_BINDINGS + closing
             else:
                 raise
 

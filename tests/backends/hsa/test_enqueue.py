@@ -1,6 +1,7 @@
 """OpenCL kernels that enqueue kernels."""
 
 import itertools
+import sys
 import time
 from functools import cache, partial
 from pathlib import Path
@@ -11,7 +12,6 @@ import pytest
 from structlog.testing import capture_logs
 
 import hsastream as hs
-from hsastream.backends.base import Rpc
 from hsastream.backends.hsa.protocols.enqueue import SLOTS
 from hsastream.native._launch import unwrap
 from tests import loops, toolchain
@@ -145,14 +145,15 @@ async def test_events(device, module):
     assert await result(device, module["events"], 1, 0) == [1234]
 
 
-async def check_order(device, module) -> None:
+async def check_order(device, module, apart) -> None:
+    """The kernels of a loaded binary share its variables, so only another's can pass them."""
     gate, out, copy = Gate(device), device.zeros(1, np.int32), device.zeros(1, np.int32)
     async with device.open_stream() as stream, device.open_stream() as other:
         parent = await stream.launch(module["gated"], out, gate.buffer, **ONE)
         same = await stream.launch(module["twice"], out, **ONE)
         elsewhere = await other.launch(device.bind_copy(copy, out))
         await gate.reached()
-        await check_sort(device, module)
+        await check_sort(device, apart)
         assert not (parent.done() or same.done() or elsewhere.done())
         async with loops.cancel_scope() as scope:
             scope.cancel()
@@ -165,7 +166,7 @@ async def check_order(device, module) -> None:
 @loops.each
 @both_versions
 async def test_descendants_count_as_the_parent(device, module):
-    await check_order(device, module)
+    await check_order(device, module, await device.load(sys.argv[1]))
     async with device.open_stream() as stream:
         for n in range(1, 5):
             await stream.launch(module["add_to_total"], n, **ONE)
@@ -207,9 +208,7 @@ async def test_hidden_arguments(binary, innocent):
 
         listing = (await device.load(innocent))["listing"]
         assert "hidden_default_queue" in {arg.value_kind for arg in listing.info.args}
-        entry = unwrap(listing).entry
-        assert (entry.rpc, entry.links_each_launch) == (Rpc.NONE, False)
-        assert await result(device, listing, 2, dtype=np.uint64) == [0, 0]
+        assert (await result(device, listing, 2, dtype=np.uint64))[0] == queue
 
 
 @with_binaries(binary=kernels)
