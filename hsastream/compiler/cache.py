@@ -27,7 +27,7 @@ from hsastream.log import logger
 
 MOST_BYTES = 512 << 20
 # The modules beside this one whose text is part of each compiler's identity.
-SHARED_LOGIC = ("diagnostics", "headers", "options", "probe", "rtc", "scopes")
+SHARED_LOGIC = ("diagnostics", "headers", "offsets", "options", "probe", "rtc", "scopes")
 
 _FORMAT = 3  # of an entry, so that releases can share a folder
 _ENTRY = re.compile(r"[0-9a-f]{64}(\.\w+\.part)?")

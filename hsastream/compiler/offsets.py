@@ -26,13 +26,24 @@ def _overload(count: int, body: str) -> str:
 SOURCE = (
     """
 enum verdict { KEPT, MOVED, UNKNOWN };
+// NVRTC keeps a typedef's alignment in a template's argument, for all later uses of the plain type.
+template <class T> struct alignment {
+    static const unsigned long most = sizeof(T) & (0 - sizeof(T));
+    static const unsigned long value = most && most < alignof(T) ? most : alignof(T);
+};
+template <class T> HS_PROBE unsigned long place(unsigned long end) {
+    return (end + alignment<T>::value - 1) / alignment<T>::value * alignment<T>::value;
+}
 template <int N> struct rank : rank<N - 1> {};
 template <> struct rank<0> {};
 template <class T> union overlay { char bytes[sizeof(T)]; T value; };
+#ifdef __CUDACC_RTC__
+template <class T> extern __device__ overlay<T> declared;  // NVRTC gives a local one no addresses
+#endif
 HS_PROBE bool follow(const char*, unsigned long) { return true; }
 template <class M, class... Rest>
 HS_PROBE bool follow(const char* bytes, unsigned long end, const M& first, const Rest&... rest) {
-    const unsigned long start = (end + alignof(M) - 1) / alignof(M) * alignof(M);
+    const unsigned long start = place<M>(end);
     return (const volatile void*)__builtin_addressof(first) == (const volatile void*)(bytes + start)
         && follow(bytes, start + sizeof(M), rest...);
 }
@@ -56,7 +67,7 @@ struct survey { unsigned long end; bool loose, movable, unbindable; };
 template <class Whole> struct surveyor {
     survey* found;
     template <class T, class = decltype(T())> HS_PROBE operator T() const {
-        const unsigned long start = (found->end + alignof(T) - 1) / alignof(T) * alignof(T);
+        const unsigned long start = place<T>(found->end);
         found->movable |= found->loose && start != found->end;
         found->loose |= start % alignof(Whole) != 0;
         found->end = start + sizeof(T);
@@ -76,11 +87,23 @@ template <class T, unsigned... I> HS_PROBE verdict offsets(indices<I...>) {
     else if constexpr (survey_of<T, I...>().unbindable || !__is_trivially_copyable(T))
         return UNKNOWN;
     else {
+#ifdef __CUDACC_RTC__
+        overlay<T>& both = declared<T>;
+#else
         overlay<T> both{};
+#endif
         return compare(both, rank<"""
     + f"{_MOST_BOUND + 2}>());\n    }}\n}}\n"
 )
-# After the preamble, this stops all bindings. GCC hides a flexible array member until one fails.
+# After the preamble, this stops all bindings. A flexible array member shows only when one fails.
 WITHOUT_BINDINGS = f"""namespace hs_probe {{ template <class T>
+#ifdef __CUDACC_RTC__
+__device__
+#endif
 constexpr verdict compare(overlay<T>&, rank<{_MOST_BOUND + 2}>) {{ return UNKNOWN; }} }}
 """
+
+
+def binding_failed(error: Exception) -> bool:
+    """Whether a compile may succeed with `WITHOUT_BINDINGS`."""
+    return any(f"hs_probe::{name}" in str(error) for name in ("compare", "follow"))

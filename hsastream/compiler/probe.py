@@ -127,7 +127,7 @@ template <class T, unsigned... I> HS_PROBE void visit(layout& found, indices<I..
     if constexpr (sizeof...(I) > 0) (void)T{member{&found + 0 * I}...};
 }
 template <class T> HS_PROBE void add(layout& found) {
-    const unsigned long long align = alignof(T), start = (found.end + align - 1) / align * align;
+    const unsigned long long start = place<T>(found.end);
     const unsigned long long kind = __is_enum(T) ? 'n' : number<T>::kind;
     if constexpr (__is_enum(T) || number<T>::kind != 0) {
         const unsigned long long width = sizeof(typename lane<T>::type);
@@ -144,7 +144,7 @@ template <class T> HS_PROBE void add(layout& found) {
         typedef typename upto<members<T, 0, most>()>::type each;
         visit<T>(found, each());
         const verdict places = offsets<T>(each());
-        if ((found.end + align - 1) / align * align != start + sizeof(T) || places == MOVED) {
+        if (place<T>(found.end) != start + sizeof(T) || places == MOVED) {
             found.count = count;
             if (count) found.runs[count - 1] = last;
             if (!__is_empty(T)) add_opaque(found, start, sizeof(T));

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from cffi import FFI
 
 from hsastream.abi import usage
-from hsastream.compiler import probe
+from hsastream.compiler import offsets, probe
 from hsastream.compiler.base import Compiler, Image
 from hsastream.compiler.cache import SHARED_LOGIC
 from hsastream.compiler.diagnostics import users_warnings
@@ -147,10 +147,19 @@ class RtcCompiler(Compiler):
         command = [*self.target_options(options), *(flag for flag, _ in options.settings)]
         code, _, log = self._run(self.prelude + source, [], command, headers)
         # Ahead of the user's source, whose macros could break them.
-        probed = self.prelude + probe.PREAMBLE + _SIGNATURE_KERNEL + source
+        probes_head = self.prelude + probe.PREAMBLE + _SIGNATURE_KERNEL
         # With -Werror, a warning about a probe would leave the arguments unchecked.
         quiet = command if "-w" in command else [*command, "-w"]
-        run = partial(self._run, probed, command=quiet, headers=headers)
+
+        def run(expressions: list[str]) -> _Output:
+            attempt = partial(self._run, expressions=expressions, command=quiet, headers=headers)
+            try:
+                return attempt(probes_head + source)
+            except CompileError as error:
+                if not offsets.binding_failed(error):
+                    raise
+            return attempt(probes_head + offsets.WITHOUT_BINDINGS + source)
+
         kernels = self.kernel_names(code)
         variables = list(filter(probe.is_nameable, self.variable_names(code)))
 
@@ -208,7 +217,12 @@ class RtcCompiler(Compiler):
         return bytes(ffi.buffer(data, size[0]))
 
     def _run(
-        self, source: str, expressions: list[str], command: list[str], headers: Mapping[str, str], output: str | None = None
+        self,
+        source: str,
+        expressions: list[str],
+        command: list[str],
+        headers: Mapping[str, str],
+        output: str | None = None,
     ) -> _Output:
         ffi, _ = self._library
         texts, names, options = (

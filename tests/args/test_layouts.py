@@ -35,6 +35,8 @@ typedef char Spaced __attribute__((aligned(4)));
 """
 SOURCE += "".join(f"struct {n} {body}; KERNEL k{n}({n}*) {{}}\n" for n, body in STRUCTS.items())
 SOURCE += """
+namespace { struct Private { double d; char a, b; }; }
+KERNEL secret(Private*) {}
 KERNEL kept(Kept s, int* out) { *out = s.b; }
 KERNEL moved(Moved s, int* out) { *out = s.b; }
 KERNEL field(Complex s) { *s.p = s.z; }
@@ -74,6 +76,7 @@ def test_nvrtc_verifies_offsets():
     cubin("", 90)  # skips without NVRTC
     probes = NvrtcCompiler(90, DRIVER, bytes).compile(SOURCE, []).probes
     assert {f"k{name}" for name in STRUCTS} <= probes.keys()
+    assert read_probe(probes["secret"])[0].members[-1].offset == 9
     check_offsets(lambda name: read_probe(probes[f"k{name}"])[0].members)
     assert [each.dtype for each in read_probe(probes["scale"])] == ["complex64", "complex128"]
 

@@ -255,7 +255,7 @@ def _link(
                 scoped |= hints
             elif failed & probed.keys():
                 probed = {index: probed[index] for index in probed if index not in failed}
-            elif "hs_probe::compare" in str(error) and offsets.WITHOUT_BINDINGS not in closing:
+            elif offsets.binding_failed(error) and offsets.WITHOUT_BINDINGS not in closing:
                 closing = offsets.WITHOUT_BINDINGS + closing
             else:
                 raise

@@ -20,7 +20,7 @@ from hsastream.compiler.rtc import RtcCompiler, all_headers, prelude_of, read_so
 from hsastream.compiler.source import full_text
 from hsastream.errors import CompileError
 
-_LOGIC = ("compiler", "ptx", "rpc", "unmarked")
+_LOGIC = ("variables", "compiler", "ptx", "rpc", "unmarked")
 _ARCH_OPTIONS = ("-arch", "--gpu-architecture")
 # The toolkit's headers of these names come before ours.
 _FROM_TOOLKIT = (

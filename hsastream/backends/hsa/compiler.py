@@ -62,7 +62,7 @@ class HiprtcCompiler(RtcCompiler):
     @property
     def identity(self) -> str:
         logic = [read_source(f"backends/hsa/{name}.py") for name in ("vectors", "compiler")]
-        return repr((super().identity, logic))
+        return repr((super().identity, logic, read_source("amdgpu/variables.py")))
 
     def library_path(self) -> str:
         try:

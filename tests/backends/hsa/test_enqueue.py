@@ -34,10 +34,9 @@ INNOCENT = """
 kernel void parent(global int *out) {
     enqueue_kernel(get_default_queue(), 0, ndrange_1D(1), ^{ *out = 1; });
 }
-global int table[9];
 kernel void listing(global ulong *out) {
     constant ulong *words = (constant ulong *)__builtin_amdgcn_implicitarg_ptr();
-    out[0] = words[13], out[1] = words[14] + atomic_inc(table + out[0]);
+    out[0] = words[13], out[1] = words[14];
 }
 """
 build = cache(partial(toolchain.opencl, standard="2.0"))
