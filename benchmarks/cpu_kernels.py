@@ -42,6 +42,44 @@ __global__ void reduction(const float* in, int n, float* out) {
     if (t == 0) out[blockIdx.x] = sums[0];
 }
 
+__global__ void scan(const float* in, float* out) {
+    __shared__ float sums[256];
+    int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;
+    sums[t] = in[i];
+    __syncthreads();
+    for (int step = 1; step < blockDim.x; step *= 2) {
+        float before = t >= step ? sums[t - step] : 0;
+        __syncthreads();
+        sums[t] += before;
+        __syncthreads();
+    }
+    out[i] = sums[t];
+}
+
+__global__ void bitonic(const float* in, float* out) {
+    __shared__ float keys[256];
+    int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;
+    keys[t] = in[i];
+    __syncthreads();
+    for (int run = 2; run <= blockDim.x; run *= 2)
+        for (int step = run / 2; step > 0; step >>= 1) {
+            int other = t ^ step;
+            if (other > t) {
+                float a = keys[t], b = keys[other];
+                if ((a > b) == ((t & run) == 0)) keys[t] = b, keys[other] = a;
+            }
+            __syncthreads();
+        }
+    out[i] = keys[t];
+}
+
+__global__ void shuffles(const float* in, float* out) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    float sum = in[i];
+    for (int step = 16; step > 0; step >>= 1) sum += __shfl_xor_sync(~0u, sum, step);
+    if (threadIdx.x % 32 == 0) out[i / 32] = sum;
+}
+
 __global__ void matmul(const float* a, const float* b, int n, float* c) {
     __shared__ float left[TILE][TILE], right[TILE][TILE];
     int x = threadIdx.x, y = threadIdx.y;
@@ -81,6 +119,51 @@ kernel void reduction(global const float* in, int n, global float* out) {
         barrier(CLK_LOCAL_MEM_FENCE);
     }
     if (t == 0) out[get_group_id(0)] = sums[0];
+}
+
+kernel void scan(global const float* in, global float* out) {
+    local float sums[256];
+    int t = get_local_id(0), i = get_global_id(0);
+    sums[t] = in[i];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    for (int step = 1; step < get_local_size(0); step *= 2) {
+        float before = t >= step ? sums[t - step] : 0;
+        barrier(CLK_LOCAL_MEM_FENCE);
+        sums[t] += before;
+        barrier(CLK_LOCAL_MEM_FENCE);
+    }
+    out[i] = sums[t];
+}
+
+kernel void bitonic(global const float* in, global float* out) {
+    local float keys[256];
+    int t = get_local_id(0), i = get_global_id(0);
+    keys[t] = in[i];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    for (int run = 2; run <= get_local_size(0); run *= 2)
+        for (int step = run / 2; step > 0; step >>= 1) {
+            int other = t ^ step;
+            if (other > t) {
+                float a = keys[t], b = keys[other];
+                if ((a > b) == ((t & run) == 0)) keys[t] = b, keys[other] = a;
+            }
+            barrier(CLK_LOCAL_MEM_FENCE);
+        }
+    out[i] = keys[t];
+}
+
+// PoCL has no shuffle among 32 work-items, so they exchange through local memory.
+kernel void shuffles(global const float* in, global float* out) {
+    local float offered[256];
+    int t = get_local_id(0), i = get_global_id(0);
+    float sum = in[i];
+    for (int step = 16; step > 0; step >>= 1) {
+        offered[t] = sum;
+        barrier(CLK_LOCAL_MEM_FENCE);
+        sum += offered[t ^ step];
+        barrier(CLK_LOCAL_MEM_FENCE);
+    }
+    if (t % 32 == 0) out[i / 32] = sum;
 }
 
 kernel void matmul(global const float* a, global const float* b, int n, global float* c) {
@@ -128,12 +211,17 @@ def cases() -> list[Case]:
     smooth[1:-1, 1:-1] *= 0.2
     n, side, matrix = np.int32(ITEMS), np.int32(SIDE), np.int32(MATRIX)
     lines, tiles = ((64,), (256,), (1024,)), ((16, 16), (32, 8), (64, 4), (256, 1))
-    sums = x.reshape(-1, 256).sum(axis=1)
+    rows, group = x.reshape(-1, 256), ((256,),)
+    squares = ((8, 8), (16, 16), (32, 32))
+    few = rows[: len(rows) // 4]
     return [
         Case("saxpy", (np.float32(2), x, n), 2 * x + 1, (ITEMS,), lines, 1, 8),
         Case("stencil", (x, side, side), smooth, (SIDE, SIDE), tiles, 1, 8),
-        Case("reduction", (x, n), sums, (ITEMS,), ((256,),), 5, 2),
-        Case("matmul", (a, b, matrix), a @ b, (MATRIX, MATRIX), ((8, 8), (16, 16), (32, 32)), 5, 1),
+        Case("reduction", (x, n), rows.sum(axis=1), (ITEMS,), group, 1.5, 2),
+        Case("scan", (few,), few.cumsum(axis=1), (few.size,), group, 1.5, 2),
+        Case("bitonic", (few,), np.sort(few), (few.size,), group, 1.5, 1),
+        Case("shuffles", (x,), x.reshape(-1, 32).sum(axis=1), (ITEMS,), group, 1.5, 2),
+        Case("matmul", (a, b, matrix), a @ b, (MATRIX, MATRIX), squares, 1.5, 1),
     ]
 
 
