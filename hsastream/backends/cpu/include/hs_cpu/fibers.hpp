@@ -1,44 +1,65 @@
-// Work-items as fibers, for kernels that reach a barrier or a warp operation.
+// Work-items as fibers, for kernels that reach a barrier, a warp operation or an atomic.
 //
-// One thread runs a whole group, so nothing here is atomic. The scheduler chains the lanes of a
-// warp that can go on. Each runs until it must wait and jumps to the next, and the last jumps back.
+// One thread runs a whole group, so nothing here is atomic. A fiber runs until it must wait, and
+// jumps straight to the next in the group. scheduler.hpp decides where such a run starts and ends.
 #pragma once
 #include "paths.hpp"
 
 namespace hs_cpu {
 
-struct alignas(64) Fiber {
-    void *stack, *frame, *resume; // jump() knows these offsets
-    Fiber *next;
-    uint3 index;
-    unsigned lane;
-    unsigned mask, site; // of the warp operation that it waits in
+// The warp operation that a fiber waits in. Its address also stands for the fiber.
+struct alignas(8) Fiber {
+    unsigned mask, site;
 };
 
-// The site of an operation that names its lanes, and so may meet them anywhere in the source.
-constexpr unsigned any_site = ~0u;
+// The site of a fiber that runs or is at a barrier, so that a barrier need not write one.
+constexpr unsigned barrier_site = ~3u;
+constexpr unsigned returned_site = ~2u;
 // The site of a lane that seems to wait for another, and so lets all others go first.
 constexpr unsigned spin_site = ~1u;
-// The mask of such a lane if operations with no mask must still wait for it.
+// The site of an operation that names its lanes, and so may meet them anywhere in the source.
+constexpr unsigned any_site = ~0u;
+// The mask of a spinning lane for which operations with no mask must still wait.
 constexpr unsigned holds_its_warp = 0;
-constexpr unsigned look_ahead = 4;
 
-struct Group {
-    Fiber scheduler, fibers[HS_CPU_MAX_GROUP + look_ahead];
-    // Of the running warp, a bit or an element for each lane.
-    unsigned live, waiting, offered_votes;
-    uint64_t offered[warpSize];
-    // The warp operation that was last released.
-    unsigned active, votes;
-    uint64_t values[warpSize];
+constexpr unsigned look_ahead = 6;
+
+// The fibers' state is in columns of 8 bytes each. A switch then touches few cache lines, finds all
+// at fixed distances from one register, and follows no pointer to the next fiber.
+struct alignas(warpSize * sizeof(Fiber)) Group {
+    // The spare rows keep the columns from sharing the low bits of their addresses.
+    static constexpr unsigned rows = HS_CPU_MAX_GROUP + 72;
+    Fiber fibers[rows];
+    void *stacks[rows], *frames[rows], *resumes[rows];
+    struct Index {
+        unsigned x, y;
+    } indices[rows];
+    uint64_t layers[rows]; // the index in z
+    // What each lane brings to its warp operation, and what it brought to the one last released.
+    uint64_t offered[rows], values[rows];
+    // The lanes and votes of that operation, in the row of the warp's first lane.
+    struct Meeting {
+        unsigned active, votes;
+    } meetings[rows];
     // The barrier being reached, and the one last passed.
     struct Tally {
         int yes, no;
     } counting, counted;
 };
 
+#define HS_COLUMN(name) __builtin_offsetof(hs_cpu::Group, name)
+// A fiber's element of a column.
+#define HS_OF(fiber, name) (*(decltype(+hs_cpu::group->name))((char *)(fiber) + HS_COLUMN(name)))
+
 static __thread Group *group;
 static __thread Fiber *running;
+
+HS_INLINE unsigned lane_of(const Fiber *fiber) {
+    return uintptr_t(fiber) / sizeof(Fiber) % warpSize;
+}
+HS_INLINE Fiber *warp_of(const Fiber *fiber) {
+    return (Fiber *)(uintptr_t(fiber) & -(warpSize * sizeof(Fiber)));
+}
 
 } // namespace hs_cpu
 
@@ -57,11 +78,11 @@ namespace hs_cpu {
 HS_INLINE Fiber *jump(Fiber *from, Fiber *to) {
 #if defined(__x86_64__)
     asm volatile("lea 1f(%%rip), %%rax\n"
-                 "mov %%rsp, (%1)\n mov %%rbp, 8(%1)\n mov %%rax, 16(%1)\n"
-                 "mov (%0), %%rsp\n mov 8(%0), %%rbp\n jmp *16(%0)\n"
+                 "mov %%rsp, %c2(%1)\n mov %%rbp, %c3(%1)\n mov %%rax, %c4(%1)\n"
+                 "mov %c2(%0), %%rsp\n mov %c3(%0), %%rbp\n jmp *%c4(%0)\n"
                  "1:"
                  : "+D"(to), "+S"(from)
-                 :
+                 : "i"(HS_COLUMN(stacks)), "i"(HS_COLUMN(frames)), "i"(HS_COLUMN(resumes))
                  : "rax", "rbx", "rcx", "rdx", "r8", "r9", "r10", "r11", "r12", "r13", "r14", "r15",
                    "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9",
                    "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15",
@@ -80,11 +101,13 @@ HS_INLINE Fiber *jump(Fiber *from, Fiber *to) {
 #elif defined(__aarch64__)
     register Fiber *x0 asm("x0") = to;
     register Fiber *x1 asm("x1") = from;
-    asm volatile("adr x16, 1f\n mov x17, sp\n stp x17, x29, [x1]\n str x16, [x1, 16]\n"
-                 "ldp x17, x29, [x0]\n ldr x16, [x0, 16]\n mov sp, x17\n br x16\n"
+    asm volatile("adr x16, 1f\n mov x17, sp\n"
+                 "str x17, [x1, %2]\n str x29, [x1, %3]\n str x16, [x1, %4]\n"
+                 "ldr x17, [x0, %2]\n ldr x29, [x0, %3]\n ldr x16, [x0, %4]\n"
+                 "mov sp, x17\n br x16\n"
                  "1: hint 36" // bti j
                  : "+r"(x0), "+r"(x1)
-                 :
+                 : "i"(HS_COLUMN(stacks)), "i"(HS_COLUMN(frames)), "i"(HS_COLUMN(resumes))
                  : "x2", "x3", "x4", "x5", "x6", "x7", "x8", "x9", "x10", "x11", "x12", "x13",
                    "x14", "x15", "x16", "x17", "x18", "x19", "x20", "x21", "x22", "x23", "x24",
                    "x25", "x26", "x27", "x28", "x30", "v0", "v1", "v2", "v3", "v4", "v5", "v6",
@@ -124,192 +147,43 @@ HS_INLINE Fiber *this_fiber() {
 #define HS_UNCHECKED HS_INLINE
 #endif
 
-HS_UNCHECKED void leave_warp() { group->live &= ~(1u << running->lane); }
+HS_UNCHECKED void leave_warp() { *running = {0, returned_site}; }
 
 HS_UNCHECKED void become(Fiber *fiber) {
     if (!fiber) __builtin_unreachable(); // spares the later barriers this_fiber()'s test
     HS_IF_CHECKED(watcher.item = fiber - group->fibers);
     running = fiber;
-    threadIdx.x = fiber->index.x;
-    threadIdx.y = fiber->index.y;
-    threadIdx.z = fiber->index.z;
+    threadIdx.x = HS_OF(fiber, indices).x;
+    threadIdx.y = HS_OF(fiber, indices).y;
+    threadIdx.z = HS_OF(fiber, layers);
+}
+
+// A destructor tells GCC that a value is dead, so it drops the stores that only a call would read.
+// The calls to hooks are added too late to count.
+template <class T> HS_INLINE void forget(T &variable) {
+#if !defined(HS_CPU_TRACED) && !defined(HS_CPU_HOOKED) && !defined(HS_CPU_CHECKED)
+    struct Ending {
+        T value;
+        __attribute__((always_inline)) ~Ending() {}
+    };
+    ((Ending *)&variable)->~Ending();
+#endif
 }
 
 HS_UNCHECKED void suspend(Fiber *fiber) {
     // A large group's frames outgrow the first cache, so those that are due soon are fetched now.
-    // Fetching more than a line of each costs more than it saves.
-    __builtin_prefetch(fiber[look_ahead].stack);
-    become(jump(fiber, fiber->next));
+    __builtin_prefetch(HS_OF(fiber + look_ahead, stacks));
+    forget(running);
+    forget(threadIdx);
+    become(jump(fiber, fiber + 1));
 }
 
 #define HS_EACH_LANE(lane, lanes)                                                                  \
     for (unsigned rest_ = (lanes), lane; rest_ && (lane = __builtin_ctz(rest_), true);             \
          rest_ &= rest_ - 1)
 
-struct Warp {
-    Fiber *lanes;
-    unsigned live, chained;
-    // What its lanes offered at their first warp operation, kept while other warps reach theirs.
-    unsigned waiting, offered_votes;
-    uint64_t offered[warpSize];
-};
-
-HS_UNTRACED static inline void run_lanes(Group &g, Warp &warp, unsigned lanes) {
-    if (lanes != warp.chained) {
-        Fiber **link = &g.scheduler.next;
-        HS_EACH_LANE(lane, lanes) {
-            *link = &warp.lanes[lane];
-            link = &warp.lanes[lane].next;
-        }
-        *link = &g.scheduler;
-        warp.chained = lanes;
-    }
-    jump(&g.scheduler, &warp.lanes[__builtin_ctz(lanes)]);
-}
-
-// Of the lanes that wait with no mask, those that are furthest behind. The others have skipped a
-// branch or left a loop, and a GPU would hold them until these catch up.
-HS_UNTRACED static inline unsigned hindmost(const Warp &warp, unsigned lanes) {
-    const Fiber *leader = &warp.lanes[__builtin_ctz(lanes)];
-    unsigned chosen = 0;
-    HS_EACH_LANE(lane, lanes) {
-        const Fiber *fiber = &warp.lanes[lane];
-#ifdef HS_CPU_TRACED
-        const Path &path = path_of(fiber - group->fibers);
-        if (path.depth == Path::capacity)
-            fail_at(fiber->site, "a warp operation with no mask is nested too deeply");
-        int order = compare(path, path_of(leader - group->fibers));
-        if (order < 0) leader = fiber, chosen = 0;
-        if (order > 0) continue;
-#else
-        if (fiber->site != leader->site)
-            fail_at(fiber->site, "lanes have diverged at a warp operation with no mask; use its "
-                                 "_sync form, or compile with GCC 12, Clang 14 or later,");
-#endif
-        chosen |= 1u << lane;
-    }
-    return chosen;
-}
-
-// Which waiting lanes go on together: a set whose mask is complete, or else some that have no mask.
-// Failing both, the lanes that a mask lacks are at a barrier, and count as absent.
-HS_UNTRACED static inline unsigned choose_lanes(const Group &g, const Warp &warp) {
-    unsigned maskless = 0, spinning = 0, incomplete = 0;
-    bool held = false;
-    for (unsigned left = g.waiting; left;) {
-        const Fiber &leader = warp.lanes[__builtin_ctz(left)];
-        unsigned alike = 0;
-        HS_EACH_LANE(lane, left) {
-            const Fiber &fiber = warp.lanes[lane];
-            alike |= unsigned(fiber.mask == leader.mask && fiber.site == leader.site) << lane;
-        }
-        if (leader.site == spin_site)
-            spinning |= alike, held |= leader.mask == holds_its_warp;
-        else if (leader.site != any_site)
-            maskless |= alike;
-        else if (!(leader.mask & g.live & ~alike))
-            return alike;
-        else if (!incomplete)
-            incomplete = alike;
-        left &= ~alike;
-    }
-    return maskless && !held ? hindmost(warp, maskless) : spinning ? spinning : incomplete;
-}
-
-HS_UNTRACED HS_INLINE void set_aside(Group &g, Warp &warp) {
-    warp.live = g.live;
-    warp.waiting = g.waiting;
-    if (!g.waiting) return;
-    warp.offered_votes = g.offered_votes;
-    __builtin_memcpy(warp.offered, g.offered, sizeof g.offered);
-    g.waiting = g.offered_votes = 0;
-}
-
-// Runs a warp until each of its lanes is at a barrier or a warp operation, or has returned.
-HS_UNTRACED static inline void start_warp(Group &g, Warp &warp) {
-    g.live = warp.live;
-    run_lanes(g, warp, warp.live);
-    set_aside(g, warp);
-}
-
-// Runs a started warp until each of its lanes is at a barrier or has returned, or until some
-// seem to wait for another warp.
-HS_UNTRACED static inline void finish_warp(Group &g, Warp &warp) {
-    g.live = warp.live;
-    g.waiting = warp.waiting;
-    g.offered_votes = warp.offered_votes;
-    __builtin_memcpy(g.offered, warp.offered, sizeof g.offered);
-    while (g.waiting) {
-        g.active = choose_lanes(g, warp);
-        g.votes = g.offered_votes & g.active;
-        g.waiting &= ~g.active;
-        g.offered_votes &= ~g.active;
-        __builtin_memcpy(g.values, g.offered, sizeof g.values);
-        bool spinning = warp.lanes[__builtin_ctz(g.active)].site == spin_site;
-#ifdef HS_CPU_CHECKED
-        if (pass_warp(warp.lanes, g.active))
-            run_lanes(g, warp, g.active);
-        else
-            g.live &= ~g.active;
-#else
-        run_lanes(g, warp, g.active);
-#endif
-        if (spinning) break;
-    }
-    set_aside(g, warp);
-}
-
-// False if the check has abandoned some of its fibers.
-HS_UNTRACED static inline bool run_group(Group &g, unsigned size) {
-    Warp warps[HS_CPU_MAX_GROUP / warpSize];
-    unsigned count = 0;
-    for (unsigned first = 0; first < size; first += warpSize) {
-        Warp &warp = warps[count++];
-        warp.lanes = g.fibers + first;
-        warp.live = size - first < 32 ? (1u << (size - first)) - 1 : ~0u;
-        warp.chained = 0;
-    }
-    for (bool unfinished = true; unfinished;) {
-        g.counted = g.counting;
-        g.counting = {};
-        // A GPU's warps leave a barrier together, so all have read a shared value before any has
-        // reduced and overwritten it. Published kernels that lack a second barrier count on that.
-        for (unsigned i = 0; i < count; i++)
-            if (warps[i].live) start_warp(g, warps[i]);
-        for (bool waiting = true; waiting;) {
-            waiting = unfinished = false;
-            for (unsigned i = 0; i < count; i++) {
-                if (warps[i].live && warps[i].waiting) finish_warp(g, warps[i]);
-                unfinished |= warps[i].live != 0;
-                waiting |= warps[i].live && warps[i].waiting;
-            }
-        }
-        HS_IF_CHECKED(if (!pass_barrier()) return false);
-    }
-    return true;
-}
-
-HS_UNTRACED static inline void create_fibers(Group &g, uint3 extent, void (*main)(Fiber *)) {
-    unsigned i = 0;
-    for (unsigned z = 0; z < extent.z; z++)
-        for (unsigned y = 0; y < extent.y; y++)
-            for (unsigned x = 0; x < extent.x; x++, i++) {
-                char *top = stack_top(i);
-#ifdef HS_CPU_TRACED
-                path_of(i).depth = 0;
-                top = (char *)&path_of(i);
-#endif
-#ifdef __x86_64__
-                top -= sizeof(void *); // as if a call had pushed its return address
-#endif
-                g.fibers[i] = {top, nullptr, (void *)main, nullptr, {x, y, z}, i % warpSize, 0, 0};
-            }
-    for (unsigned spare = 0; spare < look_ahead; spare++)
-        g.fibers[i + spare].stack = work->stacks;
-}
-
 HS_INLINE void wait_at_barrier(Fiber *fiber) {
-    HS_IF_CHECKED(arrive(HS_AT_BARRIER));
+    HS_IF_CHECKED(*fiber = {0, barrier_site}, arrive(HS_AT_BARRIER));
     suspend(fiber);
 }
 

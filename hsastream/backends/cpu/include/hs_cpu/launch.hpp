@@ -1,6 +1,6 @@
 // Turns a kernel into the function that the device calls for a run of groups.
 #pragma once
-#include "fibers.hpp"
+#include "scheduler.hpp"
 #if defined(HS_CPU_HOOKED) || defined(HS_CPU_CHECKED)
 #include "hooks.hpp"
 #endif
@@ -72,7 +72,6 @@ HS_INLINE uint3 enter_group(uint3 &next) {
 HS_UNTRACED __attribute__((noinline, unused)) static void
 run_fibers(const hs_cpu_work *launch, uint64_t first, uint64_t end, void (*main)(Fiber *)) {
     Group g;
-    g.waiting = g.offered_votes = 0;
     g.counting = {};
     group = &g;
 #ifdef HS_CPU_TRACED

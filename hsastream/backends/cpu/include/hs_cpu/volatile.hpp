@@ -14,7 +14,7 @@ __attribute__((noinline, no_sanitize_thread)) static void keep_step(unsigned sit
 HS_UNTRACED static inline bool spins(const volatile void *address, bool changes) {
     static __thread const volatile void *watched[warpSize];
     static __thread unsigned looks[warpSize];
-    unsigned lane = running->lane;
+    unsigned lane = lane_of(running);
     if (changes || watched[lane] != address) watched[lane] = address, looks[lane] = 0;
     return ++looks[lane] > 4096;
 }

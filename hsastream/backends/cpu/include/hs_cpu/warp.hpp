@@ -4,18 +4,19 @@
 
 namespace hs_cpu {
 
-// Waits for the other lanes, after which `group` has what each offered. Returns this lane's number.
+// Waits for the other lanes, and returns this lane's number.
 HS_INLINE unsigned meet(unsigned mask, unsigned site, uint64_t value, bool vote) {
     Fiber *fiber = this_fiber();
-    fiber->mask = mask;
-    fiber->site = site;
-    group->offered[fiber->lane] = value;
-    group->offered_votes |= unsigned(vote) << fiber->lane;
-    group->waiting |= 1u << fiber->lane;
+    *fiber = {mask, site};
+    HS_OF(fiber, offered) = value | vote;
     HS_IF_CHECKED(if (site != spin_site) arrive(HS_AT_WARP));
     suspend(fiber);
-    return running->lane;
+    return lane_of(running);
 }
+
+// What came of the last `meet`.
+HS_INLINE const Group::Meeting &meeting() { return HS_OF(warp_of(running), meetings); }
+HS_INLINE uint64_t offer_of(unsigned lane) { return HS_OF(warp_of(running) + lane, values); }
 
 // The site of an operation with no mask.
 HS_INLINE unsigned traced(unsigned line) {
@@ -27,7 +28,7 @@ HS_INLINE unsigned traced(unsigned line) {
 
 HS_INLINE unsigned ballot(unsigned mask, unsigned site, bool vote) {
     meet(mask, site, 0, vote);
-    return group->votes;
+    return meeting().votes;
 }
 
 template <class T> HS_INLINE uint64_t widen(T value) {
@@ -39,8 +40,8 @@ template <class T> HS_INLINE uint64_t widen(T value) {
 
 // A lane that takes no part gives 0, as on a GPU.
 template <class T> HS_INLINE T value_of(unsigned lane, T value) {
-    HS_IF_CHECKED(if (!(group->active >> lane & 1)) read_absent(lane));
-    uint64_t bits = group->active >> lane & 1 ? group->values[lane] : 0;
+    HS_IF_CHECKED(if (!(meeting().active >> lane & 1)) read_absent(lane));
+    uint64_t bits = offer_of(lane);
     __builtin_memcpy((void *)&value, &bits, sizeof value);
     return value;
 }
@@ -48,7 +49,7 @@ template <class T> HS_INLINE T value_of(unsigned lane, T value) {
 template <class T, class Combine>
 HS_INLINE T reduce_lanes(unsigned mask, T value, Combine combine) {
     unsigned self = meet(mask, any_site, widen(value), false);
-    HS_EACH_LANE(lane, group->active & ~(1u << self)) {
+    HS_EACH_LANE(lane, meeting().active & ~(1u << self)) {
         value = combine(value, value_of(lane, value));
     }
     return value;
@@ -105,7 +106,7 @@ HS_INLINE unsigned long long __ballot(int vote, HS_SITE) {
 HS_INLINE int __any(int vote, HS_SITE) { return __ballot(vote, site) != 0; }
 HS_INLINE int __all(int vote, HS_SITE) { return __ballot(!vote, site) == 0; }
 HS_INLINE unsigned __activemask(HS_SITE) { return __ballot(true, site); }
-HS_INLINE unsigned __lane_id() { return hs_cpu::this_fiber()->lane; }
+HS_INLINE unsigned __lane_id() { return hs_cpu::lane_of(hs_cpu::this_fiber()); }
 
 HS_INLINE unsigned __ballot_sync(uint64_t mask, int vote) {
     return hs_cpu::ballot(mask, hs_cpu::any_site, vote);
@@ -123,15 +124,15 @@ template <class T> HS_INLINE unsigned __match_any_sync(uint64_t mask, T value) {
     uint64_t mine = hs_cpu::widen(value);
     hs_cpu::meet(mask, hs_cpu::any_site, mine, false);
     unsigned alike = 0;
-    HS_EACH_LANE(lane, hs_cpu::group->active) {
-        alike |= unsigned(hs_cpu::group->values[lane] == mine) << lane;
+    HS_EACH_LANE(lane, hs_cpu::meeting().active) {
+        alike |= unsigned(hs_cpu::offer_of(lane) == mine) << lane;
     }
     return alike;
 }
 
 template <class T> HS_INLINE unsigned __match_all_sync(uint64_t mask, T value, int *all_alike) {
     unsigned alike = __match_any_sync(mask, value);
-    *all_alike = alike == hs_cpu::group->active;
+    *all_alike = alike == hs_cpu::meeting().active;
     return *all_alike ? mask : 0;
 }
 
