@@ -10,6 +10,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
 
 from elftools.elf.elffile import ELFFile
@@ -27,6 +28,7 @@ _NOP_BYTES = {"EM_X86_64": 1, "EM_AARCH64": 4}
 _FIBER_MARK = "hs_cpu_needs_fibers"
 _TLS_BASE = "_TLS_MODULE_BASE_"  # the linker's
 _PATHS_MARK = "hs_cpu_needs_paths"
+_POLL_MARK = "hs_cpu_polls"
 _SYNC_MARK = "hs_cpu_syncs_warps"
 _POLLING_HOOKS = (
     *("__tsan_volatile_read", "__tsan_unaligned_volatile_read"),
@@ -50,10 +52,16 @@ _INDIRECT_CALL = {
 }
 
 
+class Fibers(IntEnum):
+    """When a kernel's work-items need stacks of their own."""
+
+    NEVER, TO_POLL, ALWAYS = range(3)
+
+
 @dataclass(frozen=True)
 class KernelSymbol:
     symbol: str
-    uses_fibers: bool
+    uses_fibers: Fibers
     shared_bytes: int
     rpc: Rpc
     uses_maskless: bool  # a warp operation that does not name its lanes
@@ -116,7 +124,7 @@ class Symbols:
     def uses_volatile(self) -> bool:
         return any(s.name.startswith(_VOLATILE_HOOKS) for s in self._defines["SHN_UNDEF"])
 
-    @property
+    @cached_property
     def has_function_pointers(self) -> bool:
         return next(self._address_taken(), None) is not None
 
@@ -227,14 +235,19 @@ class Symbols:
         for name in names & _RPC.keys():
             rpc |= _RPC[name]
         shared = [s for s in used if _is_shared(s) and s.name != _TLS_BASE]
+        polls = any(name.startswith(_POLLING_HOOKS) for name in names)
+        fibers = Fibers.TO_POLL if polls or _POLL_MARK in names else Fibers.NEVER
+        # A barrier may hide behind a pointer.
+        if _FIBER_MARK in names or (fibers and self.has_function_pointers):
+            fibers = Fibers.ALWAYS
         return KernelSymbol(
             kernel.name,
-            uses_fibers=_FIBER_MARK in names,
+            uses_fibers=fibers,
             shared_bytes=sum(s["st_size"] for s in shared if not s.name.startswith(GUARDS)),
             rpc=rpc,
             uses_maskless=_PATHS_MARK in names,
             shares_volatile=bool(shared) and any(n.startswith(_VOLATILE_HOOKS) for n in names),
-            polls=any(name.startswith(_POLLING_HOOKS) for name in names),
+            polls=polls,
             syncs_warps=_SYNC_MARK in names,
             uses_private=not names.isdisjoint(self._private),
             shared=tuple(sorted(s.name for s in shared)),

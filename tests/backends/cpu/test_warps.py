@@ -204,6 +204,15 @@ async def test_a_work_item_may_wait_for_another_of_its_group(device, parts):
     assert out[1:].tolist() == [80, 64, 48, 32, 16, 0]
 
 
+async def test_work_items_that_give_way_each_run_once_under_their_own_index(device):
+    module = await device.compile("""__global__ void k(int* out) {
+        auto own = [=] { return out + ((blockIdx.x * 3 + threadIdx.z) * 4 + threadIdx.y) * 5; };
+        for (int i = 0; i < 700 * threadIdx.x + 1; i++) atomicAdd(own() + threadIdx.x, 1);
+    }""")
+    (out,) = await run(device, module["k"], np.zeros((84, 5), np.int32), grid=7, block=(5, 4, 3))
+    assert out.tolist() == [[1, 701, 1401, 2101, 2801]] * 84
+
+
 async def test_many_atomics_do_not_part_a_warp(device):
     module = await device.compile("""__global__ void k(int* out) {
         for (int i = 0; i < 100 * threadIdx.x; i++) atomicMax(out + 32, 0);

@@ -45,6 +45,8 @@ struct alignas(warpSize * sizeof(Fiber)) Group {
     struct Tally {
         int yes, no;
     } counting, counted;
+    // The work-items that no fiber has begun, if the kernel only polls.
+    Fiber *unclaimed, *end;
 };
 
 #define HS_COLUMN(name) __builtin_offsetof(hs_cpu::Group, name)
@@ -149,13 +151,17 @@ HS_INLINE Fiber *this_fiber() {
 
 HS_UNCHECKED void leave_warp() { *running = {0, returned_site}; }
 
+HS_UNTRACED HS_INLINE void take_index(const Fiber *row) {
+    threadIdx.x = HS_OF(row, indices).x;
+    threadIdx.y = HS_OF(row, indices).y;
+    threadIdx.z = HS_OF(row, layers);
+}
+
 HS_UNCHECKED void become(Fiber *fiber) {
     if (!fiber) __builtin_unreachable(); // spares the later barriers this_fiber()'s test
     HS_IF_CHECKED(watcher.item = fiber - group->fibers);
     running = fiber;
-    threadIdx.x = HS_OF(fiber, indices).x;
-    threadIdx.y = HS_OF(fiber, indices).y;
-    threadIdx.z = HS_OF(fiber, layers);
+    take_index(fiber);
 }
 
 // A destructor tells GCC that a value is dead, so it drops the stores that only a call would read.

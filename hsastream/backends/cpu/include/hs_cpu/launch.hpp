@@ -1,5 +1,6 @@
 // Turns a kernel into the function that the device calls for a run of groups.
 #pragma once
+#include "polling.hpp"
 #include "scheduler.hpp"
 #if defined(HS_CPU_HOOKED) || defined(HS_CPU_CHECKED)
 #include "hooks.hpp"
@@ -69,8 +70,13 @@ HS_INLINE uint3 enter_group(uint3 &next) {
             extent_of(work->items[2], blockIdx.z, blockDim.z)};
 }
 
-HS_UNTRACED __attribute__((noinline, unused)) static void
-run_fibers(const hs_cpu_work *launch, uint64_t first, uint64_t end, void (*main)(Fiber *)) {
+// As `Fibers` in symbols.py.
+enum FiberUse { never, to_poll, always };
+
+HS_UNTRACED __attribute__((noinline, unused)) static void run_fibers(const hs_cpu_work *launch,
+                                                                     uint64_t first, uint64_t end,
+                                                                     void (*main)(Fiber *),
+                                                                     bool only_polls) {
     Group g;
     g.counting = {};
     group = &g;
@@ -84,6 +90,7 @@ run_fibers(const hs_cpu_work *launch, uint64_t first, uint64_t end, void (*main)
         if (extent != created) create_fibers(g, created = extent, main);
         unsigned size = extent.x * extent.y * extent.z;
         HS_IF_CHECKED(start_group(first, size));
+        if (only_polls && run_alone(g, size)) continue;
         if (!run_group(g, size)) created = {};
     }
 }
@@ -108,14 +115,14 @@ constexpr Layout<Signature<void (*)(Parameters...)>::count>
 template <class Result, class... Parameters>
 auto plain_type(Result (*)(Parameters...)) -> Result (*)(Parameters...);
 
-template <class Pointer, Pointer Function, bool Fibers, class = typename Signature<Pointer>::Each>
+template <class Pointer, Pointer Function, int Fibers, class = typename Signature<Pointer>::Each>
 struct Runner;
 
 #define HS_ARGUMENTS(kernarg)                                                                      \
     *(Parameters *)(kernarg + Signature<void (*)(Parameters...)>::layout.parameters[Each].offset)...
 
 template <class... Parameters, void (*Function)(Parameters...), size_t... Each>
-struct Runner<void (*)(Parameters...), Function, false, Indices<Each...>> {
+struct Runner<void (*)(Parameters...), Function, never, Indices<Each...>> {
     __attribute__((flatten, noinline)) static void loop(const hs_cpu_work *launch, uint64_t first,
                                                         uint64_t end, Parameters... arguments) {
         uint3 next = enter_launch(launch, first);
@@ -160,12 +167,25 @@ struct Runner<void (*)(Parameters...), Function, false, Indices<Each...>> {
     }
 };
 
-template <class... Parameters, void (*Function)(Parameters...), size_t... Each>
-struct Runner<void (*)(Parameters...), Function, true, Indices<Each...>> {
+template <class... Parameters, void (*Function)(Parameters...), int Fibers, size_t... Each>
+struct Runner<void (*)(Parameters...), Function, Fibers, Indices<Each...>> {
+    // Work-items that never meet need a stack each only when one waits for another.
+    HS_INLINE void play_unclaimed() {
+        for (Group &g = *group; g.unclaimed != g.end;) {
+            take_index(g.unclaimed++);
+            polls = 0;
+            Function(HS_ARGUMENTS(work->kernarg));
+            asm volatile("" ::: "memory"); // others may have claimed some from within a hook
+        }
+    }
+
     // A fiber plays the same work-item in one group after another, and is then abandoned.
     __attribute__((flatten)) static void main(Fiber *fiber) {
         for (become(fiber);; suspend(running)) {
-            Function(HS_ARGUMENTS(work->kernarg));
+            if (Fibers == always)
+                Function(HS_ARGUMENTS(work->kernarg));
+            else
+                play_unclaimed();
             HS_IF_CHECKED(arrive(HS_RETURNED));
             leave_warp();
         }
@@ -173,18 +193,18 @@ struct Runner<void (*)(Parameters...), Function, true, Indices<Each...>> {
 
     HS_UNTRACED static void run(const hs_cpu_work *launch, uint64_t first, uint64_t end) {
         enter_module(launch);
-        run_fibers(launch, first, end, main);
+        run_fibers(launch, first, end, main, Fibers == to_poll);
     }
 };
 
-template <class Pointer, Pointer Function, bool Fibers>
+template <class Pointer, Pointer Function, int Fibers>
 constexpr hs_cpu_kernel describe(const char *name, const char *(*probe)(), uint32_t shared_size,
                                  uint32_t max_group_size, uint32_t rpc) {
     using Type = Signature<Pointer>;
-#if defined(HS_CPU_HOOKED) || defined(HS_CPU_CHECKED)
-    constexpr bool fibers = true; // any access may have to wait for other work-items
+#if defined(HS_CPU_SHARED_SPAN) || defined(HS_CPU_CHECKED)
+    constexpr int fibers = always; // any access may have to wait for other work-items
 #else
-    constexpr bool fibers = Fibers;
+    constexpr int fibers = Fibers;
 #endif
     return {Runner<Pointer, Function, fibers>::run,
             name,
@@ -195,7 +215,7 @@ constexpr hs_cpu_kernel describe(const char *name, const char *(*probe)(), uint3
             Type::layout.alignment,
             shared_size,
             max_group_size,
-            fibers,
+            fibers != never,
             rpc,
             0};
 }

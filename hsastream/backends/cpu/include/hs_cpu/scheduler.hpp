@@ -175,6 +175,13 @@ HS_UNTRACED static inline bool run_group(Group &g, unsigned size) {
     return true;
 }
 
+// Tries a group that only polls on its first fiber alone. False if that had to give way.
+HS_UNTRACED static inline bool run_alone(Group &g, unsigned size) {
+    g.unclaimed = g.fibers, g.end = g.fibers + size;
+    run_range(g.fibers, g.fibers + 1);
+    return g.fibers[0].site == returned_site;
+}
+
 HS_UNTRACED static inline void create_fibers(Group &g, uint3 extent, void (*main)(Fiber *)) {
     unsigned i = 0;
     for (unsigned z = 0; z < extent.z; z++)
