@@ -45,8 +45,6 @@ struct alignas(warpSize * sizeof(Fiber)) Group {
     struct Tally {
         int yes, no;
     } counting, counted;
-    // The work-items that no fiber has begun, if the kernel only polls.
-    Fiber *unclaimed, *end;
 };
 
 #define HS_COLUMN(name) __builtin_offsetof(hs_cpu::Group, name)

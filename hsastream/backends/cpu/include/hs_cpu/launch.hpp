@@ -170,12 +170,14 @@ struct Runner<void (*)(Parameters...), Function, never, Indices<Each...>> {
 template <class... Parameters, void (*Function)(Parameters...), int Fibers, size_t... Each>
 struct Runner<void (*)(Parameters...), Function, Fibers, Indices<Each...>> {
     // Work-items that never meet need a stack each only when one waits for another.
-    HS_INLINE void play_unclaimed() {
-        for (Group &g = *group; g.unclaimed != g.end;) {
-            take_index(g.unclaimed++);
+    HS_INLINE void play_unclaimed(Parameters... arguments) {
+        while (unclaimed != unclaimed_end) {
+            take_index(unclaimed++);
             polls = 0;
-            Function(HS_ARGUMENTS(work->kernarg));
-            asm volatile("" ::: "memory"); // others may have claimed some from within a hook
+            Function(arguments...);
+#ifdef HS_CPU_HOOKED // the compiler does not know that a hook lets others claim some
+            asm volatile("" ::: "memory");
+#endif
         }
     }
 
@@ -185,7 +187,7 @@ struct Runner<void (*)(Parameters...), Function, Fibers, Indices<Each...>> {
             if (Fibers == always)
                 Function(HS_ARGUMENTS(work->kernarg));
             else
-                play_unclaimed();
+                play_unclaimed(HS_ARGUMENTS(work->kernarg));
             HS_IF_CHECKED(arrive(HS_RETURNED));
             leave_warp();
         }

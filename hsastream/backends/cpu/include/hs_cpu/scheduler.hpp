@@ -175,9 +175,12 @@ HS_UNTRACED static inline bool run_group(Group &g, unsigned size) {
     return true;
 }
 
+// The work-items that no fiber has begun, if the kernel only polls.
+static __thread Fiber *unclaimed, *unclaimed_end;
+
 // Tries a group that only polls on its first fiber alone. False if that had to give way.
 HS_UNTRACED static inline bool run_alone(Group &g, unsigned size) {
-    g.unclaimed = g.fibers, g.end = g.fibers + size;
+    unclaimed = g.fibers, unclaimed_end = g.fibers + size;
     run_range(g.fibers, g.fibers + 1);
     return g.fibers[0].site == returned_site;
 }
