@@ -14,9 +14,16 @@ from hsastream.compiler import offsets, probe
 from hsastream.compiler.base import Compiler, Image
 from hsastream.compiler.cache import SHARED_LOGIC
 from hsastream.compiler.diagnostics import users_warnings
-from hsastream.compiler.headers import read_headers, real_headers
+from hsastream.compiler.headers import read_headers
 from hsastream.compiler.options import Options
-from hsastream.compiler.scopes import is_bare, scoped_names, suggested_names, unnameable
+from hsastream.compiler.scopes import (
+    CHOOSER,
+    chosen,
+    is_bare,
+    scoped_names,
+    suggested_names,
+    unnameable,
+)
 from hsastream.errors import CompileError
 
 _DECLARATIONS = """
@@ -77,10 +84,11 @@ def _probe(
         names = groups.pop()
         if names[0] in variables and failures >= _MOST_FAILED_PROBES:
             continue
-        bare = [name for name in names if name in kernels and is_bare(name)]
+        doubted = [name for name in names if name in kernels and is_bare(name)]
         expressions = [f"hs_probe_signature<{types[name]}>" for name in names]
+        expressions += [f"&{kernels[name]}" for name in doubted]
         try:
-            lowered = run([*expressions, *(kernels[name] for name in bare)]).lowered
+            lowered = run(expressions).lowered
         except CompileError:
             failures += names[0] in variables
             mixed = names[0] in kernels and names[-1] in variables
@@ -88,7 +96,7 @@ def _probe(
             groups += [names[middle:], names[:middle]] if len(names) > 1 else []
             continue
         found.update(zip(names, lowered, strict=False))
-        for name, meant in zip(bare, lowered[len(names) :], strict=True):
+        for name, meant in zip(doubted, lowered[len(names) :], strict=True):
             if meant != name:  # a namesake
                 del found[name]
     return found
@@ -137,35 +145,31 @@ class RtcCompiler(Compiler):
         command = self.target_options(Options())
         return repr((self.library_path(), list(version), command, ours, logic))
 
-    def _real_headers(self, options: Options) -> dict[str, str]:
-        return real_headers(options)
-
-    def _compile(self, unit: str, options: Options, headers: Mapping[str, str]) -> Image:
-        headers = {**headers, **self._real_headers(options)}
-        source = f'\n#line 1 "<options>"\n{options.opening}#line 1 "kernel.hip"\n{unit}\n'
+    def _compile(self, source: str, options: Options, headers: Mapping[str, str]) -> Image:
+        source = f'\n#line 1 "<options>"\n{options.opening}#line 1 "kernel.hip"\n{source}\n'
         source += f"\n{options.closing}"
         command = [*self.target_options(options), *(flag for flag, _ in options.settings)]
         code, _, log = self._run(self.prelude + source, [], command, headers)
         # Ahead of the user's source, whose macros could break them.
-        probes_head = self.prelude + probe.PREAMBLE + _SIGNATURE_KERNEL
+        probes_head = self.prelude + probe.PREAMBLE + CHOOSER + _SIGNATURE_KERNEL
         # With -Werror, a warning about a probe would leave the arguments unchecked.
         quiet = command if "-w" in command else [*command, "-w"]
 
-        def run(expressions: list[str]) -> _Output:
+        def run(expressions: list[str], ending: str = "") -> _Output:
             attempt = partial(self._run, expressions=expressions, command=quiet, headers=headers)
             try:
-                return attempt(probes_head + source)
+                return attempt(probes_head + source + ending)
             except CompileError as error:
                 if not offsets.binding_failed(error):
                     raise
-            return attempt(probes_head + offsets.WITHOUT_BINDINGS + source)
+            return attempt(probes_head + offsets.WITHOUT_BINDINGS + source + ending)
 
         kernels = self.kernel_names(code)
         variables = list(filter(probe.is_nameable, self.variable_names(code)))
 
-        def ask(spellings: Mapping[str, str]) -> dict[str, str]:
+        def ask(spellings: Mapping[str, str], ending: str = "") -> dict[str, str]:
             return _probe(
-                run,
+                partial(run, ending=ending),
                 {name: spellings[name] for name in kernels if name in spellings},
                 {name: spellings[name] for name in variables if name in spellings},
             )
@@ -173,14 +177,18 @@ class RtcCompiler(Compiler):
         scoped = scoped_names({*kernels, *variables}, source, options.folder_flags())
         probes = ask({name: name for name in (*kernels, *variables)} | scoped)
         probes |= ask({name: name for name in scoped if name not in probes})
-        if lost := [name for name in kernels if is_bare(name) and name not in probes]:
+        if lost := {name for name in kernels if is_bare(name)} - probes.keys():
             try:
-                run(lost)
+                run(sorted(lost))
             except CompileError as error:
-                hints = suggested_names(str(error), lost)
-                probes |= ask({hint.rpartition("::")[2]: hint for hint in hints})
-            if still_lost := set(lost) - probes.keys():
-                raise unnameable(min(still_lost), unit)
+                scoped |= {h.rpartition("::")[2]: h for h in suggested_names(str(error), lost)}
+            for name in sorted(lost):
+                # In a name expression itself, hiprtc would not see a kernel among overloads.
+                address = chosen(scoped.get(name, name))
+                ending = f"struct hs_kernel {{ static constexpr auto hs_at = {address}; }};\n"
+                if not (overload := ask({name: "*hs_kernel::hs_at"}, ending)):
+                    raise unnameable(name)
+                probes |= overload
 
         def listed(more: list[str]) -> bytes:
             return self._run(self.prelude + source, [], [*quiet, *more], headers, self.listing)[0]

@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from hsastream.compiler.includes import Untraceable, reachable_headers
-from hsastream.compiler.source import name_of
 from hsastream.errors import CompileError
 
 _TOKEN = re.compile(
@@ -23,6 +22,17 @@ _OPENING = re.compile(r"\bnamespace((?: \w+| ::)*)$")
 _C_MACRO = re.compile(r'#[ \t]*define[ \t]+(\w+)(?:\\\n|.)*?\bextern\s*"C"')
 _C = '"C"'
 _HINT = re.compile(r"did you mean \W+(\w+(?:::\w+)+)")
+
+# Deduction passes over the overloads that return something, as no kernel does.
+CHOOSER = """
+template <class... A> struct hs_chosen { typedef void (*hs_type)(A...); };
+template <class... A> __device__ hs_chosen<A...> hs_choose(void (*)(A...));
+"""
+
+
+def chosen(name: str) -> str:
+    """The address of the kernel among the functions of this name. It needs `CHOOSER`."""
+    return f"static_cast<decltype(hs_choose(&{name}))::hs_type>(&{name})"
 
 
 def is_bare(symbol: str) -> bool:
@@ -51,9 +61,9 @@ def suggested_names(log: str, symbols: Collection[str]) -> set[str]:
     return {hint for hint in _HINT.findall(log) if hint.rpartition("::")[2] in symbols}
 
 
-def unnameable(kernel: str, source: str) -> CompileError:
+def unnameable(kernel: str) -> CompileError:
     return CompileError(
-        f'{name_of(source)}: cannot find the declaration of the extern "C" kernel {kernel}, to '
+        f'cannot find the declaration of the extern "C" kernel {kernel}, to '
         "learn its parameters. Give it a name that nothing else has, and declare it outside any "
         'namespace that a macro or another file opens; or leave out extern "C"'
     )

@@ -55,10 +55,10 @@ def test_a_librarys_own_header_comes_before_ours(build, tmp_path):
     names = ("cub/cub.cuh", "thrust/complex.h")
     for index, name in enumerate(names):
         (tmp_path / name).parent.mkdir()
-        (tmp_path / name).write_text(f"#define REAL_{index} N")
+        (tmp_path / name).write_text(f"template <int N> constexpr int real{index} = N;")
     (tmp_path / "cuda_runtime.h").write_text("#error only ours suits every device")
     source = "".join(f"#include <{name}>\n" for name in (*names, "cuda_runtime.h"))
-    source += "static_assert(REAL_0 + REAL_1 == 4);" + EMPTY
+    source += "static_assert(real0<N> + real1<N> == 4);" + EMPTY
     assert "k" in build(source, f"-I{tmp_path}", "-DN=2").probes
 
 
@@ -119,6 +119,13 @@ def test_a_kernel_never_gets_the_types_of_a_namesake(build, namesake):
     assert read_probe(plain.probes["k"])[0].dtype == "int32"
     with pytest.raises(CompileError, match=r"cannot find the declaration of .* kernel k"):
         build(f"#define OPEN namespace n {{\n{namesake}\nOPEN {EMPTY} }}")
+
+
+def test_a_kernel_may_share_its_name_with_a_function_that_returns_something(build):
+    image = build("__device__ float k(float x) { return x; }\n" + KERNEL.format("*out = k(1.f);"))
+    assert read_probe(image.probes["k"])[0].dtype == "int32"
+    with pytest.raises(CompileError, match="a name that nothing else has"):
+        build("template <class T> __device__ void k(T, T) {}\n" + EMPTY)
 
 
 def test_operators_are_refused_if_hiprtcs_would_not_give_way(monkeypatch):

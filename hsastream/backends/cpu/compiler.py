@@ -38,7 +38,14 @@ from hsastream.compiler.diagnostics import users_warnings
 from hsastream.compiler.headers import COMMON, read_headers, real_headers
 from hsastream.compiler.includes import listed_headers
 from hsastream.compiler.options import FOR_CLANG, Options, parse
-from hsastream.compiler.scopes import is_bare, scoped_names, suggested_names, unnameable
+from hsastream.compiler.scopes import (
+    CHOOSER,
+    chosen,
+    is_bare,
+    scoped_names,
+    suggested_names,
+    unnameable,
+)
 from hsastream.compiler.source import name_of
 from hsastream.errors import CompileError
 
@@ -138,7 +145,7 @@ class HostCompiler(Compiler):
                 bounds = annotated_bounds(self._build(folder, language + opening, flags).decode())
             rpc = "#include <hs_cpu/rpc.hpp>\n" if symbols.uses_rpc else ""
             dynamic = _dynamic_shared(symbols.dynamic_shared, SHARED_GAP * self._checked)
-            text = _TEMPLATES + language + rpc + opening + dynamic
+            text = _TEMPLATES + language + CHOOSER + rpc + opening + dynamic
             tracing = lockstep.plan(symbols, self.version, checked=self._checked)
             flags, variables = [*options, *_LINK_FLAGS], symbols.exported_variables
             names = [*variables, *(kernel.symbol for kernel in symbols.kernels)]
@@ -164,7 +171,7 @@ class HostCompiler(Compiler):
         probes |= {symbol: program.variable_probe(index) for index, symbol in probed.items()}
         program.unload()
         if lost := [symbol for symbol, found in probes.items() if found == _NAMESAKE]:
-            raise unnameable(min(lost), source)
+            raise unnameable(min(lost))
         return Image(code, probes, includes, log)
 
     @cached_property
@@ -257,6 +264,8 @@ def _link(
                 probed = {index: probed[index] for index in probed if index not in failed}
             elif offsets.binding_failed(error) and offsets.WITHOUT_BINDINGS not in closing:
                 closing = offsets.WITHOUT_BINDINGS + closing
+            elif lost := re.search(r"<kernel (\w+)>:[\d:]+ error", str(error)):
+                raise unnameable(lost[1]) from None
             else:
                 raise
 
@@ -278,13 +287,13 @@ def _scoped_kernels(
 def _write_shields(folder: Path, options: Options) -> None:
     """Headers that stand before the built-in ones.
 
-    They keep the user's macros from those, or lead to a library's real header instead.
+    Each leads to one of those, or to a library's real header, and keeps the user's macros from it.
     """
     names = {*_STANDARD.split(), *read_headers(), *read_headers(_INCLUDE)} if options.macros else ()
-    shields = {name: options.shield(f"#include_next <{name}>") for name in names}
+    shields = {name: f"#include_next <{name}>" for name in names}
     for name, text in (shields | real_headers(options)).items():
         (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
+        path.write_text(options.shield(text), encoding="utf-8")
 
 
 def _scoped_c_names(log: str, names: Sequence[str]) -> set[str]:
@@ -317,13 +326,17 @@ def _table(
     probes, rows = [], []
     for index, kernel in enumerate(kernels):
         name = scoped.get(kernel.symbol, kernel.symbol)
+        if is_bare(kernel.symbol):
+            name = f"*{chosen(name)}"
         body = f"return typeid({probe.type_expression(name)}).name();"
         if is_bare(kernel.symbol):
+            probes.append(f'#line 1 "<kernel {kernel.symbol}>"')
             probes.append(f'void hs_linked_{index}() asm("{kernel.symbol}");')
             spelled, linked = f"(void *)&{name}", f"(void *)&hs_linked_{index}"
             pair = f"void *volatile hs_pair[] = {{{spelled}, {linked}}};"
             body = f'{pair} if (hs_pair[0] != hs_pair[1]) return "{_NAMESAKE}"; {body}'
         probes.append(f"static const char *hs_probe_{index}() {{ {body} }}")
+        probes.append('#line 1 "<hsastream probe>"')
         bound = min(bounds.get(kernel.symbol) or MAX_GROUP, MAX_GROUP)
         rows.append(_table_row(kernel, probe.function_expression(name), index, bound))
     return "\n".join([*probes, f"hs_cpu_kernel {TABLE}[] = {{", *rows, "{}};", ""])

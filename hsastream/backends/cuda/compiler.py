@@ -14,6 +14,7 @@ from hsastream.backends.cuda.driver import DriverError
 from hsastream.backends.cuda.toolkit import Toolkit, find_toolkit
 from hsastream.compiler.base import Image
 from hsastream.compiler.cache import compile_cached
+from hsastream.compiler.headers import real_headers
 from hsastream.compiler.includes import Untraceable, reachable_headers
 from hsastream.compiler.options import FOLDER_OPTIONS, FOR_NVRTC, Options, parse
 from hsastream.compiler.rtc import RtcCompiler, all_headers, prelude_of, read_source
@@ -38,6 +39,14 @@ _NO_CALLS = (
     "{ return -1; }\n"
 )
 _LIKELY_RPC = re.compile(r"\b(printf|assert|hs_call)\s*\(")
+
+
+def _real_headers(options: Options) -> dict[str, str]:
+    """CUB's own `cub.cuh` refuses NVRTC. Ours leads to the real collectives beside it."""
+    real = real_headers(options)
+    if f"{_CUB}block_reduce.cuh" in real:
+        real.pop("cub/cub.cuh", None)
+    return real
 
 
 def _shielded(headers: Mapping[str, str], options: Options) -> Mapping[str, str]:
@@ -151,7 +160,7 @@ class _Nvrtc(RtcCompiler):
     def _compile_beside(self, source: str, options: Options, files: Mapping[Path, bytes]) -> Image:
         """A header in memory would hide a namesake beside the source, so it goes to disk."""
         names = {path.name for path in files}
-        headers = _shielded(self.headers, options)
+        headers = _shielded({**self.headers, **_real_headers(options)}, options)
         hiding = {name: text for name, text in headers.items() if name in names}
         if not hiding:
             return self._compile(source, options, headers)
@@ -161,13 +170,6 @@ class _Nvrtc(RtcCompiler):
             rest = {name: text for name, text in headers.items() if name not in hiding}
             options = replace(options, folders=[("-iquote", folder), *options.folders])
             return self._compile(source, options, rest)
-
-    def _real_headers(self, options: Options) -> dict[str, str]:
-        """CUB's own `cub.cuh` refuses NVRTC. Ours leads to the real collectives beside it."""
-        real = super()._real_headers(options)
-        if f"{_CUB}block_reduce.cuh" in real:
-            real.pop("cub/cub.cuh", None)
-        return real
 
     def _architecture(self) -> str:
         known = self._toolkit.capabilities

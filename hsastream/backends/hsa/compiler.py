@@ -17,6 +17,7 @@ from hsastream.backends.hsa import vectors
 from hsastream.backends.hsa.comgr import known_processors, load_comgr
 from hsastream.backends.hsa.libraries import open_library
 from hsastream.compiler.base import Image
+from hsastream.compiler.headers import real_headers
 from hsastream.compiler.includes import listed_headers
 from hsastream.compiler.loader import loaded_path
 from hsastream.compiler.options import FOR_CLANG, Options, parse
@@ -128,7 +129,8 @@ class HiprtcCompiler(RtcCompiler):
             rule = Path(folder, "rule")
             listing = replace(options, flags=[*options.flags, "-MD", f"-MF{rule}"])
             listing.folders = [("-iquote", folder), *options.folders]
-            headers = {name: options.shield(text) for name, text in self.headers.items()}
+            texts = {**self.headers, **real_headers(options)}
+            headers = {name: options.shield(text) for name, text in texts.items()}
             image = self._compile(source, listing, headers)
             return replace(image, includes=listed_headers(rule))
 
