@@ -26,7 +26,7 @@ SECTIONS = {
     "Modules and kernels": "Module Kernel Bound Graph Placeholder placeholder cover exactly teams",
     "The direct call": "jit JitModule JitKernel",
     "Streams": "Stream Future Signal Message StreamStatistics",
-    "Buffers": "Buffer unordered output",
+    "Buffers": "Buffer unordered output TensorMap tensor_map",
     "Beside PyTorch and Triton": "External Strided strided TritonKernel triton",
     "Errors": " ".join(sorted(ERRORS, key=lambda name: name != "Error")),
     "Binaries": "inspect CodeObjectInfo KernelInfo ArgInfo",

@@ -19,6 +19,7 @@ from hsastream.api.signal import Signal
 from hsastream.api.stream import Stream, StreamStatistics
 from hsastream.api.triton import TritonKernel, triton
 from hsastream.args.geometry import cover, exactly, teams
+from hsastream.args.tensor_maps import TensorMap, tensor_map
 from hsastream.backends import devices
 from hsastream.backends.base import DeviceInfo, Limits
 from hsastream.errors import (
@@ -83,6 +84,7 @@ __all__ = [
     "Stream",
     "StreamStatistics",
     "Strided",
+    "TensorMap",
     "TritonKernel",
     "WouldBlock",
     "bench",
@@ -98,6 +100,7 @@ __all__ = [
     "placeholder",
     "strided",
     "teams",
+    "tensor_map",
     "triton",
     "unordered",
 ]

@@ -23,7 +23,7 @@ def attach(binary: bytes, usage: Usage) -> bytes:
     return binary + text + _FOOTER.pack(len(text), _MARK)
 
 
-def _attached(binary: bytes) -> Usage:
+def attached(binary: bytes) -> Usage:
     if not binary.endswith(_MARK):
         return {}
     end = len(binary) - _FOOTER.size
@@ -40,7 +40,7 @@ def references(
     """
     if not variables:
         return References({}, {}, {})
-    usage = _attached(binary)
+    usage = attached(binary)
     nodes = defaultdict[str, int](count(_UNREPORTED - 1, -1).__next__)
     uses = {nodes[name]: [nodes[each] for each in used] for name, used in usage.items()}
     uses[_EVERYTHING], uses[_UNREPORTED] = list(variables), []

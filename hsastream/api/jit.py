@@ -9,7 +9,8 @@ from hsastream.args.geometry import Grid, Size
 from hsastream.compiler.languages import Language
 from hsastream.compiler.unit import Unit, make_unit
 from hsastream.direct import tracing
-from hsastream.direct.sources import Function, Source, source_of
+from hsastream.direct.places import place_of
+from hsastream.direct.sources import Function, Source, key_of, source_of
 from hsastream.errors import ArgumentError
 from hsastream.native._launch import Caller, call_in_c, wrap
 from hsastream.public import Public
@@ -26,6 +27,11 @@ class JitKernel(Public[Function], Caller):
     def name(self) -> str:
         """The name that it was looked up by."""
         return self._inner.name
+
+    def resident_groups(self, block: Size | None = None, shared: int = 0, *, like: Any) -> int:
+        """As `Kernel.resident_groups`, on the device of the tensor or array `like`."""
+        _, table = self._inner.table(place_of((like,), self.name))
+        return table.resident_groups(block, shared)
 
     def __call__(
         self, *args: Any, grid: Grid | None = None, block: Size | None = None, shared: int = 0
@@ -53,11 +59,11 @@ class JitKernel(Public[Function], Caller):
         """
         function = self._inner
         if (torch := modules.get("torch")) and torch.compiler.is_dynamo_compiling():
-            return tracing.trace(function.source.token, function.name, args, grid, block, shared)
+            return tracing.trace(function.source.token, function.key, args, grid, block, shared)
         return function.call(args, grid, block, shared)
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        return _unpickle, (tuple(self._inner.source.unit), self.name)
+        return _unpickle, (tuple(self._inner.source.unit), self._inner.key)
 
     def __repr__(self) -> str:
         return f"<JitKernel {self.name}>"
@@ -83,6 +89,15 @@ class JitModule(Public[Source]):
             function.subject = wrap(JitKernel, function, None)
         kernel: JitKernel = function.subject
         return kernel
+
+    def kernel(
+        self, name: str, *, cooperative: bool | None = None, cluster: Size | None = None
+    ) -> JitKernel:
+        """The same as ``module[name]``, with how it must be launched, as for `Module.kernel`."""
+        if (torch := modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+            traced = tracing.TracedModule(self._inner.token)
+            return traced.kernel(name, cooperative=cooperative, cluster=cluster)  # type: ignore[return-value]
+        return self[key_of(name, cooperative, cluster)]
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return _unpickle, (tuple(self._inner.unit),)

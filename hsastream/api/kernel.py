@@ -50,6 +50,14 @@ class Kernel(Public[Signature]):
         """What the compiler recorded: the layout of its arguments, and what it uses."""
         return self._inner.entry.info
 
+    def resident_groups(self, block: Size | None = None, shared: int = 0) -> int:
+        """How many of its groups the device can run at once: the largest cooperative grid.
+
+        Raises:
+          GeometryError: if the block or the shared memory does not fit.
+        """
+        return self._inner.resident_groups(block, shared)
+
     def bind(
         self,
         *args: Any,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, final
 
 from numpy.typing import DTypeLike
@@ -74,6 +75,8 @@ class Module(Public[LoadedCode]):
         signature: str | None = None,
         block: Size | None = None,
         shared: int | None = None,
+        cooperative: bool | None = None,
+        cluster: Size | None = None,
     ) -> Kernel:
         """The same as ``module[name]``, with what the kernel's binary does not record.
 
@@ -82,18 +85,27 @@ class Module(Public[LoadedCode]):
           signature: The types of its parameters, such as ``"float, const float*, int"``.
           block: The one group size that it works with.
           shared: The bytes of dynamic shared memory that every launch needs.
+          cooperative: Whether all its groups run at once, as ``this_grid().sync()`` needs. By
+            default they do if the compiler has seen that call.
+          cluster: The groups in a cluster, on NVIDIA's sm_90 and later.
 
         Raises:
-          LoadError: if there is no such kernel, or the signature does not fit it.
+          LoadError: if there is no such kernel, the signature does not fit it, or the device cannot
+            launch it in this way.
         """
-        if signature is None and block is None and shared is None:
+        if all(each is None for each in (signature, block, shared, cooperative, cluster)):
             return self[name]
         if not isinstance(signature, str | None) or not isinstance(shared, int | None):
             raise ArgumentError(f"expected a str and an int, not {signature=!r} and {shared=!r}")
         entry = self._inner.catalogue.find(name)
         known = self._inner.catalogue.declaration(entry)
-        types = known.types if signature is None else parse_signature(signature)
-        return self._make(entry, declare(entry.info, types, block, shared))
+        declared = known
+        if not all(each is None for each in (signature, block, shared)):
+            types = known.types if signature is None else parse_signature(signature)
+            declared = declare(entry.info, types, block, shared)
+        cooperative = known.cooperative if cooperative is None else cooperative
+        cluster = known.cluster if cluster is None else cluster
+        return self._make(entry, replace(declared, cooperative=cooperative, cluster=cluster))
 
     def _make(self, entry: Entry, declaration: Declaration) -> Kernel:
         signature = self._inner.signature(entry, declaration)

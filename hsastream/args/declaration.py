@@ -5,14 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from hsastream.abi.info import KernelInfo
-from hsastream.args.geometry import Size
+from hsastream.args.geometry import Size, cluster_of
+from hsastream.backends.base import Entry
 from hsastream.compiler.ctype import CType, parse_signature, parse_type
-from hsastream.errors import LoadError
+from hsastream.compiler.demangle import split_function
+from hsastream.errors import ArgumentError, LoadError
 
 TRITON_ADVICE = (
     "If it is a Triton kernel, load what triton.compile returns, or give module.kernel its "
     "signature=, block= (num_warps * warp_size) and shared= from Triton's metadata"
 )
+_SINGLY = (1, 1, 1)
 _MOST_SCRATCH_POINTERS = 2  # Triton's global scratch, then its profiler's
 
 
@@ -22,6 +25,28 @@ class Declaration:
     block: Size | None = None  # the only group size that works
     shared: int = 0  # dynamic shared memory that every launch needs
     scratch: tuple[int, ...] = ()  # for each trailing pointer that we supply, its bytes a group
+    # For these two, None leaves it to the kernel's code.
+    cooperative: bool | None = None
+    cluster: Size | None = None
+
+    def apply(self, entry: Entry) -> Entry:
+        """The kernel as it is to be launched. Raises `LoadError` if its device cannot."""
+        if not isinstance(self.cooperative, bool | None):
+            raise ArgumentError(f"cooperative is True, False or None, not {self.cooperative!r}")
+        cooperative = entry.cooperative if self.cooperative is None else self.cooperative
+        cluster = cluster_of(self.cluster) or entry.cluster
+        if cluster == _SINGLY and not entry.needs_cluster and entry.cluster is None:
+            cluster = None
+        try:
+            if entry.needs_cluster and cluster is None:
+                raise LoadError("its code requires clusters: give module.kernel a cluster=")
+            if (cooperative, cluster) == (entry.cooperative, entry.cluster):
+                return entry
+            if entry.cluster not in (None, cluster):
+                raise LoadError(f"its code requires clusters of {entry.cluster}, not {cluster}")
+            return entry.launched(cooperative=cooperative, cluster=cluster)
+        except LoadError as error:
+            raise LoadError(f"{split_function(entry.info.name)[0]}: {error}") from None
 
 
 def scratch_pointers(info: KernelInfo, declared: int) -> int:

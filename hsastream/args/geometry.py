@@ -165,6 +165,10 @@ def _triple(sizes: Sequence[int], fill: int = 1) -> Triple:
     return x, y, z
 
 
+def cluster_of(cluster: Size | None) -> Triple | None:
+    return None if cluster is None else _triple(_sizes(cluster, "cluster", 1))
+
+
 def default_block(entry: Entry, grid: Grid) -> tuple[int, ...]:
     if required := entry.info.reqd_workgroup_size:
         return required[: max(axis + 1 for axis in range(3) if axis == 0 or required[axis] > 1)]
@@ -212,6 +216,24 @@ def _check_grid(entry: Entry, limits: Limits, geometry: Geometry) -> None:
                 f"{items} work-items in {name} are not whole groups of {size}, and the kernel "
                 "allows no partial group: use hs.cover, with a bounds check in the kernel"
             )
+
+
+def _check_together(entry: Entry, geometry: Geometry) -> None:
+    """For groups that run at once: those of a cluster, or of a cooperative grid."""
+    groups, cluster = geometry.groups, entry.cluster or (1, 1, 1)
+    if any(map(operator.mod, groups, cluster)):
+        raise GeometryError(f"a grid of {groups} groups is not whole clusters of {cluster}")
+    if any(map(operator.mod, geometry.items, geometry.block)):
+        raise GeometryError("a cooperative launch has only whole groups: use hs.cover")
+    most = entry.resident_groups(math.prod(geometry.block), geometry.shared)
+    if math.prod(groups if entry.cooperative else cluster) > most:
+        whole = (
+            f"a cooperative grid of {groups}" if entry.cooperative else f"a cluster of {cluster}"
+        )
+        raise GeometryError(
+            f"{whole} groups must all run at once, but with block={geometry.block} and "
+            f"shared={geometry.shared} only {most} can: see kernel.resident_groups"
+        )
 
 
 def _check_shared(entry: Entry, limits: Limits, shared: int) -> int:
@@ -273,4 +295,6 @@ def resolve(
         _triple(items), full, max(len(counts), len(sizes)), shared, _triple(offset, 0)
     )
     _check_grid(entry, limits, geometry)
+    if (entry.cooperative or entry.cluster) and all(geometry.items):
+        _check_together(entry, geometry)
     return geometry

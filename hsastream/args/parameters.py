@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hsastream.abi.info import ArgInfo
+from hsastream.abi.tiling import DESCRIPTOR_BYTES
 from hsastream.args.declaration import TRITON_ADVICE, Declaration, scratch_pointers
 from hsastream.args.records import check_byte_order, check_fields, check_items
 from hsastream.args.refusals import Mismatch, describe
@@ -116,7 +117,9 @@ class Blob(Parameter):
 
     def row(self) -> Row:
         row = super().row()._replace(hides=self.size >= 8 and _may_hold_addresses(self.ctype))
-        return row._replace(kind=Kind.STRUCT, members=self.layout.rows()) if self.layout else row
+        if self.layout:
+            return row._replace(kind=Kind.STRUCT, members=self.layout.rows())
+        return row._replace(kind=Kind.STRUCT) if self.size == DESCRIPTOR_BYTES else row
 
     def convert(self, value: Any) -> bytes:
         if type(value) is np.void and value.dtype in self._accepted:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 from hsastream.abi.packet import PACKET_BYTES, DispatchTemplate, Geometry
+from hsastream.abi.tiling import DESCRIPTOR_BYTES
 from hsastream.args import geometry
 from hsastream.args.declaration import TRITON_ADVICE, Declaration, scratch_pointers
 from hsastream.args.geometry import Cover, Exactly, Grid, Size
@@ -13,6 +14,7 @@ from hsastream.args.parameters import Blob, Local, Pointer, Scratch, make_parame
 from hsastream.args.refusals import Mismatch, check_device, used_buffers
 from hsastream.args.scalars import from_ctypes
 from hsastream.args.structs import Packed
+from hsastream.args.tensor_maps import TensorMap, pack_tensor_map
 from hsastream.backends.base import Entry, Limits
 from hsastream.compiler.demangle import split_function
 from hsastream.compiler.reading import parameter_names
@@ -48,6 +50,7 @@ class Signature(Table):
         source: str,
     ) -> None:
         self.entry = entry
+        self._together = entry.cooperative or entry.cluster is not None
         self.name = split_function(entry.info.name)[0]
         self._limits, self._declaration, self._source = limits, declaration, source
         self.parameters = make_parameters(entry, declaration)
@@ -70,7 +73,7 @@ class Signature(Table):
         most_group_size = entry.info.max_flat_workgroup_size
         blocks = [geometry.default_block(entry, Cover([1] * axes)) for axes in (1, 2, 3)]
         try:
-            smallest = self.resolve(Cover([1]), None, 0)
+            smallest = self.resolve(Cover([0]), None, 0)
             if declared.block is not None:
                 blocks = [smallest.block[: smallest.dimensions]] * 3
         except GeometryError:
@@ -82,7 +85,9 @@ class Signature(Table):
             "most_items": (limits.items[0], 1, 1) if entry.environment else limits.items,
             "default_blocks": tuple(blocks),
             "fixed_block": bool(entry.info.reqd_workgroup_size) or declared.block is not None,
-            "partial_groups": entry.partial_groups,
+            "partial_groups": entry.partial_groups and not entry.cooperative,
+            "together": self._together,
+            "cluster": entry.cluster or 1,
             "most_group_size": most_group_size,
             "least_shared": max(declared.shared, 0),
             "most_shared": limits.shared_bytes - entry.info.group_segment_fixed_size,
@@ -103,18 +108,33 @@ class Signature(Table):
         return shape
 
     def quantities(self, grid: Grid | None, block: Size | None, shared: int) -> tuple[int, ...]:
-        return self.resolve(grid, block, shared).quantities()
+        shape = self.resolve(grid, block, shared)
+        if self._together and all(shape.items):
+            size = math.prod(shape.block)
+            most = self.entry.resident_groups(size, shape.shared)
+            self.allow(size, shape.shared, most if self.entry.cooperative else 2**64 - 1)
+        return shape.quantities()
+
+    def resident_groups(self, block: Size | None, shared: int) -> int:
+        shape = self.resolve(Cover([0]), block, shared)
+        return self.entry.resident_groups(math.prod(shape.block), shape.shared)
 
     def pack_struct(self, index: int, values: tuple[Any, ...]) -> Packed:
         parameter = self.parameters[index]
-        assert isinstance(parameter, Blob) and parameter.layout
         try:
-            return parameter.layout.pack(self.engine, values)
-        except Mismatch as mismatch:
+            if type(values) is TensorMap:
+                if parameter.size != DESCRIPTOR_BYTES:
+                    raise Mismatch("a tensor map is for a `const __grid_constant__ CUtensorMap`")
+                return pack_tensor_map(values, self.engine, self.entry)
+            if isinstance(parameter, Blob) and parameter.layout:
+                return parameter.layout.pack(self.engine, values)
+            return Packed(parameter.convert(values).ljust(parameter.size, b"\0"), [], False)
+        except (Mismatch, ArgumentError) as mismatch:
             raise ArgumentError(f"{self.name}, {self._label(index)}: {mismatch}") from None
 
     def convert(self, index: int, value: Any) -> bytes:
-        if isinstance(value, tuple) and getattr(self.parameters[index], "layout", None):
+        layout = getattr(self.parameters[index], "layout", None)
+        if type(value) is TensorMap or (layout and isinstance(value, tuple)):
             return self.pack_struct(index, value).data
         try:
             if isinstance(self.parameters[index], Pointer):

@@ -19,8 +19,10 @@ from typing import Literal, NamedTuple, final
 from hsastream.abi import dlpack
 from hsastream.abi.info import KernelInfo
 from hsastream.abi.packet import DispatchTemplate, Triple
+from hsastream.abi.tiling import ONLY_ON_NVIDIA, Tiling
 from hsastream.amdgpu.openmp import KernelEnvironment
 from hsastream.compiler.base import Compiler, Image
+from hsastream.errors import ArgumentError, GeometryError, LoadError
 from hsastream.rpc.requests import Request
 
 # The host can read and write "host" and "kernarg" memory at the device's own addresses, and sees
@@ -140,6 +142,11 @@ class Entry(ABC):
     hidden_state: bool = True  # whether it may reach memory through no argument, as with globals
     supplied: tuple[int, ...] = ()  # the values of leading 8-byte arguments that no user passes
     wide_slots: bool = False  # whether a narrower scalar is passed in the low bytes of eight
+    # How it is launched. A loaded kernel has these from its code, and `launched` gives others.
+    cooperative: bool = False  # whether all its groups run at once, and so can wait for each other
+    cluster: Triple | None = None  # how many groups make a cluster
+    needs_cluster: bool = False  # whether its code requires clusters, of whatever size
+    takes_turns: bool = False  # whether it must not run beside another such kernel of its device
 
     @abstractmethod
     def template(self) -> DispatchTemplate:
@@ -148,6 +155,22 @@ class Entry(ABC):
     def globals(self) -> Sequence[Global]:
         """The variables that it may use. Launches are ordered by them, as by their arguments."""
         return ()
+
+    def launched(self, *, cooperative: bool, cluster: Triple | None) -> "Entry":
+        """A copy that is launched in this other way. Raises `LoadError` with the reason."""
+        raise LoadError("this device has no cooperative launches and no clusters")
+
+    def resident_groups(self, block: int, shared: int) -> int:
+        """How many groups of so many work-items can run at once. Any thread.
+
+        `shared` is the dynamic shared memory, and both fit the limits. Raises `GeometryError` if
+        the device would refuse any such launch.
+        """
+        raise GeometryError("this device has no cooperative launches")
+
+    def tensor_map(self, tiling: Tiling, address: int) -> bytes:
+        """The descriptor, as this kernel's device encodes it. Raises `ArgumentError`."""
+        raise ArgumentError(ONLY_ON_NVIDIA)
 
 
 class Loaded(ABC):

@@ -12,6 +12,10 @@ _LIBRARIES = (
 _TORCH = r"(torch|ATen|c10|THC?|pybind11)/|Python\.h"
 _MAIN = re.compile(r"^\s*(int|void)\s+main\s*\(", re.MULTILINE)
 _ADVICE = {
+    r"CUtensorMap|__cluster_dims__|this_cluster|cluster_group": (
+        "Clusters and TMA are only on NVIDIA's GPUs, from sm_90 on. There, <cuda.h> has "
+        "CUtensorMap, and <cooperative_groups.h> has the clusters."
+    ),
     rf"#\s*include\s*[<\"]({_TORCH})": (
         "PyTorch's headers are for host code, and only device code is compiled. Leave out this "
         "include, the functions that take a torch::Tensor, and the bindings. Keep the kernels, "

@@ -67,6 +67,7 @@ class _Output(NamedTuple):
     code: bytes
     lowered: list[str]  # the linker name of each expression
     log: str
+    listing: bytes
 
 
 def _probe(
@@ -108,6 +109,7 @@ class RtcCompiler(Compiler):
     prefix: str  # "hiprtc" or "nvrtc"
     output: str  # what follows "Get" in the call that returns the code: "Code", "CUBIN" or "PTX"
     listing: str  # likewise, for the output that shows what refers to what
+    always_lists = False  # whether every compile gives that too
     prelude: str = ""  # goes before the user's source
 
     @property
@@ -149,7 +151,7 @@ class RtcCompiler(Compiler):
         source = f'\n#line 1 "<options>"\n{options.opening}#line 1 "kernel.hip"\n{source}\n'
         source += f"\n{options.closing}"
         command = [*self.target_options(options), *(flag for flag, _ in options.settings)]
-        code, _, log = self._run(self.prelude + source, [], command, headers)
+        code, _, log, listing = self._run(self.prelude + source, [], command, headers)
         # Ahead of the user's source, whose macros could break them.
         probes_head = self.prelude + probe.PREAMBLE + CHOOSER + _SIGNATURE_KERNEL
         # With -Werror, a warning about a probe would leave the arguments unchecked.
@@ -191,7 +193,8 @@ class RtcCompiler(Compiler):
                 probes |= overload
 
         def listed(more: list[str]) -> bytes:
-            return self._run(self.prelude + source, [], [*quiet, *more], headers, self.listing)[0]
+            again = partial(self._run, self.prelude + source, [], [*quiet, *more], headers)
+            return listing or again(self.listing).code
 
         if found := self.usage_of(code, listed):
             code = usage.attach(code, found)
@@ -250,6 +253,7 @@ class RtcCompiler(Compiler):
             for expression in expressions:
                 self._call("GetLoweredName", handle[0], expression.encode(), lowered)
                 mangled.append(ffi.string(lowered[0]).decode())
-            return _Output(self._get(handle[0], output or self.output), mangled, log)
+            listing = self._get(handle[0], self.listing) if self.always_lists else b""
+            return _Output(self._get(handle[0], output or self.output), mangled, log, listing)
         finally:
             self._call("DestroyProgram", handle)

@@ -6,9 +6,11 @@ from typing import Any
 from hsastream import backends
 from hsastream.abi import dlpack
 from hsastream.args.catalogue import Catalogue
+from hsastream.args.declaration import Declaration
 from hsastream.args.signature import Signature
-from hsastream.backends.base import Program, Rpc
+from hsastream.backends.base import Entry, Program, Rpc
 from hsastream.compiler.base import Image
+from hsastream.compiler.demangle import split_function
 from hsastream.compiler.unit import Unit
 from hsastream.debug.unguarded import NOT_OURS, Unguarded, labelled
 from hsastream.direct.target import Target
@@ -37,14 +39,15 @@ class Gpu(Target):
         image = unit.compile(driver.compiler, driver.checking_options if self._checking else ())
         return driver.load(image), image
 
-    def table(self, program: Program, catalogue: Catalogue, name: str) -> Signature:
-        entry = catalogue.find(name)
+    def table(
+        self, program: Program, catalogue: Catalogue, entry: Entry, declaration: Declaration
+    ) -> Signature:
+        entry = declaration.apply(entry)
         if Rpc.CALLS in entry.rpc:
             raise LoadError(
-                f"{name} uses hs_call, for which a direct call has no handlers: "
-                "launch it on a stream"
+                f"{split_function(entry.info.name)[0]} uses hs_call, for which a direct call has "
+                "no handlers: launch it on a stream"
             )
-        declaration = catalogue.declaration(entry)
         return Signature(self, self._driver.limits, entry, declaration, (), catalogue.source)
 
     def call(

@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 
 from hsastream import backends
 from hsastream.args.catalogue import Catalogue
+from hsastream.args.declaration import Declaration
 from hsastream.args.signature import Signature
-from hsastream.backends.base import Priority, Program
+from hsastream.backends.base import Entry, Priority, Program
 from hsastream.compiler.base import Image
 from hsastream.compiler.unit import Unit
 from hsastream.debug.checking import Checker
@@ -88,10 +89,12 @@ class Host(Target):
         image = unit.compile(backend.compiler, first)
         return backend.load(image), image
 
-    def table(self, program: Program, catalogue: Catalogue, name: str) -> Signature:
+    def table(
+        self, program: Program, catalogue: Catalogue, entry: Entry, declaration: Declaration
+    ) -> Signature:
         """Each has histories of its own for the variables, since no two kernels overlap."""
-        entry, loaded = catalogue.find(name), LoadedCode(self._engine, Code(program), catalogue)
-        return loaded.signature(entry, catalogue.declaration(entry))
+        loaded = LoadedCode(self._engine, Code(program), catalogue)
+        return loaded.signature(entry, declaration)
 
     def call(
         self, table: Signature, args: tuple[Any, ...], grid: Any, block: Any, shared: Any

@@ -1,11 +1,14 @@
 """The sources that `jit` has been given, each compiled once for each device that calls it."""
 
 import hashlib
+import json
 import os
 import threading
+from dataclasses import replace
 from typing import Any
 
 from hsastream.args.catalogue import Catalogue
+from hsastream.args.geometry import Size, cluster_of
 from hsastream.args.signature import Signature
 from hsastream.backends.base import Program
 from hsastream.compiler.unit import Unit
@@ -13,9 +16,11 @@ from hsastream.direct.gpu import Gpu
 from hsastream.direct.host import Host
 from hsastream.direct.places import HOST, place_of
 from hsastream.direct.target import Target
+from hsastream.errors import ArgumentError
 from hsastream.interop.libraries import Place
 from hsastream.switches import switched_on
 
+_HOW = " launched as "
 _Where = tuple[Place, bool]  # with whether it checks
 
 _targets: dict[_Where, Target] = {}
@@ -57,8 +62,8 @@ class Source:
         self._loaded: dict[_Where, tuple[Program, Catalogue]] = {}
         self._functions: dict[str, Function] = {}
 
-    def function(self, name: str) -> "Function":
-        return self._functions.get(name) or self._functions.setdefault(name, Function(self, name))
+    def function(self, key: str) -> "Function":
+        return self._functions.get(key) or self._functions.setdefault(key, Function(self, key))
 
     def load(self, where: _Where, target: Target) -> tuple[Program, Catalogue]:
         with _lock(self):
@@ -77,11 +82,21 @@ def source_of(unit: Unit) -> Source:
     return source
 
 
+def key_of(name: str, cooperative: bool | None, cluster: Size | None) -> str:
+    """A kernel and how it is launched, as text that a compiled graph can hold."""
+    if not isinstance(name, str) or not isinstance(cooperative, bool | None):
+        raise ArgumentError(f"expected a str and a bool, not {name=!r} and {cooperative=!r}")
+    how = [cooperative, cluster_of(cluster)]
+    return name if how == [None, None] else name + _HOW + json.dumps(how)
+
+
 class Function:
     """One kernel of a source, on every device."""
 
-    def __init__(self, source: Source, name: str) -> None:
-        self.source, self.name = source, name
+    def __init__(self, source: Source, key: str) -> None:
+        self.source, self.key = source, key
+        self.name, _, how = key.partition(_HOW)
+        self._how: list[Any] = json.loads(how) if how else [None, None]
         self.subject: Any = self  # what users know it by
         # The table of the latest call and its launcher. As one value, no thread sees a mix.
         self.latest: tuple[Signature, int] | None = None
@@ -90,7 +105,14 @@ class Function:
     def table(self, place: Place) -> tuple[Target, Signature]:
         target = _target(where := (place, switched_on("HSASTREAM_CHECK")))
         if (table := self._tables.get(target)) is None:
-            table = target.table(*self.source.load(where, target), self.name)
+            program, catalogue = self.source.load(where, target)
+            cooperative, cluster = self._how
+            declaration = replace(
+                catalogue.declaration(entry := catalogue.find(self.name)),
+                cooperative=cooperative,
+                cluster=cluster,
+            )
+            table = target.table(program, catalogue, entry, declaration)
             self._tables[target] = table
         table.subject = self.subject
         return target, table

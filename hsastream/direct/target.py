@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from hsastream.args.catalogue import Catalogue
+from hsastream.args.declaration import Declaration
 from hsastream.args.signature import Signature
-from hsastream.backends.base import Program
+from hsastream.backends.base import Entry, Program
 from hsastream.compiler.base import Image
 from hsastream.compiler.unit import Unit
 
@@ -21,7 +22,9 @@ class Target(ABC):
         """Compiles and loads. The code is never unloaded."""
 
     @abstractmethod
-    def table(self, program: Program, catalogue: Catalogue, name: str) -> Signature:
+    def table(
+        self, program: Program, catalogue: Catalogue, entry: Entry, declaration: Declaration
+    ) -> Signature:
         """Raises `LoadError`."""
 
     @abstractmethod

@@ -14,9 +14,10 @@ import numpy as np
 
 from hsastream.args.geometry import Cover, Exactly
 from hsastream.args.parameters import Blob, Parameter, Pointer
+from hsastream.args.tensor_maps import TensorMap
 from hsastream.compiler.unit import make_unit
 from hsastream.direct.places import torch_place
-from hsastream.direct.sources import by_token, source_of
+from hsastream.direct.sources import by_token, key_of, source_of
 from hsastream.errors import Error
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -141,6 +142,8 @@ def _flatten(value: Any, tensors: list[Any], integers: list[int], reals: list[fl
     if isinstance(value, float):
         reals.append(value)
         return _REAL
+    if isinstance(value, TensorMap):
+        return _UNKNOWN
     if not isinstance(value, (tuple, list)) or (isinstance(value, Exactly) and value.offset):
         return _UNKNOWN
     layout = "c" if isinstance(value, Cover) else "e" if isinstance(value, Exactly) else "("
@@ -176,6 +179,11 @@ def token_of(source: Any, options: Any, instances: Any, language: Any) -> str:
     return source_of(make_unit(source, options, instances, language)).token
 
 
+@_constant
+def _key_of(name: str, cooperative: Any, cluster: Any) -> str:
+    return key_of(name, cooperative, cluster)
+
+
 class TracedKernel:
     """Stands for a `JitKernel` that is looked up in traced code, which cannot make a real one."""
 
@@ -197,3 +205,6 @@ class TracedModule:
 
     def __getitem__(self, name: str) -> TracedKernel:
         return TracedKernel(self.source, name)
+
+    def kernel(self, name: str, *, cooperative: Any = None, cluster: Any = None) -> TracedKernel:
+        return TracedKernel(self.source, _key_of(name, cooperative, cluster))

@@ -14,6 +14,7 @@ from hsastream.backends.base import DEFAULT_QUEUES
 from hsastream.engine import blame, faults
 from hsastream.engine.above import Adopt, Observer, Owner, no_tensors
 from hsastream.engine.counter import Counter
+from hsastream.engine.memory import BYTE
 from hsastream.engine.order import Order
 from hsastream.engine.queues import QueuePool
 from hsastream.engine.resources import Resources
@@ -21,7 +22,7 @@ from hsastream.engine.task import FINISHED, ON_HOST, WAITING, Failure, Listener,
 from hsastream.engine.workers import StartThread, Workers
 from hsastream.errors import ClosedResourceError, DeviceLost, Discarded
 from hsastream.log import logger
-from hsastream.native._launch import Inbox
+from hsastream.native._launch import Allocation, History, Inbox, Span
 
 _MOST_DRIVER_THREADS = 64
 
@@ -69,6 +70,8 @@ class Engine:
         self.backlogged: dict[Order, None] = {}  # the orders that have a backlog
         self.counters: weakref.WeakSet[Counter] = weakref.WeakSet()  # to fail if the device goes
         self.settling = False
+        # The kernels that take turns on the device are ordered as if they all wrote this.
+        self.turn = Span(self, Allocation("device", None), History(0, 1), 0, 1, (1,), BYTE)
         self._unraised: dict[Failure, None] = {}
         with contextlib.ExitStack() as undo:
             self.wake_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple, final
 import numpy as np
 
 from hsastream.abi.packet import PACKET_BYTES
+from hsastream.abi.tiling import DESCRIPTOR_BYTES
 from hsastream.args.parameters import Blob, Local, Number, Parameter, Pointer
 from hsastream.args.refusals import describe
 from hsastream.args.scalars import from_ctypes
 from hsastream.args.signature import Signature
 from hsastream.args.structs import Packed, leaves
+from hsastream.args.tensor_maps import TensorMap
 from hsastream.errors import ArgumentError
 from hsastream.native._launch import unwrap, wrap
 from hsastream.public import Public
@@ -87,12 +89,17 @@ def names_in(args: tuple[Any, ...]) -> tuple[str, ...]:
 
 
 def _has_pointers(parameter: Parameter) -> bool:
-    return isinstance(parameter, Blob) and bool(parameter.layout and parameter.layout.pointers)
+    """A struct of a tensor map's size may be given one."""
+    if not isinstance(parameter, Blob):
+        return False
+    return parameter.size == DESCRIPTOR_BYTES or bool(
+        parameter.layout and parameter.layout.pointers
+    )
 
 
 def frozen(value: Any) -> Any:
     """A value that the caller cannot go on to change. It has the same buffers."""
-    if isinstance(value, tuple):
+    if isinstance(value, tuple) and type(value) is not TensorMap:
         return tuple(map(frozen, value))
     if isinstance(value, list):
         return list(map(frozen, value))

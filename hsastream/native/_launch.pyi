@@ -249,6 +249,9 @@ class Table:
     subject: Any
     links: dict[Any, Any]  # by queue
     def __init__(self, **settings: Any) -> None: ...
+    def allow(self, group_size: int, shared: int, most_groups: int, /) -> None:
+        """What C may pass by itself, of a kernel whose groups run together."""
+
     def prepare(
         self, args: tuple[Any, ...], grid: Any, block: Any, shared: Any, uses: Any, /
     ) -> Op: ...

@@ -47,9 +47,11 @@ class LoadedCode:
             yield self.variable(address, size), LAUNCH | writes * WRITES
         if Rpc.EXCLUSIVE in entry.rpc:  # a write that reads nothing, so that no failure spreads
             yield self.variable(_EXCLUSION, 1), TRANSFER | WRITES
+        if entry.takes_turns:
+            yield self.engine.turn, TRANSFER | WRITES
 
     def signature(self, entry: Entry, declaration: Declaration) -> Signature:
-        engine = self.engine
+        engine, entry = self.engine, declaration.apply(entry)
         needed = max(entry.info.kernarg_segment_size, entry.info.kernarg_segment_align)
         if needed > (most := queues.SLAB_BYTES // 4):
             name = split_function(entry.info.name)[0]

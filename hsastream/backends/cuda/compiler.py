@@ -77,7 +77,7 @@ class _Nvrtc(RtcCompiler):
 
     prefix = "nvrtc"
     is_nvidias = True
-    listing = "PTX"
+    listing, always_lists = "PTX", True
 
     def __init__(self, capability: int, driver_version: int) -> None:
         self._capability, self._driver_version = capability, driver_version
@@ -191,8 +191,7 @@ class _Nvrtc(RtcCompiler):
         return binary.kernel_names(code)
 
     def usage_of(self, code: bytes, listed: Callable[[list[str]], bytes]) -> Usage:
-        needed = self.output != self.listing and binary.has_variables(code)
-        return variables.usage_in(listed([])) if needed else {}
+        return variables.report(code, listed([])) if self.output != self.listing else {}
 
     def variable_names(self, code: bytes) -> list[str]:
         return binary.variable_names(code)

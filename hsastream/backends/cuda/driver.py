@@ -24,6 +24,16 @@ typedef struct {
     int allocation_type, handle_types, location_type, location_id;
     uint64_t rest[9];
 } CUmemPoolProps;
+typedef struct {
+    int id, padding;
+    unsigned value[16];
+} CUlaunchAttribute;
+typedef struct {
+    unsigned groups[3], block[3], shared;
+    void *stream;
+    CUlaunchAttribute *attributes;
+    unsigned count;
+} CUlaunchConfig;
 
 int cuInit(unsigned flags);
 int cuDriverGetVersion(int *version);
@@ -83,6 +93,13 @@ int cuFuncGetName(const char **name, void *function);
 int cuFuncGetAttribute(int *value, int attribute, void *function);
 int cuFuncSetAttribute(void *function, int attribute, int value);
 int cuFuncGetParamInfo(void *function, size_t index, size_t *offset, size_t *size);
+int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *count, void *function, int block,
+                                                size_t shared);
+int cuOccupancyMaxActiveClusters(int *count, void *function, const CUlaunchConfig *launch);
+int cuTensorMapEncodeTiled(void *map, int type, unsigned axes, uint64_t address,
+                           const uint64_t *shape, const uint64_t *strides, const unsigned *box,
+                           const unsigned *steps, int interleave, int swizzle, int promotion,
+                           int fill);
 """
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 _USUAL_CONNECTIONS, _MOST_CONNECTIONS = 8, 32
@@ -107,6 +124,7 @@ class Attribute(IntEnum):
     L2_CACHE_SIZE = 38
     COMPUTE_CAPABILITY_MAJOR = 75
     COMPUTE_CAPABILITY_MINOR = 76
+    COOPERATIVE_LAUNCH = 95
     MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
     MEMORY_POOLS_SUPPORTED = 115
     CAN_USE_64_BIT_STREAM_MEM_OPS = 122

@@ -1,19 +1,23 @@
 """Loaded modules and their kernels."""
 
+import copy
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from enum import IntEnum
+from functools import partial
 from itertools import count
 from typing import Any
 
 from hsastream.abi import usage
 from hsastream.abi.elf import reading
 from hsastream.abi.info import ArgInfo, KernelInfo
-from hsastream.abi.packet import DispatchTemplate, Quantity, dispatch_template
+from hsastream.abi.packet import DispatchTemplate, Quantity, Triple, dispatch_template
 from hsastream.abi.references import References
+from hsastream.abi.tiling import Tiling
 from hsastream.backends.base import Entry, Global, Loaded, Program, Rpc, Unplaced
-from hsastream.backends.cuda import binary, fatbin, rpc, sanitizer, variables
+from hsastream.backends.cuda import binary, fatbin, modes, rpc, sanitizer, variables
 from hsastream.backends.cuda.driver import Attribute, Driver, DriverError, Gpu, Status
 from hsastream.errors import DeviceLost, LoadError
 
@@ -25,7 +29,7 @@ Find = Callable[[str], tuple[int, int] | None]
 _LIMIT_STACK_SIZE = 0
 _JIT_ERROR_LOG_BUFFER, _JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 5, 6
 _JIT_INPUT_PTX = 1
-_UNBATCHED_AT = 10  # the offset of a packet's `reserved`
+_MODE_AT = 10  # the offset of a packet's `reserved`
 
 
 class _Property(IntEnum):
@@ -34,7 +38,9 @@ class _Property(IntEnum):
     LOCAL_SIZE_BYTES = 3
     NUM_REGS = 4
     MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
-    REQUIRED_CLUSTER_WIDTH = 11
+    CLUSTER_SIZE_MUST_BE_SET = 10
+    REQUIRED_CLUSTER_WIDTH = 11  # its height and depth follow
+    NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14
 
 
 class CudaEntry(Entry):
@@ -55,10 +61,16 @@ class CudaEntry(Entry):
             *explicit, link = self.info.args
             link = replace(link, value_kind="hidden_mailbox")
             self.info = replace(self.info, args=(*explicit, link))
-        # A graph's node is updated with a kernel and its geometry, and that leaves out clusters.
-        self._unbatched = gpu.capability >= 90 and bool(
-            driver.get("int", "cuFuncGetAttribute", _Property.REQUIRED_CLUSTER_WIDTH, function)
-        )
+        self._gpu = gpu
+        self._resident: dict[tuple[int, int, Triple | None], int] = {}
+        if gpu.capability >= modes.FIRST_WITH_CLUSTERS:
+            ask = partial(driver.get, "int", "cuFuncGetAttribute")
+            x, y, z = (ask(_Property.REQUIRED_CLUSTER_WIDTH + axis, function) for axis in range(3))
+            self.cluster = (x, y, z) if x else None
+            self.needs_cluster = bool(ask(_Property.CLUSTER_SIZE_MUST_BE_SET, function))
+            driver.call(
+                "cuFuncSetAttribute", function, _Property.NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1
+            )
         shared = gpu.attribute(Attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
         dynamic = shared - self.info.group_segment_fixed_size
         driver.call(
@@ -79,9 +91,31 @@ class CudaEntry(Entry):
         image, fields = dispatch_template(
             self._address, bytes(size), private_segment=size, grid=Quantity.GROUPS
         )
-        if self._unbatched:
-            image = image[:_UNBATCHED_AT] + b"\1" + image[_UNBATCHED_AT + 1 :]
+        bits = modes.packet_bits(cooperative=self.cooperative, cluster=self.cluster)
+        image = image[:_MODE_AT] + bits.to_bytes(2, "little") + image[_MODE_AT + 2 :]
         return DispatchTemplate(image, fields)
+
+    def launched(self, *, cooperative: bool, cluster: Triple | None) -> "CudaEntry":
+        gpu = self._gpu
+        if cooperative and not gpu.attribute(Attribute.COOPERATIVE_LAUNCH):
+            raise LoadError("this GPU has no cooperative launches")
+        if cluster and gpu.capability < modes.FIRST_WITH_CLUSTERS:
+            raise LoadError(f"clusters need sm_90 or later, but this GPU is sm_{gpu.capability}")
+        if cluster and math.prod(cluster) > modes.MOST_IN_CLUSTER:
+            raise LoadError(f"a cluster has at most {modes.MOST_IN_CLUSTER} groups, not {cluster}")
+        other = copy.copy(self)
+        other.cooperative, other.cluster = cooperative, cluster
+        return other
+
+    def resident_groups(self, block: int, shared: int) -> int:
+        if (key := (block, shared, self.cluster)) not in self._resident:
+            self._resident[key] = modes.resident_groups(
+                self._gpu, self.function, self.cluster, block, shared
+            )
+        return self._resident[key]
+
+    def tensor_map(self, tiling: Tiling, address: int) -> bytes:
+        return modes.encode(self._gpu, tiling, address)
 
 
 class CudaProgram(Program):
@@ -97,6 +131,8 @@ class CudaProgram(Program):
                 cubins = _cubins(gpu, image)
                 with reading():
                     references = variables.references(*cubins)
+                    together = {name for each in cubins for name in variables.grid_users(each)}
+                    blocks = dict(pair for each in cubins for pair in modes.required_blocks(each))
                     quietly = sanitizer.watching() and kind != "fatbin"
                     self._outline = sanitizer.outline(image) if quietly else None
                 with pause():
@@ -109,6 +145,8 @@ class CudaProgram(Program):
             ) from None
         for entry in self.entries:
             entry.hidden_state = kind == "fatbin" or bool(references)
+            entry.cooperative = entry.info.name in together
+            entry.info = replace(entry.info, reqd_workgroup_size=blocks.get(entry.info.name))
 
     def _load(self, driver: Driver, image: bytes, references: list[References]) -> None:
         self._module = driver.get("void *", "cuModuleLoadData", image)
@@ -177,7 +215,7 @@ def assemble(gpu: Gpu, ptx: bytes) -> bytes:
     """A cubin. This can take long, so it is kept apart from loading, which pauses the device."""
     with gpu.current() as driver:
         cubin = _link(driver, ptx)
-    return usage.attach(cubin, variables.usage_in(ptx)) if binary.has_variables(cubin) else cubin
+    return usage.attach(cubin, found) if (found := variables.report(cubin, ptx)) else cubin
 
 
 def _link(driver: Driver, ptx: bytes) -> bytes:

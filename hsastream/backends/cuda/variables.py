@@ -14,6 +14,7 @@ from hsastream.abi import usage
 from hsastream.abi.references import References, Variable
 from hsastream.backends.cuda import binary, ptx
 
+GRID_WORKSPACE = "%envreg1"  # the register in which a cooperative launch passes its barrier
 _NAME = re.compile(r"(?<![\w$%.])[A-Za-z_$%][\w$]*")
 
 
@@ -39,11 +40,23 @@ def _variables(cubin: bytes) -> dict[int, Variable]:
     }
 
 
+def report(cubin: bytes, code: bytes) -> usage.Usage:
+    """What the PTX says that the cubin cannot. It is empty if there is nothing."""
+    return usage_in(code) if GRID_WORKSPACE.encode() in code or binary.has_variables(cubin) else {}
+
+
+def grid_users(cubin: bytes) -> set[str]:
+    """The kernels that are known to synchronise their grid."""
+    uses = usage.attached(cubin)
+    direct = {name for name, used in uses.items() if GRID_WORKSPACE in used}
+    return direct | {name for name, used in uses.items() if not direct.isdisjoint(used)}
+
+
 def usage_in(code: bytes) -> usage.Usage:
     """Of PTX, in which every use of a variable spells its name."""
     outline = ptx.Outline(code.decode("latin-1"))
     text, at, declarations = outline.code, 0, []
-    uses: defaultdict[str, set[str]] = defaultdict(set)
+    uses: defaultdict[str, set[str]] = defaultdict(set, {GRID_WORKSPACE: set()})
     for function in outline.functions:
         declarations += text[at : function.head.start()].split(";")
         at = function.end

@@ -106,7 +106,6 @@ class thread_block : public thread_group {
 
 __device__ inline thread_block this_thread_block() { return thread_block(); }
 
-/* It only counts: blocks are not launched together, so they cannot wait for one another. */
 struct grid_group {
     typedef unsigned long long count_;
     __device__ static count_ block_rank() {
@@ -118,9 +117,9 @@ struct grid_group {
     }
     __device__ static count_ num_threads() { return num_blocks() * hs_groups::threads_(); }
     __device__ static count_ size() { return num_threads(); }
-    template <bool Cooperative_ = false> __device__ void sync() const {
-        static_assert(Cooperative_, "a grid cannot be synchronised: split the kernel in two there");
-    }
+    /* A backend that has cooperative launches declares these. */
+    template <class Grid_ = grid_group> __device__ void sync() const { hs_grid_sync(Grid_()); }
+    template <class Grid_ = grid_group> __device__ bool is_valid() const { return hs_grid_is_valid(Grid_()); }
 };
 
 __device__ inline grid_group this_grid() { return grid_group(); }

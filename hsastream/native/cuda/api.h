@@ -14,6 +14,9 @@ enum { HS_CUDA_REPLAY = 0xc0 };
 /* That of a packet which has run on another library's stream. */
 enum { HS_CUDA_BORROWED = 0xc1 };
 
+/* In a dispatch's `reserved`. Its upper three nibbles are a cluster's sizes, each less 1. */
+enum { HS_CUDA_COOPERATIVE = 1, HS_CUDA_CLUSTERS = 2 };
+
 /* Bytes of a step's image that each replay takes from its values. */
 typedef struct {
     uint32_t target, source, size;
@@ -37,6 +40,18 @@ typedef struct {
     void *kernel, *context;
 } hs_cuda_node;
 
+/* CUlaunchAttribute and CUlaunchConfig */
+typedef struct {
+    int id, padding;
+    unsigned value[16];
+} hs_cuda_attribute;
+typedef struct {
+    unsigned groups[3], block[3], shared;
+    void *stream;
+    hs_cuda_attribute *attributes;
+    unsigned count;
+} hs_cuda_config;
+
 /* Python opens the driver, and fills each field with the function of that name. */
 typedef struct {
     int (*cuCtxGetCurrent)(void **context);
@@ -47,6 +62,8 @@ typedef struct {
     int (*cuLaunchKernel)(void *function, unsigned groups_x, unsigned groups_y, unsigned groups_z,
                           unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared,
                           void *stream, void **parameters, void **extra);
+    int (*cuLaunchKernelEx)(const hs_cuda_config *config, void *function, void **parameters,
+                            void **extra);
     int (*cuMemcpyAsync)(uint64_t target, uint64_t source, size_t size, void *stream);
     int (*cuMemsetD8Async)(uint64_t target, uint8_t value, size_t count, void *stream);
     int (*cuMemsetD16Async)(uint64_t target, uint16_t value, size_t count, void *stream);
@@ -66,6 +83,7 @@ typedef struct {
     int (*cuGraphCreate)(void **graph, unsigned flags);
     int (*cuGraphAddKernelNode_v2)(void **node, void *graph, void **after, size_t count,
                                    const hs_cuda_node *launch);
+    int (*cuGraphKernelNodeSetAttribute)(void *node, int id, const void *value);
     int (*cuGraphAddChildGraphNode)(void **node, void *graph, void **after, size_t count,
                                     void *child);
     int (*cuGraphInstantiateWithFlags)(void **executable, void *graph, unsigned long long flags);

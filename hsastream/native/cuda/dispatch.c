@@ -3,6 +3,17 @@
 
 enum { BLOCK = 256, WIDEST_WORD = 16 };
 
+static void add_attributes(hs_launch *launch, unsigned mode) {
+    hs_cuda_attribute *next = launch->attributes;
+    if (mode & HS_CUDA_COOPERATIVE)
+        *next++ = (hs_cuda_attribute){HS_LAUNCH_ATTRIBUTE_COOPERATIVE, .value = {1}};
+    if (mode & HS_CUDA_CLUSTERS)
+        *next++ = (hs_cuda_attribute){
+            HS_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+            .value = {(mode >> 4 & 15) + 1, (mode >> 8 & 15) + 1, (mode >> 12) + 1}};
+    launch->attribute_count = next - launch->attributes;
+}
+
 const hs_cuda_node *hs_cuda_describe(hs_launch *launch, const hs_packet *packet) {
     const uint32_t *groups = packet->grid_size;
     const uint16_t *block = packet->group_size;
@@ -14,15 +25,24 @@ const hs_cuda_node *hs_cuda_describe(hs_launch *launch, const hs_packet *packet)
                                   .block = {block[0], block[1], block[2]},
                                   .shared = packet->group_segment_size};
     if (launch->size) launch->node.extra = memcpy(launch->extra, extra, sizeof extra);
+    add_attributes(launch, packet->reserved);
     return &launch->node;
 }
 
 int hs_cuda_launch(const hs_cuda_driver *driver, const hs_packet *packet, void *stream) {
     hs_launch launch;
     const hs_cuda_node *node = hs_cuda_describe(&launch, packet);
-    return driver->cuLaunchKernel(node->function, node->groups[0], node->groups[1], node->groups[2],
-                                  node->block[0], node->block[1], node->block[2], node->shared,
-                                  stream, NULL, node->extra);
+    const unsigned *groups = node->groups, *block = node->block;
+    if (!launch.attribute_count)
+        return driver->cuLaunchKernel(node->function, groups[0], groups[1], groups[2], block[0],
+                                      block[1], block[2], node->shared, stream, NULL, node->extra);
+    hs_cuda_config config = {{groups[0], groups[1], groups[2]},
+                             {block[0], block[1], block[2]},
+                             node->shared,
+                             stream,
+                             launch.attributes,
+                             launch.attribute_count};
+    return driver->cuLaunchKernelEx(&config, node->function, NULL, node->extra);
 }
 
 bool hs_cuda_dispatch(hs_cuda_channel *channel, const hs_packet *packet) {
@@ -34,8 +54,13 @@ bool hs_cuda_dispatch(hs_cuda_channel *channel, const hs_packet *packet) {
 bool hs_cuda_add_node(const hs_cuda_setup *setup, void **node, void *graph, void **after,
                       size_t count, const hs_packet *packet) {
     hs_launch launch;
-    return !setup->driver.cuGraphAddKernelNode_v2(node, graph, after, count,
-                                                  hs_cuda_describe(&launch, packet));
+    const hs_cuda_driver *driver = &setup->driver;
+    int status = driver->cuGraphAddKernelNode_v2(node, graph, after, count,
+                                                 hs_cuda_describe(&launch, packet));
+    for (unsigned index = 0; !status && index < launch.attribute_count; index++)
+        status = driver->cuGraphKernelNodeSetAttribute(*node, launch.attributes[index].id,
+                                                       launch.attributes[index].value);
+    return !status;
 }
 
 hs_packet hs_cuda_placeholder(const hs_cuda_setup *setup) {

@@ -159,7 +159,7 @@ static inline void hs_channel_advance(hs_cuda_channel *channel, uint64_t mark, u
 }
 
 /* Our plans count groups in `grid_size`, put the size of the arguments where AQL has that of the
- * private segment, and set `reserved` for a kernel that must stay out of batches. */
+ * private segment, and a launch's attributes in `reserved`. A batch's nodes have none. */
 static inline uint32_t hs_argument_bytes(const hs_packet *packet) {
     return packet->private_segment_size;
 }
@@ -221,6 +221,8 @@ typedef struct {
     hs_cuda_node node;
     void *extra[5];
     size_t size;
+    hs_cuda_attribute attributes[2];
+    unsigned attribute_count;
 } hs_launch;
 const hs_cuda_node *hs_cuda_describe(hs_launch *launch, const hs_packet *packet);
 int hs_cuda_launch(const hs_cuda_driver *driver, const hs_packet *packet, void *stream);

@@ -47,7 +47,7 @@ static shortcut *find(cuda_launcher *self, const hs_cuda_node *node, void *strea
     return NULL;
 }
 
-/* False if nothing was launched. An update leaves out clusters, and a capture takes only kernels.
+/* False if nothing was launched. An update leaves out attributes, and a capture takes only kernels.
  */
 static bool launch_as_graph(cuda_launcher *self, const hs_packet *packet, const hs_cuda_node *node,
                             void *stream) {

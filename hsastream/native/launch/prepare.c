@@ -52,6 +52,11 @@ typedef struct {
     Sizes most_block, most_groups, most_items, default_blocks[3];
     unsigned long long most_group_size, least_shared, most_shared, alignment;
     int fixed_block, partial_groups, rpc;
+    /* If groups run together, only the driver knows how many can. So C passes just the group size
+     * and shared memory that Python has last allowed, up to so many groups. */
+    int together;
+    Sizes cluster;
+    unsigned long long allowed_size, allowed_shared, allowed_groups;
     char overridden; /* whether the subclass has a `prepare` of its own */
 } Table;
 
@@ -94,6 +99,22 @@ static bool is_special(PyObject *sizes) {
     return !PyTuple_CheckExact(sizes) && !PyLong_CheckExact(sizes) && PyTuple_Check(sizes);
 }
 
+static bool is_allowed(const Table *table, const uint64_t *values) {
+    const uint64_t *block = values + BLOCK, *groups = values + GROUPS;
+    for (int axis = 0; axis < 3; axis++)
+        if (groups[axis] % table->cluster.size[axis]) return false;
+    return block[0] * block[1] * block[2] == table->allowed_size &&
+           values[SHARED] == table->allowed_shared &&
+           (double)groups[0] * groups[1] * groups[2] <= table->allowed_groups;
+}
+
+static PyObject *table_allow(Table *table, PyObject *args) {
+    if (!PyArg_ParseTuple(args, "KKK", &table->allowed_size, &table->allowed_shared,
+                          &table->allowed_groups))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
 static bool plain_geometry(Table *table, PyObject *const *asked, uint64_t *values) {
     bool exact = (PyObject *)Py_TYPE(asked[0]) == table->exactly_type;
     bool in_items = counts_items(table, asked[0]);
@@ -128,7 +149,7 @@ static bool plain_geometry(Table *table, PyObject *const *asked, uint64_t *value
     values[DIMENSIONS] = grid.dimensions > block.dimensions ? grid.dimensions : block.dimensions;
     if (values[SHARED] < table->least_shared) values[SHARED] = table->least_shared;
     return block.size[0] * block.size[1] * block.size[2] <= table->most_group_size &&
-           values[SHARED] <= table->most_shared;
+           values[SHARED] <= table->most_shared && (!table->together || is_allowed(table, values));
 }
 
 /* `asked` is the grid, the block and the dynamic shared memory. */
@@ -281,7 +302,7 @@ static bool pack_struct(Table *table, Op *op, Py_ssize_t index, PyObject *value,
     const Row *row = &table->rows[index];
     Py_ssize_t before = op->access_count;
     const Row *end = pack_members(table, op, row, row->members, value, PLAIN_DEPTH);
-    if (end == row->members + row->member_count) return true;
+    if (row->member_count && end == row->members + row->member_count) return true;
     PyErr_Clear();
     while (op->access_count > before)
         Py_DECREF(op->accesses[--op->access_count].span);
@@ -444,6 +465,7 @@ static bool read_row(Row *row, PyObject *tuple, Py_ssize_t start, PyObject *imag
         if (!read_row(member, item, start + row->offset, image)) return false;
         row->pointers += member->pointers;
     }
+    if (!row->pointers) row->pointers = 1; /* it may be given a tensor map */
     return true;
 }
 
@@ -470,12 +492,26 @@ static bool read_tables(Table *self, PyObject *image, PyObject *rows, PyObject *
 }
 
 static int table_init(Table *self, PyObject *args, PyObject *keywords) {
-    static char *keys[] = {"engine",          "image",        "rows",
-                           "fields",          "implicit",     "grid_types",
-                           "most_block",      "most_groups",  "most_items",
-                           "default_blocks",  "fixed_block",  "partial_groups",
-                           "most_group_size", "least_shared", "most_shared",
-                           "alignment",       "rpc",          NULL};
+    static char *keys[] = {"engine",
+                           "image",
+                           "rows",
+                           "fields",
+                           "implicit",
+                           "grid_types",
+                           "most_block",
+                           "most_groups",
+                           "most_items",
+                           "default_blocks",
+                           "fixed_block",
+                           "partial_groups",
+                           "most_group_size",
+                           "least_shared",
+                           "most_shared",
+                           "alignment",
+                           "rpc",
+                           "together",
+                           "cluster",
+                           NULL};
     PyObject *engine, *image, *rows, *fields, *implicit, *cover, *exactly;
     Sizes *blocks = self->default_blocks;
     if (self->rows) {
@@ -483,13 +519,13 @@ static int table_init(Table *self, PyObject *args, PyObject *keywords) {
         return -1;
     }
     if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "OSO!O!O!(OO)O&O&O&(O&O&O&)ppKKKKi", keys, &engine, &image,
+            args, keywords, "OSO!O!O!(OO)O&O&O&(O&O&O&)ppKKKKipO&", keys, &engine, &image,
             &PyTuple_Type, &rows, &PyTuple_Type, &fields, &PyTuple_Type, &implicit, &cover,
             &exactly, sizes_converter, &self->most_block, sizes_converter, &self->most_groups,
             sizes_converter, &self->most_items, sizes_converter, &blocks[0], sizes_converter,
             &blocks[1], sizes_converter, &blocks[2], &self->fixed_block, &self->partial_groups,
             &self->most_group_size, &self->least_shared, &self->most_shared, &self->alignment,
-            &self->rpc) ||
+            &self->rpc, &self->together, sizes_converter, &self->cluster) ||
         !read_tables(self, image, rows, fields) || !(self->links = PyDict_New()))
         return -1;
     self->engine = Py_NewRef(engine);
@@ -516,7 +552,9 @@ static PyMemberDef members[] = {READ_ONLY(Table, engine, T_OBJECT_EX),
                                 MEMBER(Table, subject, T_OBJECT_EX),
                                 READ_ONLY(Table, links, T_OBJECT_EX),
                                 {0}};
-static PyMethodDef methods[] = {METHOD("prepare", table_prepare, METH_FASTCALL), {0}};
+static PyMethodDef methods[] = {METHOD("prepare", table_prepare, METH_FASTCALL),
+                                METHOD("allow", table_allow, METH_VARARGS),
+                                {0}};
 static PyType_Slot slots[] = {COLLECTION_SLOTS(table),  {Py_tp_new, PyType_GenericNew},
                               {Py_tp_init, table_init}, {Py_tp_members, members},
                               {Py_tp_methods, methods}, {0}};

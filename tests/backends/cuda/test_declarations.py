@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from cffi import FFI
 
-from hsastream.backends.cuda import backend, driver, engine, program, streams, toolkit
+from hsastream.abi import tiling
+from hsastream.backends.cuda import backend, driver, engine, modes, program, streams, toolkit
 from hsastream.native import _cuda
 
 NATIVE = Path(_cuda.__file__).parent / "cuda"
@@ -43,6 +44,17 @@ CONSTANTS = {
     "CU_STREAM_CAPTURE_MODE_RELAXED": driver._CAPTURE_MODE_RELAXED,
     "CU_STREAM_NON_BLOCKING": streams._STREAM_NON_BLOCKING,
     "CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING": backend._EVENT_BLOCKING_UNTIMED,
+    "CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION": modes._CLUSTER_DIMENSION,
+    "CU_TENSOR_MAP_L2_PROMOTION_L2_128B": modes._L2_PROMOTION_128_BYTES,
+    **{
+        f"CU_TENSOR_MAP_DATA_TYPE_{name.upper()}": code
+        for name, code in (tiling._FLOATS | tiling._SIGNED).items()
+    },
+    **{
+        f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}": code
+        for size, code in tiling._BY_SIZE.items()
+        if size < 8
+    },
     "CU_STREAM_LEGACY": engine._LEGACY_STREAM,
     "CU_MEM_ALLOCATION_TYPE_PINNED": streams._ALLOCATION_PINNED,
     "CU_MEM_LOCATION_TYPE_DEVICE": streams._LOCATION_DEVICE,

@@ -145,6 +145,7 @@ API cuDeviceGetAttribute(int *value, int attribute, int device) {
         {38, 1 << 20},      /* L2_CACHE_SIZE */
         {75, 9},            /* COMPUTE_CAPABILITY_MAJOR */
         {76, 0},            /* COMPUTE_CAPABILITY_MINOR */
+        {95, 1},            /* COOPERATIVE_LAUNCH */
         {97, SHARED_BYTES}, /* MAX_SHARED_MEMORY_PER_BLOCK_OPTIN */
         {115, 1},           /* MEMORY_POOLS_SUPPORTED */
         {122, 1},           /* CAN_USE_64_BIT_STREAM_MEM_OPS */

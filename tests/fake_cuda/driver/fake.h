@@ -115,6 +115,11 @@ op *clone_op(const op *original);
 int kernel_op(op **made, const launch *launch);
 int copy_op(op **made, uint64_t target, uint64_t source, size_t size);
 
+/* attributes.c */
+
+/* Whether the kernel may be launched with this attribute. */
+int check_attribute(const op *kernel, int id, const unsigned *value);
+
 /* streams.c */
 
 typedef struct stream stream;

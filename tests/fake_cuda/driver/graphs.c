@@ -105,6 +105,11 @@ static size_t *schedule(const graph *graph) {
     return order;
 }
 
+API cuGraphKernelNodeSetAttribute(node *node, int id, const unsigned *value) {
+    CALL(SOUND);
+    return check_attribute(node->ops, id, value);
+}
+
 API cuGraphCreate(graph **made, unsigned flags) {
     CALL(SOUND);
     if (flags) return INVALID_VALUE;

@@ -9,7 +9,8 @@
 
 #define RPC_VARIABLE "hs_rpc$" /* as in backends/cuda/rpc.py, which also adds the link */
 enum { LINK_BYTES = 16, JIT_ERROR_LOG_BUFFER = 5, JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 6 };
-enum { MAX_THREADS, SHARED_SIZE, LOCAL_SIZE = 3, NUM_REGS, MAX_DYNAMIC = 8, CLUSTER_WIDTH = 11 };
+enum { MAX_THREADS, SHARED_SIZE, LOCAL_SIZE = 3, NUM_REGS, MAX_DYNAMIC = 8 };
+enum { NEEDS_CLUSTER = 10, CLUSTER_WIDTH, CLUSTER_HEIGHT, CLUSTER_DEPTH, LARGE_CLUSTERS };
 
 typedef struct {
     void *library;
@@ -211,13 +212,14 @@ API cuFuncGetAttribute(int *value, int attribute, function *function) {
     case MAX_DYNAMIC: *value = function->most_dynamic_shared; return 0;
     case NUM_REGS: *value = 32; return 0;
     case LOCAL_SIZE:
-    case CLUSTER_WIDTH: *value = 0; return 0;
+    case NEEDS_CLUSTER ... CLUSTER_DEPTH: *value = 0; return 0;
     }
     return NOT_SUPPORTED;
 }
 
 API cuFuncSetAttribute(function *function, int attribute, int value) {
     CALL(SOUND);
+    if (attribute == LARGE_CLUSTERS) return 0;
     if (attribute != MAX_DYNAMIC) return NOT_SUPPORTED;
     if (value < 0 || value + function->kernel->shared_size > SHARED_BYTES) return INVALID_VALUE;
     function->most_dynamic_shared = value;
