@@ -229,13 +229,16 @@ class CuPy(Library):
         self.shows_stream = self.stream_ordered = True
         self._cuda = sys.modules["cupy"].cuda
         self._streams: dict[int, Any] = {self._default: self._cuda.Stream.null}
-        self.key = lambda a: (a.data.ptr, a.shape, a.strides, a.dtype)
+        self.key, self.sets_flags = self._key, False
 
-    def _table_of(self, kind: type) -> object:
-        """Its DLPack has wrong numbers for negative strides."""
-        return None
+    def _key(self, array: Any) -> Hashable:
+        """C finds an array by its layout. DLPack has none for a structured dtype."""
+        if self.table is not None and array.dtype.kind in "biuf":
+            return self.layout(array)
+        return array.data.ptr, array.shape, array.strides, array.dtype
 
     def describe(self, tensor: Any) -> dlpack.Tensor:
+        """Its DLPack has wrong numbers for negative strides."""
         kind = dlpack.ROCM if self._cuda.runtime.is_hip else dlpack.CUDA
         return _describe_array(tensor, tensor.data.ptr, (kind, tensor.device.id), read_only=False)
 

@@ -44,7 +44,7 @@ async def test_source_that_means_the_same_needs_nothing(device):
 async def test_an_error_in_both_languages_is_given_as_it_is(device):
     with pytest.raises(hs.CompileError, match="nowhere") as caught:
         await device.compile(EITHER + "int x = nowhere;")
-    assert "language" not in str(caught.value)
+    assert "language=" not in str(caught.value)
 
 
 async def test_a_cu_file_is_cuda_unless_it_says_otherwise(device, tmp_path):

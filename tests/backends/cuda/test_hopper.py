@@ -18,7 +18,7 @@ BOX = (8, 32)
 @pytest.fixture
 async def gpu():
     async with hs.open_device(require("cuda")) as device:
-        if int(device.info.arch.removeprefix("sm_")) < 90:
+        if int(device.arch.removeprefix("sm_")) < 90:
             pytest.skip("clusters need sm_90")
         yield device
 
