@@ -344,9 +344,8 @@ def _table(
 
 def _table_row(kernel: KernelSymbol, function: str, index: int, bound: int) -> str:
     runner = f"decltype(hs_cpu::plain_type({function})), {function}, {int(kernel.uses_fibers)}"
-    facts = (
-        f'"{kernel.symbol}", hs_probe_{index}, {kernel.shared_bytes}, {bound}, {kernel.rpc.value}'
-    )
+    numbers = (kernel.shared_bytes, bound, int(kernel.syncs_grid), kernel.rpc.value)
+    facts = f'"{kernel.symbol}", hs_probe_{index}, {", ".join(map(str, numbers))}'
     return f"hs_cpu::describe<{runner}>({facts}),"
 
 

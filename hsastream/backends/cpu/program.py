@@ -1,5 +1,6 @@
 """Loads a compiled module, a shared library with a table of its kernels."""
 
+import copy
 import ctypes
 import io
 import itertools
@@ -14,9 +15,10 @@ from elftools.elf.relocation import RelocationSection
 from elftools.elf.sections import SymbolTableSection
 
 from hsastream.abi.info import ArgInfo, KernelInfo
-from hsastream.abi.packet import DispatchTemplate, dispatch_template
+from hsastream.abi.packet import DispatchTemplate, Triple, dispatch_template
 from hsastream.abi.references import References
 from hsastream.backends.base import Entry, Global, Program, Rpc, Unplaced
+from hsastream.backends.cpu import host
 from hsastream.backends.cpu.checking.layout import NOTES_SECTION, Layout
 from hsastream.compiler.demangle import demangle, spell_ahead
 from hsastream.errors import LoadError
@@ -25,7 +27,7 @@ from hsastream.native._cpu import ffi, lib
 MAX_GROUP = 1024
 WARP_SIZE = 32
 SHARED_BYTES = 64 * 1024
-TABLE = "hs_cpu_kernels_v5"  # the number changes with the structures of native/cpu/{api,work}.h
+TABLE = "hs_cpu_kernels_v6"  # the number changes with the structures of native/cpu/{api,work}.h
 REFERENCES = "hs_cpu_references"  # a string from `References.dumps`
 VARIABLE_PROBE = "hs_variable_probe"  # with a number, a function that gives a variable's type
 PLAIN_SECTION = ".hs_plain"  # a library of a traced module's other kernels; see lockstep.py
@@ -38,6 +40,10 @@ _GPU_CONTAINERS = {
 }
 _ADVICE = "give the kernel's source to `device.compile`"
 _CLOSE_ON_EXEC = 1
+_MODE_AT = 10  # a dispatch packet's `reserved` field
+_LEAST_RESIDENT = 16  # groups, however few the cores
+# Before Linux 6.13 a fiber's stack takes two of the 65,530 mappings that a process may have.
+_MOST_RESIDENT_ITEMS = _LEAST_RESIDENT * MAX_GROUP
 _loads = itertools.count()
 
 
@@ -52,6 +58,7 @@ class HostEntry(Entry):
         self._address = int(ffi.cast("uintptr_t", kernel))
         self.probe: str = ffi.string(kernel.probe()).decode()
         self.rpc = Rpc(kernel.rpc)
+        self.cooperative = bool(kernel.syncs_grid)
         name = ffi.string(kernel.name).decode()
         self.info = KernelInfo(
             name=name,
@@ -71,7 +78,19 @@ class HostEntry(Entry):
 
     def template(self) -> DispatchTemplate:
         kernarg, shared = bytes(self.info.kernarg_segment_size), self.info.group_segment_fixed_size
-        return dispatch_template(self._address, kernarg, group_segment=shared)
+        image, fields = dispatch_template(self._address, kernarg, group_segment=shared)
+        mode = bytes([lib.HS_CPU_COOPERATIVE * self.cooperative])
+        return DispatchTemplate(image[:_MODE_AT] + mode + image[_MODE_AT + 1 :], fields)
+
+    def launched(self, *, cooperative: bool, cluster: Triple | None) -> "HostEntry":
+        if cluster:
+            raise LoadError("the cpu has no clusters, which need an NVIDIA GPU of sm_90 or later")
+        other = copy.copy(self)
+        other.cooperative = cooperative
+        return other
+
+    def resident_groups(self, block: int, shared: int) -> int:
+        return max(_LEAST_RESIDENT, min(host.cores(), _MOST_RESIDENT_ITEMS // block))
 
 
 class HostProgram(Program):

@@ -30,6 +30,7 @@ _TLS_BASE = "_TLS_MODULE_BASE_"  # the linker's
 _PATHS_MARK = "hs_cpu_needs_paths"
 _POLL_MARK = "hs_cpu_polls"
 _SYNC_MARK = "hs_cpu_syncs_warps"
+_GRID_MARK = "hs_cpu_syncs_grid"
 _POLLING_HOOKS = (
     *("__tsan_volatile_read", "__tsan_unaligned_volatile_read"),
     *("__tsan_atomic32_load", "__tsan_atomic64_load"),
@@ -68,6 +69,7 @@ class KernelSymbol:
     shares_volatile: bool  # both shared memory and a volatile access
     polls: bool  # a volatile read or an atomic load, with which it may wait for another work-item
     syncs_warps: bool
+    syncs_grid: bool
     uses_private: bool  # a variable that no other library can refer to
     shared: tuple[str, ...]  # the symbols of its shared arrays
 
@@ -249,6 +251,7 @@ class Symbols:
             shares_volatile=bool(shared) and any(n.startswith(_VOLATILE_HOOKS) for n in names),
             polls=polls,
             syncs_warps=_SYNC_MARK in names,
+            syncs_grid=_GRID_MARK in names,
             uses_private=not names.isdisjoint(self._private),
             shared=tuple(sorted(s.name for s in shared)),
         )

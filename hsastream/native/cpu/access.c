@@ -8,6 +8,8 @@
 /* A work-item waits if it has looked so often, and the whole group has looked so often, in vain. */
 #define OWN_LOOKS 64
 #define IDLE_LOOKS (4096 * STRONG_LOOK)
+/* A cooperative group lets the next one run after so many of its work-items have waited. */
+#define YIELDS_IN_A_TURN 1024
 #define STUCK_NANOSECONDS 3000000000
 /* After a race the group runs on for so many accesses, as a divergent barrier may be the cause. */
 #define GRACE_ACCESSES (1 << 22)
@@ -90,10 +92,11 @@ static bool waits(hs_detector *d, hs_item *item, const hs_access *access) {
     return item->looks == OWN_LOOKS && d->idle > IDLE_LOOKS;
 }
 
-/* Groups run one after another, so none can wait for a later one. The host can end any wait. */
+/* Unless they are cooperative, groups run one after another, so none can wait for a later one. The
+ * host can end any wait. */
 static bool stuck(hs_detector *d) {
     if (hs_found(d)) return d->idle > 8 * IDLE_LOOKS;
-    if (d->check->may_wait || d->group + 1 == d->groups) return false;
+    if (d->check->may_wait || d->work->member || d->group + 1 == d->groups) return false;
     uint64_t now = hs_nanoseconds();
     if (!d->idle_since) d->idle_since = now;
     return now - d->idle_since > STUCK_NANOSECONDS;
@@ -110,6 +113,8 @@ static hs_verdict check_watched(hs_detector *d, const hs_access *access) {
     } else if (!(region->flags & HS_REGION_FIXED) && waits(d, item, access)) {
         if (stuck(d)) return report(d, HS_STUCK, access), HS_STOP;
         item->yielded = true;
+        if (d->work->member && ++d->yields % YIELDS_IN_A_TURN == 0)
+            d->work->give_way(d->work, NULL);
         return HS_YIELD;
     }
     hs_site *site = &d->sites[access->site];

@@ -31,6 +31,9 @@ void *hs_cpu_load(const char *path, char *error, uint64_t error_size);
 void *hs_cpu_symbol(void *library, const char *name);
 void hs_cpu_unload(void *library);
 
+/* In the `reserved` field of a dispatch packet. */
+enum { HS_CPU_COOPERATIVE = 1 };
+
 /* What a compiled module says of each kernel. A dispatch packet's kernel object points to one. */
 typedef struct hs_cpu_work hs_cpu_work;
 
@@ -45,7 +48,7 @@ typedef struct {
     const char *(*probe)(void);
     const hs_cpu_parameter *parameters;
     uint32_t parameter_count, kernarg_size, kernarg_alignment;
-    uint32_t shared_size, max_group_size, uses_fibers;
+    uint32_t shared_size, max_group_size, uses_fibers, syncs_grid;
     uint32_t rpc;               /* backends/base.py's Rpc */
     uint64_t group_nanoseconds; /* the device's note of the last launch; 0 before the first */
 } hs_cpu_kernel;

@@ -1,6 +1,6 @@
-/* The state of one checked launch. Only the thread that runs the launch touches it.
+/* The state of one checked launch. Only one thread touches it at a time.
  *
- *   detector.c     sets it up, and keeps the finding
+ *   detector.c     sets it up, turns to another group, and keeps the finding
  *   access.c       bounds, alignment, unwritten memory, and work-items that wait
  *   shadow.c       remembers accesses, and finds races among them
  *   strong.c       races among volatile and atomic accesses
@@ -106,7 +106,10 @@ struct hs_detector {
     const hs_cpu_work *work;
     uint64_t mapped, groups;
     hs_range own, thread_stack, kernarg;
-    bool started;
+    uintptr_t anchor; /* of the running thread; 0 before the first group */
+    uint64_t shared_size;
+    uint8_t *shared_written;
+    char *parked; /* in a cooperative launch, room for each group's state while another runs */
 
     /* The running group. */
     uint64_t group;
@@ -118,7 +121,8 @@ struct hs_detector {
     uint32_t item_bits, id_bits;
     uint64_t barrier, warp_bounds[HS_CPU_MAX_GROUP / HS_WARP];
     uint64_t lane_bounds[HS_CPU_MAX_GROUP][HS_WARP];
-    uint32_t parted_warps; /* those whose `lane_bounds` are in use */
+    uint64_t grid_barrier, latest_barrier; /* the latter is the highest of any group */
+    uint32_t parted_warps;                 /* those whose `lane_bounds` are in use */
     bool fenced;
     hs_facts known[HS_KNOWLEDGE_KINDS], published; /* by the whole group, since a barrier */
     hs_fact_pool facts;
@@ -152,7 +156,7 @@ struct hs_detector {
     uint32_t latest_site;
     hs_range misaligned;
     uintptr_t first_unwritten;
-    uint64_t idle, idle_since, grace;
+    uint64_t idle, idle_since, grace, yields;
 
     uint32_t site_count;
     uint16_t site_table[2 * HS_SITES];
@@ -165,6 +169,9 @@ extern const hs_detector_calls hs_detector_entries;
 hs_detector *hs_detector_open(const hs_packet *packet, const hs_cpu_work *work, uint64_t groups);
 /* False if it has found something. */
 bool hs_detector_close(hs_detector *d);
+/* The groups of a cooperative launch take turns. One that resumes may not have started yet. */
+void hs_detector_park(hs_detector *d);
+void hs_detector_resume(hs_detector *d, uint64_t group);
 
 /* Replaces the finding. */
 hs_finding *hs_find(hs_detector *d, uint32_t kind, const hs_region *region, uintptr_t address);
@@ -203,6 +210,8 @@ void hs_lock_compare(hs_detector *d, const hs_access *access, const hs_cell *cel
 
 void hs_order_start_group(hs_detector *d);
 void hs_order_barrier(hs_detector *d);
+/* Every group has passed a barrier, and will pass another before it goes on. */
+void hs_order_grid(hs_detector *d);
 void hs_order_lanes(hs_detector *d, uint32_t first, uint32_t lanes);
 void hs_order_fence(hs_detector *d, uint32_t item, uint32_t effects);
 /* For a volatile or atomic access: what it learns, before it is checked, and what it tells. */

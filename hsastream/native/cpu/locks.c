@@ -31,6 +31,7 @@ void hs_lock_compare(hs_detector *d, const hs_access *access, const hs_cell *cel
         const hs_site *site = &d->sites[site_in(other)];
         bool same_group = group_in(d, other) == d->group;
         if (site->lock != hold->lock || !((access->event | site->event) & HS_WRITE)) continue;
+        if (clock_in(d, other) < d->grid_barrier) continue;
         if (same_group && ordered_in_group(d, other)) continue;
         if ((hold->unfenced_for | site->unfenced_for) >>
                 (same_group ? HS_FOR_GROUP : HS_FOR_DEVICE) &

@@ -71,6 +71,8 @@ static void pool_facts(hs_detector *d) {
 void hs_order_barrier(hs_detector *d) {
     for (uint32_t i = 0; i < d->size; i++)
         if (d->items[i].clock >= d->barrier) d->barrier = d->items[i].clock + 1;
+    if (d->barrier < d->grid_barrier) d->barrier = d->grid_barrier;
+    if (d->barrier > d->latest_barrier) d->latest_barrier = d->barrier;
     for (uint32_t i = 0; i < d->size; i++) {
         d->items[i].clock = d->barrier;
         d->items[i].hold.lock = 0;
@@ -78,6 +80,8 @@ void hs_order_barrier(hs_detector *d) {
     d->parted_warps = 0;
     if (d->fenced) pool_facts(d);
 }
+
+void hs_order_grid(hs_detector *d) { d->grid_barrier = d->latest_barrier; }
 
 static void share_facts(hs_detector *d, hs_item *items, uint32_t lanes) {
     hs_item all = {0};

@@ -5,8 +5,6 @@
 
 /* A launch shorter than this is over before a sleeping helper could join it. */
 #define WORTH_SHARING_NANOSECONDS 30000
-/* How long the other groups of a failed launch have to finish, and to say what they have to say. */
-#define GRACE_NANOSECONDS 200000000
 /* A helper can leave for more urgent work only between runs of groups, so those are kept short. */
 #define LONGEST_RUN_NANOSECONDS 500000
 
@@ -19,21 +17,25 @@ void hs_pool_init(hs_pool *pool, uint32_t cores) {
     *pool = (hs_pool){.cores = cores, .lock = PTHREAD_MUTEX_INITIALIZER};
 }
 
-static uint32_t fibers_needed(const hs_job *job) {
+uint32_t hs_job_fibers(const hs_job *job) {
     const uint32_t *block = job->work.block;
     return job->kernel->uses_fibers ? block[0] * block[1] * block[2] : 0;
 }
 
+void hs_job_fail(hs_job *job, const char *reason) {
+    if (!atomic_exchange(&job->failed, true)) strcpy(job->reason, reason);
+}
+
 static bool run_groups(hs_worker *worker, hs_job *job, uint64_t first, uint64_t end) {
     if (hs_worker_run(worker, job->kernel, job->work, first, end)) return true;
-    if (!atomic_exchange(&job->failed, true)) strcpy(job->reason, worker->reason);
+    hs_job_fail(job, worker->reason);
     return false;
 }
 
 /* The groups that are still running may be waiting for one that failed, or that will never start.
  * A copy or a fill, which has no probe, waits for nothing. */
 static void stop_others(hs_pool *pool, hs_job *job) {
-    uint64_t deadline = hs_nanoseconds() + GRACE_NANOSECONDS;
+    uint64_t deadline = hs_nanoseconds() + HS_GRACE_NANOSECONDS;
     while (job->running && job->kernel->probe) {
         nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
         if (hs_nanoseconds() < deadline) continue;
@@ -104,7 +106,7 @@ static void *helper_main(void *argument) {
     hs_pool *pool = helper->pool;
     for (uint32_t seen = pool->offers; !pool->stopping; seen = pool->offers) {
         hs_job *job = join_job(pool);
-        bool able = job && hs_worker_reserve(&helper->worker, fibers_needed(job), false);
+        bool able = job && hs_worker_reserve(&helper->worker, hs_job_fibers(job), false);
         if (able) run_share(pool, &helper->worker, job, seen);
         /* The job may be gone by the time of the wake, which only uses its address. */
         if (job && --job->helpers == 0) hs_futex_wake(&job->helpers, 1);
@@ -189,7 +191,7 @@ static void run_many(hs_pool *pool, hs_worker *worker, hs_job *job) {
 }
 
 static bool reserve_stacks(hs_worker *worker, hs_job *job) {
-    if (hs_worker_reserve(worker, fibers_needed(job), true)) return true;
+    if (hs_worker_reserve(worker, hs_job_fibers(job), true)) return true;
     strcpy(job->reason, "no memory for the stacks of a group's work-items");
     return false;
 }

@@ -10,6 +10,8 @@
 
 /* How long an idle thread looks for more work before it sleeps. */
 #define HS_SPIN_NANOSECONDS 50000
+/* How long the other groups of a failed launch have to finish, and to say what they have to say. */
+#define HS_GRACE_NANOSECONDS 200000000
 
 typedef struct hs_job {
     hs_cpu_kernel *kernel;
@@ -24,6 +26,10 @@ typedef struct hs_job {
     _Atomic uint32_t helpers, running; /* the latter counts the owner too */
     _Atomic bool failed;
 } hs_job;
+
+/* How many stacks a thread needs to run one of its groups. */
+uint32_t hs_job_fibers(const hs_job *job);
+void hs_job_fail(hs_job *job, const char *reason);
 
 typedef struct {
     uint32_t cores;

@@ -3,8 +3,8 @@
  * The event loop publishes by storing `published`; the queue's thread answers by storing
  * `completed`. The ring bounds what is outstanding, so a queue is never full. */
 #include "core/mailbox.h"
+#include "crew.h"
 #include "detector.h"
-#include "pool.h"
 #include "transfer.h"
 #include <errno.h>
 #include <limits.h>
@@ -13,6 +13,7 @@
 #include <sys/resource.h>
 
 #define LOW_NICENESS 10 /* added to the process's */
+#define PRIORITIES (HS_CPU_HIGH + 1)
 
 struct hs_cpu_queue {
     hs_cpu_device *device;
@@ -37,6 +38,7 @@ struct hs_cpu_queue {
 
 struct hs_cpu_device {
     hs_pool pool;
+    hs_crew crews[PRIORITIES]; /* a thread inherits the niceness of the queue that starts it */
     /* Guards `queues`, and keeps writes to the wake descriptor from crossing with a close. */
     pthread_mutex_t lock;
     hs_cpu_queue *queues;
@@ -96,7 +98,15 @@ static void notify(hs_cpu_queue *queue) {
     pthread_mutex_unlock(&queue->device->lock);
 }
 
-/* The detector has no locks, so this thread runs all the groups, in order. */
+/* The detector has no locks, so in a checked launch only one thread runs at a time. */
+static bool run_job(hs_cpu_queue *queue, hs_job *job, const hs_packet *packet) {
+    hs_cpu_device *device = queue->device;
+    if (packet->reserved & HS_CPU_COOPERATIVE)
+        return hs_crew_run(&device->crews[queue->priority], job);
+    if (job->work.detector) return hs_pool_run_alone(&device->pool, &queue->worker, job);
+    return hs_pool_run(&device->pool, &queue->worker, job);
+}
+
 static bool run_checked(hs_cpu_queue *queue, hs_job *job, const hs_packet *packet) {
     job->work.detector = hs_detector_open(packet, &job->work, job->groups);
     if (!job->work.detector) {
@@ -104,7 +114,7 @@ static bool run_checked(hs_cpu_queue *queue, hs_job *job, const hs_packet *packe
         return false;
     }
     job->work.calls = &hs_detector_entries;
-    bool succeeded = hs_pool_run_alone(&queue->device->pool, &queue->worker, job);
+    bool succeeded = run_job(queue, job, packet);
     return hs_detector_close(job->work.detector) && succeeded;
 }
 
@@ -125,7 +135,7 @@ static bool dispatch(hs_cpu_queue *queue, const hs_packet *packet) {
         job.groups *= job.work.groups[axis];
     }
     if (packet->completion_signal) return run_checked(queue, &job, packet);
-    return hs_pool_run(&queue->device->pool, &queue->worker, &job);
+    return run_job(queue, &job, packet);
 }
 
 static bool transfer(hs_cpu_queue *queue, const hs_packet *packet) {
@@ -213,6 +223,8 @@ hs_cpu_device *hs_cpu_open(uint32_t cores) {
     if (!device) return NULL;
     *device = (hs_cpu_device){.lock = PTHREAD_MUTEX_INITIALIZER};
     hs_pool_init(&device->pool, cores);
+    for (int i = 0; i < PRIORITIES; i++)
+        hs_crew_init(&device->crews[i]);
     hs_handlers_hold();
     return device;
 }
@@ -253,6 +265,8 @@ void hs_cpu_close(hs_cpu_device *device, bool stuck) {
     pthread_mutex_lock(&device->lock);
     hs_pool_stop(&device->pool);
     pthread_mutex_unlock(&device->lock);
+    for (int i = 0; i < PRIORITIES; i++)
+        hs_crew_stop(&device->crews[i]);
     for (hs_cpu_queue *queue = device->queues; queue; queue = queue->next) {
         rouse(queue);
         announce(queue);
@@ -263,6 +277,8 @@ void hs_cpu_close(hs_cpu_device *device, bool stuck) {
     for (hs_cpu_queue *queue = device->queues; queue; queue = queue->next)
         hs_worker_join(&queue->worker);
     hs_pool_join(&device->pool);
+    for (int i = 0; i < PRIORITIES; i++)
+        hs_crew_join(&device->crews[i]);
     for (hs_cpu_queue *queue = device->queues, *next; queue; queue = next) {
         next = queue->next;
         free_queue(queue);

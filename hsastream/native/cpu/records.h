@@ -47,5 +47,5 @@ static inline bool ordered_in_group(const hs_detector *d, hs_record record) {
 /* Whether it happens before what the running work-item does now. */
 static inline bool ordered(const hs_detector *d, hs_record record, hs_knowledge kind) {
     return (group_in(d, record) == d->group && ordered_in_group(d, record)) ||
-           knows(d, kind, record);
+           clock_in(d, record) < d->grid_barrier || knows(d, kind, record);
 }

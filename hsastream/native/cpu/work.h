@@ -25,6 +25,12 @@ struct hs_cpu_work {
     /* Set while a record is being sent, when the thread must not be stopped from outside. */
     volatile int *in_rpc;
 
+    /* NULL unless the launch is cooperative. See crew.h. */
+    struct hs_member *member;
+    void (*sync_grid)(const hs_cpu_work *work); /* once for the whole group */
+    /* The group may be waiting for another to change this address. */
+    void (*give_way)(const hs_cpu_work *work, const volatile void *polled);
+
     /* NULL unless the launch is checked. See check.h. */
     struct hs_detector *detector;
     const struct hs_detector_calls *calls;

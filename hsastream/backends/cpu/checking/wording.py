@@ -60,7 +60,7 @@ class Report:
             lib.HS_UNWRITTEN: f"uninitialised read of {place}",
             lib.HS_RACE: f"race on {place}{_CAUSES[finding.cause]}",
             lib.HS_STUCK: f"endless wait on {place}; checking runs groups one after another, so "
-            "none can wait for a later one",
+            "none can wait for a later one unless the launch is cooperative",
         }
         return headlines[finding.kind]
 

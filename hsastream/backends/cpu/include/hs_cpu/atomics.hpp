@@ -51,7 +51,7 @@ template <class T> HS_INLINE T compare_exchange(T *address, T expected, T value)
 #define HS_ATOMIC(scope, name, result)                                                             \
     template <class T> HS_INLINE T name(T *address, hs_cpu::converted<T> value) {                  \
         [[maybe_unused]] hs_cpu::Scope##scope in_scope;                                            \
-        hs_cpu::poll();                                                                            \
+        hs_cpu::poll(address);                                                                     \
         return result;                                                                             \
     }
 #define HS_ATOMIC_UPDATE(scope, name, changed)                                                     \
@@ -72,7 +72,7 @@ template <class T> HS_INLINE T compare_exchange(T *address, T expected, T value)
     HS_INLINE T atomicCAS##scope(T *address, hs_cpu::converted<T> expected,                        \
                                  hs_cpu::converted<T> value) {                                     \
         [[maybe_unused]] hs_cpu::Scope##scope in_scope;                                            \
-        hs_cpu::poll();                                                                            \
+        hs_cpu::poll(address);                                                                     \
         return hs_cpu::compare_exchange(address, expected, value);                                 \
     }
 

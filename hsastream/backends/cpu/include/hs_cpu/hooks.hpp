@@ -24,7 +24,7 @@
 
 #define HS_VOLATILE_HOOK(name, bytes, writes)                                                      \
     extern "C" __attribute__((used, noinline, no_sanitize_thread)) void name(void *address) {      \
-        if (!writes) hs_cpu::poll();                                                               \
+        if (!writes) hs_cpu::poll(address);                                                        \
         HS_IF_LOCKSTEP(if (hs_cpu::running && hs_cpu::is_shared(address)) hs_cpu::keep_step(       \
             hs_cpu::spins(address, writes) ? hs_cpu::spin_site : 0));                              \
         HS_WATCH(address, bytes, HS_STRONG | writes);                                              \
@@ -68,7 +68,7 @@
 
 #define HS_ATOMIC_HOOKS(bits, T)                                                                   \
     HS_HOOK T __tsan_atomic##bits##_load(const volatile void *address, int order) {                \
-        hs_cpu::poll();                                                                            \
+        hs_cpu::poll(address);                                                                     \
         HS_WATCH(address, sizeof(T), HS_STRONG | HS_INDIVISIBLE);                                  \
         HS_FENCE(HS_ACQUIRES);                                                                     \
         return __atomic_load_n((const volatile T *)address, __ATOMIC_SEQ_CST);                     \

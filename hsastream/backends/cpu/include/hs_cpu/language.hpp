@@ -2,6 +2,7 @@
 // includes no heavy standard header: those would double the time of a compile.
 #pragma once
 #include "atomics.hpp"
+#include "grid.hpp"
 #include "half.hpp"
 #include "intrinsics.hpp"
 #include "math.hpp"

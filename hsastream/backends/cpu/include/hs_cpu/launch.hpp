@@ -201,7 +201,7 @@ struct Runner<void (*)(Parameters...), Function, Fibers, Indices<Each...>> {
 
 template <class Pointer, Pointer Function, int Fibers>
 constexpr hs_cpu_kernel describe(const char *name, const char *(*probe)(), uint32_t shared_size,
-                                 uint32_t max_group_size, uint32_t rpc) {
+                                 uint32_t max_group_size, bool syncs_grid, uint32_t rpc) {
     using Type = Signature<Pointer>;
 #if defined(HS_CPU_SHARED_SPAN) || defined(HS_CPU_CHECKED)
     constexpr int fibers = always; // any access may have to wait for other work-items
@@ -218,6 +218,7 @@ constexpr hs_cpu_kernel describe(const char *name, const char *(*probe)(), uint3
             shared_size,
             max_group_size,
             fibers != never,
+            syncs_grid,
             rpc,
             0};
 }
