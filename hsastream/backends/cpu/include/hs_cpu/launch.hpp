@@ -170,14 +170,24 @@ struct Runner<void (*)(Parameters...), Function, never, Indices<Each...>> {
 template <class... Parameters, void (*Function)(Parameters...), int Fibers, size_t... Each>
 struct Runner<void (*)(Parameters...), Function, Fibers, Indices<Each...>> {
     // Work-items that never meet need a stack each only when one waits for another.
+    //
+    // No load overtakes an atomic instruction. So the index along a row is counted in a register,
+    // and the cursor is only compared, which the processor predicts.
     HS_INLINE void play_unclaimed(Parameters... arguments) {
+        unsigned width = extent_of(work->items[0], blockIdx.x, blockDim.x);
         while (unclaimed != unclaimed_end) {
-            take_index(unclaimed++);
-            polls = 0;
-            Function(arguments...);
+            Fiber *next = unclaimed;
+            take_index(next);
+            unsigned x = threadIdx.x;
+            do {
+                unclaimed = ++next;
+                threadIdx.x = x;
+                polls = 0;
+                Function(arguments...);
 #ifdef HS_CPU_HOOKED // the compiler does not know that a hook lets others claim some
-            asm volatile("" ::: "memory");
+                asm volatile("" ::: "memory");
 #endif
+            } while (++x < width && unclaimed == next);
         }
     }
 
