@@ -10,11 +10,11 @@ from hsastream.amdgpu.code_object import CodeObject
 
 HEAP, HOSTCALL, PRINTF = "hidden_heap_v1", "hidden_hostcall_buffer", "hidden_printf_buffer"
 DEFAULT_QUEUE, COMPLETION_ACTION = "hidden_default_queue", "hidden_completion_action"
-MULTIGRID = "hidden_multigrid_sync_arg"  # always zero, since no launch is cooperative
+MULTIGRID = "hidden_multigrid_sync_arg"  # where the barrier of a cooperative grid is
 
 # These depend on the hardware queue, so native/hsa/packets.h writes them as it publishes.
 _QUEUE_KINDS = ("hidden_queue_ptr", "hidden_private_base", "hidden_shared_base")
-_PATCH_BITS = 21
+_PATCH_BITS = 20
 
 _HIP_STACK, _OTHER_STACK = 1 << 10, 16 << 10
 
@@ -55,11 +55,12 @@ def geometry_fields(kernel: KernelInfo) -> list[Field]:
     return [Field(_QUANTITIES[arg.value_kind], arg.offset, arg.size) for arg in args]
 
 
-def kernarg_block(kernel: KernelInfo, heap: int = 0) -> bytes:
-    """The kernarg segment before any launch: zeros, but for the device heap."""
+def kernarg_block(kernel: KernelInfo, heap: int = 0, barrier: int = 0) -> bytes:
+    """The kernarg segment before any launch: zeros, but for these two pointers."""
     block = bytearray(kernel.kernarg_segment_size)
-    if (start := slot(kernel, HEAP)) is not None:
-        block[start : start + 8] = heap.to_bytes(8, "little")
+    for kind, address in (HEAP, heap), (MULTIGRID, barrier):
+        if (start := slot(kernel, kind)) is not None:
+            block[start : start + 8] = address.to_bytes(8, "little")
     return bytes(block)
 
 

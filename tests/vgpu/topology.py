@@ -112,6 +112,7 @@ def _gpu_node(arch: str, index: int, small_bar: bool, atomics: bool, slots: int)
         num_sdma_engines=2,
         num_sdma_queues_per_engine=8,
         num_cp_queues=slots,
+        num_gws=64 if arch == "gfx942" else 0,  # gfx90a's kernels would use it; it is not modelled
         max_engine_clk_fcompute=2100,
         fw_version=150,
         capability=_AQL_DOORBELLS | _SRAM_ECC | _FIRMWARE_REPORTS_EXCEPTIONS,

@@ -176,6 +176,16 @@ class Allocator:
             return False
         return True
 
+    def upload(self, data: bytes) -> int:
+        """New device memory that holds this. Blocking."""
+        address = self.allocate(len(data), "device")
+        try:
+            self._gpu.rocr.write(address, data)
+        except BaseException:
+            self.free(address)
+            raise
+        return address
+
     def allocate_mapped(self, size: int) -> int:
         """Device memory that the host can write, which takes a large BAR."""
         address = self.allocate(size, "device")

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from hsastream.abi import dlpack
 from hsastream.backends.base import Backend, Consumer, DeviceInfo, Memory, Priority, Program
 from hsastream.backends.hsa.agent import Agent, Allocator, limits
+from hsastream.backends.hsa.barriers import GridBarriers
 from hsastream.backends.hsa.blits import Blits
 from hsastream.backends.hsa.caches import Caches, least_scope
 from hsastream.backends.hsa.compiler import HiprtcCompiler
@@ -38,7 +39,7 @@ class HsaBackend(Backend):
         self.limits = limits(gpu, self._allocator.pools["device"])
         self.default_queues = default_queues(gpu)
         self.compiler = HiprtcCompiler(gpu.target())
-        self._heap = DeviceHeap(gpu, self._allocator)
+        self._heap = DeviceHeap(self._allocator)
         self._init_runner = InitKernelRunner(gpu, self._allocator, self._heap.blocks)
         self._kernargs = KernargPlace(gpu, self._allocator)
         self._hip_streams = HipStreams(gpu, info.index)
@@ -48,6 +49,7 @@ class HsaBackend(Backend):
         self._watcher = Watcher(gpu, rings)  # last, as only this needs releasing
         self._caches = Caches(gpu, self._allocator, self._watcher, least)
         self._blits = Blits(gpu, self._watcher, self._caches)
+        self._barriers = GridBarriers(gpu, self._allocator, self._caches, self.limits)
         self._closed = False
 
     def _refuse_if_lost(self) -> None:
@@ -88,7 +90,7 @@ class HsaBackend(Backend):
 
     def load(self, image: Image) -> Program:
         parts = self._gpu, self._allocator, self._heap, self._init_runner, self._caches
-        program = HsaProgram(*parts, image.code)
+        program = HsaProgram(*parts, self._barriers, image.code)
         # Opening must not wait for hiprtc, and until now no copy had a kernel to follow.
         self._blits.prepare()
         return program
@@ -99,7 +101,8 @@ class HsaBackend(Backend):
             raise DeviceUnavailable(f"the device was opened for {self._room} queues, all in use")
         try:
             parts = self._gpu, self._allocator, self._heap.blocks, self._watcher
-            self._consumers.append(HsaConsumer(*parts, ring, self._kernargs, priority))
+            more = self._kernargs, priority, self._barriers
+            self._consumers.append(HsaConsumer(*parts, ring, *more))
         except OutOfMemory as error:
             raise OutOfMemory(f"cannot make a queue: {error}") from error
         except HsaError as error:
@@ -142,6 +145,7 @@ class HsaBackend(Backend):
             release.callback(self._watcher.release)
             release.callback(self._blits.release)
             release.callback(self._heap.release)
+            release.callback(self._barriers.release)
             release.callback(self._hip_streams.release)
             for consumer in self._consumers:
                 release.callback(consumer.release)

@@ -4,6 +4,7 @@ from contextlib import ExitStack, suppress
 
 from hsastream.backends.base import Consumer, Entry, Fault, Link, Memory, Priority
 from hsastream.backends.hsa.agent import Agent, Allocator
+from hsastream.backends.hsa.barriers import GridBarriers
 from hsastream.backends.hsa.declarations import Hsa
 from hsastream.backends.hsa.entry import HsaEntry
 from hsastream.backends.hsa.kernargs import KernargPlace
@@ -41,9 +42,10 @@ class HsaConsumer(Consumer):
         ring: int,
         kernargs: KernargPlace | None = None,
         priority: Priority = Priority.NORMAL,
+        barriers: GridBarriers | None = None,
     ) -> None:
         self._gpu, self._rocr, self._watcher, self._ring = gpu, gpu.rocr, watcher, ring
-        self._allocator, self._priority = allocator, priority
+        self._allocator, self._priority, self._barriers = allocator, priority, barriers
         self._capacity: int = lib.hs_hsa_ring_capacity(ring)
         self._signals: list[int] = []
         with ExitStack() as undo, ExitStack() as until_attached:
@@ -143,6 +145,8 @@ class HsaConsumer(Consumer):
         try:
             self._destroy_hardware()
             self._rpc.recover(completed + 1)
+            if self._barriers and lib.hs_hsa_queue_gave_barrier(self._native, completed + 1):
+                self._barriers.reset()
         finally:
             self._hardware = replacement
             lib.hs_hsa_queue_restart(self._native, replacement, completed)

@@ -1,20 +1,26 @@
 """A loaded kernel: its packet, its hidden arguments, and what it may ask of the host."""
 
+import copy
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from hsastream.abi.info import KernelInfo
-from hsastream.abi.packet import DispatchTemplate, Quantity, dispatch_template
+from hsastream.abi.packet import DispatchTemplate, Quantity, Triple, dispatch_template
 from hsastream.abi.references import References
-from hsastream.amdgpu import hidden, openmp
+from hsastream.amdgpu import grids, hidden, openmp
 from hsastream.amdgpu.code_object import CodeObject
 from hsastream.backends.base import Entry, Global, Link, Rpc
+from hsastream.backends.hsa.barriers import NO_BARRIER, GridBarriers
 from hsastream.backends.hsa.offload import Region
 from hsastream.backends.hsa.ports import ProgramPorts
 from hsastream.backends.hsa.protocols.buffered import Formats
+from hsastream.errors import LoadError
+
+NO_CLUSTERS = "only NVIDIA GPUs have clusters"
 
 _CALL_MARKER = "hs_call_marker"  # from call.h
 _PARENT = 1 << 63  # marks a template for native/hsa/children.c
+_COOPERATIVE = 1 << 62  # and for native/hsa/packets.h
 _POINTERS = (
     *(hidden.HOSTCALL, hidden.PRINTF, hidden.HEAP, hidden.MULTIGRID),
     *(hidden.DEFAULT_QUEUE, hidden.COMPLETION_ACTION),
@@ -30,6 +36,7 @@ class Services:
     heap: int  # the address of the device heap's control block, or 0 if no kernel lists it
     references: References
     handles: set[str]  # the variables that only name a block, for enqueue_kernel
+    barriers: GridBarriers
 
 
 class HsaEntry(Entry):
@@ -71,6 +78,22 @@ class HsaEntry(Entry):
             self.rpc |= Rpc.EXCLUSIVE
         has_variables = len(self._references.variables) > len(self._handles)
         self.hidden_state = bool(has_variables or self.rpc or region or self.heap)
+        self._barriers = services.barriers
+        self.cooperative = self.takes_turns = grids.uses_barrier(code, info)
+        unchecked = not silent and not grids.checks_its_barrier(code)
+        self._no_barrier = NO_BARRIER if unchecked else 0
+
+    def launched(self, *, cooperative: bool, cluster: Triple | None) -> "HsaEntry":
+        if cluster:
+            raise LoadError(NO_CLUSTERS)
+        if cooperative and (reason := self._barriers.refusal()):
+            raise LoadError(reason)
+        other = copy.copy(self)
+        other.cooperative = other.takes_turns = cooperative
+        return other
+
+    def resident_groups(self, block: int, shared: int) -> int:
+        return self._barriers.resident_groups(self.info, block, self.static_lds + shared)
 
     def adopt(self, blocks: Collection["HsaEntry"]) -> None:
         """It uses the device queue. What these blocks do counts as its own doing."""
@@ -106,12 +129,17 @@ class HsaEntry(Entry):
         ]
 
     def template(self) -> DispatchTemplate:
+        kernarg = hidden.kernarg_block(self.info, self.heap, self._no_barrier)
+        kernarg, patches = kernarg.ljust(self._kernarg_size, b"\0"), self.patches
+        if self.cooperative and hidden.MULTIGRID in self._slots:
+            kernarg = self._barriers.appended_to(kernarg, self._slots[hidden.MULTIGRID])
+            patches |= _COOPERATIVE
         template = dispatch_template(
             self.kernel_object,
-            hidden.kernarg_block(self.info, self.heap).ljust(self._kernarg_size, b"\0"),
+            kernarg,
             group_segment=self.static_lds,
             private_segment=self.stack,
-            signal=self.patches,  # `publish` reads these, and supplies the real signal
+            signal=patches,  # `publish` reads these, and supplies the real signal
             hidden=hidden.geometry_fields(self.info),
         )
         # HIP's runtime always says three.

@@ -8,7 +8,7 @@ allocator asks the host for each further slab and large block. So a copy prepare
 import struct
 import threading
 
-from hsastream.backends.hsa.agent import Agent, Allocator
+from hsastream.backends.hsa.agent import Allocator
 from hsastream.backends.hsa.protocols.heap import Heap
 
 _CONTROL_BYTES = 128 << 10
@@ -40,8 +40,8 @@ def slab_heap(allocator: Allocator) -> Heap:
 
 
 class DeviceHeap:
-    def __init__(self, gpu: Agent, allocator: Allocator) -> None:
-        self._gpu, self._allocator = gpu, allocator
+    def __init__(self, allocator: Allocator) -> None:
+        self._allocator = allocator
         self._lock = threading.Lock()
         self._control = 0
         self.blocks = slab_heap(allocator)
@@ -50,13 +50,7 @@ class DeviceHeap:
         """The control block, made on first use. Blocking; any thread."""
         with self._lock:
             if not self._control:
-                address = self._allocator.allocate(_CONTROL_BYTES, "device")
-                try:
-                    self._gpu.rocr.write(address, _fresh_control())
-                except BaseException:
-                    self._allocator.free(address)
-                    raise
-                self._control = address
+                self._control = self._allocator.upload(_fresh_control())
             return self._control
 
     def release(self) -> None:

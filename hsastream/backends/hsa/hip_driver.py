@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_size_t, c_void_p
-from enum import IntEnum
 
 from hsastream.abi.packet import Triple
 from hsastream.amdgpu.target import Target
@@ -14,7 +13,7 @@ from hsastream.backends.direct import VendorDriver
 from hsastream.backends.hsa.agent import MOST_ITEMS
 from hsastream.backends.hsa.compiler import HiprtcCompiler
 from hsastream.backends.hsa.hip_program import HipProgram
-from hsastream.backends.hsa.hip_runtime import LIBRARY_NAMES, Hip, HipError, handle
+from hsastream.backends.hsa.hip_runtime import LIBRARY_NAMES, Attribute, Hip, HipError, handle
 from hsastream.backends.hsa.libraries import find_loaded
 from hsastream.compiler.base import Image
 from hsastream.compiler.rtc import read_source
@@ -34,18 +33,10 @@ _NAME_BYTES = 256  # with which that starts
 _ERRORS: dict[int, type[Error]] = {
     2: OutOfMemory,
     9: GeometryError,
+    720: GeometryError,
     # A stream that is destroyed or another device's, or a capture that is spoiled or in the way.
     **dict.fromkeys((1, 101, 400, 709, *range(900, 909)), ArgumentError),
 }
-
-
-class _Attribute(IntEnum):
-    CACHE_BYTES = 19
-    BLOCK = 26  # and the next two
-    GRID = 29  # likewise
-    COMPUTE_UNITS = 63
-    SHARED_BYTES = 74
-    WARP_SIZE = 87
 
 
 def _target(hip: Hip) -> Target:
@@ -62,22 +53,21 @@ def _target(hip: Hip) -> Target:
 
 
 def _limits(hip: Hip) -> Limits:
-    def ask(attribute: int) -> int:
-        return hip.number("hipDeviceGetAttribute", attribute, hip.index)
+    ask = hip.attribute
 
     def axes(first: int) -> Triple:
         return ask(first), ask(first + 1), ask(first + 2)
 
     hip.call("hipDeviceTotalMem", byref(memory := c_size_t()), hip.index)
     return Limits(
-        block=axes(_Attribute.BLOCK),
-        groups=axes(_Attribute.GRID),
+        block=axes(Attribute.BLOCK),
+        groups=axes(Attribute.GRID),
         items=(MOST_ITEMS, MOST_ITEMS, MOST_ITEMS),
-        shared_bytes=ask(_Attribute.SHARED_BYTES),
-        warp_size=ask(_Attribute.WARP_SIZE),
-        compute_units=ask(_Attribute.COMPUTE_UNITS),
+        shared_bytes=ask(Attribute.SHARED_BYTES),
+        warp_size=ask(Attribute.WARP_SIZE),
+        compute_units=ask(Attribute.COMPUTE_UNITS),
         memory_bytes=memory.value,
-        cache_bytes=ask(_Attribute.CACHE_BYTES),
+        cache_bytes=ask(Attribute.CACHE_BYTES),
     )
 
 

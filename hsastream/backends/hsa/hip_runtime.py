@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_int, c_void_p
+from enum import IntEnum
 
 LIBRARY_NAMES = ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5")
 NULL_STREAM = 0  # DLPack's name for it on ROCm
@@ -12,6 +13,16 @@ _LEGACY_STREAM = 1
 _RELAXED = 2
 _NOT_READY, _CAPTURE_IMPLICIT = 600, 906
 _UNTIMED = 2
+
+
+class Attribute(IntEnum):
+    COOPERATIVE_LAUNCH = 10
+    CACHE_BYTES = 19
+    BLOCK = 26  # and the next two
+    GRID = 29  # likewise
+    COMPUTE_UNITS = 63
+    SHARED_BYTES = 74
+    WARP_SIZE = 87
 
 
 class HipError(Exception):
@@ -53,6 +64,9 @@ class Hip:
     def number(self, name: str, *arguments: object) -> int:
         self.call(name, byref(value := c_int()), *arguments)
         return value.value
+
+    def attribute(self, attribute: int) -> int:
+        return self.number("hipDeviceGetAttribute", attribute, self.index)
 
     @contextmanager
     def current(self) -> Iterator[None]:

@@ -16,7 +16,7 @@ __device__ inline __attribute__((always_inline)) void hs_notice(volatile long &v
     if (never) variable = ((const long *)__builtin_amdgcn_implicitarg_ptr())[offset / 8];
 }
 
-#define HS_NOTICE_CALL() hs_notice(hs_notice_call, 88) /* hidden_multigrid_sync_arg */
+#define HS_NOTICE_CALL() hs_notice(hs_notice_call, 112) /* hidden_completion_action */
 
 /* Clang starts every printf with this call. The device library's own gives way to ours. */
 extern "C" __device__ unsigned long __ockl_fprintf_stdout_begin();

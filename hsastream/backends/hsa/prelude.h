@@ -52,6 +52,18 @@ template <class = void> __device__ inline void *operator new[](size_t, void *at)
 #endif
 
 #define __trap() __builtin_trap()
+
+/* For hs_groups.hpp. The symbol tells amdgpu/grids.py that the module uses its grid's barrier. */
+template <class Grid_> __device__ inline bool hs_grid_is_valid(Grid_) {
+    __asm__ volatile(".ifndef hs_grid_marker\n.set hs_grid_marker, 0\n"
+                     ".type hs_grid_marker, @object\n.endif");
+    return __ockl_grid_is_valid();
+}
+template <class Grid_> __device__ inline void hs_grid_sync(Grid_ grid_) {
+    if (!hs_grid_is_valid(grid_)) __trap();
+    __ockl_grid_sync();
+}
+
 /* A sleep of 16 takes about 1,000 cycles. */
 __device__ inline void __nanosleep(unsigned nanoseconds) {
     for (unsigned slept = 0; slept <= nanoseconds / 512 && slept < 2048; slept++)

@@ -9,6 +9,7 @@ from hsastream.amdgpu.code_object import CodeObject
 from hsastream.backends.base import Program
 from hsastream.backends.hsa import children, offload
 from hsastream.backends.hsa.agent import Agent, Allocator
+from hsastream.backends.hsa.barriers import GridBarriers
 from hsastream.backends.hsa.caches import Caches
 from hsastream.backends.hsa.entry import HsaEntry, Services
 from hsastream.backends.hsa.executable import Executable
@@ -45,6 +46,7 @@ class HsaProgram(Program):
         heap: DeviceHeap,
         init_runner: InitKernelRunner,
         caches: Caches,
+        barriers: GridBarriers,
         binary: bytes,
     ) -> None:
         self._gpu, self._allocator, self._heap, self._init_runner = (
@@ -53,7 +55,7 @@ class HsaProgram(Program):
             heap,
             init_runner,
         )
-        self._caches = caches
+        self._caches, self._barriers = caches, barriers
         self._executables: list[Executable] = []
         self._finalisers: list[HsaEntry] = []
         self._handles: set[str] = set()
@@ -89,13 +91,19 @@ class HsaProgram(Program):
     def _load(self, binary: bytes, code: CodeObject) -> list[HsaEntry]:
         executable = Executable(self._gpu, binary, self._release)
         self._executables.append(executable)
-        lists_heap = any(hidden.slot(k, hidden.HEAP) is not None for k in code.kernels.values())
+
+        def listed(kind: str) -> bool:
+            return any(hidden.slot(kernel, kind) is not None for kernel in code.kernels.values())
+
+        if listed(hidden.MULTIGRID):
+            self._barriers.prepare()
         services = Services(
             Formats(code.printf_formats) if code.printf_formats else None,
             self._open_ports(code, executable),
-            self._heap.control() if lists_heap else 0,
+            self._heap.control() if listed(hidden.HEAP) else 0,
             variables.references(binary, code),
             hidden.enqueue_handles(code),
+            self._barriers,
         )
         regions = offload.prepare(self._gpu, self._allocator, code, executable, self._release)
         entries = [

@@ -26,6 +26,11 @@ def describe_fault(rocr: Runtime, fault: Any) -> str:
         return "a trap or hardware exception in the kernel (HSA_STATUS_ERROR_EXCEPTION)"
     if fault.code == Hsa.STATUS_ERROR_OUT_OF_RESOURCES:
         return "no room for the kernel's scratch memory; drop buffers, or use less stack"
+    if fault.code == Hsa.STATUS_ERROR_MEMORY_APERTURE_VIOLATION:
+        return (
+            "an address outside every aperture: a wild pointer, or a sync of the grid in a kernel "
+            "that was not asked for with cooperative=True"
+        )
     return rocr.describe(fault.code)
 
 

@@ -22,7 +22,7 @@ typedef struct {
     int (*hsa_amd_profiling_get_dispatch_time)(uint64_t agent, uint64_t signal, uint64_t *ticks);
 } hs_hsa_calls;
 
-enum { HS_HSA_BLIT_BYTES = 64 };
+enum { HS_HSA_BLIT_BYTES = 64, HS_HSA_BARRIER_BYTES = 48 };
 
 /* What a queue borrows until its device is destroyed. */
 typedef struct {
@@ -75,6 +75,8 @@ void hs_hsa_queue_destroy(hs_hsa_queue *queue);
 void hs_hsa_queue_attach(hs_hsa_queue *queue, uint64_t hardware);
 /* Republishes what follows `completed` to a new hardware queue. The old one is gone. */
 void hs_hsa_queue_restart(hs_hsa_queue *queue, uint64_t hardware, uint64_t completed);
+/* Whether this position was published as a kernel with a barrier for its grid. */
+bool hs_hsa_queue_gave_barrier(hs_hsa_queue *queue, uint64_t position);
 /* Writes the start and end of a timed packet, in system ticks. Returns a status. */
 int hs_hsa_queue_ticks(hs_hsa_queue *queue, uint64_t position, uint64_t *ticks);
 uint64_t hs_hsa_ring_capacity(uint64_t ring);
@@ -134,6 +136,11 @@ typedef struct {
     int (*hipModuleLaunchKernel)(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                                  unsigned block_x, unsigned block_y, unsigned block_z,
                                  unsigned shared, void *stream, void **parameters, void **extra);
+    int (*hipModuleLaunchCooperativeKernel)(void *function, unsigned grid_x, unsigned grid_y,
+                                            unsigned grid_z, unsigned block_x, unsigned block_y,
+                                            unsigned block_z, unsigned shared, void *stream,
+                                            void **parameters);
+    int (*hipStreamIsCapturing)(void *stream, int *state);
 } hs_hip_calls;
 
 /* The address of an hs_launcher that lasts as long as the process, or 0. Any thread. */

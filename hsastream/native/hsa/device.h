@@ -73,6 +73,7 @@ struct hs_hsa_queue {
     uint64_t doorbell;
     void (*ring_doorbell)(uint64_t signal, int64_t value);
     hs_fences fences;
+    uint64_t *cooperative; /* by slot: its position, if that was given a grid's barrier */
 
     /* Constant. */
     hs_hsa_parts parts;

@@ -10,7 +10,8 @@
 /* A template has no use for `completion_signal`, so there it lists the hidden arguments that depend
  * on the queue, in fields of this many bits: each is an offset plus 1, or 0. See amdgpu/hidden.py.
  */
-#define PATCH_BITS 21
+#define PATCH_BITS 20
+#define COOPERATIVE (1ull << 62)
 
 /* The command processor wrote each slot last, so no slot is in our cache until we ask for it. */
 #define SLOTS_AHEAD 8
@@ -74,6 +75,20 @@ static inline void patch_queue_arguments(const hs_hsa_queue *queue, const hs_pac
     patch(packet, 2, &hardware->group_segment_aperture_base_hi, sizeof(uint32_t));
 }
 
+/* Points the kernel to the record for its count of groups. See backends/hsa/barriers.py. */
+static inline void patch_barrier(const hs_packet *packet) {
+    struct {
+        uint64_t table, slot;
+    } trailer;
+    char *block = packet->kernarg;
+    memcpy(&trailer, block + packet->kernarg_size - sizeof trailer, sizeof trailer);
+    uint64_t groups = 1;
+    for (int axis = 0; axis < 3; axis++)
+        groups *= packet->grid_size[axis] / packet->group_size[axis];
+    uint64_t record = trailer.table + groups * HS_HSA_BARRIER_BYTES;
+    memcpy(block + trailer.slot, &record, sizeof record);
+}
+
 /* Writes through a BAR are posted. A read cannot pass them, so its answer shows that they have all
  * arrived. The last byte is written again in case the CPU sent its line early. */
 static inline void read_back(volatile char *last, char value) {
@@ -105,6 +120,10 @@ static inline void place_kernargs(const hs_hsa_queue *queue, uint64_t first, uin
     for (uint64_t position = first; position <= last; position++) {
         const hs_packet *packet = hs_ring_slot(ring, position);
         if (!has_slab_arguments(packet)) continue;
+        if (packet->completion_signal & COOPERATIVE) {
+            patch_barrier(packet);
+            queue->cooperative[hs_slot_index(queue, position)] = position;
+        }
         if (packet->completion_signal)
             patch_queue_arguments(queue, packet); /* even if shared: a fault replaces the queue */
         else if (packet->flags & HS_SHARED)

@@ -62,7 +62,7 @@ static void adopt(hs_hsa_queue *queue, uint64_t address) {
 
 hs_hsa_queue *hs_hsa_queue_create(hs_hsa_device *device, uint64_t ring, const hs_hsa_parts *parts) {
     uint64_t capacity = hs_hsa_ring_capacity(ring);
-    size_t lists = 3 * capacity * sizeof(uint64_t) + device->most_queues * sizeof(hs_peer);
+    size_t lists = 4 * capacity * sizeof(uint64_t) + device->most_queues * sizeof(hs_peer);
     size_t size = (sizeof(hs_hsa_queue) + lists + 63) & -(size_t)64;
     hs_hsa_queue *queue = aligned_alloc(64, size);
     if (!queue) return NULL;
@@ -71,7 +71,8 @@ hs_hsa_queue *hs_hsa_queue_create(hs_hsa_device *device, uint64_t ring, const hs
     *queue = (hs_hsa_queue){.ring_doorbell = device->calls.hsa_signal_store_screlease,
                             .fences = {.outside_writes = HS_NEVER,
                                        .suspect = true,
-                                       .peers = (hs_peer *)(words + 3 * capacity)},
+                                       .peers = (hs_peer *)(words + 4 * capacity)},
+                            .cooperative = words + 3 * capacity,
                             .parts = *parts,
                             .ring = (hs_ring *)ring,
                             .device = device,
@@ -117,6 +118,10 @@ void hs_hsa_queue_restart(hs_hsa_queue *queue, uint64_t hardware, uint64_t compl
     pthread_mutex_unlock(&queue->lock);
     if (ring->written > completed) ring->publish(ring, completed + 1, ring->written);
     hs_kick(queue->device);
+}
+
+bool hs_hsa_queue_gave_barrier(hs_hsa_queue *queue, uint64_t position) {
+    return queue->cooperative[hs_slot_index(queue, position)] == position;
 }
 
 int hs_hsa_queue_ticks(hs_hsa_queue *queue, uint64_t position, uint64_t *ticks) {

@@ -166,7 +166,7 @@ def test_a_slab_is_aligned_to_its_size_whatever_rocr_returns():
     slab, freed = 2 << 20, []
     starts = iter([slab + 4096, 4 * slab + 4096])
     allocator = SimpleNamespace(allocate=lambda size, memory: next(starts), free=freed.append)
-    heap = DeviceHeap(None, allocator)
+    heap = DeviceHeap(allocator)
     assert heap.blocks.allocate(slab) == 5 * slab
     heap.release()
     assert freed == [slab + 4096, 4 * slab + 4096]

@@ -72,10 +72,11 @@ static void report(struct processor *p, enum outcome error) {
     static const struct {
         u32 exception, legacy;
     } codes[OUTCOME_COUNT] = {
-        [TRAPPED] = {2, 1u << 31},   [BAD_INSTRUCTION] = {4, 1u << 30},
-        [BAD_DIMENSIONS] = {16, 2},  [BAD_GROUP_SEGMENT] = {17, 4},
-        [BAD_CODE] = {18, 8},        [BAD_PACKET] = {20, 32},
-        [BAD_GROUP_SIZE] = {21, 64}, [BAD_VENDOR_PACKET] = {23, 256},
+        [TRAPPED] = {2, 1u << 31},      [BAD_INSTRUCTION] = {4, 1u << 30},
+        [BAD_DIMENSIONS] = {16, 2},     [BAD_GROUP_SEGMENT] = {17, 4},
+        [BAD_CODE] = {18, 8},           [BAD_PACKET] = {20, 32},
+        [BAD_GROUP_SIZE] = {21, 64},    [BAD_VENDOR_PACKET] = {23, 256},
+        [BAD_APERTURE] = {6, 1u << 29},
     };
     struct {
         u32 unused[6];

@@ -147,6 +147,7 @@ static const struct call {
     CALL(SET_SCRATCH_BACKING_VA, ignore),
     CALL(SET_TRAP_HANDLER, ignore),
     CALL(SET_CU_MASK, ignore),
+    CALL(ALLOC_QUEUE_GWS, ignore),
     CALL(GET_QUEUE_WAVE_STATE, ignore),
     [NR_AVAILABLE_MEMORY] = {"AVAILABLE_MEMORY", available_memory},
     /* Like Linux, it does not offer to write core dumps, so ROCr writes its own after a fault. */

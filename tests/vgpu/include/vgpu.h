@@ -37,6 +37,7 @@ enum outcome {
     STOPPED,      /* the queue is being destroyed */
     MEMORY_FAULT, /* already reported by whoever met it */
     TRAPPED,
+    BAD_APERTURE,
     BAD_INSTRUCTION,
     BAD_DIMENSIONS,
     BAD_GROUP_SEGMENT,

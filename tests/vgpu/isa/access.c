@@ -185,6 +185,9 @@ static void report(const struct dispatch *dispatch, const struct request *reques
 }
 
 enum outcome perform(struct wave *w, const struct request *request) {
+    EACH_LANE(lane, request->lanes) {
+        if (outside_apertures(request->addresses[lane])) return BAD_APERTURE;
+    }
     report(w->dispatch, request);
     switch (request->access.kind) {
     case READ: return load(w, request);

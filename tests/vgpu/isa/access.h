@@ -33,3 +33,8 @@ struct request {
 };
 
 enum outcome perform(struct wave *w, const struct request *request);
+
+/* Such an address never reaches the page table, so it is the queue's error and no memory fault. */
+static inline bool outside_apertures(u64 address) {
+    return address >> 48 > SCRATCH_BASE >> 48 && address >> 48 != 0xffff;
+}

@@ -225,6 +225,7 @@ static enum outcome load_scalars(struct wave *w, u32 *to, u64 address, u32 size,
     memset(to, 0, size);
     w->observed = true;
     if (w->dispatch->reports_reads && present) inspect_read(w->dispatch, address & ~3ull, present);
+    if (present && outside_apertures(address)) return BAD_APERTURE;
     return gpu_read(w->dispatch->gpu, address & ~3ull, to, present) ? OK : MEMORY_FAULT;
 }
 
