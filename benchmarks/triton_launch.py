@@ -22,13 +22,14 @@ ITEMS, BATCH, GRID = 1024, 256, (4,)
 
 
 @triton.jit
-def add(x, y, out, n, BLOCK: tl.constexpr):
+def add(x, y, out, n, BLOCK: tl.constexpr, EVEN: tl.constexpr = False):
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     total = tl.load(x + index, index < n) + tl.load(y + index, index < n)
     tl.store(out + index, total, index < n)
 
 
 tuned = triton.autotune([triton.Config({"BLOCK": size}) for size in (256, 512)], ["n"])(add)
+guided = triton.heuristics({"EVEN": lambda args: args["n"] % 512 == 0})(tuned)
 
 
 def blocks(meta: dict[str, Any]) -> tuple[int]:
@@ -50,10 +51,10 @@ def contender(stream: hs.Stream, batch: Callable[[], Awaitable[None]], drained: 
     return run
 
 
-async def theirs(function: Any, grid: Any, x: Any, y: Any, out: Any) -> None:
-    if function is tuned:
+async def called(function: Any, grid: Any, x: Any, y: Any, out: Any) -> None:
+    if grid is blocks:
         for _ in range(BATCH):
-            function[grid](x, y, out, ITEMS)
+            function[grid](x=x, y=y, out=out, n=ITEMS)
     else:
         for _ in range(BATCH):
             function[grid](x, y, out, ITEMS, BLOCK=256)
@@ -76,11 +77,13 @@ async def main() -> None:
             ("Host cost of a launch", add, hs.triton(add, BLOCK=256), GRID, False),
             ("Launches, through to completion", add, hs.triton(add, BLOCK=256), GRID, True),
             ("Host cost, autotuned, with a grid function", tuned, hs.triton(tuned), blocks, False),
+            ("The same, under a heuristic", guided, hs.triton(guided), blocks, False),
         ]:
             batches = {
                 "hsastream, buffers": partial(ours, stream, kernel, grid, *buffers),
                 "hsastream, tensors": partial(ours, stream, kernel, grid, *tensors),
-                "fn[grid](...)": partial(theirs, function, grid, *tensors),
+                "fn[grid](...)": partial(called, function, grid, *tensors),
+                "hs.triton(fn)[grid](...)": partial(called, hs.triton(function), grid, *tensors),
             }
             for batch in batches.values():
                 await batch()  # compiles and tunes

@@ -18,7 +18,7 @@ from hsastream.api.graph import Graph
 from hsastream.api.kernel import Bound, Kernel
 from hsastream.api.message import PrintHook, printer
 from hsastream.api.signal import Signal
-from hsastream.api.triton import TritonKernel
+from hsastream.api.triton_kernel import TritonKernel
 from hsastream.args.geometry import Grid, Size
 from hsastream.args.refusals import as_listed, as_tuple, describe
 from hsastream.args.structs import leaves
@@ -34,7 +34,7 @@ from hsastream.interop.copying import copy_tensors
 from hsastream.interop.foreign import ForeignStreams
 from hsastream.interop.tensors import is_tensor
 from hsastream.log import debugging, logger
-from hsastream.native._launch import Span, any_tentative, unwrap, wrap
+from hsastream.native._launch import Op, Span, any_tentative, unwrap, wrap
 from hsastream.public import Public
 from hsastream.runtime.hooks import Handler, StreamHooks
 from hsastream.runtime.loops import TRIO, protected
@@ -43,6 +43,7 @@ from hsastream.transfers import copies
 from hsastream.transfers.fills import fill_op, pattern_for
 from hsastream.transfers.relay import between_devices
 from hsastream.transfers.staging import Array
+from hsastream.triton_support.launch import Call, Unplanned
 
 if TYPE_CHECKING:
     from hsastream.api.device import Device
@@ -96,16 +97,17 @@ class StreamOrder(Order):
             self._stream = weakref.ref(stream := wrap(Stream, self, self.runtime.device))
         return stream
 
-    def rehearsal(self, kernel: Launchable, *options: Any) -> Rehearsal:
+    def rehearsal(self, kernel: Launchable | Call, *options: Any) -> Rehearsal:
         def rehearse(args: tuple[Any, ...]) -> Iterable[Access]:
             inner: Any = unwrap(kernel)
-            if type(kernel) is TritonKernel:
-                op = inner.prepare_on(self.engine, args, *options)
-            else:
+            if not isinstance(kernel, Call):
                 op = inner.prepare(args, *options)
-            return op.accesses if op else ()
+            else:  # a hook must run once for each launch
+                op = None if kernel.source.hooked else kernel.prepare(self.engine, args, *options)
+            return op.accesses if type(op) is Op else ()
 
-        _check_launchable(kernel)
+        if type(kernel) is not Call:
+            _check_launchable(kernel)
         self.check_open()
         return rehearse
 
@@ -191,6 +193,7 @@ class Stream(Public[StreamOrder]):
         after: After | None = None,
         signal: Signal | None = None,
         uses: Iterable[Any] | None = None,
+        **named: Any,
     ) -> Future:
         """Queues a launch, and returns its future.
 
@@ -217,6 +220,8 @@ class Stream(Public[StreamOrder]):
           signal: A signal to take 1 off when the launch completes.
           uses: Buffers that the kernel reaches through a table or a struct. They count as written.
             Without it, a launch that may hide addresses uses all whose `Buffer.address` was read.
+          named: For a `TritonKernel`, any other arguments by name, and options such as
+            ``num_warps``.
 
         Raises:
           ArgumentError: if an argument does not fit its parameter, or is on another device.
@@ -239,20 +244,28 @@ class Stream(Public[StreamOrder]):
                 raise
         if uses is not None:
             uses = as_tuple(uses)  # held until it is queued, so that their memory is not reused
-        op = runtime.pacer.launch(order, kernel, args, grid, block, shared, uses) if plain else None
+        op: Any = None
+        if type(kernel) is TritonKernel:
+            call, args = unwrap(kernel).call(args, named)
+            if any_tentative(args):
+                await order.place(args, order.rehearsal(call, grid, block, shared, uses))
+            op = call.prepare(order.engine, args, grid, block, shared, uses)
+            if type(op) is Unplanned:
+                op = await op.call.prepare_on(self, op.args, grid, block, shared, uses)
+            op = runtime.pacer.offer(order, op) if plain else op
+        elif named:
+            raise _unexpected(named)
+        elif plain:
+            op = runtime.pacer.launch(order, kernel, args, grid, block, shared, uses)
         if op is None:
             if any_tentative(args):
                 await order.place(args, order.rehearsal(kernel, grid, block, shared, uses))
-            if type(kernel) is TritonKernel:
-                inner = unwrap(kernel)
-                op = inner.prepare_on(order.engine, args, grid, block, shared, uses)
-                op = op or await inner.compile_and_prepare(self, args, grid, block, shared, uses)
-            else:
-                try:
-                    op = unwrap(kernel).prepare(args, grid, block, shared, uses)
-                except AttributeError:
-                    _check_launchable(kernel)
-                    raise
+            try:
+                inner: Any = unwrap(kernel)
+                op = inner.prepare(args, grid, block, shared, uses)
+            except AttributeError:
+                _check_launchable(kernel)
+                raise
             op = runtime.pacer.offer(order, op) if plain else op
         if type(op) is Future:
             return op
@@ -288,6 +301,7 @@ class Stream(Public[StreamOrder]):
         after: After | None = None,
         signal: Signal | None = None,
         uses: Iterable[Any] | None = None,
+        **named: Any,
     ) -> Future:
         """The same as `launch`, for code that cannot await.
 
@@ -296,17 +310,22 @@ class Stream(Public[StreamOrder]):
             or work on tensors cannot be given to the device yet. Nothing was queued.
           ArgumentError: also for work on tensors that `launch` would have to see to its end.
         """
-        order = self._inner
+        inner: Any = unwrap(kernel)
+        order, call = self._inner, None
+        if type(kernel) is TritonKernel:
+            call, args = inner.call(args, named)
+        elif named:
+            raise _unexpected(named)
         if any_tentative(args):
             uses = as_listed(uses)
-            place(args, order.rehearsal(kernel, grid, block, shared, uses), order)
-        if type(kernel) is TritonKernel:
-            op = unwrap(kernel).prepare_on(order.engine, args, grid, block, shared, uses)
-            if op is None:
+            place(args, order.rehearsal(call or kernel, grid, block, shared, uses), order)
+        if call is not None:
+            op = call.prepare(order.engine, args, grid, block, shared, uses)
+            if type(op) is Unplanned:
                 raise WouldBlock(f"{kernel!r} has yet to be compiled: `await` a launch first")
         else:
             _check_launchable(kernel)
-            op = unwrap(kernel).prepare(args, grid, block, shared, uses)
+            op = inner.prepare(args, grid, block, shared, uses)
         needs, counter = _conditions(after, signal)
         if op.borrows:
             return wrap(Future, order.foreign.submit_nowait(order, op, needs, counter), op.subject)
@@ -447,6 +466,13 @@ class Stream(Public[StreamOrder]):
 
     def __repr__(self) -> str:
         return f"<Stream {self._inner.name}>"
+
+
+def _unexpected(named: Mapping[str, Any]) -> TypeError:
+    return TypeError(
+        f"launch got an unexpected keyword argument {next(iter(named))!r}: "
+        "only a Triton kernel takes its arguments by name"
+    )
 
 
 def _check_launchable(value: object) -> None:

@@ -59,6 +59,12 @@ def place_of(args: tuple[Any, ...], kernel: str) -> Place:
     return found or HOST
 
 
+def current_gpu() -> Place:
+    """PyTorch's, or the host if that has none."""
+    torch = sys.modules.get("torch")
+    return torch_place(torch.cuda.current_device() if torch and torch.cuda.is_available() else None)
+
+
 def torch_place(index: int | None) -> Place:
     """Of a device of PyTorch's. Only its GPUs have an index."""
     if index is None:

@@ -24,6 +24,7 @@ _HOW = " launched as "
 _Where = tuple[Place, bool]  # with whether it checks
 
 _targets: dict[_Where, Target] = {}
+_bare_gpus: dict[_Where, Gpu] = {}
 _inherited: list[Target] = []  # whose threads stayed in the parent, so they cannot be released
 _locks: dict[object, threading.RLock] = {}
 _by_unit: dict[Unit, "Source"] = {}
@@ -32,8 +33,9 @@ by_token: dict[str, "Source"] = {}
 
 def _start_afresh_in_child() -> None:
     _locks.clear()
-    _inherited.extend(_targets.values())
+    _inherited.extend([*_targets.values(), *_bare_gpus.values()])
     _targets.clear()
+    _bare_gpus.clear()
 
 
 os.register_at_fork(after_in_child=_start_afresh_in_child)
@@ -51,6 +53,15 @@ def _target(where: _Where) -> Target:
             place, check = where
             target = _targets[where] = Host(check) if place == HOST else Gpu(place, check)
         return target
+
+
+def bare_gpu(place: Place) -> Gpu:
+    """One that takes tensors as Triton does."""
+    where = place, switched_on("HSASTREAM_CHECK")
+    with _lock(where):
+        if where not in _bare_gpus:
+            _bare_gpus[where] = Gpu(*where, bare=True)
+        return _bare_gpus[where]
 
 
 class Source:

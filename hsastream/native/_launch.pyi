@@ -24,7 +24,7 @@ def unwrap(public: object, /) -> Any:
     """What a public object stands for, or None for anything else. A Span stands for itself."""
 
 def specialisation(
-    args: tuple[Any, ...], modes: bytes, adopt: Any, simplify: Any, /
+    args: tuple[Any, ...], modes: bytes, converters: tuple[Any, Any, Any], /
 ) -> tuple[Any, Any]:
     """What Triton would specialise a kernel on: see `launch/specialise.c`."""
 
@@ -34,8 +34,11 @@ def bump_versions(op: Op, /) -> None:
 def release_tensors(op: Op, /) -> None:
     """Lets go of those that are not pinned, if their allocator goes by the order of its stream."""
 
-def launch_on(launcher: int, op: Op, stream: int, /) -> int:
-    """Gives a launch to an `hs_launcher`, bumps versions, and returns the driver's status."""
+def launch_on(launcher: int, op: Op, stream: int | None, /) -> int:
+    """Gives a launch to an `hs_launcher`, bumps versions, and returns the driver's status.
+
+    With no stream it takes its tensors' current one, and leaves the rest to its `Gpu`'s `conclude`.
+    """
 
 _Class = TypeVar("_Class", bound=type)
 

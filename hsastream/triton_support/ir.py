@@ -17,6 +17,8 @@ _DERIVATIONS = {
 _NAME = r"%[\w$.-]+"
 _OPERATION = re.compile(rf'((?:{_NAME}(?::\d+)?(?:, | = ))*)"?([\w.]+)"?(.*)')
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
+_FOREIGN = {"tt.elementwise_inline_asm", "tt.extern_elementwise"}
+_MEMORY_INSTRUCTION = re.compile(r"\[|store|atomic|call|pc_b64|\.(long|byte|short|quad|inst)", re.I)
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class _Reader:
             self._read_block(bare)
         elif found := _OPERATION.fullmatch(line):
             region = self._read_operation(found[1], found[2], _STRING.sub("", found[3]))
+            if _is_opaque(found[2], found[3]):
+                self.escaped.append(self.computed)
             if bare.endswith("{"):
                 self.regions.append(region)
         elif "%" in bare:
@@ -99,7 +103,7 @@ class _Reader:
         if operation in _LOADS:
             return [*operands[1:], self.computed] if "ptr<!tt.ptr" in rest else []
         self.escaped += operands
-        return [self.computed] if operation == "tt.int_to_ptr" else []
+        return [self.computed] if "!tt.ptr" in rest.rpartition("->")[2] else []
 
     def _read_loop(self, loop: _Region, rest: str) -> None:
         carried = re.findall(rf"({_NAME}) = ({_NAME}(?:#\d+)?)", rest)
@@ -118,6 +122,24 @@ class _Reader:
             if name in region.names:
                 return region.names[name][int(index or 0)]
         raise KeyError(name)
+
+
+def _is_opaque(operation: str, text: str) -> bool:
+    """Whether it is code that we cannot see into, and that may store anywhere.
+
+    To be trusted it must be declared pure, or be given nothing. Assembly must also have no operand
+    that could hold an address, and its text can only add doubt.
+    """
+    if operation not in _FOREIGN:
+        return False
+    bare = _STRING.sub("", text)
+    given = "%" in bare
+    if operation == "tt.extern_elementwise":
+        return "pure = true" not in bare
+    operand_types = bare.rpartition("}")[2].rpartition("->")[0]
+    doubtful = "pure = true" not in bare or re.search(r"i64|!tt\.ptr", operand_types)
+    assembly = _STRING.search(text)
+    return bool(not assembly or _MEMORY_INSTRUCTION.search(assembly[0]) or (given and doubtful))
 
 
 def _pass_on(values: list[_Value], targets: list[_Value]) -> None:

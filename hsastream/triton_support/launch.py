@@ -1,197 +1,256 @@
-"""Takes a launch's arguments through a Triton function's heuristics and autotuners to a variant."""
+"""Takes a launch's arguments to an Op, by a plan if one of their kind has been launched before."""
 
-import functools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
-from hsastream.args.refusals import as_listed, describe
-from hsastream.engine.engine import Engine
+from hsastream.args.refusals import as_listed
 from hsastream.errors import ArgumentError
 from hsastream.graphs.placeholders import Placeholder
 from hsastream.interop.foreign import ForeignStreams, Streams
 from hsastream.interop.tensors import Strided
-from hsastream.native._launch import Op, specialisation, unwrap
-from hsastream.triton_support import tuning
-from hsastream.triton_support.arguments import Mode, Pointer, generalise, mode_of
-from hsastream.triton_support.source import Source, hashable, is_tuner
-from hsastream.triton_support.variants import Meta, Variant, Variants
+from hsastream.native._launch import Op, launch_on, specialisation, unwrap
+from hsastream.triton_support.arguments import Meta, Mode, is_nested, members, mode_of
+from hsastream.triton_support.function import Function, PerOwner, Request, as_tensors
+from hsastream.triton_support.on_gpu import complete, gpu_of
+from hsastream.triton_support.source import is_tuner
+from hsastream.triton_support.variants import Variant, Variants
 
-T = TypeVar("T")
-
-_MOST_LAUNCHERS = 256  # for one function. Forgetting one loses no compiled code
-
-
-class _PerDevice(dict[Engine, T]):
-    """A function outlives its devices, so each new device clears out those that have closed."""
-
-    def __init__(self, make: Callable[[Engine], T]) -> None:
-        self._make = make
-
-    def __missing__(self, device: Engine) -> T:
-        device.check_open()
-        for other in list(self):
-            if other.closed:
-                self.pop(other, None)
-        made = self[device] = self._make(device)
-        return made
-
-
-class Function:
-    """What all kernels of one Triton function share. It is kept on that, and goes with it."""
-
-    def __init__(self, function: Any) -> None:
-        self.source = Source(function)
-        self.variants = _PerDevice(partial(Variants, self.source))
-        self.launcher = functools.lru_cache(_MOST_LAUNCHERS, typed=True)(partial(Launcher, self))
-
-    @classmethod
-    def of(cls, function: Any) -> "Function":
-        attributes = getattr(function, "__dict__", {})
-        known: Function | None = attributes.get("hsastream")
-        return known or attributes.setdefault("hsastream", cls(function))
-
-
-class _Plan:
-    """All that a launch needs, once one with the same key has been worked out."""
-
-    def __init__(self, variant: Variant, meta: Meta, given: tuple[str, ...]) -> None:
-        self.prepare: Callable[..., Op] = unwrap(variant.kernel).prepare
-        self.meta = {name: value for name, value in meta.items() if name not in given}
-        fixed = [name for name in variant.passed if name not in given]
-        self.fixed = tuple(meta[name] for name in fixed)
-        # It picks what the kernel takes from among the arguments, followed by `fixed`.
-        self.pick = _picker([[*given, *fixed].index(name) for name in variant.passed])
-
-
-@dataclass
-class _Request:
-    device: Any
-    variants: Variants
-    given: tuple[str, ...]  # the names of the positional arguments
-    grid: Any
-    uses: Any
-    examples: Meta = field(default_factory=dict)  # by the name of a placeholder's parameter
-    streams: Streams = field(default_factory=Streams)  # the tensors' libraries', at the call
-
-
-def _picker(places: list[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    if len(places) > 1:
-        return operator.itemgetter(*places)
-    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+Args = tuple[Any, ...]
 
 
 class Launcher:
     """A function with its constants. Positional arguments fill the parameters that are left."""
 
-    def __init__(self, function: Function, /, **constants: Any) -> None:
+    def __init__(self, function: Function, constants: Meta) -> None:
+        self.function, self.source, self.constants = function, function.source, constants
+        self.source.check_not_tuned(constants)
+        taken = self.source.supplied | constants.keys()
+        self._names = tuple(name for name in self.source.parameters if name not in taken)
+        self._calls: dict[Hashable, Call] = {}
+
+    def call(self, args: Args, named: Meta) -> tuple["Call", Args]:
+        """With all the arguments in one tuple."""
+        shape = (len(args), *named) if named else len(args)
+        call = self._calls.get(shape) or self._calls.setdefault(shape, self._call(len(args), named))
+        return call, (*args, *named.values()) if named else args
+
+    def _call(self, count: int, named: Meta) -> "Call":
+        source = self.source
+        if count > len(self._names):
+            raise ArgumentError(
+                f"{source.name} takes {len(self._names)} arguments ({', '.join(self._names)}), "
+                f"but got {count}"
+            )
+        for name in (*self._names[:count], *self.constants):
+            if name in named:
+                raise ArgumentError(f"{source.name}, parameter {name}: it was given two values")
+        source.check_not_tuned(named)
+        for name in self._names[count:]:
+            if name not in named and name not in source.defaults:
+                raise source.missing(name)
+        positional = self._names[:count]
+        base = source.defaults | self.constants
+        return Call(self.function, base, positional, (*positional, *named), 0)
+
+    def direct(self, grid: Any, /, *args: Any, **named: Any) -> Any:
+        call, args = self.call(args, named)
+        gpu = self.function.gpu or gpu_of(args, self.source.name)
+        op = call.prepare(gpu, args, grid, None, 0, None)
+        if not isinstance(op, Op):
+            op = op.call.prepare_directly(op.args, grid)
+            gpu = op.engine
+        if gpu.launcher:
+            launch_on(gpu.launcher, op, None)
+        else:
+            gpu.conclude(op.signature, op)
+        return op.subject
+
+
+class Unplanned(NamedTuple):
+    """How far a launch has come, if it has to wait for the compiler or an autotuner."""
+
+    call: "Call"
+    args: Args
+
+
+class _Plan:
+    """All that a launch needs, once one with the same key has been worked out."""
+
+    def __init__(self, variant: Variant, meta: Meta, names: tuple[str, ...]) -> None:
+        self.variant, self.prepare = variant, variant.table.prepare
+        self.meta = {name: value for name, value in meta.items() if name not in names}
+        slots = variant.compiled.slots
+        self.flat = variant.compiled.ctas == 1 and not any(s.path or s.lowering for s in slots)
+        fixed = [slot.name for slot in slots if slot.name not in names]
+        self.fixed = tuple(meta[name] for name in fixed)
+        # It picks what the kernel takes from among the arguments, followed by `fixed`.
+        places = {name: index for index, name in enumerate([*names, *fixed])}
+        self.pick = _picker([places[slot.name] for slot in slots])
+
+
+class _Detour(NamedTuple):
+    """An autotuner's choice, after which more of the user's code has to run."""
+
+    then: "Call"
+    hook: Callable[[Meta], object] | None
+
+
+def _picker(places: list[int]) -> Callable[[Args], Args]:
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+
+class Call:
+    """Launches that give the same names, from the layer at `depth` to the next autotuner."""
+
+    def __init__(
+        self,
+        function: Function,
+        base: Meta,
+        positional: tuple[str, ...],
+        given: tuple[str, ...],
+        depth: int,
+    ) -> None:
+        self._function, self._base, self._positional = function, base, positional
         self.source = source = function.source
-        self.constants, self._variants = constants, function.variants
-        tuned = {name for each in source.tuners for c in each.configs for name in c.all_kwargs()}
-        for name in sorted(tuned & constants.keys()):
-            raise ArgumentError(f"{source.name}: its autotuner sets {name}, so leave that out")
-        taken = source.supplied | constants.keys()
-        self._names = tuple(name for name in source.parameters if name not in taken)
-        self._base = source.defaults | constants
+        self._heuristics: list[tuple[str, Callable[[Meta], Any]]] = []
+        while depth < len(source.layers) and not is_tuner(source.layers[depth]):
+            self._heuristics += source.layers[depth].values.items()
+            depth += 1
+        self._depth = depth
+        self._names = (*given, *(name for name, _ in self._heuristics))
         keys = {name for tuner in source.tuners for name in tuner.keys}
         self._modes = bytes(
-            mode_of(source.parameters[name]) | Mode.BY_VALUE * (name in keys)
+            mode_of(source.parameters.get(name)) | Mode.BY_VALUE * (name in keys)
             for name in self._names
         )
         self._has_globals = False  # known once it has been compiled
-        self._plannable = source.layers == source.tuners  # a heuristic may depend on anything
-        self._plans: _PerDevice[dict[Hashable, _Plan]] = _PerDevice(lambda device: {})
-        # The latest device's, in one tuple because another thread may have a device of its own.
-        self._latest: tuple[Any, ...] = None, None, None, None
+        self._plans: PerOwner[tuple[Any, dict[Hashable, Any]]] = PerOwner(
+            lambda owner: (function.variants[owner].reader.converters, {})
+        )
 
-    def prepare_on(
-        self,
-        device: Engine,
-        args: tuple[Any, ...],
-        grid: Any,
-        block: Any,
-        shared: Any,
-        uses: Any,
-    ) -> Op | None:
-        """None if the launch has to wait for the compiler or an autotuner."""
-        latest, adopt, simplify, plans = self._latest
-        if latest is not device:
-            variants, plans = self._variants[device], self._plans[device]
-            adopt, simplify = variants.adopt, variants.simplify
-            self._latest = device, adopt, simplify, plans
+    def _meta(self, args: Args, base: Meta | None = None) -> Meta:
+        meta = (self._base if base is None else base).copy()
+        meta.update(zip(self._names, args))  # noqa: B905, as `strict=` is slow
+        return meta
+
+    def _shown(self, args: Args) -> Meta:
+        return as_tensors(self._meta(args)) if Strided in map(type, args) else self._meta(args)
+
+    def with_heuristics(self, args: Args) -> Args:
+        shown, values = self._shown(args), list(args)
+        for name, heuristic in self._heuristics:
+            shown[name] = value = heuristic(shown)
+            values.append(value)
+        return tuple(values)
+
+    def prepare(
+        self, owner: Any, args: Args, grid: Any, block: Any, shared: Any, uses: Any
+    ) -> Op | Unplanned:
+        """`owner` is an Engine or a `Gpu`."""
+        if self._heuristics and len(args) < len(self._names):
+            args = self.with_heuristics(args)
+        converters, plans = self._plans[owner]
         try:
-            key, values = specialisation(args, self._modes, adopt, simplify)
-            plan: _Plan = plans[key]
-        except (KeyError, TypeError, ArgumentError):
-            return self._prepare_unplanned(device, args, grid, block, shared, uses)
+            key, values = specialisation(args, self._modes, converters)
+            plan = plans.get(key) or self._plan(owner, key, args)
+        except (TypeError, ArgumentError):
+            plan = None  # `resolve` names the parameter
+        if plan is None:
+            return Unplanned(self, args)
+        if isinstance(plan, _Detour):
+            if plan.hook:
+                plan.hook(plan.then._shown(args))  # noqa: SLF001
+            return plan.then.prepare(owner, args, grid, block, shared, uses)
+        if not plan.flat:
+            variants, meta = self._function.variants[owner], self._meta(args, plan.meta)
+            return self._prepare(variants, plan.variant, meta, grid, block, shared, uses)
         if self._has_globals:
             self.source.check_globals()
         if callable(grid):
-            meta = plan.meta.copy()
-            meta.update(zip(self._names, args))  # noqa: B905, as `strict=` is slow
-            grid = grid(meta)
-        return plan.prepare(plan.pick(values + plan.fixed), grid, block, shared, uses)
+            grid = grid(self._meta(args, plan.meta))
+        op: Op = plan.prepare(plan.pick(values + plan.fixed), grid, block, shared, uses)
+        return op
 
-    def _prepare_unplanned(
-        self,
-        device: Engine,
-        args: tuple[Any, ...],
-        grid: Any,
-        block: Any,
-        shared: Any,
-        uses: Any,
-    ) -> Op | None:
-        meta = self._name(args)
-        variants = self._variants[device]
-        try:
-            variant = self._find(variants, meta)
-        except ArgumentError:
-            return None  # `resolve` names the parameter
-        if variant is None:
-            return None
-        if self._plannable:
-            key, _ = specialisation(args, self._modes, variants.adopt, variants.simplify)
-            self._plans[device][key] = _Plan(variant, meta, self._names[: len(args)])
+    def _plan(self, owner: Any, key: Hashable, args: Args) -> _Plan | _Detour | None:
+        function, meta, depth = self._function, self._meta(args), self._depth + 1
+        variants, layers = function.variants[owner], self.source.layers
+        plan: _Plan | _Detour | None = None
+        if depth <= len(layers):
+            config = function.choices.recall(function.tuning_key(variants, depth, meta))
+            if config is None:
+                return None
+            meta |= config.all_kwargs()
+            if config.pre_hook or depth < len(layers):
+                base = self._base | config.all_kwargs()
+                then = Call(function, base, self._positional, self._names, depth)
+                plan = _Detour(then, config.pre_hook)
+        if plan is None:
+            variant = variants.find(meta)
+            if variant is None or (variant.kernel is None and not variant.compiled.takes_memory):
+                return None  # with no tensor, each direct call has to find the current GPU
+            plan = _Plan(variant, meta, self._names)
             self._has_globals = bool(self.source.jit.used_global_vals)
-        return self._prepare(variant, meta, grid, block, shared, uses)
+        self._plans[owner][1][key] = plan
+        return plan
 
-    async def compile_and_prepare(
-        self, stream: Any, args: tuple[Any, ...], grid: Any, block: Any, shared: Any, uses: Any
+    def _prepare(
+        self, variants: Variants, variant: Variant, meta: Meta, grid: Any, *rest: Any
     ) -> Op:
+        self.source.check_globals()
+        arguments = variant.compiled.arguments(meta, variants.take)
+        return variant.table.prepare(arguments, variant.compiled.groups(grid, meta), *rest)
+
+    def prepare_directly(self, args: Args, grid: Any) -> Op:
+        """It blocks while it compiles and tunes."""
+        function = self._function
+        latest, gpu = function.gpu, gpu_of(args, self.source.name)
+        function.gpu = gpu
+        if latest not in (None, gpu):
+            op = self.prepare(gpu, args, grid, None, 0, None)
+            return op if isinstance(op, Op) else op.call.prepare_directly(op.args, grid)
+        request = Request(None, function.variants[gpu], self._positional, grid, None)
+        variant, meta = complete(self._resolve(request, args, {}))
+        uses = None if variant.compiled.takes_memory else (gpu.allocate(0),)  # for its stream
+        return self._prepare(request.variants, variant, meta, grid, None, 0, uses)
+
+    async def prepare_on(
+        self, stream: Any, args: Args, grid: Any, block: Any, shared: Any, uses: Any
+    ) -> Op:
+        """It waits while it compiles and tunes."""
         unwrap(stream).check_open()
-        device, used = stream.device, as_listed(uses)
-        at_the_call = _current_streams(device, (*args, *(used or ())))
-        variant, meta = await self.resolve(device, args, grid, used, None)
+        request = self.request(stream.device, grid, as_listed(uses))
+        variant, meta = await self.resolve(request, args, {})
         # The launch follows the streams that are current now, and another task may have set those.
-        if _current_streams(device, (*args, *(used or ()))).shown != at_the_call.shown:
-            await unwrap(device).part(ForeignStreams).wait_on_host(at_the_call)
-        return self._prepare(variant, meta, grid, block, shared, used)
+        if _current_streams(request, args).shown != request.streams.shown:
+            await unwrap(request.device).part(ForeignStreams).wait_on_host(request.streams)
+        return self._prepare(request.variants, variant, meta, grid, block, shared, request.uses)
+
+    def request(self, device: Any, grid: Any, uses: Any) -> Request:
+        variants = self._function.variants[unwrap(device).engine]
+        return Request(device, variants, self._positional, grid, uses)
 
     async def resolve(
-        self,
-        device: Any,
-        args: tuple[Any, ...],
-        grid: Any,
-        uses: Any,
-        examples: Mapping[str, Any] | None,
+        self, request: Request, args: Args, examples: Mapping[str, Any]
     ) -> tuple[Variant, Meta]:
-        """Compiles and tunes as needed. Placeholders stay in the `Meta` that it returns."""
-        variants, meta = self._variants[unwrap(device).engine], self._name(args)
-        request = _Request(device, variants, self._names[: len(args)], grid, uses)
+        request.streams = _current_streams(request, (*args, *examples.values()))
+        return await self._resolve(request, args, examples)
+
+    async def _resolve(
+        self, request: Request, args: Args, examples: Mapping[str, Any]
+    ) -> tuple[Variant, Meta]:
+        meta = self._meta(args)
         for name, value in meta.items():
             if isinstance(value, Placeholder):
-                value = request.examples[name] = self._example(name, value, examples or {})
+                value = request.examples[name] = self._example(name, value, examples)
             try:
-                variants.adopt(value)
+                request.variants.reader.simplify(value)
             except ArgumentError as error:
                 raise ArgumentError(f"{self.source.name}, parameter {name}: {error}") from None
-        request.streams = _current_streams(
-            device, (*args, *(uses or ()), *request.examples.values())
-        )
-        return await self._descend(request, meta, 0)
+        return await self._function.descend(request, meta, self._depth)
 
     def _example(self, name: str, placeholder: Placeholder, examples: Mapping[str, Any]) -> Any:
         label, parameter = f"{self.source.name}, parameter {name}", self.source.parameters.get(name)
@@ -202,106 +261,15 @@ class Launcher:
                 f"{label}: Triton needs a placeholder's type, so pass it to `await kernel.bind` "
                 f"with examples={{{placeholder.name!r}: ...}}"
             )
+        if is_nested(example):
+            raise ArgumentError(f"{label}: a placeholder cannot be a tuple or a descriptor")
         return example
 
-    def _name(self, args: tuple[Any, ...]) -> Meta:
-        names = self._names
-        if len(args) > len(names):
-            raise ArgumentError(
-                f"{self.source.name} takes {len(names)} arguments ({', '.join(names)}), "
-                f"but got {len(args)}"
-            )
-        for name in names[len(args) :]:
-            if name not in self._base:
-                raise self.source.missing(name)
-        return self._base | dict(zip(names, args, strict=False))
 
-    def _find(self, variants: Variants, meta: Meta) -> Variant | None:
-        """Adds to `meta` what each layer sets, like `_descend`, but gives up where that waits."""
-        for layer in self.source.layers:
-            if not is_tuner(layer):
-                _apply_heuristics(layer, meta)
-            elif config := variants.configs.values.get(self._tuning_key(variants, layer, meta)):
-                meta.update(config.all_kwargs())
-            else:
-                return None
-        return variants.find(meta)
-
-    async def _descend(self, request: _Request, meta: Meta, depth: int) -> tuple[Variant, Meta]:
-        variants, examples = request.variants, request.examples
-        for below, layer in enumerate(self.source.layers[depth:], depth + 1):
-            if is_tuner(layer):
-                key = self._tuning_key(variants, layer, meta | examples)
-                tune = partial(self._tune, request, layer, meta, below)
-                meta |= (await variants.configs.get(request.device, key, tune)).all_kwargs()
-            else:
-                _apply_heuristics(layer, meta)
-        general = {
-            name: generalise(each, variants.simplify(each)) for name, each in examples.items()
-        }
-        return await variants.get(request.device, meta | general), meta
-
-    def _tuning_key(self, variants: Variants, tuner: Any, meta: Meta) -> Hashable:
-        """The values that the tuner names, and the dtype of each pointer."""
-        key: list[Any] = [id(tuner)]
-        for name in self.source.parameters:
-            simple = variants.simplify(meta.get(name))
-            if type(simple) is Pointer:
-                key.append(simple.dtype)
-            elif name in tuner.keys:
-                if not hashable(simple):
-                    problem = f"an autotuner's key must be hashable, not {describe(simple)}"
-                    raise ArgumentError(f"{self.source.name}, parameter {name}: {problem}")
-                key.append(simple)
-            else:
-                key.append(None)
-        return tuple(key)
-
-    async def _tune(self, request: _Request, tuner: Any, meta: Meta, depth: int) -> Any:
-        configs, sample = tuner.configs, _as_tensors(meta | request.examples)
-        if len(configs) > 1:
-            positional = {name: sample[name] for name in request.given}
-            named = {
-                name: value
-                for name, value in sample.items()
-                if name not in positional and (name in self.constants or name not in self._base)
-            }
-            configs = tuning.prune(tuner, positional, named)
-
-        async def make(config: Any) -> tuning.Candidate:
-            variant, whole = await self._descend(request, meta | config.all_kwargs(), depth)
-            return variant, whole | request.examples
-
-        candidates = await tuning.compile_all(request.device, configs, make)
-        if len(candidates) > 1:
-            await unwrap(request.device).part(ForeignStreams).wait_on_host(request.streams)
-        trials = tuning.Trials(request.device, tuner, request.grid, request.uses)
-        tuner.best_config = await trials.fastest(candidates)
-        return tuner.best_config
-
-    def _prepare(
-        self, variant: Variant, meta: Meta, grid: Any, block: Any, shared: Any, uses: Any
-    ) -> Op:
-        self.source.check_globals()
-        grid = grid(meta) if callable(grid) else grid
-        return unwrap(variant.kernel).prepare(variant.arguments(meta), grid, block, shared, uses)
-
-
-def _current_streams(device: Any, values: Iterable[Any]) -> Streams:
-    foreign: ForeignStreams = unwrap(device).part(ForeignStreams)
+def _current_streams(request: Request, values: Iterable[Any]) -> Streams:
+    foreign: ForeignStreams = unwrap(request.device).part(ForeignStreams)
     spans = []
-    for value in values:
+    for value in members((*values, *(request.uses or ()))):
         with suppress(ArgumentError):  # `resolve` names the parameter
-            spans.append(unwrap(device).engine.adopt(value))
+            spans.append(request.variants.reader.span(value))
     return foreign.current(filter(None, spans))
-
-
-def _as_tensors(meta: Meta) -> Meta:
-    """For the user's functions, which may ask a strided tensor for its strides."""
-    return {name: unwrap(each) if type(each) is Strided else each for name, each in meta.items()}
-
-
-def _apply_heuristics(layer: Any, meta: Meta) -> None:
-    shown = _as_tensors(meta)
-    for name, heuristic in layer.values.items():
-        meta[name] = shown[name] = heuristic(shown)

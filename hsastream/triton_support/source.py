@@ -1,27 +1,19 @@
-"""A Triton function beneath its decorators, and its compilation. Only this file imports Triton."""
+"""A Triton function beneath its decorators, and its compilation."""
 
 import importlib
 import re
 import threading
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from hsastream.args.refusals import describe
 from hsastream.errors import ArgumentError, CompileError, LoadError
-from hsastream.triton_support.arguments import Pointer, mode_of
-from hsastream.triton_support.compiled import triton_effects
+from hsastream.triton_support.arguments import CONSTANTS, Pointer, is_a, members, mode_of
+from hsastream.triton_support.compiled import Compiled, follow, walk
 
 Target = tuple[str, int | str, int]
 
 _importing = threading.Lock()  # Triton's modules import one another in circles
-
-
-@dataclass(frozen=True)
-class Compiled:
-    binary: Any  # what `triton.compile` returns
-    passed: tuple[str, ...]  # the parameters that are left once constants have been folded
-    indirect: bool  # it may write to memory that is none of its arguments
 
 
 def target_of(backend: str, arch: str, warp_size: int) -> Target:
@@ -32,18 +24,19 @@ def target_of(backend: str, arch: str, warp_size: int) -> Target:
     raise LoadError(f"Triton compiles for AMD and NVIDIA GPUs, not for the {backend} device")
 
 
-def _is(value: object, kind: str) -> bool:
-    """As `isinstance` for one of Triton's classes, with no import."""
-    bases = type(value).__mro__
-    return any(each.__name__ == kind and each.__module__.startswith("triton.") for each in bases)
-
-
 def hashable(value: object) -> bool:
     try:
         hash(value)
     except TypeError:
         return False
     return True
+
+
+def is_constant(value: object) -> bool:
+    memory = any(
+        isinstance(each, Pointer) or hasattr(each, "__dlpack__") for each in members(value)
+    )
+    return not memory and hashable(CONSTANTS.exactly(value))
 
 
 def is_tuner(layer: object) -> bool:
@@ -53,7 +46,7 @@ def is_tuner(layer: object) -> bool:
 def rules_out_config(error: Exception) -> bool:
     """Whether an autotuner should pass over the config that gave this error."""
     kinds = ("CompileTimeAssertionFailure", "OutOfResources", "PTXASError")
-    return isinstance(error, LoadError) or any(_is(error.__cause__, kind) for kind in kinds)
+    return isinstance(error, LoadError) or any(is_a(error.__cause__, kind) for kind in kinds)
 
 
 class Source:
@@ -61,10 +54,10 @@ class Source:
 
     def __init__(self, function: Any) -> None:
         self.layers: list[Any] = []
-        while _is(function, "Autotuner") or _is(function, "Heuristics"):
+        while is_a(function, "Autotuner") or is_a(function, "Heuristics"):
             self.layers.append(function)
             function = function.fn
-        if not _is(function, "JITFunction") or function.is_gluon():
+        if not is_a(function, "JITFunction") or function.is_gluon():
             raise ArgumentError(f"expected a @triton.jit function, but got {describe(function)}")
         self.jit, self.name = function, str(function.__name__)
         self.parameters = {each.name: each for each in function.params}
@@ -72,40 +65,35 @@ class Source:
         self.modes = bytes(map(mode_of, function.params))
         self.tuners = list(filter(is_tuner, self.layers))
         configs = [config for tuner in self.tuners for config in tuner.configs]
-        self.supplied = {name for config in configs for name in config.all_kwargs()}
-        self.supplied.update(*(layer.values for layer in self.layers if not is_tuner(layer)))
-        hooks = [*function.pre_run_hooks, *(config.pre_hook for config in configs)]
-        hooks += [each.user_defined_pre_hook or each.user_defined_post_hook for each in self.tuners]
-        if any(hooks):
-            raise ArgumentError(
-                f"{self.name} has a pre_hook or a post_hook, which would not run in a stream's "
-                "order: queue what it does yourself, as with `await stream.fill`"
-            )
+        self._tuned = {name for config in configs for name in config.all_kwargs()}
+        self.supplied = self._tuned.union(*(e.values for e in self.layers if not is_tuner(e)))
+        self.hooked = any(config.pre_hook for config in configs)
+        if function.pre_run_hooks:
+            raise ArgumentError(f"{self.name} has a hook from add_pre_run_hook: call that yourself")
         if any(each.kind == each.VAR_POSITIONAL for each in function.signature.parameters.values()):
             raise ArgumentError(f"{self.name} takes *args: give each parameter a name")
 
     def missing(self, name: str) -> ArgumentError:
         return ArgumentError(f"{self.name}, parameter {name}: it was given no value")
 
+    def check_not_tuned(self, names: Iterable[str]) -> None:
+        for name in sorted(self._tuned.intersection(names)):
+            raise ArgumentError(f"{self.name}: its autotuner sets {name}, so leave that out")
+
     def check(self, name: str, value: Any, simple: Any) -> None:
         """`simple` is what the compiler would be given for the value."""
-        problem = None
-        if self.parameters[name].is_constexpr:
-            if isinstance(simple, Pointer) or not hashable(simple):
-                problem = f"a tl.constexpr takes a hashable constant, not {describe(value)}"
-        elif isinstance(simple, Pointer):
-            if not simple.supported:
-                problem = f"Triton has no pointer to {simple.dtype}"
-        elif isinstance(simple, tuple):
-            problem = "it is a tuple: pass its members one by one"
-        elif isinstance(simple, int) and not -(2**63) <= simple < 2**64:
-            problem = f"{describe(value)} does not fit in 64 bits"
-        elif not isinstance(simple, int | float | str | None) and not (
-            _is(simple, "constexpr") or _is(simple, "JITCallable")
-        ):
-            problem = f"expected a buffer, a tensor, a number or None, but got {describe(value)}"
-        if problem:
+        problems: Iterable[str | None] = ()
+        if (parameter := self.parameters.get(name)) is None and not is_constant(simple):
+            raise self._unknown(name)
+        if parameter is not None and not parameter.is_constexpr:
+            problems = map(_problem, members(value), members(simple))
+        elif not is_constant(simple):
+            problems = [f"a tl.constexpr takes a hashable constant, not {describe(value)}"]
+        for problem in filter(None, problems):
             raise ArgumentError(f"{self.name}, parameter {name}: {problem}")
+
+    def _unknown(self, name: str) -> ArgumentError:
+        return ArgumentError(f"{self.name} has no parameter or option named {name}")
 
     def check_globals(self) -> None:
         """The code has their values built in."""
@@ -128,23 +116,50 @@ class Source:
         debug = given.get("debug", self.jit.debug) or triton.knobs.runtime.debug
         try:
             options = vars(backend.parse_options({**given, "debug": debug}))
-            bind = jit.create_function_from_signature(self.jit.signature, self.jit.params, backend)
+            judge = _judge(triton, backend)
+            bind = jit.create_function_from_signature(self.jit.signature, self.jit.params, judge)
             named = dict(zip(self.parameters, values, strict=True))
-            types, constants, hints = {}, {}, {}
-            for index, (name, (kind, hint)) in enumerate(zip(named, bind(**named)[1], strict=True)):
-                types[name] = kind
+            with _importing:  # its first call imports more
+                found = bind(**named)[1]
+            types = {name: kind for name, (kind, _) in zip(named, found, strict=True)}
+            constants, hints = {}, {}
+            for path, kind in walk(tuple(types.values())):
                 if kind == "constexpr":
-                    constants[index,] = values[index]
-                elif isinstance(hint, str):
-                    hints[index,] = backend.parse_attr(hint)
+                    constants[path] = follow(values, path)
+                elif (hint := found[path[0]][1]) and isinstance(
+                    hint := follow(hint, path[1:]), str
+                ):
+                    hints[path] = backend.parse_attr(hint)
             if unknown := sorted(given.keys() - options.keys()):
-                raise ArgumentError(f"{self.name} has no parameter or option named {unknown[0]}")
+                raise self._unknown(unknown[0])
             source = triton.compiler.ASTSource(self.jit, types, constants, hints)
             binary = triton.compile(source, target=gpu, options=options)
         except ArgumentError:
             raise
         except Exception as error:
             raise CompileError(f"Triton could not compile {self.name}: {error}") from error
-        effects = triton_effects(binary)
-        passed = tuple(name for name, kind in types.items() if kind != "constexpr")
-        return Compiled(binary, passed, effects is None or effects.indirect)
+        return Compiled(binary)
+
+
+def _problem(value: Any, simple: Any) -> str | None:
+    if isinstance(simple, Pointer):
+        return None if simple.supported else f"Triton has no pointer to {simple.dtype}"
+    if isinstance(simple, int) and not -(2**63) <= simple < 2**64:
+        return f"{describe(value)} does not fit in 64 bits"
+    known = is_a(simple, "constexpr") or is_a(simple, "JITCallable")
+    if known or isinstance(simple, int | float | str | None):
+        return None
+    return f"expected a buffer, a tensor, a number or None, but got {describe(value)}"
+
+
+def _judge(triton: Any, backend: Any) -> Any:
+    """The backend as it specialises a `Pointer`. AMD's own would import PyTorch to ask its size."""
+    if backend.target.backend != "hip":
+        return backend
+
+    def specialise(pointer: Pointer, **options: Any) -> str:
+        base = triton.backends.compiler.BaseBackend.get_tensor_specialization(pointer, **options)
+        return str(base) + "S" * (pointer.small and triton.knobs.amd.use_buffer_ops)
+
+    overrides = {"get_tensor_specialization": staticmethod(specialise)}
+    return type("Judge", (type(backend),), overrides)(backend.target)

@@ -1,7 +1,8 @@
 """Chooses among an autotuner's configs, by timing each on copies of what it writes."""
 
+import copy
 import statistics
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -11,11 +12,13 @@ from hsastream.api.buffer import Buffer
 from hsastream.api.kernel import Bound
 from hsastream.args.refusals import as_listed
 from hsastream.errors import ArgumentError
-from hsastream.interop.tensors import owning, strided
+from hsastream.interop.tensors import Strided, is_tensor, owning, strided
 from hsastream.log import logger
 from hsastream.native._launch import unwrap, wrap
+from hsastream.triton_support.arguments import Meta, map_members
+from hsastream.triton_support.compiled import Slot
 from hsastream.triton_support.source import rules_out_config
-from hsastream.triton_support.variants import Meta, Variant
+from hsastream.triton_support.variants import Variant, Variants
 
 _COMPILERS = 4  # threads at once
 _TRIAL_SECONDS = 0.01  # on the device, for each config
@@ -58,49 +61,72 @@ async def compile_all(
     return [(configs[index], made[index]) for index in sorted(made)]
 
 
+class Decoys:
+    """Copies of the caller's tensors and descriptors, for hooks to work on during trials."""
+
+    def __init__(self) -> None:
+        self._copies: dict[int, tuple[Any, Any]] = {}  # each with what has that id
+
+    def of(self, meta: Meta) -> Meta:
+        return {name: map_members(self._copy, value) for name, value in meta.items()}
+
+    def _copy(self, value: Any) -> Any:
+        tensor = unwrap(value) if type(value) is Strided else value
+        if not is_tensor(tensor) or not hasattr(tensor, "__deepcopy__"):
+            return value
+        if id(tensor) not in self._copies:
+            other = copy.deepcopy(tensor.detach() if hasattr(tensor, "detach") else tensor)
+            if getattr(other, "strides", None) != getattr(tensor, "strides", None):
+                raise ArgumentError("to tune with a pre_hook, pass arrays that are contiguous")
+            self._copies[id(tensor)] = self._copies[id(other)] = tensor, other
+        return self._copies[id(tensor)][1]
+
+
 class Trials:
     """The trial runs for one key. The caller's memory is only read, so they can stop anywhere."""
 
-    def __init__(self, device: Any, tuner: Any, grid: Any, uses: Any) -> None:
+    def __init__(self, device: Any, variants: Variants, tuner: Any, grid: Any, uses: Any) -> None:
+        self._variants = variants
         self._device, self._tuner, self._grid, self._uses = device, tuner, grid, as_listed(uses)
         self._copies: dict[tuple[int, int], tuple[Buffer, Buffer]] = {}  # with their originals
 
     async def fastest(self, candidates: list[tuple[Any, Candidate]]) -> Any:
         if len(candidates) == 1:
             return candidates[0][0]
-        variant, meta = candidates[0][1]
-        name = variant.kernel.name
-        if any(each.indirect for _, (each, _) in candidates):
+        name = self._variants.source.name
+        if any(each.compiled.indirect for _, (each, _) in candidates):
             raise ArgumentError(
-                f"{name} may write through addresses that it loads or computes, so trial runs "
-                "would change your data: pass the function beneath @triton.autotune, with one "
-                "config's values as constants"
+                f"{name} may write through addresses that it loads or computes, or by assembly, so "
+                "trial runs would change your data: pass the function beneath @triton.autotune, "
+                "with one config's values as constants"
             )
         # Binding checks the arguments before anything is queued.
-        checked = [self._bind(*candidate) for _, candidate in candidates]
+        checked = [self._bind(*candidate, self._variants.take) for _, candidate in candidates]
         async with self._device.open_stream(
             f"autotune {name}", on_print=lambda message: None, timing=True
         ) as stream:
             try:
-                if tensors := [strided(s.tensor) for s, _ in unwrap(checked[0]).op.tensors or ()]:
+                spans = (span for each in checked for span, _ in unwrap(each).op.tensors or ())
+                if tensors := list({id(s.tensor): strided(s.tensor) for s in spans}.values()):
                     await stream.run(self._device.external(lambda native: None, reads=tensors))
                 times = [await self._time(stream, *candidate) for _, candidate in candidates]
             finally:
                 if (last := unwrap(stream).last) is not None:
-                    last.when_finished(partial(len, meta))  # a tensor outlives its readers
+                    last.when_finished(partial(len, candidates))  # a tensor outlives its readers
         best = candidates[times.index(min(times))][0]
         logger().debug("triton_tuned", kernel=name, config=str(best), seconds=min(times))
         return best
 
-    def _bind(self, variant: Variant, meta: Meta, copies: Meta | None = None) -> Bound:
-        grid = self._grid(meta) if callable(self._grid) else self._grid
-        arguments = variant.arguments(meta | (copies or {}))
-        return variant.kernel.bind(*arguments, grid=grid, uses=self._uses)
+    def _bind(self, variant: Variant, meta: Meta, take: Callable[[Slot, Any], Any]) -> Bound:
+        grid = variant.compiled.groups(self._grid, meta)
+        arguments = variant.compiled.arguments(meta, take)
+        bound: Bound = variant.kernel.bind(*arguments, grid=grid, uses=self._uses)
+        return bound
 
     def _buffer(self, value: Any) -> Any:
-        if isinstance(value, Buffer | int | float | np.generic):
+        if isinstance(value, Buffer):
             return value
-        span = unwrap(self._device).engine.adopt(value)
+        span = self._variants.reader.span(value)
         return span and wrap(Buffer, owning(span), self._device)
 
     def _copy_of(self, buffer: Buffer) -> tuple[Buffer, Buffer]:
@@ -108,26 +134,26 @@ class Trials:
         place = address, _ = unwrap(buffer).address, buffer.nbytes
         if place not in self._copies:
             start = address % _ALIGNMENT
-            copy = self._device.empty(start + buffer.nbytes, np.uint8, buffer.memory)[start:]
-            self._copies[place] = copy, buffer.reshape(-1).view(np.uint8)
+            spare = self._device.empty(start + buffer.nbytes, np.uint8, buffer.memory)[start:]
+            self._copies[place] = spare, buffer.reshape(-1).view(np.uint8)
         return self._copies[place]
 
     async def _time(self, stream: Any, variant: Variant, meta: Meta) -> float:
-        buffers = {name: self._buffer(meta[name]) for name in variant.passed}
-        zeroed = self._tuner.reset_to_zero
-        types: Mapping[str, Any] = unwrap(variant.kernel.module).catalogue.declared
-        [declaration] = types.values()
-        pairs = {
-            each.name: self._copy_of(buffers[each.name])
-            for each in declaration.types
-            if each.pointer and (not each.const or each.name in zeroed)
-        }
-        copies = {name: copy.view(buffers[name].dtype) for name, (copy, _) in pairs.items()}
-        bound = self._bind(variant, meta, buffers | copies)
+        resets: list[tuple[Buffer, Buffer | None]] = []
+
+        def take(slot: Slot, memory: Any) -> Any:
+            buffer, zeroed = self._buffer(memory), slot.name in self._tuner.reset_to_zero
+            if not (slot.written or zeroed):
+                return buffer
+            spare, original = self._copy_of(buffer)
+            resets.append((spare, None if zeroed else original))
+            return spare.view(buffer.dtype)
+
+        bound = self._bind(variant, meta, take)
 
         async def launch() -> Any:
-            for name, (copy, original) in pairs.items():
-                await (stream.fill(copy, 0) if name in zeroed else stream.copy(copy, original))
+            for spare, original in resets:
+                await (stream.fill(spare, 0) if original is None else stream.copy(spare, original))
             return await stream.launch(bound)
 
         await (first := await launch())  # it warms the caches, and shows how many runs fit

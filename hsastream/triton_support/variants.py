@@ -1,76 +1,56 @@
-"""A Triton function's compiled variants on one device. Each is made once, off the event loop."""
+"""A Triton function's compiled variants on one device."""
 
-import contextlib
 import threading
-from collections.abc import Awaitable, Callable, Hashable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
-from hsastream.api.kernel import Kernel
-from hsastream.api.signal import Signal
-from hsastream.engine.engine import Engine
-from hsastream.errors import ClosedResourceError, CompileError, DeviceLost, LoadError
-from hsastream.native._launch import specialisation, unwrap
-from hsastream.triton_support.arguments import simplifier
-from hsastream.triton_support.source import Compiled, Source, target_of
+from hsastream.args.signature import Signature
+from hsastream.backends.base import Limits
+from hsastream.errors import LoadError
+from hsastream.interop.libraries import Place
+from hsastream.interop.tensors import is_tensor, strided
+from hsastream.triton_support.arguments import Meta, Mode, Reader
+from hsastream.triton_support.compiled import Compiled, Slot
+from hsastream.triton_support.source import Source, target_of
 
 T = TypeVar("T")
-Meta = dict[str, Any]  # arguments, constants and the compiler's options, by name
-
-
-@dataclass
-class _Attempt:
-    running: Signal
-    refusal: Exception | None = None
-
-
-class Once(Generic[T]):
-    """Makes each key's value once. If the task at it is cancelled, one that waits takes over."""
-
-    def __init__(self) -> None:
-        self.values: dict[Hashable, T] = {}
-        self._attempts: dict[Hashable, _Attempt] = {}
-
-    async def get(self, device: Any, key: Hashable, make: Callable[[], Awaitable[T]]) -> T:
-        while attempt := self._attempts.get(key):
-            await attempt.running.wait()
-            if attempt.refusal is not None:
-                raise attempt.refusal
-        if key not in self.values:
-            attempt = self._attempts[key] = _Attempt(device.signal())
-            try:
-                self.values[key] = await make()
-            except (CompileError, LoadError) as error:
-                attempt.refusal = error
-                raise
-            finally:
-                del self._attempts[key]
-                with contextlib.suppress(ClosedResourceError, DeviceLost):  # which wake them too
-                    attempt.running.set(0)
-        return self.values[key]
+Compilers = dict[Hashable, Callable[[], Compiled]]  # each compiles once, for every device
 
 
 @dataclass(frozen=True)
 class Variant:
-    kernel: Kernel
-    passed: tuple[str, ...]  # the parameters that it takes
-    indirect: bool  # it may write to memory that is none of its arguments
-
-    def arguments(self, meta: Meta) -> tuple[Any, ...]:
-        return tuple(map(meta.__getitem__, self.passed))
+    compiled: Compiled
+    table: Signature
+    kernel: Any = None  # the `Kernel`, on an open device
 
 
-class Variants:
-    def __init__(self, source: Source, engine: Engine) -> None:
-        backend = engine.backend
-        self.source = source
-        self.adopt, self.simplify = engine.adopt, simplifier(engine.adopt)
-        self.configs: Once[Any] = Once()  # the autotuners' choices
-        self._target = target_of(backend.info.backend, backend.info.arch, backend.limits.warp_size)
-        self._variants: Once[Variant] = Once()
-        self._seen: dict[Hashable, Variant] = {}  # the same, by the arguments' own keys
-        self._compilers: dict[Hashable, Callable[[], Compiled]] = {}
+class Variants(ABC):
+    """Its `device` arguments are the `Device`, or None for the direct call."""
+
+    def __init__(
+        self,
+        source: Source,
+        compilers: Compilers,
+        adopt: Any,
+        place: Place,
+        limits: Limits,
+        info: Any,
+    ) -> None:
+        self.source, self.place, self.reader = source, place, Reader(adopt)
+        self._compilers, self._limits = compilers, limits
+        self._target = target_of(info.backend, info.arch, limits.warp_size)
+        self._seen: dict[Hashable, Variant] = {}  # by the arguments' own keys
+
+    @abstractmethod
+    async def load(self, device: Any, key: Hashable, compile: Callable[[], Compiled]) -> Variant:
+        """Once for each key. `compile` blocks."""
+
+    def take(self, slot: Slot, memory: Any) -> Any:
+        """What a table is given for a buffer or a tensor."""
+        return strided(memory) if is_tensor(memory) else memory
 
     def _split(self, meta: Meta) -> tuple[tuple[Any, ...], Meta]:
         """A value for each parameter, and the compiler's options."""
@@ -81,42 +61,33 @@ class Variants:
             raise self.source.missing(missing.args[0]) from None
 
     def _key(self, values: tuple[Any, ...], options: Meta) -> Hashable:
-        key, _ = specialisation(values, self.source.modes, self.adopt, self.simplify)
-        return key, *options.items()
+        modes = self.source.modes + bytes([Mode.CONSTANT]) * len(options)
+        return self.reader.key((*values, *options.values()), modes), *options
 
     def find(self, meta: Meta) -> Variant | None:
-        key = self._key(*self._split(meta))
-        try:
-            return self._seen.get(key)
-        except TypeError:
-            return None  # `get` says which value has no hash
+        return self._seen.get(self._key(*self._split(meta)))
 
     async def get(self, device: Any, meta: Meta) -> Variant:
         values, options = self._split(meta)
-        simple = tuple(map(self.simplify, values))
+        simple = tuple(map(self.reader.simplify, values))
         for checked in zip(self.source.parameters, values, simple, strict=True):
             self.source.check(*checked)
+        for name, value in options.items():
+            self.source.check(name, value, value)
         key, seen = self._key(simple, options), self._key(values, options)
-        make = partial(self._make, device, key, simple, options)
-        variant = self._seen[seen] = await self._variants.get(device, key, make)
+        compiler = _shared(partial(self.source.compile, self._target, simple, options))
+        compiler = self._compilers.setdefault((self._target, key), compiler)
+        variant = self._seen[seen] = await self.load(device, key, partial(self._fitting, compiler))
         return variant
 
-    async def _make(
-        self, device: Any, key: Hashable, values: tuple[Any, ...], options: Mapping[str, Any]
-    ) -> Variant:
-        runtime, name = unwrap(device), self.source.name
-        runtime.check_not_in_hook()
-        compiler = _shared(partial(self.source.compile, self._target, values, options))
-        compiled = await runtime.caller().run_in_thread(self._compilers.setdefault(key, compiler))
-        metadata, most = compiled.binary.metadata, device.limits.shared_bytes
-        if metadata.shared > most:
+    def _fitting(self, compiler: Callable[[], Compiled]) -> Compiled:
+        compiled, most = compiler(), self._limits.shared_bytes
+        if (needed := compiled.declaration.shared) > most:
             raise LoadError(
-                f"{name} needs {metadata.shared} bytes of shared memory, but a group can have "
+                f"{self.source.name} needs {needed} bytes of shared memory, but a group can have "
                 f"{most}: use smaller blocks, or a lower num_stages"
             )
-        module = await device.load(compiled.binary)
-        del self._compilers[key]
-        return Variant(module[metadata.name], compiled.passed, compiled.indirect)
+        return compiled
 
 
 def _shared(function: Callable[[], T]) -> Callable[[], T]:

@@ -263,8 +263,6 @@ async def test_what_cannot_be_tuned_is_refused(device):
         await hs.triton(function).bind(device, table, grid=1, uses=[out])
     with pytest.raises(hs.ArgumentError, match="autotuner sets BLOCK"):
         hs.triton(function, BLOCK=3)
-    with pytest.raises(hs.ArgumentError, match="pre_hook"):
-        hs.triton(tuned_count(pre_hook=print))
     assert not (await out.download()).any()
 
 
@@ -315,8 +313,8 @@ async def test_tensors_are_arguments(device, compiler):
             assert torch.equal(y, 1 + 2 * x[start : start + 100])
         buffers = [device.zeros(100, np.float32) for _ in range(2)]
         await stream.launch(kernel, *buffers, 100, grid=blocks)
-        with pytest.raises(hs.ArgumentError, match=r"axpy, parameter x: .*contiguous"):
-            await stream.launch(kernel, x[::2], y, 50, grid=blocks)
+        await stream.launch(kernel, x[::2], y=y, n=100, grid=blocks)
+        assert torch.equal(y, 1 + 4 * x[:100])
         with torch.cuda.stream(torch.cuda.Stream()):
             for n in (100, 99):  # the second has to be tuned
                 y = torch.ones(100, device="cuda")
@@ -356,7 +354,7 @@ async def test_bad_arguments_are_refused(device):
         "hashable constant, not a list": (out, [1], 2),
         "hashable constant, not a int32 buffer": (out, out, 2),
         "does not fit in 64 bits": (out, 1, 2**64),
-        "members one by one": (out, 1, (2, 3)),
+        "offset: expected a buffer, .* but got a list": (out, 1, (2, [3])),
     }
     async with device.open_stream() as stream:
         for message, args in refusals.items():

@@ -17,13 +17,6 @@ static PyObject *dispatch(PyObject *address, const Op *op, uint64_t stream) {
     return status || bump_written(op) ? PyLong_FromLong(status) : NULL;
 }
 
-/* Takes the launcher's address, the Op and the stream. */
-PyObject *launch_on(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (!expect_count(count, 3) || !expect_type(args[1], OpType)) return NULL;
-    uint64_t stream = PyLong_AsUnsignedLongLong(args[2]);
-    return PyErr_Occurred() ? NULL : dispatch(args[0], (Op *)args[1], stream);
-}
-
 /* Fills in the grid, the block and the shared memory. False if there is any other keyword. */
 static bool read_geometry(PyObject *keywords, PyObject **geometry) {
     PyObject *key, *value;
@@ -47,6 +40,15 @@ static PyObject *conclude(PyObject *table, PyObject *launcher, Op *op) {
                               : NULL;
     Py_XDECREF(left);
     return result;
+}
+
+/* Takes the launcher's address, the Op, and the stream or None for its tensors' current one. */
+PyObject *launch_on(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (!expect_count(count, 3) || !expect_type(args[1], OpType)) return NULL;
+    Op *op = (Op *)args[1];
+    if (args[2] == Py_None) return conclude(op->signature ?: Py_None, args[0], op);
+    uint64_t stream = PyLong_AsUnsignedLongLong(args[2]);
+    return PyErr_Occurred() ? NULL : dispatch(args[0], op, stream);
 }
 
 /* Tries the table of the kernel's latest call. Whatever does not fit that, such as a tensor on
