@@ -26,7 +26,7 @@ CONSTANT_SECTION = ".hs_constant"
 _FIXED_SECTIONS = (CONSTANT_SECTION, ".data.rel.ro", ".got", ".init_array", ".fini_array")
 _RUNTIME = re.compile(
     r"__hip_cuid_|__oclc_|__ockl_|__omp_rtl_|__llvm_(libc|rpc)_|__(init|fini)_array_|hs_call_marker"
-    r"|_ZZ?N(\d+__llvm_libc|4ompx)|__omp_offloading_.*_environment$|.*\.(kd|ID)$"
+    r"|_ZZ?N(\d+__llvm_libc|4ompx)|__omp_offloading_.*_environment$|.*\.(kd|ID|runtime_handle)$"
     r"|get_heap_ptr\.heap$"
 )
 _LIBC_CLIENT = "__llvm_libc_rpc_client"  # points to RPC state that may have any name

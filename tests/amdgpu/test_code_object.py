@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import pytest
 
+from hsastream.abi.elf import Elf
 from hsastream.abi.packet import PACKET_BYTES, Geometry, dispatch_template
 from hsastream.amdgpu import code_object, hidden
 from hsastream.amdgpu.code_object import Target
@@ -83,7 +84,9 @@ def test_an_assemblers_labels_are_passed_over():
 
 def test_any_truncation_is_refused(binaries):
     code = binaries[5]
-    for size in (*range(0, len(code), 499), len(code) - 1):
+    header = Elf(code).header  # the table of sections ends it, and a report may follow
+    end = header["e_shoff"] + header["e_shnum"] * header["e_shentsize"]
+    for size in (*range(0, end, 499), end - 1):
         with pytest.raises(LoadError):
             code_object.parse(code[:size])
 

@@ -143,9 +143,6 @@ kernel void misplaced_capture(ulong address) {
     capture_event_profiling_info(event, CLK_PROFILING_COMMAND_EXEC_TIME, (global void *)address);
 }
 
-__attribute__((visibility("protected"))) global int total;
-kernel void add_to_total(int n) { MUST(enqueue_kernel(QUEUE, NOW, ONE, ^{ total += n; })); }
-
 kernel void twice(global int *out) { out[0] *= 2; }
 
 kernel void trap() { MUST(enqueue_kernel(QUEUE, NOW, ONE, ^{ __builtin_trap(); })); }

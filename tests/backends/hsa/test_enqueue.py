@@ -1,7 +1,6 @@
 """OpenCL kernels that enqueue kernels."""
 
 import itertools
-import sys
 import time
 from functools import cache, partial
 from pathlib import Path
@@ -144,15 +143,14 @@ async def test_events(device, module):
     assert await result(device, module["events"], 1, 0) == [1234]
 
 
-async def check_order(device, module, apart) -> None:
-    """The kernels of a loaded binary share its variables, so only another's can pass them."""
+async def check_order(device, module) -> None:
     gate, out, copy = Gate(device), device.zeros(1, np.int32), device.zeros(1, np.int32)
     async with device.open_stream() as stream, device.open_stream() as other:
         parent = await stream.launch(module["gated"], out, gate.buffer, **ONE)
         same = await stream.launch(module["twice"], out, **ONE)
         elsewhere = await other.launch(device.bind_copy(copy, out))
         await gate.reached()
-        await check_sort(device, apart)
+        await check_sort(device, module)
         assert not (parent.done() or same.done() or elsewhere.done())
         async with loops.cancel_scope() as scope:
             scope.cancel()
@@ -165,11 +163,8 @@ async def check_order(device, module, apart) -> None:
 @loops.each
 @both_versions
 async def test_descendants_count_as_the_parent(device, module):
-    await check_order(device, module, await device.load(sys.argv[1]))
+    await check_order(device, module)
     async with device.open_stream() as stream:
-        for n in range(1, 5):
-            await stream.launch(module["add_to_total"], n, **ONE)
-        assert (await module.variable("total", np.int32).download()).item() == 10
         out = device.zeros(1, np.int32)
         steps = module["chain"].bind(out, 2, **ONE), module["twice"].bind(out, **ONE)
         graph = device.graph(steps * 2)
@@ -208,6 +203,21 @@ async def test_hidden_arguments(binary, innocent):
         listing = (await device.load(innocent))["listing"]
         assert "hidden_default_queue" in {arg.value_kind for arg in listing.info.args}
         assert all(await result(device, listing, 2, dtype=np.uint64))
+
+
+TOTAL = """
+__attribute__((visibility("protected"))) global int total;
+kernel void add(int n) {
+    enqueue_kernel(get_default_queue(), CLK_ENQUEUE_FLAGS_NO_WAIT, ndrange_1D(1), ^{ total += n; });
+}"""
+
+
+@on_gpu("gfx90a", v5=partial(build, TOTAL))
+async def test_a_childs_variables_are_its_parents(device, module):
+    async with device.open_stream() as stream:
+        for n in range(1, 5):
+            await stream.launch(module["add"], n, **ONE)
+        assert (await module.variable("total", np.int32).download()).item() == 10
 
 
 @with_binaries(binary=kernels)
