@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import sys
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -59,6 +60,9 @@ class Source:
             function = function.fn
         if not is_a(function, "JITFunction") or function.is_gluon():
             raise ArgumentError(f"expected a @triton.jit function, but got {describe(function)}")
+        # Triton 3.6 imports PyTorch when it first specialises. If a compiler's thread did that, the
+        # others would find the module half made.
+        sys.modules["triton.runtime.jit"].mangle_type(0)
         self.jit, self.name = function, str(function.__name__)
         self.parameters = {each.name: each for each in function.params}
         self.defaults = {each.name: each.default for each in function.params if each.has_default}
@@ -119,8 +123,7 @@ class Source:
             judge = _judge(triton, backend)
             bind = jit.create_function_from_signature(self.jit.signature, self.jit.params, judge)
             named = dict(zip(self.parameters, values, strict=True))
-            with _importing:  # its first call imports more
-                found = bind(**named)[1]
+            found = bind(**named)[1]
             types = {name: kind for name, (kind, _) in zip(named, found, strict=True)}
             constants, hints = {}, {}
             for path, kind in walk(tuple(types.values())):
