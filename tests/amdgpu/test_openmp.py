@@ -45,7 +45,7 @@ def shape(grid, environment=None, block=None, *, most=1024, required=None) -> tu
         wavefront_size=64,
         group_segment_fixed_size=0,
     )
-    entry = SimpleNamespace(info=info, environment=environment)
+    entry = SimpleNamespace(info=info, environment=environment, cooperative=False, cluster=None)
     found = geometry.resolve(entry, LIMITS, grid, block, 0)
     assert found.mode == (environment.mode if environment else "spmd")
     return found.groups[0], found.block[0]
