@@ -12,7 +12,6 @@ from hsastream.direct.gpu import Gpu
 from hsastream.direct.places import HOST, current_gpu, place_of
 from hsastream.direct.sources import bare_gpu
 from hsastream.errors import ArgumentError
-from hsastream.interop.tensors import is_tensor
 from hsastream.triton_support.arguments import is_nested, members
 from hsastream.triton_support.compiled import Compiled, Slot
 from hsastream.triton_support.source import Source
@@ -35,7 +34,7 @@ def gpu_of(args: tuple[Any, ...], name: str) -> Gpu:
     """With no tensor among them, it is the current one, as for Triton."""
     values = tuple(tuple(members(each)) if is_nested(each) else each for each in args)
     place = place_of(values, name)
-    if place == HOST and not any(map(is_tensor, members(args))):
+    if place == HOST and not any(hasattr(each, "__dlpack__") for each in members(args)):
         place = current_gpu()
     if place == HOST:
         raise ArgumentError(f"{name}: Triton takes tensors on a GPU, but these are on the host")
