@@ -41,7 +41,8 @@ def triton(fn: Any, /, **constants: Any) -> TritonKernel:
 
     Example::
 
-        hs.triton(add)[(triton.cdiv(n, 256),)](x, y, out, n, BLOCK=256)
+        call = hs.triton(add)[(triton.cdiv(n, 256),)]  # in place of add[grid]
+        call(x, y, out, n, BLOCK=256)
         await stream.launch(hs.triton(add, BLOCK=256), x, y, out, n, grid=triton.cdiv(n, 256))
     """
     if (torch := modules.get("torch")) and torch.compiler.is_dynamo_compiling():

@@ -39,7 +39,7 @@ class TritonKernel(Public[Launcher]):
         return self._inner.source.name
 
     def __getitem__(self, grid: TritonGrid) -> Callable[..., Any]:
-        """The direct call: ``kernel[grid](...)`` takes and returns what ``fn[grid](...)`` does.
+        """The direct call: ``kernel[grid]`` takes and returns what ``fn[grid]`` does.
 
         It is queued on the current stream of its tensors' library, from any thread. The first call
         with each kind of arguments blocks while it is compiled, and perhaps tuned.
