@@ -12,6 +12,7 @@ from typing import Literal
 import numpy as np
 
 from hsastream import ArgumentError, Bound, Buffer, Device, External, Graph, Kernel, Stream
+from hsastream.abi.info import KernelInfo
 from hsastream.bench.result import Result
 from hsastream.runtime import loops
 
@@ -64,16 +65,19 @@ def _name_of(launch: Bound | External) -> str:
     return repr(launch)[1:-1].split()[1]
 
 
+def _spills(info: KernelInfo) -> int:
+    if info.vgpr_spill_count is None:
+        # NVIDIA's driver tells only the local memory, whose words Triton too counts as spills.
+        return info.private_segment_fixed_size // 4
+    return info.vgpr_spill_count + (info.sgpr_spill_count or 0)
+
+
 def blank_result(target: Target) -> Result:
     launches = launches_of(target)
     kernels = filter(None, map(_kernel_of, launches))
-    infos = [kernel.info for kernel in kernels]
-    registers = [info.vgpr_count for info in infos if info.vgpr_count is not None]
-    spills = [
-        (info.sgpr_spill_count or 0) + info.vgpr_spill_count
-        for info in infos
-        if info.vgpr_spill_count is not None
-    ]
+    infos = [kernel.info for kernel in kernels if kernel.info.vgpr_count is not None]
+    registers = [info.vgpr_count or 0 for info in infos]
+    spills = map(_spills, infos)
     name = "+".join(dict.fromkeys(map(_name_of, launches)))
     return Result(
         name=name, registers=max(registers, default=None), spills=max(spills, default=None)

@@ -64,6 +64,7 @@ typedef struct {
                           void *stream, void **parameters, void **extra);
     int (*cuLaunchKernelEx)(const hs_cuda_config *config, void *function, void **parameters,
                             void **extra);
+    int (*cuFuncGetParamInfo)(void *function, size_t index, size_t *offset, size_t *size);
     int (*cuMemcpyAsync)(uint64_t target, uint64_t source, size_t size, void *stream);
     int (*cuMemsetD8Async)(uint64_t target, uint8_t value, size_t count, void *stream);
     int (*cuMemsetD16Async)(uint64_t target, uint16_t value, size_t count, void *stream);

@@ -29,6 +29,20 @@ const hs_cuda_node *hs_cuda_describe(hs_launch *launch, const hs_packet *packet)
     return &launch->node;
 }
 
+/* A capture refuses a cooperative launch whose arguments are one buffer. */
+static int launch_by_parameters(const hs_cuda_driver *driver, const hs_cuda_config *config,
+                                const hs_packet *packet) {
+    void *function = (void *)packet->kernel_object;
+    size_t bytes = hs_argument_bytes(packet), offset = 0, size = 0;
+    void *parameters[bytes + 1];
+    for (size_t index = 0; offset + size < bytes; index++) {
+        int status = driver->cuFuncGetParamInfo(function, index, &offset, &size);
+        if (status) return status;
+        parameters[index] = (char *)packet->kernarg + offset;
+    }
+    return driver->cuLaunchKernelEx(config, function, parameters, NULL);
+}
+
 int hs_cuda_launch(const hs_cuda_driver *driver, const hs_packet *packet, void *stream) {
     hs_launch launch;
     const hs_cuda_node *node = hs_cuda_describe(&launch, packet);
@@ -42,7 +56,7 @@ int hs_cuda_launch(const hs_cuda_driver *driver, const hs_packet *packet, void *
                              stream,
                              launch.attributes,
                              launch.attribute_count};
-    return driver->cuLaunchKernelEx(&config, node->function, NULL, node->extra);
+    return launch_by_parameters(driver, &config, packet);
 }
 
 bool hs_cuda_dispatch(hs_cuda_channel *channel, const hs_packet *packet) {

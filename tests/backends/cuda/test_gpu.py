@@ -14,6 +14,7 @@ import hsastream as hs
 from hsastream.backends import availability
 from hsastream.native._launch import unwrap
 from tests.backends.cuda.sources import HANDWRITTEN
+from tests.conftest import require
 from tests.kit import cuda_threads, run_script
 
 SOURCE = r"""
@@ -266,3 +267,15 @@ def test_the_process_exits_past_a_kernel_that_never_ends():
     trio.run(main)
     """
     run_script("cuda", script, status=3)
+
+
+async def test_local_memory_counts_as_spills_on_cuda():
+    source = """extern "C" __global__ void pick(int* x) {
+        volatile int local[256];
+        for (int i = 0; i < 256; i++) local[i] = i;
+        *x = local[*x & 255];
+    }"""
+    async with hs.open_device(require("cuda")) as device:
+        kernel = (await device.compile(source))["pick"]
+        result = await hs.bench.measure(device, kernel.bind(device.zeros(1, np.int32), grid=1))
+    assert result.spills >= 256

@@ -46,6 +46,7 @@ API cuLaunchKernelEx(const config *config, const function *function, void **para
     for (const attribute *each = config->attributes; each < config->attributes + config->count;
          each++) {
         int status = check_attribute(made, each->id, each->value);
+        if (each->id == COOPERATIVE && extra) status = INVALID_VALUE; /* as a capture would */
         if (status) return free(made), status;
     }
     return submit(config->stream, made);
