@@ -277,5 +277,7 @@ async def test_local_memory_counts_as_spills_on_cuda():
     }"""
     async with hs.open_device(require("cuda")) as device:
         kernel = (await device.compile(source))["pick"]
-        result = await hs.bench.measure(device, kernel.bind(device.zeros(1, np.int32), grid=1))
+        result = await hs.bench.measure(
+            device, kernel.bind(device.zeros(1, np.int32), grid=1, block=1)
+        )
     assert result.spills >= 256
