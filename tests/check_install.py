@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+SCRIPTS = Path("an environment", "bin")
 
 
 def run(*command, cwd):
@@ -19,7 +20,7 @@ def run(*command, cwd):
 
 
 def check(python, sources, folder):
-    scripts = folder / "an environment" / "bin"
+    scripts = folder / SCRIPTS
     folder.mkdir()
     run(python, "-m", "venv", scripts.parent, cwd=folder)
     pip = [scripts / "python", "-m", "pip"]
@@ -41,6 +42,9 @@ def main(usual, newest):
         sdist, wheel = (next(folder.glob(f"dist/*{suffix}")) for suffix in (".tar.gz", ".whl"))
         sources = [wheel, f"git+{ROOT.as_uri()}"], [wheel, sdist]
         list(pool.map(check, (usual, newest), sources, (folder / "usual", folder / "newest")))
+        selftest = [folder / "usual" / SCRIPTS / "hsastream", "selftest", "--device=cpu"]
+        cache = f"HSASTREAM_CACHE_DIR={folder / 'cache'}"
+        print(run("env", cache, *selftest, "--load=0", "--timeout=100", cwd=folder))
 
 
 if __name__ == "__main__":

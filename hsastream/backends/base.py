@@ -314,6 +314,7 @@ class Backend(ABC):
     times_submission: bool = False  # whether an idle device's timestamps include the host's delays
     worth_polling: bool = True  # whether a waiter that polls takes no core from the kernels
     releases_when_idle: bool = False  # whether unloading and unpinning wait for running kernels
+    contains_traps: bool = True  # whether a trap fails only its stream, or else loses the device
     replays: bool = False  # whether it has `replay`; if not, a graph is its packets in a row
     shares_streams: bool = False  # whether its rings can `borrow` another library's stream
     dlpack_device: tuple[int, int] = (dlpack.CPU, 0)  # of "device" memory

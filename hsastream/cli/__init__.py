@@ -11,6 +11,7 @@ import trio
 import hsastream as hs
 from hsastream.bench.comparison import THRESHOLD
 from hsastream.cli import bench, demo, devices, inspect
+from hsastream.cli.selftest import command as selftest
 
 
 def _positive(text: str) -> int:
@@ -31,6 +32,10 @@ def _devices(options: argparse.Namespace) -> int:
 
 def _demo(options: argparse.Namespace) -> int:
     return trio.run(demo.run, options.device, options.tiles, options.size, options.trace)
+
+
+def _selftest(options: argparse.Namespace) -> int:
+    return selftest.run(options.device, options.timeout, options.load)
 
 
 def _inspect(options: argparse.Namespace) -> int:
@@ -64,6 +69,23 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--size", type=_positive, default=512, help="a tile's side (%(default)s)")
     command.add_argument("--trace", metavar="FILE", help="write a timeline for Perfetto")
     command.set_defaults(run=_demo)
+
+    command = commands.add_parser(
+        "selftest", parents=[on_device], help="check a device, and print a report to paste"
+    )
+    command.add_argument(
+        "--timeout",
+        type=_positive,
+        default=selftest.TIME_LIMIT,
+        help="seconds for each check (%(default)g)",
+    )
+    command.add_argument(
+        "--load",
+        type=_amount,
+        default=selftest.LOAD_SECONDS,
+        help="seconds to look for stale data (%(default)g)",
+    )
+    command.set_defaults(run=_selftest)
 
     command = commands.add_parser("inspect", help="list the targets and kernels of an AMD binary")
     command.add_argument("file", metavar="FILE", help="a code object, a bundle or a HIP library")

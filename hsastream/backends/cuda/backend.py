@@ -38,6 +38,7 @@ class CudaBackend(Backend):
     waits_on_device = True
     times_submission = True
     releases_when_idle = True
+    contains_traps = False
     replays = True
     shares_streams = True
     compiler: NvrtcCompiler

@@ -1,0 +1,1 @@
+"""`hsastream selftest`: checks of a device, each in a process of its own, and a report to paste."""

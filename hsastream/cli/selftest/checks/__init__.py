@@ -1,0 +1,1 @@
+"""The checks. Each returns a summary of what it saw, or raises."""
