@@ -17,7 +17,7 @@ _ORDERED = 1 << 8 | 2 << 9 | 2 << 11  # the barrier bit, and fences of system sc
 _VENDOR, _KERNEL_DISPATCH, _BARRIER_AND = 0, 2, 3
 _FILL_FORMAT = 0x81
 
-HOST_MEMORY, MAY_WAIT = 4, 8  # the flags of `native/core/packet.h`
+HOST_MEMORY, MAY_WAIT, PEER_MEMORY = 4, 8, 16  # the flags of `native/core/packet.h`
 PACKET_BYTES = _DISPATCH.size
 VENDOR_HEADER = _ORDERED | _VENDOR
 EMPTY_PACKET = struct.pack("<H62x", _ORDERED | _BARRIER_AND)

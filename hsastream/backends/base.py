@@ -361,6 +361,18 @@ class Backend(ABC):
     def prepare_export(self) -> None:  # noqa: B027
         """Another library is about to reach device memory. It may block briefly."""
 
+    def is_peer(self, other: "Backend") -> bool:
+        """Whether each of the two could reach the other's "device" memory, once it is admitted.
+
+        Its rings then take copies with `HS_PEER_MEMORY`. Such a copy must see all that the other's
+        kernels had written before the other last began a copy into "host" memory.
+        """
+        return False
+
+    def admit(self, peer: "Backend", address: int) -> bool:
+        """*Blocking.* Lets a peer reach this "device" allocation. False if the driver refuses."""
+        return False
+
     @abstractmethod
     def allocate(self, size: int, memory: Memory) -> int:
         """A page-aligned address, or `OutOfMemory`. Any thread.

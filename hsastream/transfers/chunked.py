@@ -15,7 +15,16 @@ from hsastream.engine.task import WAITING, Task
 from hsastream.native._launch import Op, Span, copy_op
 from hsastream.runtime.loops import protected
 from hsastream.runtime.runtime import Runtime
-from hsastream.transfers.staging import Array, chunks, get_now, host_reaches, move, put_now
+from hsastream.transfers.peers import pull_op
+from hsastream.transfers.staging import (
+    Array,
+    chunks,
+    get_now,
+    host_reaches,
+    move,
+    put_now,
+    untracked,
+)
 
 CHUNK_BYTES = 8 << 20
 
@@ -28,7 +37,7 @@ class HostCopy:
     """
 
     def __init__(self, runtime: Runtime, order: Order, task: Task, span: Span) -> None:
-        self._runtime, self._order, self.task, self._span = runtime, order, task, span
+        self._runtime, self._order, self.task, self.span = runtime, order, task, span
         self._chunks: Order | None = None
         self._started: float | None = None
 
@@ -57,14 +66,14 @@ class HostCopy:
         else:
             engine.complete(task)
 
-    async def _submit(self, target: Span, source: Span) -> Task:
+    async def _submit(self, op: Op) -> Task:
         if self._chunks is None:
             self._chunks = Order(self._runtime.engine)
             self._chunks.traceable = False
-        return await self._runtime.submit(self._chunks, copy_op(target, source))
+        return await self._runtime.submit(self._chunks, op)
 
     def _part(self, offset: int, size: int) -> Span:
-        return self._span.derive(offset, size, (), self._span.dtype)
+        return self.span.derive(offset, size, (), self.span.dtype)
 
     async def write(self, source: Array, offset: int = 0, dtype: Any = None) -> None:
         """Stages one chunk while another is sent."""
@@ -77,10 +86,15 @@ class HostCopy:
         for piece, chunk in chunks(source, target, CHUNK_BYTES):
             staging = await runtime.allocate(piece.nbytes, "host")
             await move(runtime, put_now, staging, dtype, piece)
-            sent.append(await self._submit(chunk, staging))
+            sent.append(await self._submit(copy_op(chunk, staging)))
             if len(sent) > 1:
                 await runtime.wait(sent.popleft())
         await runtime.wait(sent.popleft())
+
+    async def pull(self, source: Span, offset: int, size: int) -> None:
+        """Takes these bytes from the same place in a peer's buffer, after `peers.connect`."""
+        sides = (untracked(span, offset, size) for span in (self.span, source))
+        await self._runtime.wait(await self._submit(pull_op(*sides)))
 
     async def read(self, target: Array, offset: int = 0, dtype: Any = None) -> None:
         """Empties one chunk into the array while another is fetched."""
@@ -92,7 +106,7 @@ class HostCopy:
         asked: deque[tuple[Task, Array, Span]] = deque()
         for piece, chunk in chunks(target, source, CHUNK_BYTES):
             staging = await runtime.allocate(piece.nbytes, "host")
-            asked.append((await self._submit(staging, chunk), piece, staging))
+            asked.append((await self._submit(copy_op(staging, chunk)), piece, staging))
             if len(asked) > 1:
                 await _receive(runtime, *asked.popleft(), dtype)
         await _receive(runtime, *asked.popleft(), dtype)

@@ -12,11 +12,12 @@ from hsastream.engine.task import WAITING, Failure, Task
 from hsastream.errors import ClosedResourceError, Discarded
 from hsastream.native._launch import Span
 from hsastream.runtime.runtime import Runtime, hook_call, runtime_of
+from hsastream.transfers import peers
 from hsastream.transfers.chunked import CHUNK_BYTES, HostCopy, host_copy
 
 
 async def between_devices(runtime: Runtime, order: Order, target: Span, source: Span) -> Task:
-    """The caller waits for neither device. Each has a fence, and the host relays the bytes."""
+    """The caller waits for neither device. Each has a fence, held until the bytes have moved."""
     await runtime.caller().checkpoint()
     inward = target.engine is order.engine
     far = source if inward else target
@@ -33,16 +34,22 @@ async def between_devices(runtime: Runtime, order: Order, target: Span, source: 
         far_copy = await host_copy(other, far_order, labels[not inward], far, writes=not inward)
         undo.pop_all()
     into, out_of = (near_copy, far_copy) if inward else (far_copy, near_copy)
-    in_background(runtime, [into, out_of], partial(_relay, into, out_of, source.nbytes))
+    in_background(runtime, [into, out_of], partial(_carry, into, out_of))
     return near_copy.task
 
 
-async def _relay(into: HostCopy, out_of: HostCopy, size: int) -> None:
-    between = np.empty(min(size, 4 * CHUNK_BYTES), BYTE)
-    for start in range(0, size, max(len(between), 1)):
-        chunk = between[: size - start]
-        await out_of.read(chunk, start, BYTE)
-        await into.write(chunk, start, BYTE)
+async def _carry(into: HostCopy, out_of: HostCopy) -> None:
+    """In pieces, so that a device which closes or is lost ends it, and other copies get a turn."""
+    whole, most = out_of.span.nbytes, 4 * CHUNK_BYTES
+    direct = await peers.connect(into.span, out_of.span)
+    between = np.empty(0 if direct else min(whole, most), BYTE)
+    for start in range(0, whole, most):
+        size = min(most, whole - start)
+        if direct:
+            await into.pull(out_of.span, start, size)
+        else:
+            await out_of.read(between[:size], start, BYTE)
+            await into.write(between[:size], start, BYTE)
 
 
 def in_background(

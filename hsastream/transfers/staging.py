@@ -52,14 +52,19 @@ def pieces(array: Array, limit: int) -> Iterator[Array]:
             yield array[start : start + step]
 
 
+def untracked(span: Span, offset: int, size: int) -> Span:
+    """A part of the span with no history, for a copy that has its place in the order already."""
+    part = Span(span.engine, span.allocation, None, span.address + offset, size, (), BYTE)
+    part.on_host = span.on_host
+    return part
+
+
 def chunks(array: Array, span: Span, limit: int) -> Iterator[tuple[Array, Span]]:
     """Pieces of the array, each with its part of the span. Those parts have no history."""
-    address = span.address
+    offset = 0
     for piece in pieces(array, limit):
-        part = Span(span.engine, span.allocation, None, address, piece.nbytes, (), BYTE)
-        part.on_host = span.on_host
-        yield piece, part
-        address += piece.nbytes
+        yield piece, untracked(span, offset, piece.nbytes)
+        offset += piece.nbytes
 
 
 def host_reaches(span: Span) -> bool:

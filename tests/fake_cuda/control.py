@@ -4,6 +4,7 @@ import ctypes
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import IntEnum
 from functools import cache
 
 from .build import library
@@ -39,3 +40,24 @@ def refusing(symbol: str) -> Iterator[None]:
         yield
     finally:
         loaded().fake_refuse(b"")
+
+
+class Link(IntEnum):
+    """What joins the devices. Copies over one that is `DROPPING` succeed, and write nothing."""
+
+    WORKING, ABSENT, DROPPING, HELD = range(4)
+
+
+@contextmanager
+def link(state: Link) -> Iterator[None]:
+    loaded().fake_link(state)
+    try:
+        yield
+    finally:
+        loaded().fake_link(Link.WORKING)
+
+
+def peer_bytes() -> int:
+    """How many bytes have set out from one device straight to another."""
+    loaded().fake_peer_bytes(ctypes.byref(count := ctypes.c_uint64()))
+    return count.value

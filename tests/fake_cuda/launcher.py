@@ -8,8 +8,13 @@ from functools import cache
 from . import compiler
 from .build import HERE, ROOT, library
 
-# The real driver's GPUs keep their own cache, so a process can use each in turn.
-_cached_apart = cache(cache)
+_GPUS = "FAKE_CUDA_GPUS"
+
+
+@cache
+def _cached_apart(initialise, gpus):
+    """The real driver's GPUs keep their own cache, so a process can use each in turn."""
+    return cache(initialise)
 
 
 def environment() -> dict[str, str]:
@@ -28,7 +33,7 @@ def install(undo: ExitStack) -> None:
     for module, name, value in (
         (driver, "LIBRARY", str(library())),
         (report, "LIBRARY", str(library())),
-        (driver, "_initialise", _cached_apart(driver._initialise.__wrapped__)),
+        (driver, "_initialise", _cached_apart(driver._initialise.__wrapped__, os.getenv(_GPUS))),
         (cuda, "hardware_present", lambda: True),
         (backend, "NvrtcCompiler", compiler.FakeCompiler),
         (direct, "DirectCompiler", compiler.FakeCompiler),

@@ -25,6 +25,7 @@ from hsastream.backends.cuda.compiler import NvrtcCompiler
 from hsastream.backends.cuda.driver import Attribute, Driver, DriverError, Gpu
 from hsastream.backends.cuda.engine import Engine
 from hsastream.backends.cuda.memory import Allocator
+from hsastream.backends.cuda.peers import Guests
 from hsastream.backends.cuda.program import CudaProgram, assemble
 from hsastream.backends.cuda.replay import CudaReplay
 from hsastream.compiler.base import Image
@@ -53,6 +54,7 @@ class CudaBackend(Backend):
         with gpu.current(), ExitStack() as opened:
             self._streams = made = opened.enter_context(streams.taken(gpu, queues))
             self._spare_streams = {priority: list(each) for priority, each in made.of_rings.items()}
+            self.guests = Guests(gpu, made.pool)
             self._spare_for_calls = list(made.of_calls)
             idle_stream, rings = made.idle, sum(ring_counts(queues).values())
             self._spare_memory = allocate_channel_memory(gpu.driver, rings, idle_stream, opened)
@@ -77,6 +79,15 @@ class CudaBackend(Backend):
     def start_checking(self) -> None:
         if sanitizer.watching():  # it would take guards for part of the buffer
             self.guard_bytes, self._allocator.exact = 0, True
+
+    def is_peer(self, other: Backend) -> bool:
+        if not isinstance(other, CudaBackend):
+            return False
+        return self.guests.can_admit(other.guests.gpu) and other.guests.can_admit(self._gpu)
+
+    def admit(self, peer: Backend, address: int) -> bool:
+        assert isinstance(peer, CudaBackend)
+        return self.guests.admit(peer.guests.gpu)
 
     def allocate(self, size: int, memory: Memory) -> int:
         return self._allocator.allocate(size, memory)

@@ -17,6 +17,7 @@ from hsastream.errors import DeviceUnavailable, Error
 LIBRARY = "libcuda.so.1"
 LEAST_VERSION = 12040  # the first to list a module's kernels and their parameters
 HOST_MAPPED = 1 | 2  # for cuMemHostAlloc: portable, and in the device's address space
+LOCATION_DEVICE = 1  # a CUmemLocationType
 _CAPTURE_MODE_RELAXED = 2
 
 _DECLARATIONS = """
@@ -24,6 +25,8 @@ typedef struct {
     int allocation_type, handle_types, location_type, location_id;
     uint64_t rest[9];
 } CUmemPoolProps;
+typedef struct { int type, id; } CUmemLocation;
+typedef struct { CUmemLocation location; int flags; } CUmemAccessDesc;
 typedef struct {
     int id, padding;
     unsigned value[16];
@@ -44,6 +47,7 @@ int cuDeviceGet(int *device, int index);
 int cuDeviceGetName(char *name, int size, int device);
 int cuDeviceGetAttribute(int *value, int attribute, int device);
 int cuDeviceTotalMem_v2(size_t *size, int device);
+int cuDeviceCanAccessPeer(int *can, int device, int peer);
 int cuDevicePrimaryCtxRetain(void **context, int device);
 int cuCtxPushCurrent_v2(void *context);
 int cuCtxPopCurrent_v2(void **context);
@@ -70,6 +74,8 @@ int cuEventDestroy_v2(void *event);
 
 int cuMemPoolCreate(void **pool, const CUmemPoolProps *properties);
 int cuMemPoolDestroy(void *pool);
+int cuMemPoolGetAccess(int *flags, void *pool, CUmemLocation *location);
+int cuMemPoolSetAccess(void *pool, const CUmemAccessDesc *map, size_t count);
 int cuMemAllocFromPoolAsync(uint64_t *address, size_t size, void *pool, void *stream);
 int cuMemFreeAsync(uint64_t address, void *stream);
 int cuMemAlloc_v2(uint64_t *address, size_t size);

@@ -11,10 +11,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from hsastream.backends.base import Priority, ring_counts
-from hsastream.backends.cuda.driver import Attribute, Gpu
+from hsastream.backends.cuda.driver import LOCATION_DEVICE, Attribute, Gpu
 
 _STREAM_NON_BLOCKING = 1
-_ALLOCATION_PINNED, _LOCATION_DEVICE = 1, 1
+_ALLOCATION_PINNED = 1
 
 
 class StreamSet:
@@ -38,7 +38,7 @@ class StreamSet:
             }
             self.imports = make()
             if gpu.attribute(Attribute.MEMORY_POOLS_SUPPORTED):  # some virtual GPUs have none
-                fields = (_ALLOCATION_PINNED, 0, _LOCATION_DEVICE, gpu.handle)
+                fields = (_ALLOCATION_PINNED, 0, LOCATION_DEVICE, gpu.handle)
                 properties = gpu.driver.ffi.new("CUmemPoolProps *", fields)
                 self.pool = gpu.driver.get("void *", "cuMemPoolCreate", properties)
             undo.pop_all()

@@ -16,6 +16,7 @@ from hsastream.backends.hsa.heap import DeviceHeap
 from hsastream.backends.hsa.hip_runtime import NULL_STREAM
 from hsastream.backends.hsa.init_kernels import InitKernelRunner
 from hsastream.backends.hsa.kernargs import KernargPlace
+from hsastream.backends.hsa.peers import Guests
 from hsastream.backends.hsa.producer import HipStreams
 from hsastream.backends.hsa.program import HsaProgram
 from hsastream.backends.hsa.runtime import HsaError
@@ -36,6 +37,7 @@ class HsaBackend(Backend):
         self._gpu = gpu
         self._refuse_if_lost()
         self._allocator = Allocator(gpu)
+        self.guests = Guests(gpu, self._allocator.pools["device"])
         self.limits = limits(gpu, self._allocator.pools["device"])
         self.default_queues = default_queues(gpu)
         self.compiler = HiprtcCompiler(gpu.target())
@@ -77,6 +79,16 @@ class HsaBackend(Backend):
         self._caches.share()
         self._caches.write_back()
 
+    def is_peer(self, other: Backend) -> bool:
+        """ROCr wants each agent of a copy to reach both buffers, and a link may go one way only."""
+        if not isinstance(other, HsaBackend):
+            return False
+        return self.guests.can_admit(other.guests.gpu) and other.guests.can_admit(self._gpu)
+
+    def admit(self, peer: Backend, address: int) -> bool:
+        assert isinstance(peer, HsaBackend)
+        return self.guests.admit(peer.guests.gpu, address)
+
     def allocate(self, size: int, memory: Memory) -> int:
         address = self._allocator.allocate(size, memory)
         if memory == "device":
@@ -86,6 +98,7 @@ class HsaBackend(Backend):
     def free(self, address: int, size: int, memory: Memory) -> None:
         if memory == "device":
             self._caches.before_freeing()
+        self.guests.forget(address)
         self._allocator.free(address)
 
     def load(self, image: Image) -> Program:

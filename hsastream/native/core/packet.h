@@ -26,6 +26,8 @@ enum hs_vendor_format { HS_COPY = 0x80, HS_FILL, HS_WAIT };
 /* In `flags`: the kernel may wait for the host or for another stream, which may in turn be waiting
  * for the packet before it. */
 #define HS_MAY_WAIT 8
+/* In `flags`: the copy's source is another device's memory. It has HS_HOST_MEMORY too. */
+#define HS_PEER_MEMORY 16
 
 struct hs_ring;
 

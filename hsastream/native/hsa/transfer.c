@@ -22,16 +22,23 @@ static void send(hs_hsa_queue *queue, uint64_t target, uint64_t source, uint64_t
     const hs_hsa_device *device = queue->device;
     hs_transfer *transfer = &queue->transfer;
     /* Between two host addresses ROCr would start a thread for each copy, unless it names a GPU. */
+    uint64_t target_agent = transfer->target_agent;
     uint64_t source_agent =
-        transfer->target_agent == device->agent ? hs_owner(device, source) : device->agent;
+        target_agent == device->agent ? hs_owner(device, source) : device->agent;
+    /* Of two GPUs, ROCr uses the engine of the one named as the source, and a peer's would stop for
+     * good if the peer were lost. So they change places, as under ROCr's own HSA_REV_COPY_DIR. */
+    if (transfer->packet.flags & HS_PEER_MEMORY) {
+        target_agent = source_agent;
+        source_agent = device->agent;
+    }
     uint64_t done = last ? hs_slot_signal(queue, transfer->position) : queue->parts.round;
     if (!last) atomic_store(rocr_value(done), 1);
     int status = ROCR_STATUS_SUCCESS;
     if (transfer->packet.flags & HS_TIMED)
         status = device->calls.hsa_amd_profiling_async_copy_enable(true);
     if (status == ROCR_STATUS_SUCCESS)
-        status = device->calls.hsa_amd_memory_async_copy(target, transfer->target_agent, source,
-                                                         source_agent, size, 0, NULL, done);
+        status = device->calls.hsa_amd_memory_async_copy(target, target_agent, source, source_agent,
+                                                         size, 0, NULL, done);
     if (status != ROCR_STATUS_SUCCESS) hs_faults_report(queue, HS_HSA_COPY_REFUSED, status);
     if (status != ROCR_STATUS_SUCCESS || last) transfer->position = 0;
 }

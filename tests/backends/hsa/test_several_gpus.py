@@ -12,6 +12,7 @@ from tests import loops, vgpu
 from tests.backends.hsa.harness import python
 from tests.backends.hsa.hip_tensor import hip_domains
 from tests.kit import ONE, open_kit
+from tests.transfers import peer_cases
 from tests.transfers import test_several_devices as shared
 
 
@@ -27,20 +28,58 @@ async def trap_beside_running_work(kit, other):
     assert np.array_equal(await out.download(), [5])
 
 
+def on_gpus(call, **settings):
+    program = f"import trio, {__name__} as tests; trio.run(tests.{call})"
+    python(program, env=vgpu.environment(**settings) | {loops.VARIABLE: "trio"})
+
+
 async def two_gpus():
     async with open_kit("hsa:0") as kit, open_kit("hsa:1") as other:
         await shared.test_after_takes_a_future_or_a_signal_of_another_device(kit, other)
-        for on in ("the source's stream", "the target's stream"):
-            with pytest.MonkeyPatch.context() as patch:
-                await shared.test_a_copy_between_devices_is_ordered_on_both(kit, other, on, patch)
+        await peer_cases.both_ways_in_order(kit, other, "direct")
         await shared.test_a_failure_crosses_devices(kit, other)
         await trap_beside_running_work(kit, other)
         await trap_beside_running_work(other, kit)
 
 
 def test_two_gpus_in_one_nursery(rocm):
-    program = f"import trio, {__name__} as tests; trio.run(tests.two_gpus)"
-    python(program, env=vgpu.environment(gpus=2) | {loops.VARIABLE: "trio"})
+    on_gpus("two_gpus", gpus=2)
+
+
+async def strangers():
+    async with open_kit("hsa:0") as kit, open_kit("hsa:1") as other:
+        await peer_cases.kernels_on_both_sides(kit, other, "host")
+
+
+def test_gpus_that_cannot_reach_each_other_copy_through_the_host(rocm):
+    on_gpus("strangers", gpus=2, small_bar=True)
+
+
+async def two_readers():
+    """The virtual GPU faults on memory that is not mapped for it."""
+    async with open_kit("hsa:0") as kit, open_kit("hsa:1") as one, open_kit("hsa:2") as two:
+        source = await kit.device.upload(np.arange(1 << 19, dtype="i4"))  # a block of ROCr's own
+        with peer_cases.routes() as taken:
+            for reader in (one, two, one):
+                target = reader.device.empty(9999, "i4")
+                async with reader.device.open_stream() as stream:
+                    await stream.copy(target, source[:9999])
+                assert np.array_equal(await target.download(), np.arange(9999))
+        assert taken == {"direct": 3 * target.nbytes, "host": 0}
+
+
+def test_a_second_peer_does_not_shut_out_the_first(rocm):
+    on_gpus("two_readers", gpus=3)
+
+
+async def one_is_lost(side):
+    async with open_kit("hsa:0") as kit, open_kit("hsa:1") as other:
+        await peer_cases.a_loss_fails_the_copy(kit, other, side)
+
+
+@pytest.mark.parametrize("side", ["source", "target"])
+def test_a_gpu_that_is_lost_fails_a_direct_copy_and_spares_its_peer(rocm, side):
+    on_gpus(f"one_is_lost, {side!r}", gpus=2)
 
 
 async def domain_of(index):

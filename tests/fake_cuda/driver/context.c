@@ -1,4 +1,4 @@
-/* The device, its one context, and what begins each call. */
+/* The devices, the one context of each, and what begins each call. */
 #include "fake.h"
 #include <stdio.h>
 
@@ -8,6 +8,7 @@ pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 int sticky;
 
 static bool initialised, forked;
+static char contexts[MOST_DEVICES]; /* a context is the address of its device's */
 static size_t stack_limit = 1024;
 
 /* Under a key, as GCC 12's ThreadSanitizer can crash on a loaded library's thread-locals. */
@@ -35,6 +36,16 @@ static caller *me(void) {
     if (!pthread_getspecific(callers)) pthread_setspecific(callers, allocate(sizeof(caller)));
     return pthread_getspecific(callers);
 }
+
+static int device_count(void) {
+    const char *text = getenv("FAKE_CUDA_GPUS");
+    int count = text ? atoi(text) : 1;
+    return count < MOST_DEVICES ? count : MOST_DEVICES;
+}
+
+bool is_device(int device) { return device >= 0 && device < device_count(); }
+
+int current_device(void) { return (char *)me()->contexts[me()->depth] - contexts; }
 
 int enter(const char *name, needs needs) {
     pthread_mutex_lock(&lock);
@@ -115,20 +126,20 @@ API cuGetErrorString(int status, const char **result) {
 
 API cuDeviceGetCount(int *count) {
     CALL(ALWAYS);
-    *count = 1;
+    *count = device_count();
     return initialised ? 0 : NOT_INITIALIZED;
 }
 
 API cuDeviceGet(int *device, int index) {
     CALL(ALWAYS);
     *device = index;
-    return index ? INVALID_DEVICE : 0;
+    return is_device(index) ? 0 : INVALID_DEVICE;
 }
 
 API cuDeviceGetName(char *name, int size, int device) {
     CALL(ALWAYS);
     snprintf(name, size, "Fake NVIDIA GPU");
-    return device ? INVALID_DEVICE : 0;
+    return is_device(device) ? 0 : INVALID_DEVICE;
 }
 
 API cuDeviceGetAttribute(int *value, int attribute, int device) {
@@ -150,7 +161,7 @@ API cuDeviceGetAttribute(int *value, int attribute, int device) {
         {115, 1},           /* MEMORY_POOLS_SUPPORTED */
         {122, 1},           /* CAN_USE_64_BIT_STREAM_MEM_OPS */
     };
-    if (device) return INVALID_DEVICE;
+    if (!is_device(device)) return INVALID_DEVICE;
     for (size_t i = 0; i < sizeof attributes / sizeof *attributes; i++)
         if (attributes[i][0] == attribute) return *value = attributes[i][1], 0;
     return INVALID_VALUE;
@@ -159,13 +170,14 @@ API cuDeviceGetAttribute(int *value, int attribute, int device) {
 API cuDeviceTotalMem_v2(size_t *size, int device) {
     CALL(ALWAYS);
     *size = TOTAL_MEMORY;
-    return device ? INVALID_DEVICE : 0;
+    return is_device(device) ? 0 : INVALID_DEVICE;
 }
 
 API cuDevicePrimaryCtxRetain(void **context, int device) {
     CALL(SOUND);
-    *context = &initialised;
-    return device ? INVALID_DEVICE : 0;
+    if (!is_device(device)) return INVALID_DEVICE;
+    *context = &contexts[device];
+    return 0;
 }
 
 API cuCtxGetCurrent(void **context) {
@@ -184,7 +196,8 @@ API cuCtxSetCurrent(void *context) {
 API cuCtxPushCurrent_v2(void *context) {
     CALL(ALWAYS);
     if (!initialised) return NOT_INITIALIZED;
-    if (context != &initialised || me()->depth + 1 == DEEPEST) return INVALID_CONTEXT;
+    bool known = (uintptr_t)context - (uintptr_t)contexts < MOST_DEVICES;
+    if (!known || me()->depth + 1 == DEEPEST) return INVALID_CONTEXT;
     me()->contexts[++me()->depth] = context;
     return 0;
 }

@@ -28,6 +28,7 @@ enum { STATUSES(ENUMERATE) };
 
 #define TOTAL_MEMORY (8ull << 30)
 enum {
+    MOST_DEVICES = 8,
     SHARED_BYTES = 64 << 10, /* all that the cpu backend's modules have */
     MOST_GROUPS_X = UINT32_MAX / HS_CPU_MAX_GROUP,
     MOST_GROUPS_YZ = 65535,
@@ -56,6 +57,8 @@ void leave(int *refusal);
 
 extern pthread_mutex_t lock;
 extern int sticky; /* the status of the first fault */
+bool is_device(int device);
+int current_device(void);
 /* Zeros. A test rig has no use for surviving a full heap. */
 void *allocate(size_t size);
 
@@ -67,6 +70,16 @@ void lend_range(uint64_t start, size_t size);
 void forget_range(uint64_t start);
 /* INVALID_VALUE if the bytes begin in an allocation and run past its end. */
 int classify(uint64_t address, size_t size, memory_type *type);
+
+/* The device whose memory this is, or -1. */
+int owner_of(uint64_t address);
+bool current_device_reaches(uint64_t address);
+
+/* peers.c */
+
+bool are_peers(int device, int other);
+/* Whether the bytes arrive. It lets go of the lock while a test holds the link. */
+bool cross_link(size_t size);
 
 /* modules.c and kernels.c */
 
@@ -96,6 +109,7 @@ typedef struct op {
     op_kind kind;
     uint64_t target, source, value;
     size_t size, width; /* bytes of a copy or of `arguments`; a SET has `size` items of `width` */
+    bool crosses;       /* whether a copy is between two devices */
     point *point;
     const function *function;
     unsigned groups[3], block[3];

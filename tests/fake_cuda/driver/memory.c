@@ -5,10 +5,23 @@
 
 enum { POINTER_ATTRIBUTE_MEMORY_TYPE = 2, MOST_SOILED = 16 << 10 };
 
+enum { LOCATION_DEVICE = 1, READ_WRITE = 3 };
+
+typedef struct {
+    int type, id;
+} location;
+
+typedef struct {
+    int device;
+    int access[MOST_DEVICES];
+} pool;
+
 typedef struct {
     uint64_t start;
     size_t size;
     memory_type type;
+    int device;
+    const pool *pool; /* or NULL */
 } range;
 
 static void *ranges;
@@ -27,7 +40,7 @@ static range *range_at(uint64_t address) {
 
 static void add_range(uint64_t start, size_t size, memory_type type) {
     range *added = allocate(sizeof *added);
-    *added = (range){start, size, type};
+    *added = (range){start, size, type, current_device(), NULL};
     if (!tsearch(added, &ranges, compare)) abort();
 }
 
@@ -43,6 +56,18 @@ int classify(uint64_t address, size_t size, memory_type *type) {
     const range *found = range_at(address);
     *type = found ? found->type : PAGEABLE;
     return found && size > found->start + found->size - address ? INVALID_VALUE : 0;
+}
+
+int owner_of(uint64_t address) {
+    const range *found = range_at(address);
+    return found && found->type == DEVICE ? found->device : -1;
+}
+
+bool current_device_reaches(uint64_t address) {
+    int owner = owner_of(address), device = current_device();
+    if (owner < 0 || owner == device) return true;
+    const pool *pool = range_at(address)->pool;
+    return pool && pool->access[device] == READ_WRITE;
 }
 
 static int map(uint64_t *address, size_t size, memory_type type) {
@@ -89,11 +114,37 @@ API cuMemFreeHost(uint64_t address) {
     return unmap(address, HOST);
 }
 
-/* A pool keeps nothing, so it is only a handle. */
-API cuMemPoolCreate(void **pool, const void *properties) {
+/* A pool keeps nothing, but for who may reach its allocations. */
+API cuMemPoolCreate(pool **made, const int *properties) {
     CALL(CURRENT);
-    (void)properties;
-    *pool = allocate(1);
+    int device = properties[3];
+    if (properties[2] != LOCATION_DEVICE || !is_device(device)) return INVALID_VALUE;
+    *made = allocate(sizeof **made);
+    (*made)->device = device;
+    (*made)->access[device] = READ_WRITE;
+    return 0;
+}
+
+API cuMemPoolGetAccess(int *flags, const pool *pool, const location *where) {
+    CALL(SOUND);
+    if (where->type != LOCATION_DEVICE || !is_device(where->id)) return INVALID_VALUE;
+    *flags = pool->access[where->id];
+    return 0;
+}
+
+/* CUmemAccessDesc */
+typedef struct {
+    location where;
+    int flags;
+} grant;
+
+API cuMemPoolSetAccess(pool *pool, const grant *grants, size_t count) {
+    CALL(SOUND);
+    for (const grant *each = grants; each < grants + count; each++) {
+        if (each->where.type != LOCATION_DEVICE) return INVALID_VALUE;
+        if (!are_peers(each->where.id, pool->device)) return INVALID_DEVICE;
+        pool->access[each->where.id] = each->flags;
+    }
     return 0;
 }
 
@@ -103,10 +154,14 @@ API cuMemPoolDestroy(void *pool) {
     return 0;
 }
 
-API cuMemAllocFromPoolAsync(uint64_t *address, size_t size, void *pool, stream *handle) {
+API cuMemAllocFromPoolAsync(uint64_t *address, size_t size, const pool *pool, stream *handle) {
     CALL(CURRENT);
     (void)handle;
-    return pool ? map(address, size, DEVICE) : INVALID_VALUE;
+    if (!pool) return INVALID_VALUE;
+    TRY(map(address, size, DEVICE));
+    range *made = range_at(*address);
+    made->device = pool->device, made->pool = pool;
+    return 0;
 }
 
 /* The caller waits for the stream, where the real driver would queue the free. */

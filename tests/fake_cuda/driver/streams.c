@@ -13,7 +13,7 @@ struct stream {
     op *first, *last; /* the first stays here while it runs */
     pthread_cond_t news;
     bool started, destroyed;
-    int priority, capture_status;
+    int device, priority, capture_status;
     graph *capture;
     hs_worker worker;
 };
@@ -80,6 +80,7 @@ static void wait_for_value(const op *op) {
 
 static void run(stream *self, const op *op) {
     int status = 0;
+    if (op->crosses && !cross_link(op->size)) return;
     switch (op->kind) {
     case WRITE_VALUE: atomic_store((_Atomic uint64_t *)op->target, op->value); break;
     case WAIT_VALUE: wait_for_value(op); break;
@@ -193,7 +194,7 @@ int wait_for_device(void) {
         count++;
     point *ends[count], **end = ends;
     for (stream *each = streams; each; each = each->next)
-        *end++ = end_of(each);
+        if (each == &legacy || each->device == current_device()) *end++ = end_of(each);
     while (end-- > ends) {
         wait_for_point(*end);
         drop_point(*end);
@@ -206,6 +207,7 @@ static int create(stream **handle, unsigned flags, int priority) {
     stream *made = *handle = allocate(sizeof *made);
     pthread_cond_init(&made->news, NULL);
     made->priority = priority > 0 ? 0 : priority < HIGHEST_PRIORITY ? HIGHEST_PRIORITY : priority;
+    made->device = current_device();
     made->next = streams;
     streams = made;
     return 0;

@@ -83,8 +83,11 @@ int copy_op(op **made, uint64_t target, uint64_t source, size_t size) {
 /* As in the real driver, the caller waits if the host has to do the copying. */
 API cuMemcpyAsync(uint64_t target, uint64_t source, size_t size, stream *handle) {
     CALL(CURRENT);
+    if (!current_device_reaches(target) || !current_device_reaches(source)) return INVALID_VALUE;
     op *made;
     TRY(copy_op(&made, target, source, size));
+    int into = owner_of(target), out_of = owner_of(source);
+    made->crosses = into >= 0 && out_of >= 0 && into != out_of;
     TRY(submit(handle, made));
     memory_type to, from;
     classify(target, size, &to);

@@ -150,8 +150,9 @@ void inspect_read(const struct dispatch *dispatch, u64 address, u32 size) {
 
 void inspect_copy(u32 gpu, u64 address, u64 size, bool writes) {
     if (settings.retire_only) return;
-    if (cache_holds(gpu, UNRELEASED, address, size)) {
-        cache_release(gpu);
+    for (u32 writer = 0; writer < settings.gpus; writer++) { /* the bytes may be a peer's */
+        if (!cache_holds(writer, UNRELEASED, address, size)) continue;
+        cache_release(writer);
         violation("release-scope", "%#lx is %s before a system-scope release of a kernel's write",
                   address, writes ? "overwritten" : "copied");
     }
