@@ -9,6 +9,11 @@ import pytest
 
 import hsastream as hs
 from hsastream import backends
+from hsastream.amdgpu.grids import needs_gws
+from hsastream.backends.hsa import slots
+from hsastream.backends.hsa.declarations import Hsa
+from hsastream.backends.hsa.runtime import shared_runtime
+from hsastream.backends.hsa.visibility import visible_gpus
 from tests import loops, vgpu
 from tests.kit import Kit
 from tests.vgpu.plugin import (  # noqa: F401
@@ -34,6 +39,18 @@ def require(name):
             pytest.fail(f"CI needs the {name} backend: {reason}")
         pytest.skip(f"no {name}: {reason}")
     return name
+
+
+def require_wave(lanes):
+    """Skips the test unless `hsa` has such waves: 64 lanes on the virtual GPU, 32 on a Radeon."""
+    require("hsa")
+    if (own := visible_gpus(shared_runtime())[0].number(Hsa.AGENT_INFO_WAVEFRONT_SIZE)) != lanes:
+        pytest.skip(f"it needs a wave of {lanes} lanes, and this GPU's has {own}")
+
+
+def require_cooperation(device):
+    if device.backend == "hsa" and needs_gws(device.arch.partition(":")[0]):
+        pytest.skip(f"hsa has no cooperative launches on {device.arch}")
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -91,6 +108,16 @@ def _environment(pytestconfig):
         patch.setenv("HSASTREAM_CACHE_DIR", str(pytestconfig.rootpath / "build" / "test-cache"))
         patch.delenv("HSASTREAM_DEVICE", raising=False)
         patch.setenv("OPENBLAS_NUM_THREADS", "1")  # or each subprocess starts a pool that spins
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _enough_queues():
+    """Tests hold several streams at once, which a small GPU's default does not allow."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(slots, "hip_loaded", lambda: False)  # as an earlier test may have loaded it
+        if not vgpu.active():
+            patch.setattr(slots, "queue_slots", lambda _: 24)  # beyond its own, queues take turns
         yield
 
 

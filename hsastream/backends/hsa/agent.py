@@ -12,6 +12,7 @@ from hsastream.backends.hsa.declarations import (
     LINK_TYPE_WORD,
     Hsa,
 )
+from hsastream.backends.hsa.driver import available_memory
 from hsastream.backends.hsa.runtime import HsaError, Runtime, reported_as
 from hsastream.errors import DeviceUnavailable, OutOfMemory
 
@@ -19,6 +20,7 @@ _KERNARG = Hsa.AMD_MEMORY_POOL_GLOBAL_FLAG_KERNARG_INIT
 _FINE = Hsa.AMD_MEMORY_POOL_GLOBAL_FLAG_FINE_GRAINED
 _COARSE = Hsa.AMD_MEMORY_POOL_GLOBAL_FLAG_COARSE_GRAINED
 _BLOCK_BYTES = 2 << 20  # ROCr and the driver hand out device memory in these
+_PAGE = 4096
 MOST_ITEMS = (1 << 32) - 1  # what a packet can hold
 # ROCr 6 reports no limit, but gfx12 has 16 bits for a group's y and z. These are ROCr 7's figures.
 _MOST_GROUPS = (1 << 31) - 1, (1 << 16) - 1, (1 << 16) - 1
@@ -162,10 +164,16 @@ class Allocator:
         return address
 
     def _may_fit(self, size: int) -> bool:
-        """When ROCr 6 runs out, it visits queues that were destroyed, and crashes. So ask first."""
+        """When ROCr runs out, it empties its cache of freed blocks, and visits every queue that it
+        ever made. That can crash once one is destroyed, and from then on the cache is not free.
+        """
+        gpu = self._gpu
         try:
-            available = self._gpu.number(Hsa.AMD_AGENT_INFO_MEMORY_AVAIL, "uint64_t")
-        except HsaError:
+            available = gpu.number(Hsa.AMD_AGENT_INFO_MEMORY_AVAIL, "uint64_t")
+            # A request for less than a block is served from the cache.
+            if gpu.rocr.destroyed_a_queue and gpu.rocr.revision and size > _BLOCK_BYTES - _PAGE:
+                available = available_memory(gpu.number(Hsa.AMD_AGENT_INFO_DRIVER_UID))
+        except (HsaError, OSError):
             return True
         return size + -size % _BLOCK_BYTES <= available
 

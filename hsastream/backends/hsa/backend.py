@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 from hsastream.abi import dlpack
 from hsastream.backends.base import Backend, Consumer, DeviceInfo, Memory, Priority, Program
+from hsastream.backends.hsa import dumps
 from hsastream.backends.hsa.agent import Agent, Allocator, limits
 from hsastream.backends.hsa.barriers import GridBarriers
 from hsastream.backends.hsa.blits import Blits
@@ -53,6 +54,9 @@ class HsaBackend(Backend):
         self._blits = Blits(gpu, self._watcher, self._caches)
         self._barriers = GridBarriers(gpu, self._allocator, self._caches, self.limits)
         self._closed = False
+        self._no_dumps = ExitStack()
+        if gpu.rocr.may_dump and not dumps.wanted():
+            self._no_dumps.enter_context(dumps.disabled_by_limit)
 
     def _refuse_if_lost(self) -> None:
         if loss := gpu_loss(self._gpu):
@@ -138,9 +142,12 @@ class HsaBackend(Backend):
         )
 
     def close(self, *, stuck: bool) -> None:
-        if self._closed:
-            return
-        self._closed = True
+        if not self._closed:
+            self._closed = True
+            with self._no_dumps:
+                self._close(stuck)
+
+    def _close(self, stuck: bool) -> None:
         self._init_runner.closed.set()
         if not stuck:
             self._caches.before_freeing()

@@ -1,6 +1,8 @@
-"""Whether the kernel's driver is there, and what to do if it is not."""
+"""Whether the kernel's driver is there, what to do if it is not, and what only it can say."""
 
+import fcntl
 import os
+import struct
 
 from hsastream.backends.hsa.runtime import started
 from hsastream.errors import DeviceUnavailable
@@ -8,6 +10,21 @@ from hsastream.errors import DeviceUnavailable
 DRIVER = "/dev/kfd"
 WSL_DRIVER = "/dev/dxg"  # WSL 2 passes every maker's GPU through this one
 WSL_NVIDIA = "/usr/lib/wsl/lib/nvidia-smi"
+
+_AVAILABLE_MEMORY = 0xC0104B23  # AMDKFD_IOC_AVAILABLE_MEMORY
+
+
+def ask(request: int, layout: str, *fields: int) -> tuple[int, ...]:
+    """An ioctl whose argument is a struct of this layout. Raises `OSError`."""
+    descriptor = os.open(DRIVER, os.O_RDWR | os.O_CLOEXEC)
+    try:
+        return struct.unpack(layout, fcntl.ioctl(descriptor, request, struct.pack(layout, *fields)))
+    finally:
+        os.close(descriptor)
+
+
+def available_memory(gpu_id: int) -> int:
+    return ask(_AVAILABLE_MEMORY, "QI4x", 0, gpu_id)[0]
 
 
 def _driver_error() -> OSError | None:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from hsastream.backends.hsa import hip_runtime
 from hsastream.compiler.loader import load_file
 from hsastream.errors import DeviceUnavailable
 from hsastream.log import logger
@@ -46,6 +47,10 @@ def find_loaded(names: Sequence[str]) -> ctypes.CDLL | None:
         with suppress(OSError):
             return ctypes.CDLL(name, os.RTLD_NOLOAD)
     return None
+
+
+def hip_loaded() -> bool:
+    return find_loaded(hip_runtime.LIBRARY_NAMES) is not None
 
 
 def _explained(error: OSError) -> str:

@@ -1,9 +1,6 @@
 """What a bug report needs to know of ROCm and the GPU."""
 
-import fcntl
-import os
 import platform
-import struct
 from pathlib import Path
 
 from hsastream.amdgpu.target import Target
@@ -11,7 +8,7 @@ from hsastream.backends.base import DeviceInfo
 from hsastream.backends.hsa import runtime
 from hsastream.backends.hsa.compiler import HiprtcCompiler
 from hsastream.backends.hsa.declarations import Hsa
-from hsastream.backends.hsa.driver import DRIVER, check_driver
+from hsastream.backends.hsa.driver import DRIVER, ask, check_driver
 from hsastream.backends.hsa.libraries import open_library
 from hsastream.backends.hsa.slots import default_queues, queue_slots
 from hsastream.backends.hsa.visibility import visible_gpus
@@ -60,10 +57,6 @@ def _hiprtc() -> str:
 
 def _driver() -> str:
     check_driver()
-    descriptor = os.open(DRIVER, os.O_RDWR | os.O_CLOEXEC)
-    try:
-        major, minor = struct.unpack("II", fcntl.ioctl(descriptor, _GET_VERSION, bytes(8)))
-    finally:
-        os.close(descriptor)
+    major, minor = ask(_GET_VERSION, "II", 0, 0)
     module = f"amdgpu {_MODULE_VERSION.read_text().strip()}, " if _MODULE_VERSION.exists() else ""
     return f"{DRIVER} (KFD {major}.{minor}, {module}Linux {platform.release()})"

@@ -42,28 +42,12 @@ def native_address(function: str) -> Any:
     return _hsa.ffi.cast("void *", _hsa.ffi.addressof(_hsa.lib, function))
 
 
-# We have a pool of our own. ROCr 6 empties its cache only on running out, when it may also crash:
-# see `Allocator._may_fit`.
-_NO_CACHE = "HSA_DISABLE_FRAGMENT_ALLOCATOR"
-
-
-@contextmanager
-def _switched_on(*variables: str) -> Iterator[None]:
-    """For the start of ROCr, which reads them only then. The user's own settings stand."""
-    unset = [name for name in variables if name not in os.environ]
-    os.environ.update(dict.fromkeys(unset, "1"))
-    try:
-        yield
-    finally:
-        for name in unset:
-            del os.environ[name]
-
-
 class Runtime:
     """Any thread may call it. It is never shut down, since memory may outlive every device."""
 
     def __init__(self) -> None:
         self.pid = os.getpid()
+        self.destroyed_a_queue = False  # see `Allocator._may_fit`
         self.ffi: Any = FFI()
         self.ffi.cdef(FUNCTIONS)
         library = open_library(LIBRARY_NAMES)
@@ -74,7 +58,7 @@ class Runtime:
             address = ctypes.cast(library[name], ctypes.c_void_p).value
             setattr(self.native_calls, name, _hsa.ffi.cast(field.type, address))
         first = not self._running()
-        with _switched_on(dumps.VARIABLE, _NO_CACHE):
+        with dumps.variable_set():
             self.call("hsa_init")
         try:
             self.revision = self._read_revision()
@@ -89,6 +73,8 @@ class Runtime:
             raise
 
     def call(self, name: str, *arguments: object) -> None:
+        if name == "hsa_queue_destroy":
+            self.destroyed_a_queue = True
         self.check(name, getattr(self._lib, name)(*arguments))
 
     def check(self, name: str, status: int) -> None:

@@ -4,7 +4,6 @@ import os
 from contextlib import ExitStack
 from typing import Any
 
-from hsastream.backends.hsa import dumps
 from hsastream.backends.hsa.agent import Agent
 from hsastream.backends.hsa.declarations import Hsa, MemoryFault
 from hsastream.backends.hsa.driver import DRIVER
@@ -53,8 +52,6 @@ class Watcher:
         self._gpu = gpu
         self._failure: str | None = None
         with ExitStack() as undo, ExitStack() as running:
-            if gpu.rocr.may_dump and not dumps.wanted():
-                undo.enter_context(dumps.disabled_by_limit)
             kick = gpu.rocr.create_signal(0)
             undo.callback(gpu.rocr.call, "hsa_signal_destroy", kick)
             driver = _open_driver()

@@ -7,26 +7,34 @@ from tests import vgpu
 from tests.backends.hsa.harness import python
 
 PROGRAM = """
-import os, resource, sys
-from hsastream.backends.hsa import dumps, libraries, runtime
+import os, resource, sys, warnings
+from hsastream.backends.hsa import dumps, hip_runtime, libraries, runtime
 from tests.backends.hsa.harness import Gpu
 
+warnings.filterwarnings("ignore", ".*use of fork")
 folder, fault, starter = sys.argv[2:]
 os.chdir(folder)
 limit = (1 << 20, resource.getrlimit(resource.RLIMIT_CORE)[1])
 resource.setrlimit(resource.RLIMIT_CORE, limit)
 setting = os.environ.get(dumps.VARIABLE)
+if starter == "hip":
+    assert libraries.open_library(hip_runtime.LIBRARY_NAMES)
 if starter == "other":
     assert libraries.open_library(runtime.LIBRARY_NAMES).hsa_init() == 0
 gpu = Gpu()
 with Gpu():
     pass
+if starter == "hip":  # from release 7, it aborts on a GPU error only if the limit is not 0
+    assert resource.getrlimit(resource.RLIMIT_CORE)[0]
+if not (child := os.fork()):
+    os._exit(resource.getrlimit(resource.RLIMIT_CORE) != limit)
+assert os.waitpid(child, 0)[1] == 0
 ring = gpu.ring()
 ring.launch("trap") if fault == "trap" else ring.launch("append", 0x7000_0000_0000, 1)
 gpu.sleep_until(ring.halted)
 gpu.backend.close(stuck=False)
 assert os.environ.get(dumps.VARIABLE) == setting
-assert fault != "trap" or resource.getrlimit(resource.RLIMIT_CORE) == limit
+assert resource.getrlimit(resource.RLIMIT_CORE) == limit
 """
 
 
@@ -38,7 +46,7 @@ def files_left(kernels, folder, fault, starter="we", **variables):
     return [path.stem for path in folder.iterdir()]
 
 
-@pytest.mark.parametrize("starter", ["we", "other"])
+@pytest.mark.parametrize("starter", ["we", "other", "hip"])
 @pytest.mark.parametrize("fault", ["trap", "memory"])
 def test_a_fault_leaves_no_file(kernels, tmp_path, fault, starter):
     assert not files_left(kernels, tmp_path, fault, starter)

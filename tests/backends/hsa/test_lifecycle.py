@@ -183,22 +183,48 @@ def test_variables():
         assert gpu.program.variable("absent") is gpu.program.variable("append.kd") is None
 
 
-def test_rocr_is_never_left_to_run_out_of_device_memory(rocm):
-    """Whether it then crashes depends on what the heap holds, so this looks at the driver."""
-    program = """if True:
-    import trio, hsastream as hs
+@pytest.mark.parametrize("closed_one", [False, True])
+def test_rocr_runs_out_of_device_memory_only_while_that_is_safe(rocm, closed_one):
+    """Whether it crashes depends on what the heap holds, so this looks at the driver."""
+    program = f"""
     async def main():
+        if {closed_one}:
+            async with hs.open_device("hsa"):
+                pass
         async with hs.open_device("hsa") as device:
             memory = device.limits.memory_bytes
             tiles = [device.empty(256 << 10, "u1") for _ in range(memory * 8 // 10 >> 18)]
-            del tiles[len(tiles) // 3 :]  # ROCr would cache these
-            held = device.empty(memory * 6 // 10, "u1")
-            try:
-                device.empty(memory // 2, "u1")
-            except hs.OutOfMemory:
-                print("refused")
+            del tiles[len(tiles) // 3 :]  # ROCr caches these
+            for _ in range(2):
+                try:
+                    tiles.append(device.empty(memory * 6 // 10, "u1"))
+                    print("granted")
+                except hs.OutOfMemory:
+                    print("refused")
+            tiles += [device.empty(256 << 10, "u1") for _ in range(memory // 20 >> 18)]
     trio.run(main)
     """
     result = run_script("hsa", program, env=vgpu.environment() | {"VGPU_TRACE": "1"})
-    assert result.stdout == "refused\n"
-    assert "ioctl AVAILABLE_MEMORY" in result.stderr and "is out of memory" not in result.stderr
+    assert result.stdout.split() == ["refused" if closed_one else "granted", "refused"]
+    assert ("is out of memory" in result.stderr) is not closed_one
+
+
+def test_rocrs_cache_of_small_blocks_stays_on_for_other_libraries(rocm):
+    program = """
+    from ctypes import byref, c_size_t, c_void_p
+    from tests.vgpu.selftest import hip
+
+    async def main():
+        async with hs.open_device("hsa"):
+            for number in range(101):
+                if number == 1:
+                    print("small allocations", file=sys.stderr, flush=True)
+                hip.call("hipMalloc", byref(c_void_p()), c_size_t(4096))
+            print("small allocations", file=sys.stderr, flush=True)
+
+    hs.devices()
+    trio.run(main)
+    """
+    trace = run_script("hsa", program, env=vgpu.environment() | {"VGPU_TRACE": "1"}).stderr
+    before, during, _ = (part.count("ALLOC_MEMORY") for part in trace.split("small allocations"))
+    assert before and during <= 1

@@ -4,7 +4,8 @@ import contextlib
 
 import pytest
 
-from hsastream.backends.hsa import runtime, slots
+from hsastream.backends.hsa import hip_runtime, libraries, runtime, slots
+from hsastream.backends.hsa.visibility import visible_gpus
 from hsastream.errors import OutOfMemory
 from tests import vgpu
 from tests.backends.hsa.harness import Gpu, isolated
@@ -37,6 +38,19 @@ COUNT_QUEUES = """
 def test_the_default_fits_the_gpu_with_every_queue_counted(rocm, queue_slots, queues, made):
     env = vgpu.environment(queue_slots=queue_slots)
     assert run_script("hsa", COUNT_QUEUES.format(queues=queues), env=env).stdout == f"{made}\n"
+
+
+@isolated()
+def test_slots_are_left_for_hip_once_it_is_loaded():
+    def defaults():
+        for count in (3, 4, 8, 12, 24):
+            slots.queue_slots = lambda _, count=count: count
+            yield slots.default_queues(gpu)
+
+    (gpu,) = visible_gpus(runtime.shared_runtime())
+    assert list(defaults()) == [1, 2, 6, 8, 8]
+    libraries.open_library(hip_runtime.LIBRARY_NAMES)
+    assert list(defaults()) == [1, 1, 3, 6, 8]
 
 
 @isolated(gpus=2, queue_slots=7)
