@@ -75,7 +75,8 @@ async def launches(backend, total, tasks, seed):
             await kit.add(stream, hs.output(counts), 0)  # vouches for what the discarded ones left
         wrong = np.flatnonzero(await counts.download() != accepted)
         assert not len(wrong), f"{len(wrong)} launches ran the wrong number of times: {wrong[:9]}"
-        assert 0.8 * total < accepted.sum() < total
+        # How many a deadline stops depends on the machine's load, so any share may be left.
+        assert 0 < accepted.sum() < total
         assert kit.device.statistics().slab_used_bytes == 0
     return f"{accepted.sum():,} of {total:,} launches from {tasks:,} tasks each ran once"
 

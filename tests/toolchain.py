@@ -105,6 +105,12 @@ def _gcn(version: int, arch: str = CLANG_ARCH) -> list[str]:
     return ["--target=amdgcn-amd-amdhsa", f"-mcpu={arch}", f"-mcode-object-version={version}"]
 
 
+def clang_knows(processor: str) -> bool:
+    command = _clang("--target=amdgcn-amd-amdhsa", "--print-supported-cpus", libraries=False)
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    return processor in (result.stdout + result.stderr).split()
+
+
 def hiprtc(source: str, *options: str, arch: str = "gfx942") -> bytes:
     """As `device.compile` builds it."""
     try:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 import shutil
 import struct
 import zlib
@@ -31,12 +32,12 @@ s_endpgm
 .amdhsa_user_sgpr_kernarg_segment_ptr 1
 .amdhsa_next_free_vgpr 8
 .amdhsa_next_free_sgpr 16
-.amdhsa_accum_offset 8
+{accumulators}
 .end_amdhsa_kernel
 """
 _ENTRY = """  - {{{more} .name: {name}, .symbol: {name}.kd, .language: OpenCL C,
      .kernarg_segment_size: 8, .kernarg_segment_align: 8, .group_segment_fixed_size: 0,
-     .private_segment_fixed_size: 0, .wavefront_size: 64, .sgpr_count: 16, .vgpr_count: 8,
+     .private_segment_fixed_size: 0, .wavefront_size: {lanes}, .sgpr_count: 16, .vgpr_count: 8,
      .max_flat_workgroup_size: 64,
      .args: [{{.offset: 0, .size: 8, .value_kind: global_buffer, .address_space: global}}]}}
 """
@@ -84,8 +85,11 @@ def host_file(*targets, compress=False, executable=False):
 
 def assembled(count=1, body="", metadata="", target="gfx90a", kernel_metadata=""):
     """Kernels `k0`, `k1`, ... that take one pointer, with more YAML for the note or each kernel."""
-    text = "".join(_KERNEL.format(name=f"k{i}", body=body) for i in range(count))
-    entries = "".join(_ENTRY.format(name=f"k{i}", more=kernel_metadata) for i in range(count))
+    accumulators = ".amdhsa_accum_offset 8" if re.match("gfx9(0a|[45])", target) else ""
+    lanes = 32 if target.startswith("gfx1") else 64
+    names = [f"k{i}" for i in range(count)]
+    text = "".join(_KERNEL.format(name=k, body=body, accumulators=accumulators) for k in names)
+    entries = "".join(_ENTRY.format(name=k, more=kernel_metadata, lanes=lanes) for k in names)
     note = f"---\n{metadata}\namdhsa.version: [1, 2]\namdhsa.kernels:\n{entries}...\n"
     options = ["--target=amdgcn-amd-amdhsa", f"-mcpu={target}", "in.s", "-o", "out"]
     source = f"{text}.amdgpu_metadata\n{note}.end_amdgpu_metadata\n"

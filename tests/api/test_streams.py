@@ -395,10 +395,12 @@ async def test_a_ring_full_of_waits_wakes_the_launcher(kit, padding):
 @loops.each
 async def test_an_abandoned_download_does_not_keep_the_device_open(backend):
     async with open_kit(backend, grace=0) as kit:
-        async with loops.cancel_scope(0.1):
+        async with loops.cancel_scope() as scope:
             async with kit.device.open_stream() as stream:
                 gate = await kit.hold(stream)
                 kit._gates.clear()
+                await gate.reached()
+                scope.deadline = anyio.current_time() + 0.05
                 await gate.flags.download()
     gate.open()
     with pytest.raises(hs.DeviceLost):

@@ -5,6 +5,7 @@ import pytest
 import trio
 
 import hsastream as hs
+from tests.conftest import require_cooperation
 
 SOURCE = """
 #include <cooperative_groups.h>
@@ -34,6 +35,7 @@ BLOCK = 64
 
 @pytest.fixture
 async def module(device):
+    require_cooperation(device)
     return await device.compile(SOURCE)
 
 

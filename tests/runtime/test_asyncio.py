@@ -33,7 +33,7 @@ def test_results_errors_and_context_cross_over(backend):
 
 
 def test_many_requests_share_a_device_and_one_can_time_out(backend):
-    unwound = []
+    launched, unwound = [], []
 
     async def request(kit, number):
         async with kit.device.open_stream() as stream:
@@ -46,6 +46,7 @@ def test_many_requests_share_a_device_and_one_can_time_out(backend):
         try:
             async with kit.device.open_stream() as stream:
                 await stream.launch(kit["nothing"], **ONE, after=kit.device.signal(1))
+                launched.append(True)
         except trio.Cancelled:
             unwound.append(True)
             raise
@@ -53,8 +54,11 @@ def test_many_requests_share_a_device_and_one_can_time_out(backend):
     async def main():
         async with hs.enter_from_asyncio(open_kit(backend)) as kit:
             requests = asyncio.gather(*(hs.from_asyncio(request, kit, n) for n in range(100)))
+            waiting = asyncio.ensure_future(hs.from_asyncio(stuck, kit))
+            while not launched:
+                await asyncio.sleep(0.001)
             with pytest.raises(TimeoutError):
-                await asyncio.wait_for(hs.from_asyncio(stuck, kit), 0.2)
+                await asyncio.wait_for(waiting, 0.01)
             assert unwound == [True]
             assert await requests == list(range(100))
         with pytest.raises(trio.ClosedResourceError):

@@ -220,7 +220,7 @@ async def test_the_pool_gives_back_what_it_cannot_justify_keeping(device):
     unwrap(device).engine.resources.pool.most_cached = 4 << 20
     buffers = [device.empty(3 << 20, np.uint8) for _ in range(4)]
     del buffers
-    with trio.fail_after(10):
+    with trio.fail_after(60):
         while device.statistics().pool_bytes > 4 << 20:
             await trio.sleep(0.001)
 

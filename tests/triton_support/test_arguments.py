@@ -9,7 +9,7 @@ import pytest
 
 import hsastream as hs
 from tests.backends.hsa.harness import python
-from tests.conftest import require
+from tests.conftest import require, require_cooperation
 from tests.triton_support.test_functions import axpy, blocks, put_constant, tl, triton, tuned_axpy
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:triton")
@@ -147,6 +147,8 @@ async def test_only_assembly_that_cannot_store_is_tuned(device):
 
 @pytest.mark.parametrize("option", [{"launch_cooperative_grid": True}, {"num_ctas": 2}])
 async def test_a_grid_counts_programs_however_they_are_launched(device, option):
+    if "launch_cooperative_grid" in option:
+        require_cooperation(device)
     kernel, y = hs.triton(triton.jit(axpy), BLOCK=256, **option), device.zeros(1024, np.float32)
     async with device.open_stream() as stream:
         if "num_ctas" in option and (device.backend == "hsa" or int(device.arch[3:]) < 90):

@@ -160,8 +160,12 @@ async def test_scratch_memory_is_supplied_for_each_program(device):
     await check_sums(device, kernel)
 
 
-async def load_with_matrix_cores(device, compiled):
-    assert device.backend != "hsa" or re.search("v_mfma|v_wmma", compiled.asm["amdgcn"])
+async def load_with_matrix_cores(device, compiled, factor="fp16"):
+    """CDNA has matrix instructions for every type. RDNA has them from gfx11, but not for fp32."""
+    if re.match("gfx9(0[8a]|[45])", device.arch):
+        assert "v_mfma" in compiled.asm["amdgcn"]
+    elif re.match("gfx1[12]", device.arch) and factor != "fp32":
+        assert "v_wmma" in compiled.asm["amdgcn"]
     return (await device.load(compiled))[compiled.metadata.name]
 
 
@@ -173,7 +177,7 @@ async def test_a_matmul(device, factor, result, tile):
     dtypes = {"fp16": np.float16, "fp32": np.float32, "i8": np.int8, "i32": np.int32}
     signature = {"a": f"*{factor}", "b": f"*{factor}", "out": f"*{result}"}
     compiled = build(device, matmul, signature | dict.fromkeys("mnk", "i32"), TILE=tile)
-    kernel, (m, n, k) = await load_with_matrix_cores(device, compiled), (70, 90, 100)
+    kernel, (m, n, k) = await load_with_matrix_cores(device, compiled, factor), (70, 90, 100)
     a, b = map(partial(np.random.default_rng(0).integers, -9, 10), [(m, k), (k, n)])
     factors = [await device.upload(each.astype(dtypes[factor])) for each in (a, b)]
     out = device.zeros((m, n), dtypes[result])

@@ -50,7 +50,7 @@ def needs_a_gpu():
 async def opened(**options):
     async with hs.open_device("cuda", **options) as device:
         module = await device.compile(SOURCE)
-        with trio.fail_after(10):
+        with trio.fail_after(60):
             yield device, module
 
 

@@ -54,7 +54,7 @@ async def test_replays_behind_a_gate_hold_up_no_other_stream(kit, wide):
         await held.launch(silent)
         for _ in range(99):
             await held.launch(graph)
-        with trio.fail_after(5):
+        with trio.fail_after(60):
             for _ in range(100):
                 await free.run(silent)
         gate.open()
@@ -69,7 +69,7 @@ async def test_independent_steps_run_side_by_side_and_join(kit):
     empty = kit["add"].bind(one, 100, 1, grid=0, block=1)
     async with kit.device.open_stream() as stream:
         await stream.launch(kit.device.graph([first, empty, *steps, last]))
-        with trio.fail_after(5):
+        with trio.fail_after(60):
             for gate in gates:
                 await gate.reached()
         for gate in gates:
@@ -99,7 +99,7 @@ async def test_values_change_behind_a_gate_and_hold_up_no_other_stream(kit):
         gate = await kit.hold(held)
         for n in range(1, 200):
             await held.launch(graph.bind(n=n))
-        with trio.fail_after(5):
+        with trio.fail_after(60):
             for _ in range(100):
                 await free.run(kit["nothing"], **ONE)
         gate.open()

@@ -7,8 +7,6 @@ The rest need PyTorch, NVIDIA's machine code, a GPU's speed, or branches side by
 import re
 
 import pytest
-import trio
-from trio import fail_after
 
 from tests.backends.cuda import test_batches
 from tests.backends.cuda.test_batches import (
@@ -39,6 +37,5 @@ from tests.backends.cuda.test_replays import (
 
 @pytest.fixture(autouse=True)
 def _on_the_host(monkeypatch):
-    """The deadlines only catch hangs, and none of these tests reaches the line of PTX."""
-    monkeypatch.setattr(trio, "fail_after", lambda seconds: fail_after(10 * seconds))
+    """None of these tests reaches the line of PTX."""
     monkeypatch.setattr(test_batches, "SOURCE", re.sub(r"asm volatile.*", "", test_batches.SOURCE))

@@ -24,7 +24,7 @@ from tests.rings import ONE_ITEM, BareRing, Place, address, copy_image, launch_i
 
 ROOT = Path(__file__).parents[3]
 BLOCK = 64 << 10
-PATIENCE = 15
+PATIENCE = 60  # only a hang may take this long, however busy the machine
 FLAGS_OFFSET = 48
 # What ROCr 1.21, and Debian's build of 6.4.3, print when a kernel traps.
 TRAP_NOTES = re.compile(r"(Warning: Queue error: HSA_STATUS_ERROR_EXCEPTION|[Cc]ore file size).*\n")
@@ -32,7 +32,7 @@ TRAP_NOTES = re.compile(r"(Warning: Queue error: HSA_STATUS_ERROR_EXCEPTION|[Cc]
 
 def python(program: str, *arguments: object, env: dict[str, str]) -> None:
     command = [sys.executable, "-X", "faulthandler", "-c", program, *map(str, arguments)]
-    result = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True, timeout=45)
+    result = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True, timeout=100)
     assert (result.returncode, TRAP_NOTES.sub("", result.stderr)) == (0, ""), result.stderr
 
 

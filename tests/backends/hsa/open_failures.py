@@ -23,6 +23,7 @@ import hsastream as hs
 from hsastream.backends.hsa import runtime
 from hsastream.backends.hsa.libraries import open_library
 from hsastream.log import logger
+from tests.kit import thread_names
 from tests.vgpu import control
 
 SOURCE = 'extern "C" __global__ void mark(int *out) { *out = 7; }'
@@ -97,15 +98,21 @@ def holdings():
     return {"threads": tasks - threading.active_count(), "descriptors": descriptors}
 
 
+def threads_linger(healthy):
+    """A thread is listed for a moment after it has been joined."""
+    if not healthy:
+        return any(name.startswith("hs-") for name in thread_names())
+    return holdings()["threads"] > healthy["threads"]
+
+
 def child(nth, healthy):
     signal.alarm(PATIENCE)
     with watching_rocr_start():
         worked = trio.run(attempt, nth)
     if not worked:
         tell(reopens=trio.run(reopens))
-    # A thread is listed for a moment after it has been joined.
-    deadline = time.monotonic() + 0.5
-    while holdings()["threads"] > healthy.get("threads", 0) and time.monotonic() < deadline:
+    deadline = time.monotonic() + PATIENCE / 3
+    while threads_linger(healthy) and time.monotonic() < deadline:
         time.sleep(0.01)
     tell(**holdings())
 

@@ -12,6 +12,7 @@ from trio.lowlevel import start_thread_soon
 
 import hsastream as hs
 from hsastream.amdgpu.target import Target
+from tests import toolchain
 from tests.amdgpu.binaries import (
     adder,
     assembled,
@@ -31,7 +32,10 @@ def backend():
 
 @pytest.fixture
 def arch(device):
-    return Target.parse(device.arch).processor
+    processor = Target.parse(device.arch).processor
+    if not toolchain.clang_knows(processor):
+        pytest.skip(f"the clang that builds these binaries is older than {processor}")
+    return processor
 
 
 @pytest.fixture

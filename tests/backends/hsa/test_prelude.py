@@ -14,7 +14,7 @@ from hsastream.amdgpu import code_object
 from hsastream.compiler.rtc import prelude_of, read_source
 from tests import toolchain, vgpu
 from tests.compiler.test_language import run
-from tests.conftest import require
+from tests.conftest import require, require_wave
 from tests.kit import run_script
 
 WAVE32 = ["gfx1100", "gfx1151", "gfx1201"]
@@ -121,6 +121,7 @@ TILES = "#include <cooperative_groups/reduce.h>\nusing namespace cooperative_gro
     ],
 )
 async def test_code_for_64_lanes_has_the_whole_wave(expression, expected):
+    require_wave(64)
     source = (
         f"{TILES} __global__ void k(int *out) {{ int t = threadIdx.x; out[t] = {expression}; }}"
     )

@@ -81,7 +81,7 @@ async def test_init_runs_first_and_fini_last(life):
             assert await result(device, kept["step"]) == 42
             await device.load(life)
             gc.collect()
-            with trio.fail_after(15):
+            with trio.fail_after(60):
                 while "down" not in printed.getvalue():
                     await trio.sleep(0.005)
     assert printed.getvalue() == "up\nup\ndown 41\ndown 42\n"

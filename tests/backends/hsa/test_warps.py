@@ -6,7 +6,7 @@ import pytest
 import hsastream as hs
 from tests import toolchain
 from tests.compiler.test_language import run
-from tests.conftest import require
+from tests.conftest import require, require_wave
 
 HELPER = "__device__ int first(int x) { return __shfl_sync(~0u, x, 0); }\n"
 
@@ -41,6 +41,8 @@ FAULT = {"allow_unwrapped": True, "flatten_subgroups": True}
     ],
 )
 async def test_what_only_a_run_can_tell_faults_with_its_line(launch, body, language, words):
+    if language != "cuda":
+        require_wave(64)
     with pytest.RaisesGroup(pytest.RaisesExc(hs.KernelFault, match=rf"hip:2.*{words}"), **FAULT):
         await launch(kernel_of(body), language=language)
 
@@ -59,6 +61,7 @@ async def test_what_only_a_run_can_tell_faults_with_its_line(launch, body, langu
 async def test_source_for_another_size_of_warp_is_refused_at_its_line(
     launch, body, language, words
 ):
+    require_wave(64)  # on a wave of 32, the languages agree
     with pytest.RaisesGroup(
         pytest.RaisesExc(hs.CompileError, match=rf"(?s)hip:2.*{words}"), **FAULT
     ):
