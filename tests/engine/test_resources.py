@@ -14,6 +14,7 @@ import trio.testing
 import hsastream as hs
 from hsastream.native._launch import unwrap
 from hsastream.transfers import fills, staging
+from tests import vgpu
 from tests.conftest import require
 from tests.kit import ONE, open_kit, run_script, until
 
@@ -42,7 +43,10 @@ async def test_the_pool_keeps_its_bound_for_every_block_size(device, size):
 
 @pytest.mark.parametrize("size", [256 << 10, 5 << 20])
 async def test_an_empty_pool_is_not_out_of_memory(size):
-    async with hs.open_device(require("hsa")) as device:
+    require("hsa")
+    if not vgpu.active():
+        pytest.skip("it fills the GPU, which other tests and the desktop share")
+    async with hs.open_device("hsa") as device:
         memory = device.limits.memory_bytes
         tiles = [device.empty(size, np.uint8) for _ in range(memory * 7 // 10 // size)]
         del tiles

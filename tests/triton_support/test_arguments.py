@@ -9,7 +9,7 @@ import pytest
 
 import hsastream as hs
 from tests.backends.hsa.harness import python
-from tests.conftest import require, require_cooperation
+from tests.conftest import require_cooperation
 from tests.triton_support.test_functions import axpy, blocks, put_constant, tl, triton, tuned_axpy
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:triton")
@@ -19,11 +19,6 @@ ASSEMBLY = {  # a store, and a move
     "cuda": [("st.global.u32 [$1], 7; mov.u32 $0, 0;", "=r,l"), ("mov.u32 $0, $1;", "=r,r")],
     "hsa": [("global_store_dword $1, $0, off", "=v,v"), ("v_mov_b32 $0, $1", "=v,v")],
 }
-
-
-@pytest.fixture(params=["hsa", "cuda"])
-def backend(request):
-    return require(request.param)
 
 
 def gather(out, pair, more):

@@ -12,7 +12,6 @@ import hsastream as hs
 from hsastream.abi.packet import PACKET_BYTES
 from hsastream.engine.history import WRITES
 from hsastream.native._launch import unwrap
-from tests.conftest import require
 
 if os.environ.get("CI") != "true":
     pytest.importorskip("triton", reason="Triton is not installed")
@@ -70,11 +69,6 @@ def attention(q, k, v, out, scale, length, TILE: tl.constexpr, WIDTH: tl.constex
         total = tl.dot(shares.to(tl.float16), values, total * kept[:, None])
         largest, weight = now, weight * kept + tl.sum(shares, 1)
     tl.store(out + head + rows * WIDTH, total / weight[:, None], rows < length)
-
-
-@pytest.fixture(params=["hsa", "cuda"])
-def backend(request):
-    return require(request.param)
 
 
 def build(device, function=row_sums, signature=SIGNATURE, attrs=None, **constants):

@@ -14,7 +14,6 @@ import hsastream as hs
 from hsastream.interop.foreign import ForeignStreams
 from hsastream.triton_support.ir import find_effects
 from tests import loops
-from tests.conftest import require
 
 if os.environ.get("CI") != "true":
     pytest.importorskip("triton", reason="Triton is not installed")
@@ -96,11 +95,6 @@ def tuned_count(rounds=(2000, 0, 1, 1000), **options):
 def tuned_axpy():
     configs = [triton.Config({"BLOCK": size}) for size in (64, 128)]
     return triton.autotune(configs, ["n"])(triton.jit(axpy))
-
-
-@pytest.fixture(params=["hsa", "cuda"])
-def backend(request):
-    return require(request.param)
 
 
 class Compiler:
