@@ -19,6 +19,7 @@ def main() -> None:
     add("--queue-slots", type=int, default=QUEUE_SLOTS, metavar="N", help="num_cp_queues")
     add("--retire-only", action="store_true", help="complete dispatches without running them")
     add("--hdp-flush", action="store_true", help="require it for kernargs in device memory")
+    add("--drop-interrupts", action="store_true", help="wake no host thread when work ends")
     add("--record", type=Path, metavar="FILE", help="append a line of JSON for each dispatch")
     add("--rocm", type=Path, metavar="PREFIX", help="default: $ROCM_PATH, else .rocm")
     add("command", nargs="+", metavar="COMMAND", help="put -- before it")

@@ -56,6 +56,7 @@ def environment(
     queue_slots: int = topology.QUEUE_SLOTS,
     retire_only: bool = False,
     hdp_flush: bool = False,
+    drop_interrupts: bool = False,
     record: StrPath | None = None,
     rocm: StrPath | None = None,
 ) -> dict[str, str]:
@@ -80,6 +81,9 @@ def environment(
     variables.pop("VGPU_RETIRE_ONLY", None)
     variables.pop("VGPU_RECORD", None)
     variables.pop("VGPU_HDP_FLUSH", None)
+    variables.pop("VGPU_DROP_INTERRUPTS", None)
+    if drop_interrupts:
+        variables["VGPU_DROP_INTERRUPTS"] = "1"
     if hdp_flush:
         variables["VGPU_HDP_FLUSH"] = "1"
     if retire_only:

@@ -9,9 +9,10 @@ from hsastream.backends.hsa.declarations import Hsa
 from hsastream.backends.hsa.entry import HsaEntry
 from hsastream.backends.hsa.kernargs import KernargPlace
 from hsastream.backends.hsa.protocols.heap import Heap
+from hsastream.backends.hsa.retired import RetiredQueues
 from hsastream.backends.hsa.rpc import RpcServer
 from hsastream.backends.hsa.runtime import HsaError, native_address
-from hsastream.backends.hsa.watcher import Watcher, describe_fault
+from hsastream.backends.hsa.watcher import Watcher, describe_fault, heed_loss
 from hsastream.errors import OutOfMemory
 from hsastream.native._hsa import ffi, lib
 from hsastream.rpc.requests import Request
@@ -48,17 +49,20 @@ class HsaConsumer(Consumer):
         self._allocator, self._priority, self._barriers = allocator, priority, barriers
         self._capacity: int = lib.hs_hsa_ring_capacity(ring)
         self._signals: list[int] = []
+        self._retired = RetiredQueues(gpu.rocr)
         with ExitStack() as undo, ExitStack() as until_attached:
             undo.callback(self._destroy_signals)
             counter = self._signal(_COUNTER_ORIGIN, awaited=False)
             signals = counter, self._signal(_COUNTER_ORIGIN), self._signal(0)  # the bell, a round
             slots = [self._signal(0, awaited=False) for _ in range(self._capacity)]
-            self._slots = ffi.new("uint64_t[]", slots)
+            stamps = [self._signal(_COUNTER_ORIGIN, awaited=False) for _ in slots]
+            self._slots, self._stamps = ffi.new("uint64_t[]", slots), ffi.new("uint64_t[]", stamps)
             seed = allocator.allocate(SEED_SIZE, "host")
             undo.callback(allocator.free, seed)
             blits = allocator.allocate(self._capacity * lib.HS_HSA_BLIT_BYTES, "kernarg")
             undo.callback(allocator.free, blits)
-            parts = ffi.new("hs_hsa_parts *", [*signals, self._slots, seed, SEED_SIZE, blits])
+            by_slot = self._slots, self._stamps
+            parts = ffi.new("hs_hsa_parts *", [*signals, *by_slot, seed, SEED_SIZE, blits])
             if kernargs and kernargs.on_device:
                 parts.mirror = allocator.allocate_mapped(lib.hs_hsa_ring_slab_size(ring))
                 parts.read_back = kernargs.read_back
@@ -112,7 +116,14 @@ class HsaConsumer(Consumer):
         return queue
 
     def _destroy_hardware(self) -> None:
-        self._rocr.call("hsa_queue_destroy", self._hardware)
+        if lib.hs_hsa_queue_was_traced(self._native):
+            # A profiler may use these at any later time, and after a trap it does so for ever.
+            self._signals = list(set(self._signals) - set(self._stamps))
+        if lib.hs_hsa_ring_halted(self._ring):
+            self._retired.add(self._hardware)
+        else:
+            self._rocr.call("hsa_queue_destroy", self._hardware)
+        self._retired.wait()
 
     def times(self, position: int) -> tuple[float, float]:
         ticks = ffi.new("uint64_t[2]")
@@ -122,13 +133,15 @@ class HsaConsumer(Consumer):
 
     def connect(self, entry: Entry, position: int) -> Link:
         assert isinstance(entry, HsaEntry)
-        return self._rpc.connect(entry, position)
+        link = self._rpc.connect(entry, position)
+        lib.hs_hsa_queue_expect_calls(self._native, position)
+        return link
 
     def take(self) -> list[Request]:
         return self._rpc.take()
 
     def fault(self) -> Fault:
-        if loss := self._watcher.loss():
+        if loss := heed_loss(self._gpu) or self._watcher.loss():
             return Fault(loss, fatal=True)
         return Fault(describe_fault(self._rocr, lib.hs_hsa_queue_fault(self._native)), fatal=False)
 
@@ -143,7 +156,7 @@ class HsaConsumer(Consumer):
             self._watcher.lose(f"a queue could not be replaced after a fault: {error}")
             return
         try:
-            self._destroy_hardware()
+            self._retired.add(self._hardware)
             self._rpc.recover(completed + 1)
             if self._barriers and lib.hs_hsa_queue_gave_barrier(self._native, completed + 1):
                 self._barriers.reset()

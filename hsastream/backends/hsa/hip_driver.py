@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_size_t, c_void_p
@@ -15,6 +16,9 @@ from hsastream.backends.hsa.compiler import HiprtcCompiler
 from hsastream.backends.hsa.hip_program import HipProgram
 from hsastream.backends.hsa.hip_runtime import LIBRARY_NAMES, Attribute, Hip, HipError, handle
 from hsastream.backends.hsa.libraries import find_loaded
+from hsastream.backends.hsa.runtime import shared_runtime, started
+from hsastream.backends.hsa.visibility import visible_gpus
+from hsastream.backends.hsa.watcher import heed_loss
 from hsastream.compiler.base import Image
 from hsastream.compiler.rtc import read_source
 from hsastream.errors import (
@@ -30,6 +34,8 @@ from hsastream.native._hsa import ffi, lib
 
 _PROPERTIES_BYTES = 1 << 13  # several times any release's hipDeviceProp_t
 _NAME_BYTES = 256  # with which that starts
+_SPIN_SECONDS = 200e-6
+_PAUSE_SHARE, _LAST_PAUSE_SECONDS = 32, 1e-3  # a pause is that share of the time waited so far
 _ERRORS: dict[int, type[Error]] = {
     2: OutOfMemory,
     9: GeometryError,
@@ -92,7 +98,16 @@ class HipDriver(VendorDriver):
         self.compiler = compiler
         self.launcher = _launcher(hip)
 
+    def _refuse_if_lost(self, what: str) -> None:
+        """HIP 6 never hears of a fault that one of our devices has raised, and waits for ever."""
+        if not started():
+            return
+        gpus = visible_gpus(shared_runtime())
+        if self._hip.index < len(gpus) and (loss := heed_loss(gpus[self._hip.index])):
+            raise DeviceLost(f"cannot {what}: the GPU was lost to {loss}")
+
     def load(self, image: Image) -> Program:
+        self._refuse_if_lost("load a module")
         return HipProgram(self._hip, image.code)
 
     def error(self, status: int, kernel: str) -> Error:
@@ -115,10 +130,20 @@ class HipDriver(VendorDriver):
         with self._doing("order two of HIP's streams") as hip, hip.recorded(other) as event:
             hip.call("hipStreamWaitEvent", handle(stream), event, 0)
 
+    def _poll(self, event: c_void_p, what: str) -> None:
+        start = time.monotonic()
+        while not self._hip.reached(event):
+            pause = (waited := time.monotonic() - start) / _PAUSE_SHARE
+            if pause >= _LAST_PAUSE_SECONDS:
+                self._refuse_if_lost(what)
+            if waited > _SPIN_SECONDS:
+                time.sleep(min(pause, _LAST_PAUSE_SECONDS))
+
     def finish(self, stream: int, kernel: str) -> None:
-        with self._doing(f"finish {kernel}", KernelFault) as hip:
+        with self._doing(what := f"finish {kernel}", KernelFault) as hip:
             try:
-                hip.call("hipStreamSynchronize", handle(stream))
+                with hip.recorded(stream) as event:
+                    self._poll(event, what)
             finally:
                 libc = ctypes.CDLL(None)
                 libc.fflush(c_void_p.in_dll(libc, "stdout"))  # HIP prints into its buffer

@@ -92,6 +92,9 @@ class Hip:
     def idle(self, stream: int) -> bool:
         return not self.call("hipStreamQuery", handle(stream), allow=_NOT_READY)
 
+    def reached(self, event: c_void_p) -> bool:
+        return not self.call("hipEventQuery", event, allow=_NOT_READY)
+
     @contextmanager
     def recorded(self, stream: int) -> Iterator[c_void_p]:
         """An event after what the stream has now, which releases that at system scope."""

@@ -10,7 +10,7 @@ from hsastream.backends.hsa.declarations import Hsa
 from hsastream.backends.hsa.hip_runtime import LIBRARY_NAMES, NULL_STREAM, Hip, HipError
 from hsastream.backends.hsa.libraries import find_loaded, open_library
 from hsastream.backends.hsa.marks import Mark
-from hsastream.backends.hsa.watcher import gpu_loss
+from hsastream.backends.hsa.watcher import heed_loss
 from hsastream.errors import ArgumentError, DeviceLost, DeviceUnavailable
 
 _STREAM_NON_BLOCKING = 1
@@ -97,7 +97,7 @@ class HipStreams:
 
     def _wait(self, mark: Mark) -> None:
         while not mark.wait(_LOSS_SECONDS):
-            if loss := gpu_loss(self._gpu):
+            if loss := heed_loss(self._gpu):
                 raise DeviceLost(f"HIP's work will never finish: the GPU was lost to {loss}")
 
     def release(self) -> None:

@@ -8,6 +8,7 @@ from hsastream.backends.hsa.agent import Agent
 from hsastream.backends.hsa.declarations import Hsa, MemoryFault
 from hsastream.backends.hsa.driver import DRIVER
 from hsastream.backends.hsa.runtime import Runtime
+from hsastream.backends.hsa.topology import driver_id
 from hsastream.errors import DeviceUnavailable
 from hsastream.native._hsa import ffi, lib
 
@@ -39,6 +40,13 @@ def gpu_loss(gpu: Agent) -> str | None:
     return describe_fault(gpu.rocr, fault) if fault.kind else None
 
 
+def heed_loss(gpu: Agent) -> str | None:
+    """As `gpu_loss`, for a caller who will raise it. See `native/hsa/losses.c`."""
+    if loss := gpu_loss(gpu):
+        lib.hs_hsa_heed_loss(gpu.handle)
+    return loss
+
+
 def _open_driver() -> int:
     """Every descriptor that a process opens shares ROCr's events."""
     try:
@@ -57,9 +65,10 @@ class Watcher:
             driver = _open_driver()
             running.callback(os.close, driver)
             calls = gpu.rocr.native_calls
-            self.native = lib.hs_hsa_device_create(calls, gpu.handle, kick, driver, rings)
+            names = gpu.handle, driver_id(gpu)
+            self.native = lib.hs_hsa_device_create(calls, *names, kick, driver, rings)
             if not self.native:
-                raise DeviceUnavailable(f"cannot start a thread: {os.strerror(ffi.errno)}")
+                raise DeviceUnavailable(f"cannot watch {DRIVER}: {os.strerror(ffi.errno)}")
             undo.callback(lib.hs_hsa_device_destroy, self.native)
             running.callback(lib.hs_hsa_device_stop, self.native)
             self._release, self._stop = undo.pop_all(), running.pop_all()

@@ -12,6 +12,7 @@ typedef struct hs_hsa_poller hs_hsa_poller;
 /* Each field holds the ROCr function of its name. */
 typedef struct {
     void (*hsa_signal_store_screlease)(uint64_t signal, int64_t value);
+    void (*hsa_queue_store_write_index_screlease)(uint64_t queue, uint64_t index);
     int (*hsa_amd_pointer_info)(uint64_t address, void *info, void *allocate, void *agent_count,
                                 void *agents);
     int (*hsa_amd_memory_async_copy)(uint64_t target, uint64_t target_agent, uint64_t source,
@@ -26,10 +27,11 @@ enum { HS_HSA_BLIT_BYTES = 64, HS_HSA_BARRIER_BYTES = 48 };
 
 /* What a queue borrows until its device is destroyed. */
 typedef struct {
-    uint64_t counter;      /* a signal that each position lowers by one; it raises no interrupt */
-    uint64_t bell;         /* a signal that does, lowered after a position that is awaited */
-    uint64_t round;        /* a signal for the copies of a fill, but for its last */
-    const uint64_t *slots; /* a signal for each slot of the ring, which the host never awaits */
+    uint64_t counter;       /* a signal that each position lowers by one; it raises no interrupt */
+    uint64_t bell;          /* a signal that does, lowered after a position that is awaited */
+    uint64_t round;         /* a signal for the copies of a fill, but for its last */
+    const uint64_t *slots;  /* a signal for each slot of the ring, which the host never awaits */
+    const uint64_t *stamps; /* likewise, for the times of a kernel; their values mean nothing */
     uint64_t seed, seed_size; /* host memory that the GPU can read */
     uint64_t blits;           /* kernarg memory: HS_HSA_BLIT_BYTES for each slot of the ring */
     uint64_t mirror;          /* device memory as large as the slab, for kernargs; or 0 */
@@ -54,9 +56,9 @@ typedef struct {
 typedef enum { HS_HSA_SYSTEM, HS_HSA_SYSTEM_ACQUIRE, HS_HSA_AGENT } hs_hsa_scope;
 
 /* Starts the watcher. NULL, with errno set, on failure. `kick` is a signal, and `driver` a
- * descriptor of /dev/kfd, which stays open until the device stops. */
-hs_hsa_device *hs_hsa_device_create(const hs_hsa_calls *calls, uint64_t agent, uint64_t kick,
-                                    int driver, uint32_t most_queues);
+ * descriptor of /dev/kfd, which stays open until the device stops. `gpu_id` is the driver's. */
+hs_hsa_device *hs_hsa_device_create(const hs_hsa_calls *calls, uint64_t agent, uint32_t gpu_id,
+                                    uint64_t kick, int driver, uint32_t most_queues);
 /* For packets published from now on; at first it is HS_HSA_SYSTEM. Any thread. */
 void hs_hsa_device_set_scope(hs_hsa_device *device, hs_hsa_scope least);
 /* Has the next kernel of each queue acquire at system scope. Any thread. */
@@ -73,8 +75,10 @@ hs_hsa_queue *hs_hsa_queue_create(hs_hsa_device *device, uint64_t ring, const hs
 void hs_hsa_queue_destroy(hs_hsa_queue *queue);
 /* Starts serving the ring. The device, which must have room for it, now owns the queue. */
 void hs_hsa_queue_attach(hs_hsa_queue *queue, uint64_t hardware);
-/* Republishes what follows `completed` to a new hardware queue. The old one is gone. */
+/* Republishes what follows `completed` to a new hardware queue. The old one has stopped. */
 void hs_hsa_queue_restart(hs_hsa_queue *queue, uint64_t hardware, uint64_t completed);
+/* Whether a profiler has seen its packets, and so may still use its stamps. */
+bool hs_hsa_queue_was_traced(hs_hsa_queue *queue);
 /* Whether this position was published as a kernel with a barrier for its grid. */
 bool hs_hsa_queue_gave_barrier(hs_hsa_queue *queue, uint64_t position);
 /* Writes the start and end of a timed packet, in system ticks. Returns a status. */
@@ -86,6 +90,8 @@ bool hs_hsa_ring_halted(uint64_t ring);
 
 /* From now on, wakes the event loop whenever this signal changes. It starts at 0. Called once. */
 void hs_hsa_queue_listen(hs_hsa_queue *queue, uint64_t signal);
+/* The kernel that takes this position may need the host, even if nobody awaits it. */
+void hs_hsa_queue_expect_calls(hs_hsa_queue *queue, uint64_t position);
 /* Swaps a 64-bit word with 0. */
 uint64_t hs_hsa_take_word(uint64_t address);
 void hs_hsa_release_flag(uint64_t address, uint32_t value);
@@ -121,6 +127,8 @@ void hs_hsa_children_acquire(hs_hsa_queue *queue);
 hs_hsa_fault hs_hsa_queue_fault(hs_hsa_queue *queue);
 /* The fault that lost this GPU to the process, if any. Any thread. */
 hs_hsa_fault hs_hsa_loss(uint64_t agent);
+/* Says that the GPU's loss is being raised, so the process need not end. Any thread. */
+void hs_hsa_heed_loss(uint64_t agent);
 /* Halts every ring of the device, but leaves the GPU's other users alone. */
 void hs_hsa_device_halt(hs_hsa_device *device);
 

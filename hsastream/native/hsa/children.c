@@ -36,7 +36,9 @@ static void publish(hs_ring *ring, uint64_t first, uint64_t last) {
     /* The blocks of the positions that are held have yet to be placed. */
     queue->fences.slab_published = ring->slab_ends[hs_slot_index(queue, position)];
     place_kernargs(queue, position, position);
-    submit_work(queue, packet, position, arm_slot_signal(queue, position, 1));
+    atomic_store_explicit(&queue->sent, position, memory_order_relaxed);
+    begin_packets(queue);
+    submit_work(queue, packet, position, hs_stamp_signal(queue, position));
     queue->children.parent = position;
     end_round(queue);
 }
@@ -59,6 +61,7 @@ uint64_t hs_hsa_children_due(hs_hsa_queue *queue) {
 
 void hs_hsa_children_run(hs_hsa_queue *queue, const char *packets, const uint64_t *signals,
                          uint32_t count) {
+    begin_packets(queue);
     for (uint32_t index = 0; index < count; index++) {
         hs_packet packet;
         memcpy(&packet, packets + index * sizeof packet, sizeof packet);

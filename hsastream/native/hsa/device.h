@@ -24,6 +24,7 @@ typedef struct {
 /* The signals that the watcher is about to sleep on, and room for their events. */
 typedef struct {
     uint32_t count;
+    bool expected; /* whether work will change one of them, even if its interrupt is lost */
     hs_wait *list;
     kfd_event *events;
 } hs_waits;
@@ -72,6 +73,7 @@ struct hs_hsa_queue {
     rocr_queue *hardware;
     uint64_t doorbell;
     void (*ring_doorbell)(uint64_t signal, int64_t value);
+    bool traced, was_traced; /* whether a profiler takes the packets being written; or any yet */
     hs_fences fences;
     uint64_t *cooperative; /* by slot: its position, if that was given a grid's barrier */
 
@@ -89,10 +91,13 @@ struct hs_hsa_queue {
 
     /* The watcher will look at this queue again by the time this position has completed. */
     _Atomic uint64_t watched;
+    _Atomic uint64_t sent;            /* the last position that the hardware queue was given */
     _Atomic uint64_t *bells;          /* by slot: its position, if the bell rings after that */
     _Atomic uint64_t hostcall_signal; /* 0 until a kernel needs one */
+    _Atomic uint64_t last_caller;     /* the last position whose kernel may need the host */
     int64_t hostcalls_seen;           /* the watcher's own */
     hs_hsa_fault fault;               /* under the fault lock */
+    const void *replaced; /* likewise: the last hardware queue, whose errors are now stale */
 
     hs_children children;
 };
@@ -106,6 +111,7 @@ typedef enum { HS_AWAKE, HS_ON_TIMER, HS_ON_EVENTS } hs_sleep;
 struct hs_hsa_device {
     hs_hsa_calls calls;
     uint64_t agent, kick;
+    uint32_t gpu_id;
     int driver;
     pthread_t watcher;
     hs_waits waits;         /* the watcher's own */
@@ -120,7 +126,7 @@ struct hs_hsa_device {
     /* Under the fault lock. */
     hs_hsa_device *next;
     hs_hsa_fault loss;
-    bool muted;
+    bool muted, heeded;
 
     _Atomic uint32_t queue_count; /* publishes `queues`, which only grows */
     hs_hsa_queue *queues[];
@@ -128,6 +134,14 @@ struct hs_hsa_device {
 
 static inline uint64_t hs_slot_index(const hs_hsa_queue *queue, uint64_t position) {
     return (position - 1) & (queue->ring->capacity - 1);
+}
+
+static inline uint64_t hs_stamp_signal(const hs_hsa_queue *queue, uint64_t position) {
+    return queue->parts.stamps[hs_slot_index(queue, position)];
+}
+
+static inline bool hs_has_work(const hs_hsa_queue *queue) {
+    return atomic_load(&queue->sent) > hs_ring_completed(queue->ring);
 }
 
 static inline uint64_t hs_slot_signal(const hs_hsa_queue *queue, uint64_t position) {
@@ -174,4 +188,13 @@ void hs_faults_mute_device(hs_hsa_device *device);
 void hs_faults_remove_device(hs_hsa_device *device);
 void hs_faults_add_queue(hs_hsa_queue *queue);
 void hs_faults_report(hs_hsa_queue *queue, hs_hsa_fault_kind kind, int status);
-void hs_faults_clear(hs_hsa_queue *queue);
+void hs_faults_clear(hs_hsa_queue *queue, const void *replaced);
+/* What we had on a GPU when it was lost. */
+typedef enum { HS_UNUSED, HS_IDLE, HS_WORKING } hs_stake;
+hs_stake hs_faults_lose(uint32_t gpu_id, hs_hsa_fault fault);
+bool hs_faults_heeded(uint32_t gpu_id);
+/* 0 if no device is on this GPU. */
+uint32_t hs_faults_gpu_id(uint64_t agent);
+
+/* losses.c. Makes the process's events for faults, unless it has them. Returns an errno. */
+int hs_losses_prepare(int driver);

@@ -2,7 +2,7 @@
  *
  * Any thread may call these; one lock orders them, and nothing that waits is done under it. A
  * device that was closed while stuck or lost stays listed, muted, so that a late fault of its
- * kernels aborts nothing and its GPU is remembered as lost. */
+ * kernels is known for ours and its GPU is remembered as lost. */
 #include "device.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -17,17 +17,56 @@ static void halt_device(hs_hsa_device *device) {
         halt_queue(device->queues[index]);
 }
 
-/* Returns whether the GPU is one of ours. */
-static bool lose(uint64_t agent, hs_hsa_fault fault) {
-    bool ours = false;
+static bool is_working(const hs_hsa_device *device) {
+    if (device->muted) return false; /* its rings may be gone */
+    for (uint32_t index = 0; index < atomic_load(&device->queue_count); index++)
+        if (hs_has_work(device->queues[index])) return true;
+    return false;
+}
+
+static hs_stake lose(uint32_t gpu_id, hs_hsa_fault fault) {
+    bool used = false, working = false;
     for (hs_hsa_device *device = devices; device; device = device->next) {
-        if (device->agent != agent) continue;
-        ours = true;
+        if (device->gpu_id != gpu_id) continue;
+        used = true;
+        working |= device->heeded || is_working(device);
         /* A queue's report of a memory fault lacks the address that the system's has. */
         if (!device->loss.kind || device->loss.kind == HS_HSA_QUEUE_ERROR) device->loss = fault;
         halt_device(device);
     }
-    return ours;
+    return working ? HS_WORKING : used ? HS_IDLE : HS_UNUSED;
+}
+
+hs_stake hs_faults_lose(uint32_t gpu_id, hs_hsa_fault fault) {
+    pthread_mutex_lock(&lock);
+    hs_stake stake = lose(gpu_id, fault);
+    pthread_mutex_unlock(&lock);
+    return stake;
+}
+
+void hs_hsa_heed_loss(uint64_t agent) {
+    pthread_mutex_lock(&lock);
+    for (hs_hsa_device *device = devices; device; device = device->next)
+        if (device->agent == agent && device->loss.kind) device->heeded = true;
+    pthread_mutex_unlock(&lock);
+}
+
+bool hs_faults_heeded(uint32_t gpu_id) {
+    bool heeded = false;
+    pthread_mutex_lock(&lock);
+    for (const hs_hsa_device *device = devices; device; device = device->next)
+        heeded |= device->gpu_id == gpu_id && device->heeded;
+    pthread_mutex_unlock(&lock);
+    return heeded;
+}
+
+uint32_t hs_faults_gpu_id(uint64_t agent) {
+    uint32_t gpu_id = 0;
+    pthread_mutex_lock(&lock);
+    for (const hs_hsa_device *device = devices; device; device = device->next)
+        if (device->agent == agent) gpu_id = device->gpu_id;
+    pthread_mutex_unlock(&lock);
+    return gpu_id;
 }
 
 static hs_hsa_fault find_loss(uint64_t agent) {
@@ -68,20 +107,25 @@ void hs_faults_add_queue(hs_hsa_queue *queue) {
     pthread_mutex_unlock(&lock);
 }
 
-void hs_faults_report(hs_hsa_queue *queue, hs_hsa_fault_kind kind, int status) {
+static void report(hs_hsa_queue *queue, hs_hsa_fault_kind kind, int status) {
     hs_hsa_fault fault = {.kind = kind, .code = (uint32_t)status};
-    pthread_mutex_lock(&lock);
     if (status == ROCR_STATUS_ERROR_MEMORY_FAULT) {
-        lose(queue->device->agent, fault);
+        lose(queue->device->gpu_id, fault);
     } else if (!queue->fault.kind) {
         queue->fault = fault;
         halt_queue(queue);
     }
+}
+
+void hs_faults_report(hs_hsa_queue *queue, hs_hsa_fault_kind kind, int status) {
+    pthread_mutex_lock(&lock);
+    report(queue, kind, status);
     pthread_mutex_unlock(&lock);
 }
 
-void hs_faults_clear(hs_hsa_queue *queue) {
+void hs_faults_clear(hs_hsa_queue *queue, const void *replaced) {
     pthread_mutex_lock(&lock);
+    queue->replaced = replaced;
     queue->fault = (hs_hsa_fault){0};
     if (!queue->device->loss.kind) atomic_store(&queue->ring->halted, false);
     pthread_mutex_unlock(&lock);
@@ -107,23 +151,9 @@ void hs_hsa_device_halt(hs_hsa_device *device) {
     pthread_mutex_unlock(&lock);
 }
 
-void hs_hsa_on_queue_error(int status, void *hardware, void *queue) {
-    (void)hardware;
-    hs_faults_report(queue, HS_HSA_QUEUE_ERROR, status);
-}
-
-/* ROCr aborts unless a handler succeeds. A GPU that only other code uses is left to that code. */
-int hs_hsa_on_system_event(const void *report, void *unused) {
-    (void)unused;
-    const rocr_event *event = report;
-    hs_hsa_fault fault = {.kind = HS_HSA_HARDWARE_FAULT};
-    if (event->event_type == ROCR_AMD_GPU_MEMORY_FAULT_EVENT)
-        fault =
-            (hs_hsa_fault){HS_HSA_MEMORY_FAULT, event->fault_reason_mask, event->virtual_address};
-    else if (event->event_type != ROCR_AMD_GPU_HW_EXCEPTION_EVENT)
-        return ROCR_STATUS_ERROR;
+void hs_hsa_on_queue_error(int status, void *hardware, void *argument) {
+    hs_hsa_queue *queue = argument;
     pthread_mutex_lock(&lock);
-    bool ours = lose(event->agent, fault);
+    if (!hardware || hardware != queue->replaced) report(queue, HS_HSA_QUEUE_ERROR, status);
     pthread_mutex_unlock(&lock);
-    return ours ? ROCR_STATUS_SUCCESS : ROCR_STATUS_ERROR;
 }

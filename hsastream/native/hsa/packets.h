@@ -56,9 +56,26 @@ static inline void write_header(hs_hsa_queue *queue, hs_packet *slot, const void
     queue->next_index++;
 }
 
+static inline void store_index_through_rocr(const hs_hsa_queue *queue, uint64_t index) {
+    queue->device->calls.hsa_queue_store_write_index_screlease((uint64_t)queue->hardware, index);
+}
+
+/* Claims the next slot, before any kernel is written. rocprofiler sees only the packets claimed
+ * through ROCr. It keeps their index to itself until the doorbell, which gives it away. */
+static inline void begin_packets(hs_hsa_queue *queue) {
+    uint64_t claimed = queue->next_index + 1;
+    store_index_through_rocr(queue, claimed);
+    queue->traced =
+        atomic_load_explicit(&queue->hardware->write_dispatch_id, memory_order_relaxed) != claimed;
+    queue->was_traced |= queue->traced;
+}
+
 static inline void ring_doorbell(hs_hsa_queue *queue) {
     uint64_t end = queue->next_index;
-    atomic_store_explicit(&queue->hardware->write_dispatch_id, end, memory_order_release);
+    if (queue->traced)
+        store_index_through_rocr(queue, end);
+    else
+        atomic_store_explicit(&queue->hardware->write_dispatch_id, end, memory_order_release);
     if (queue->packets_on_device) drain_stores();
     queue->ring_doorbell(queue->doorbell, (int64_t)end - 1);
 }
@@ -159,10 +176,4 @@ static inline bool submit_bell(hs_hsa_queue *queue, uint64_t position) {
         return false;
     submit_barrier(queue, 0, 0, queue->parts.bell);
     return true;
-}
-
-static inline uint64_t arm_slot_signal(hs_hsa_queue *queue, uint64_t position, int64_t value) {
-    uint64_t signal = hs_slot_signal(queue, position);
-    atomic_store_explicit(rocr_value(signal), value, memory_order_relaxed);
-    return signal;
 }

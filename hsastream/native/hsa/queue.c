@@ -17,7 +17,8 @@ static void submit_transfer(hs_hsa_queue *queue, uint64_t position) {
     /* The watcher starts a transfer, so it waits for the position before. */
     if (hs_ring_completed(queue->ring) < position - 1) submit_bell(queue, position - 1);
     uint16_t fences = hs_transfer_fences(queue, position);
-    uint64_t signal = arm_slot_signal(queue, position, fences ? 2 : 1);
+    uint64_t signal = hs_slot_signal(queue, position);
+    atomic_store_explicit(rocr_value(signal), fences ? 2 : 1, memory_order_relaxed);
     if (fences) submit_barrier(queue, 0, fences, signal);
     submit_barrier(queue, signal, 0, queue->parts.counter);
     hs_transfer_enqueue(queue, position);
@@ -28,8 +29,10 @@ __attribute__((noinline)) static void submit_special(hs_hsa_queue *queue, const 
     if (HS_TYPE(packet->header) == HS_PACKET_VENDOR) {
         submit_transfer(queue, position);
     } else {
-        /* Timestamps land in the completion signal, so it cannot be the shared one. */
-        submit_work(queue, packet, position, arm_slot_signal(queue, position, 1));
+        /* Timestamps land in a kernel's completion signal, and a profiler raises that for a while.
+         * So it cannot be the counter. */
+        uint64_t signal = packet->flags & HS_TIMED ? hs_stamp_signal(queue, position) : 0;
+        submit_work(queue, packet, position, signal);
         submit_barrier(queue, 0, 0, queue->parts.counter);
     }
 }
@@ -37,10 +40,13 @@ __attribute__((noinline)) static void submit_special(hs_hsa_queue *queue, const 
 void hs_publish_plain(hs_ring *ring, uint64_t first, uint64_t last) {
     hs_hsa_queue *queue = ring->consumer;
     place_kernargs(queue, first, last);
+    atomic_store_explicit(&queue->sent, last, memory_order_relaxed);
+    begin_packets(queue);
     for (uint64_t position = first; position <= last; position++) {
         hs_packet *packet = hs_ring_slot(ring, position);
         if (HS_TYPE(packet->header) == HS_PACKET_VENDOR) hs_try_blit(queue, packet, position);
-        if (HS_TYPE(packet->header) == HS_PACKET_VENDOR || packet->flags & HS_TIMED)
+        if (HS_TYPE(packet->header) == HS_PACKET_VENDOR || packet->flags & HS_TIMED ||
+            queue->traced)
             submit_special(queue, packet, position);
         else
             submit_work(queue, packet, position, queue->parts.counter);
@@ -55,6 +61,7 @@ static void adopt(hs_hsa_queue *queue, uint64_t address) {
     /* HSA_ALLOCATE_QUEUE_DEV_MEM puts them there. */
     queue->packets_on_device =
         hs_owner(queue->device, (uint64_t)queue->packets) == queue->device->agent;
+    queue->traced = false;
     queue->mask = hardware->size - 1;
     queue->next_index = atomic_load(&hardware->write_dispatch_id);
     queue->doorbell = hardware->doorbell_signal;
@@ -104,6 +111,7 @@ void hs_hsa_queue_attach(hs_hsa_queue *queue, uint64_t hardware) {
 
 void hs_hsa_queue_restart(hs_hsa_queue *queue, uint64_t hardware, uint64_t completed) {
     hs_ring *ring = queue->ring;
+    const void *replaced = queue->hardware;
     adopt(queue, hardware);
     pthread_mutex_lock(&queue->lock);
     /* Tearing down the old queue may have signalled the packet that failed. */
@@ -114,11 +122,13 @@ void hs_hsa_queue_restart(hs_hsa_queue *queue, uint64_t hardware, uint64_t compl
         atomic_store(&queue->bells[slot], 0);
     hs_fences_restart(queue, completed);
     hs_children_restart(queue);
-    hs_faults_clear(queue);
+    hs_faults_clear(queue, replaced);
     pthread_mutex_unlock(&queue->lock);
     if (ring->written > completed) ring->publish(ring, completed + 1, ring->written);
     hs_kick(queue->device);
 }
+
+bool hs_hsa_queue_was_traced(hs_hsa_queue *queue) { return queue->was_traced; }
 
 bool hs_hsa_queue_gave_barrier(hs_hsa_queue *queue, uint64_t position) {
     return queue->cooperative[hs_slot_index(queue, position)] == position;
@@ -129,7 +139,7 @@ int hs_hsa_queue_ticks(hs_hsa_queue *queue, uint64_t position, uint64_t *ticks) 
         return hs_transfer_ticks(queue, position, ticks);
     const hs_hsa_device *device = queue->device;
     return device->calls.hsa_amd_profiling_get_dispatch_time(
-        device->agent, hs_slot_signal(queue, position), ticks);
+        device->agent, hs_stamp_signal(queue, position), ticks);
 }
 
 bool hs_hsa_ring_halted(uint64_t ring) { return atomic_load(&((hs_ring *)ring)->halted); }

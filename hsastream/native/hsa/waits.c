@@ -5,9 +5,9 @@
  * handlers mixes up the ages of events, and then spins.
  *
  * So we sleep as ROCr would: on the driver's event of each signal, which the GPU sets after it has
- * changed the value. An event stays set until a wait takes it, and nobody else waits on ours, so no
- * change is missed. What no interrupt will announce is looked at on a timer. Only the watcher
- * waits, and any thread may kick it. */
+ * changed the value. An interrupt can be lost, and a profiler that ends a copy from the host sets
+ * no event, so only an idle device sleeps without a timeout. What no interrupt will announce is
+ * looked at on a timer. Only the watcher waits, and any thread may kick it. */
 #include "device.h"
 #include <errno.h>
 #include <time.h>
@@ -17,6 +17,8 @@
 #define LAST_PAUSE_NS 1000000
 #define LONG_WAIT_NS 250000000 /* from here on the driver's timer, which counts ticks, will do */
 #define LONG_PAUSE_MS 4
+#define DOUBT_SHARE 4 /* as PAUSE_SHARE, where an interrupt should come */
+#define LAST_DOUBT_MS 100
 
 static bool satisfied(const hs_waits *waits) {
     for (uint32_t index = 0; index < waits->count; index++) {
@@ -34,13 +36,17 @@ static bool spin(const hs_waits *waits) {
 }
 
 /* A signal has no event if the host was not meant to await it, once the driver's have run out, or
- * with HSA_ENABLE_INTERRUPT=0. Returns how many there are. */
+ * with HSA_ENABLE_INTERRUPT=0. Returns how many there are.
+ *
+ * Like ROCr, we start each wait from the first age. The driver answers at once with the true ones,
+ * and from then on ends a sleep that begins after an event was set. */
 static uint32_t list_events(const hs_waits *waits) {
     uint32_t count = 0;
     for (uint32_t index = 0; index < waits->count; index++) {
         const rocr_signal *signal = (rocr_signal *)waits->list[index].herald;
         if (signal && signal->event_mailbox_ptr)
-            waits->events[count++] = (kfd_event){.event_id = signal->event_id};
+            waits->events[count++] =
+                (kfd_event){.last_event_age = KFD_FIRST_AGE, .event_id = signal->event_id};
     }
     return count;
 }
@@ -60,6 +66,12 @@ static void sleep_on_timer(hs_hsa_device *device, uint64_t nanoseconds) {
     if (!satisfied(&device->waits)) hs_futex_wait(&device->sleep, HS_ON_TIMER, &pause);
 }
 
+static uint32_t timeout_if_announced(const hs_waits *waits, uint64_t waited) {
+    if (!waits->expected) return KFD_FOR_EVER;
+    uint64_t milliseconds = 1 + waited / DOUBT_SHARE / 1000000;
+    return milliseconds < LAST_DOUBT_MS ? milliseconds : LAST_DOUBT_MS;
+}
+
 void hs_wait_any(hs_hsa_device *device) {
     const hs_waits *waits = &device->waits;
     uint64_t start = hs_nanoseconds();
@@ -69,8 +81,8 @@ void hs_wait_any(hs_hsa_device *device) {
     while (!satisfied(waits)) {
         uint64_t waited = hs_nanoseconds() - start;
         bool use_events = announced || (events && waited > LONG_WAIT_NS);
-        if (!use_events ||
-            !sleep_on_events(device, events, announced ? KFD_FOR_EVER : LONG_PAUSE_MS))
+        uint32_t timeout = announced ? timeout_if_announced(waits, waited) : LONG_PAUSE_MS;
+        if (!use_events || !sleep_on_events(device, events, timeout))
             sleep_on_timer(device, waited / PAUSE_SHARE);
     }
     atomic_store(&device->sleep, HS_AWAKE);

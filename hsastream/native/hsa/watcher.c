@@ -7,18 +7,19 @@
 #include <signal.h>
 #include <stdlib.h>
 
-/* The counter, a fill's round or a release, the hostcall doorbell, and a round of children. */
-#define WAITS_PER_QUEUE 4
+/* The counter twice, a fill's round or a release, the hostcall doorbell, and a round of children.
+ */
+#define WAITS_PER_QUEUE 5
 
 static void wait_for(hs_waits *waits, uint64_t signal, hs_condition until, int64_t value) {
     waits->list[waits->count++] = (hs_wait){signal, until, value, .herald = signal};
 }
 
-static void wait_for_position(const hs_hsa_queue *queue, hs_waits *waits, uint64_t position) {
-    bool rung = atomic_load(&queue->bells[hs_slot_index(queue, position)]) == position;
+static void wait_for_position(const hs_hsa_queue *queue, hs_waits *waits, uint64_t position,
+                              uint64_t herald) {
     int64_t before = queue->ring->origin - (int64_t)position + 1;
-    waits->list[waits->count++] =
-        (hs_wait){queue->parts.counter, HS_BELOW, before, .herald = rung ? queue->parts.bell : 0};
+    waits->list[waits->count++] = (hs_wait){queue->parts.counter, HS_BELOW, before, herald};
+    waits->expected = true;
 }
 
 static void wake_on_change(hs_hsa_queue *queue, hs_waits *waits, uint64_t signal, int64_t *seen) {
@@ -36,16 +37,24 @@ static void serve(hs_hsa_queue *queue, hs_waits *waits) {
     hs_transfer_needs needs = hs_transfer_advance(queue);
     if (needs.round) wait_for(waits, queue->parts.round, HS_BELOW, 1);
     if (needs.release) wait_for(waits, needs.release, HS_BELOW, 2);
+    waits->expected |= needs.round || needs.release;
 
     wake_on_change(queue, waits, atomic_load(&queue->hostcall_signal), &queue->hostcalls_seen);
     wake_on_change(queue, waits, atomic_load(&queue->children.signal), &queue->children.seen);
+
+    /* A call's interrupt may be lost. The end of the last caller only stops the timeouts, so it
+     * needs neither a bell nor polling. */
+    uint64_t caller = atomic_load(&queue->last_caller);
+    if (caller > hs_ring_completed(ring))
+        wait_for_position(queue, waits, caller, queue->device->kick);
 
     hs_ring_notify(ring, hs_ring_completed(ring));
     uint64_t position = atomic_load(&ring->wake_at);
     if (needs.position < position) position = needs.position;
     if (position == HS_NEVER) return;
     atomic_store(&queue->watched, position);
-    wait_for_position(queue, waits, position);
+    bool rung = atomic_load(&queue->bells[hs_slot_index(queue, position)]) == position;
+    wait_for_position(queue, waits, position, rung ? queue->parts.bell : 0);
 }
 
 static void *run_watcher(void *argument) {
@@ -56,6 +65,7 @@ static void *run_watcher(void *argument) {
         int64_t kicks = atomic_load(rocr_value(device->kick));
         if (atomic_load(&device->stopping)) return NULL;
         waits->count = 0;
+        waits->expected = false;
         wait_for(waits, device->kick, HS_OTHER_THAN, kicks);
         for (uint32_t index = 0; index < atomic_load(&device->queue_count); index++)
             serve(device->queues[index], waits);
@@ -76,6 +86,11 @@ void hs_hsa_queue_listen(hs_hsa_queue *queue, uint64_t signal) {
     hs_kick(queue->device);
 }
 
+void hs_hsa_queue_expect_calls(hs_hsa_queue *queue, uint64_t position) {
+    uint64_t before = atomic_exchange(&queue->last_caller, position);
+    if (before <= hs_ring_completed(queue->ring)) hs_kick(queue->device);
+}
+
 int hs_start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
     sigset_t all, before;
     sigfillset(&all);
@@ -91,12 +106,13 @@ static void free_device(hs_hsa_device *device) {
     free(device);
 }
 
-hs_hsa_device *hs_hsa_device_create(const hs_hsa_calls *calls, uint64_t agent, uint64_t kick,
-                                    int driver, uint32_t most_queues) {
+hs_hsa_device *hs_hsa_device_create(const hs_hsa_calls *calls, uint64_t agent, uint32_t gpu_id,
+                                    uint64_t kick, int driver, uint32_t most_queues) {
     hs_hsa_device *device = calloc(1, sizeof *device + most_queues * sizeof *device->queues);
     if (!device) return NULL;
     device->calls = *calls;
     device->agent = agent;
+    device->gpu_id = gpu_id;
     device->kick = kick;
     device->driver = driver;
     device->most_queues = most_queues;
@@ -104,9 +120,8 @@ hs_hsa_device *hs_hsa_device_create(const hs_hsa_calls *calls, uint64_t agent, u
     hs_waits *waits = &device->waits;
     waits->list = calloc(most_waits, sizeof *waits->list);
     waits->events = calloc(most_waits, sizeof *waits->events);
-    int error = waits->list && waits->events
-                    ? hs_start_thread(&device->watcher, run_watcher, device)
-                    : ENOMEM;
+    int error = waits->list && waits->events ? hs_losses_prepare(driver) : ENOMEM;
+    if (!error) error = hs_start_thread(&device->watcher, run_watcher, device);
     if (error) {
         free_device(device);
         errno = error;

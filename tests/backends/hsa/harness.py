@@ -36,13 +36,17 @@ def python(program: str, *arguments: object, env: dict[str, str]) -> None:
     assert (result.returncode, TRAP_NOTES.sub("", result.stderr)) == (0, ""), result.stderr
 
 
-def isolated(**settings: object) -> Callable:
-    """Runs a test's body in a new process, since faults and ROCr's start last as long as one."""
+def isolated(*variants: dict[str, object], **settings: object) -> Callable:
+    """Runs a test's body in a new process, since faults and ROCr's start last as long as one.
+
+    It runs once more for each of `variants`, which are further settings of the rig.
+    """
 
     def decorate(body: Callable[[], None]) -> Callable:
         def test(kernels: Path) -> None:
             program = f"import {body.__module__} as tests; tests.{body.__name__}.body()"
-            python(program, kernels, env=vgpu.environment(**settings))
+            for variant in ({}, *variants):
+                python(program, kernels, env=vgpu.environment(**settings, **variant))
 
         test.body = body
         return test

@@ -117,8 +117,15 @@ def test_layouts(rocm):
 
 
 def test_the_drivers_calls(rocm):
-    facts = [f"KFD_{name} == AMDKFD_IOC_{name}" for name in ("SET_EVENT", "WAIT_EVENTS")]
+    facts = [
+        f"KFD_{name} == AMDKFD_IOC_{name}" for name in ("CREATE_EVENT", "SET_EVENT", "WAIT_EVENTS")
+    ]
+    facts += [f"KFD_EVENT_{name} == KFD_IOC_EVENT_{name}" for name in ("MEMORY", "HW_EXCEPTION")]
     for ours, theirs, fields in (
+        ("kfd_create", "kfd_ioctl_create_event_args", "event_type auto_reset event_id"),
+        ("kfd_failure", "kfd_memory_exception_failure", "NotPresent ReadOnly NoExecute imprecise"),
+        ("kfd_memory_fault", "kfd_hsa_memory_exception_data", "failure va gpu_id"),
+        ("kfd_reset", "kfd_hsa_hw_exception_data", "gpu_id"),
         ("kfd_set", "kfd_ioctl_set_event_args", "event_id"),
         ("kfd_event", "kfd_event_data", "event_id"),
         ("kfd_wait", "kfd_ioctl_wait_events_args", "events_ptr num_events wait_for_all timeout"),

@@ -85,6 +85,22 @@ def test_a_memory_fault_loses_that_gpu_alone():
         ring.wait(ring.launch("append", other.host(2), 1))
 
 
+def lose(index):
+    gpu = Gpu(index)
+    ring = gpu.ring()
+    ring.launch("append", UNMAPPED + (index << 20), 1)
+    gpu.sleep_until(ring.halted)
+    eventually(lambda: hex(UNMAPPED + (index << 20)) in ring.consumer.fault().reason)
+    assert ring.consumer.fault().fatal
+    return gpu
+
+
+@isolated(gpus=3)
+def test_a_fault_on_each_gpu_is_reported():
+    for index in (1, 0, 2):
+        lose(index).backend.close(stuck=True)
+
+
 @isolated()
 def test_a_stuck_close_starts_nothing_more():
     gpu = Gpu()

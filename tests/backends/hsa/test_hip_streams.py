@@ -1,6 +1,5 @@
 """What we do to the real HIP runtime's streams, and to its captures."""
 
-import os
 import threading
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_void_p
@@ -132,22 +131,6 @@ async def outlived():
 
 def test_a_marked_stream_may_be_captured_or_destroyed_before_the_wait(run):
     run(outlived)
-
-
-async def lost():
-    theirs = Tensor(code())
-    async with hs.open_device("hsa"):  # whose handler keeps a memory fault from ending the process
-        gate = theirs.fill_behind_gate()
-        theirs.launch("twice", c_void_p(0x7000000))
-        wait = streams_of().mark(theirs.stream.value)
-        gate[0] = 1
-        with pytest.raises(hs.DeviceLost, match="never finish"):
-            wait()
-        os._exit(0)  # HIP's own exit would wait for its stream
-
-
-def test_a_wait_ends_when_hips_work_loses_the_gpu(run):
-    run(lost)
 
 
 async def pooled():

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from hsastream.backends.hsa import hip_runtime, libraries, runtime, slots
+from hsastream.backends.hsa import hip_runtime, libraries, runtime, slots, topology
 from hsastream.backends.hsa.visibility import visible_gpus
 from hsastream.errors import OutOfMemory
 from tests import vgpu
@@ -57,7 +57,7 @@ def test_slots_are_left_for_hip_once_it_is_loaded():
 def test_a_gpu_that_sysfs_does_not_describe_is_taken_to_be_small():
     with Gpu(1) as gpu:
         assert gpu.backend.default_queues == 5
-    slots._NODES += "/absent"
+    topology._NODES += "/absent"
     with Gpu(1) as gpu:
         assert gpu.backend.default_queues == 2
 

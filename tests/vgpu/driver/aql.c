@@ -44,12 +44,13 @@ static amd_signal_t *find_signal(struct processor *p, hsa_signal_t signal) {
     return found;
 }
 
-static enum outcome notify(struct processor *p, u64 mailbox_address, u32 event) {
+static enum outcome notify(struct processor *p, u64 mailbox_address, u32 event,
+                           void (*interrupt)(u32)) {
     if (!mailbox_address) return OK;
     u64 *mailbox = gpu_access(p->queue->gpu, mailbox_address);
     if (!mailbox) return MEMORY_FAULT;
     STORE(mailbox, event);
-    raise_interrupt(event);
+    interrupt(event);
     return OK;
 }
 
@@ -58,7 +59,7 @@ static enum outcome ask_runtime(struct processor *p, u32 code) {
     amd_signal_t *signal = find_signal(p, p->amd->queue_inactive_signal);
     if (!signal) return MEMORY_FAULT;
     STORE(&signal->value, code);
-    return notify(p, signal->event_mailbox_ptr, signal->event_id);
+    return notify(p, signal->event_mailbox_ptr, signal->event_id, interrupt_for_firmware);
 }
 
 static bool runtime_answered(void *argument) {
@@ -235,7 +236,7 @@ static enum outcome retire(struct processor *p, u64 started) {
     u64 mailbox = signal->event_mailbox_ptr;
     u32 event = signal->event_id;
     __atomic_fetch_sub(&signal->value, 1, __ATOMIC_SEQ_CST);
-    return notify(p, mailbox, event);
+    return notify(p, mailbox, event, raise_interrupt);
 }
 
 static enum outcome process_packet(struct processor *p) {

@@ -160,7 +160,7 @@ static bool deliver(u32 id) {
 }
 
 /* An interrupt may carry only part of an event's ID, so the mailboxes decide. */
-void raise_interrupt(u32 hint) {
+void interrupt_for_firmware(u32 hint) {
     count(INTERRUPTS);
     pthread_mutex_lock(&lock);
     if (mailboxes && !(hint < MAILBOXES && deliver(hint))) {
@@ -168,6 +168,13 @@ void raise_interrupt(u32 hint) {
             deliver(id);
     }
     pthread_mutex_unlock(&lock);
+}
+
+void raise_interrupt(u32 hint) {
+    if (settings.drop_interrupts)
+        count(INTERRUPTS);
+    else
+        interrupt_for_firmware(hint);
 }
 
 void raise_memory_fault(u32 gpu, u64 address) {

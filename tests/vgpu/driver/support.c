@@ -28,6 +28,7 @@ __attribute__((constructor)) static void read_settings(void) {
         .gfx942 = !arch || !strcmp(arch, "gfx942"),
         .retire_only = number_setting("VGPU_RETIRE_ONLY", 0),
         .hdp_flush = number_setting("VGPU_HDP_FLUSH", 0),
+        .drop_interrupts = number_setting("VGPU_DROP_INTERRUPTS", 0),
         .trace = number_setting("VGPU_TRACE", 0),
     };
 }

@@ -52,7 +52,7 @@ enum outcome {
 struct settings {
     const char *sysfs, *record;
     u32 gpus, kfd_minor;
-    bool gfx942, retire_only, hdp_flush, trace;
+    bool gfx942, retire_only, hdp_flush, drop_interrupts, trace;
 };
 extern struct settings settings;
 
@@ -71,6 +71,7 @@ bool gpu_write(u32 gpu, u64 address, const void *from, size_t size);
 
 /* events.c */
 void raise_interrupt(u32 hint);
+void interrupt_for_firmware(u32 hint); /* which is never dropped */
 void raise_memory_fault(u32 gpu, u64 address);
 
 /* idle.c */
