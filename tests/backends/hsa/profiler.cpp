@@ -68,15 +68,14 @@ void store_index(const hsa_queue_t *queue, uint64_t index) {
         core.hsa_queue_store_write_index_screlease_fn(queue, index);
 }
 
-void trace(Queue *state, hsa_signal_t *signal) {
-    if (!signal->handle) ext.hsa_amd_signal_create_fn(0, 0, nullptr, HSA_AMD_SIGNAL_AMD_GPU_ONLY, signal);
-    core.hsa_signal_add_scacq_screl_fn(*signal, 1);
+// rocprofiler would give a signal to a kernel that has none, but the rig forbids changing a packet.
+void trace(Queue *state, const hsa_queue_t *queue, uint64_t index, hsa_signal_t signal) {
+    if (signal.handle) core.hsa_signal_add_scacq_screl_fn(signal, 1);
     state->running++;
-    std::thread([state, signal = *signal, start = core.hsa_signal_load_scacquire_fn(*signal)] {
-        await_below(signal, start);
-        while (paused)
+    std::thread([=] {
+        while (paused || core.hsa_queue_load_read_index_scacquire_fn(queue) <= index)
             usleep(2000);
-        core.hsa_signal_subtract_relaxed_fn(signal, 1);
+        if (signal.handle) core.hsa_signal_subtract_relaxed_fn(signal, 1);
         traced++;
         state->running--;
     }).detach();
@@ -91,7 +90,7 @@ void store_signal(hsa_signal_t signal, hsa_signal_value_t value) {
         for (; state->seen < state->claimed; state->seen++) {
             auto &packet = packets[state->seen % queue->size];
             if ((packet.header & 0xff) == HSA_PACKET_TYPE_KERNEL_DISPATCH)
-                trace(state, &packet.completion_signal);
+                trace(state, queue, state->seen, packet.completion_signal);
         }
         core.hsa_queue_store_write_index_screlease_fn(queue, state->seen);
     }
