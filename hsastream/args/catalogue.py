@@ -25,6 +25,7 @@ class Catalogue:
     ) -> None:
         """Blocking."""
         self.source, self.probes, self.declared = source, image.probes, declared
+        self.fingerprint = image.fingerprint()
         # Those that the user wrote.
         self.entries = [entry for entry in loaded if not is_marker(entry.info.name)]
         symbols = [entry.info.name for entry in self.entries]

@@ -1,11 +1,12 @@
 """The facts that `hsastream devices --verbose` prints.
 
 Each backend has a module `report`, with `software() -> Facts`, which also works when there is no
-device, and `hardware(info) -> Facts`.
+device, `hardware(info) -> Facts`, and `driver_version` and `compiler_version`, which give text.
 """
 
 import importlib
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from hsastream.backends.base import DeviceInfo
@@ -35,3 +36,10 @@ def software(backend: str) -> Facts:
 def hardware(info: DeviceInfo) -> Facts:
     facts: Facts = _reporter(info.backend).hardware(info)
     return facts
+
+
+@cache
+def versions(backend: str) -> tuple[str, str]:
+    """*Blocking.* The driver's and the compiler's, with no path: users share benchmark reports."""
+    reporter = _reporter(backend)
+    return attempt(reporter.driver_version), attempt(reporter.compiler_version)

@@ -1,12 +1,13 @@
 """The benchmark harness: device-timed kernels, sweeps, concurrency, and reports of them."""
 
+from hsastream.bench.cases import Case
 from hsastream.bench.comparison import Change, compare
 from hsastream.bench.racing import race
 from hsastream.bench.report import Report
 from hsastream.bench.result import Result
 from hsastream.bench.sampling import measure
 from hsastream.bench.scaling import concurrency
-from hsastream.bench.sweeping import Case, sweep
+from hsastream.bench.sweeping import sweep
 
 __all__ = [
     "Case",

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Literal, final
-
-from rich.table import Table
+from typing import TYPE_CHECKING, Literal, final
 
 from hsastream.bench import tables
 from hsastream.bench.report import Report
-from hsastream.bench.result import Result, duration
+from hsastream.bench.result import Result, case_of, duration
+
+if TYPE_CHECKING:
+    from rich.table import Table
 
 THRESHOLD = 0.03
 
@@ -48,11 +48,12 @@ class Change:
         return None
 
 
-def _keyed(report: Report) -> dict[tuple[str, int], Result]:
+def _keyed(report: Report, by_device: bool) -> dict[Hashable, Result]:
     """A configuration that is listed twice is matched in order."""
-    seen, rows = Counter[str](), {}
+    seen = Counter[Hashable]()
+    rows: dict[Hashable, Result] = {}
     for row in report:
-        seen[key := json.dumps([row.name, row.cache, row.params], sort_keys=True)] += 1
+        seen[key := (case_of(row), row.cache, by_device and row.device)] += 1
         rows[key, seen[key]] = row
     return rows
 
@@ -76,23 +77,29 @@ def _verdict(old: Result | None, new: Result | None, threshold: float) -> Verdic
 def compare(old: Report, new: Report, *, threshold: float = THRESHOLD) -> list[Change]:
     """A `Change` for each case of either report.
 
+    If either has rows from several models of device, a row is compared only with its own model's.
+
     Args:
       old: The report to compare against.
       new: The later report.
       threshold: The fraction by which medians must differ to count. The confidence intervals must
         also be apart.
     """
-    before, after = _keyed(old), _keyed(new)
+    by_device = max(len(old.models), len(new.models)) > 1
+    before, after = _keyed(old, by_device), _keyed(new, by_device)
     pairs = ((before.get(key), after.get(key)) for key in before | after)
     return [Change(*pair, _verdict(*pair, threshold)) for pair in pairs]
 
 
 def table(changes: Sequence[Change]) -> Table:
+    rows = [row for change in changes if (row := change.new or change.old)]
+    several = len({row.device for row in rows}) > 1
     columns: dict[str, list[str]] = {
-        "case": [row.label for change in changes if (row := change.new or change.old)],
+        "case": [row.label for row in rows],
+        "device": [(row.device or "") * several for row in rows],
         "old": [duration(change.old.median) if change.old else "" for change in changes],
         "new": [duration(change.new.median) if change.new else "" for change in changes],
         "change": [f"{change.ratio - 1:+.1%}" if change.ratio else "" for change in changes],
         "verdict": [change.verdict for change in changes],
     }
-    return tables.make("", columns, left=["case", "verdict"])
+    return tables.make("", columns, left=["case", "device", "verdict"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from hsastream import Device
 from hsastream.bench.racing import Contender, race
 from hsastream.bench.report import Report
-from hsastream.bench.result import Result
 
 Action = Callable[[], object]
 
@@ -101,9 +100,9 @@ class Heat:
     async def run(self, device: Device, rounds: int) -> Report:
         rounds = min(rounds, self.most_rounds or rounds)
         report = await race(device, self.title, self.contenders, count=self.count, rounds=rounds)
-        for index, (name, contender) in enumerate(self.contenders.items()):
+        for index, contender in enumerate(self.contenders.values()):
             if isinstance(contender, Attempt) and contender.error is not None:
-                report.rows[index] = Result(name=name, error=contender.error)
+                report.rows[index] = replace(report[index], rounds=(), error=contender.error)
         return report
 
 

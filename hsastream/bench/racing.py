@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 
 from hsastream import Device
+from hsastream.bench.origin import Origin
 from hsastream.bench.report import Report
 from hsastream.bench.result import Result
 
@@ -36,8 +37,7 @@ async def race(
             seconds = await contenders[name](count)
             elapsed = time.perf_counter() - start
             samples[name].append(((elapsed if seconds is None else seconds) / count,))
-    report = Report(
-        rows=[Result(name=name, rounds=tuple(taken[1:])) for name, taken in samples.items()]
-    )
+    stamp, report = (await Origin.of(device)).stamp, Report()
+    report.rows += [stamp(Result(name=name, rounds=tuple(samples[name][1:]))) for name in samples]
     report.describe(title, device)
     return report

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import os
 import platform
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from importlib import metadata
 from pathlib import Path
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, final
 
-from rich.table import Table
-
-from hsastream import ArgumentError, Device
+from hsastream import ArgumentError, Device, DeviceInfo
 from hsastream.bench import plots, storage, tables
-from hsastream.bench.result import Result
+from hsastream.bench.result import Result, case_of
+
+if TYPE_CHECKING:
+    from rich.table import Table
 
 
 def _versions() -> dict[str, str]:
+    from importlib import metadata  # slow to import, and `tune` does without
+
     found = {"python": platform.python_version(), "platform": platform.platform()}
     for package in ("hsastream", "numpy", "trio"):
         for distribution in metadata.distributions(name=package):  # none in a bare checkout
@@ -30,6 +32,10 @@ def _hashable(value: Any) -> Any:
     return tuple(map(_hashable, value)) if isinstance(value, list) else value
 
 
+def _listed(values: Iterable[str | None]) -> str:
+    return ", ".join(dict.fromkeys(filter(None, values)))
+
+
 @final
 @dataclass
 class Report:
@@ -38,7 +44,7 @@ class Report:
     Attributes:
       title: What was measured.
       rows: A `Result` for each case.
-      device: The ``backend``, ``name`` and ``arch`` of the device.
+      device: The ``backend``, ``name`` and ``arch`` of the device, if there was only one model.
       versions: Those of Python, the platform, hsastream, NumPy and trio.
       created: When it was made, in ISO 8601 form.
       stopped: Why it is incomplete, or None.
@@ -51,10 +57,11 @@ class Report:
     created: str = ""
     stopped: str | None = None
 
-    def describe(self, title: str, device: Device) -> None:
+    def describe(self, title: str, device: Device | DeviceInfo | None) -> None:
         """Sets the title, and records the device, the versions and the time."""
         self.title, self.versions = title, _versions()
-        self.device = {"backend": device.backend, "name": device.name, "arch": device.arch}
+        facts = ("backend", "name", "arch") if device is not None else ()
+        self.device = {fact: getattr(device, fact) for fact in facts}
         self.created = datetime.now(UTC).isoformat(timespec="seconds")
 
     def __iter__(self) -> Iterator[Result]:
@@ -68,8 +75,70 @@ class Report:
 
     @property
     def best(self) -> Result | None:
-        """The fastest row that has samples."""
-        return min((row for row in self if row.samples), key=lambda row: row.median, default=None)
+        """The fastest row that has samples.
+
+        Raises:
+          ArgumentError: if the rows ran on several models of device: see `by_device`.
+        """
+        return min(self._ranked(), key=lambda row: row.median, default=None)
+
+    @property
+    def models(self) -> list[str | None]:
+        """The `Result.device` of the rows that have samples, each once."""
+        return list(dict.fromkeys(row.device for row in self if row.samples))
+
+    def _ranked(self) -> list[Result]:
+        if len(models := self.models) > 1:
+            raise ArgumentError(
+                f"the rows ran on different devices ({_listed(models)}), so they cannot be ranked "
+                "together: take each of report.by_device()"
+            )
+        return [row for row in self if row.samples]
+
+    def by_device(self) -> dict[str | None, Report]:
+        """For each of its `models`, a report of the rows that ran there."""
+        return {
+            model: replace(self, rows=[row for row in self if row.device == model])
+            for model in self.models
+        }
+
+    @classmethod
+    def merge(cls, *reports: Report) -> Report:
+        """One report with the rows of all these.
+
+        A row that is in several of them comes once, and a pending one is left out if another report
+        has finished its case. Every other row is kept.
+        """
+        finished = {
+            (case_of(row), row.cache, device)
+            for report in reports
+            for row in report
+            for device in (row.device, None)
+            if not row.pending
+        }
+        rows: list[Result] = []
+        earlier: dict[str, list[Result]] = {}
+        for report in reports:
+            cases = [(case_of(row), row) for row in report]
+            rows += [
+                row
+                for case, row in cases
+                if row not in earlier.get(case, ())
+                and not (row.pending and (case, row.cache, row.device) in finished)
+            ]
+            for case, row in cases:
+                earlier.setdefault(case, []).append(row)
+        names = dict.fromkeys(name for report in reports for name in report.versions)
+        alike = reports and all(report.device == reports[0].device for report in reports)
+        stopped = _listed(report.stopped for report in reports)
+        return cls(
+            _listed(report.title for report in reports),
+            rows,
+            dict(reports[0].device) if alike else {},
+            {name: _listed(report.versions.get(name) for report in reports) for name in names},
+            max((report.created for report in reports), default=""),
+            stopped if stopped and any(row.pending for row in rows) else None,
+        )
 
     def best_by(self, axis: str) -> dict[Any, Result]:
         """For each value of an axis, the fastest of its rows that have samples.
@@ -77,14 +146,14 @@ class Report:
         A value whose cases all failed is left out. One that is a list becomes a tuple.
 
         Raises:
-          ArgumentError: if no row has that axis.
+          ArgumentError: if no row has that axis, or the rows ran on several models of device.
         """
         axes = list(dict.fromkeys(name for row in self for name in row.params))
         if axis not in axes:
             raise ArgumentError(f"the report has no axis {axis!r}: its axes are {axes}")
         best: dict[Any, Result] = {}
-        for row in self:
-            if row.samples and axis in row.params:
+        for row in self._ranked():
+            if axis in row.params:
                 value = _hashable(row.params[axis])
                 if value not in best or row.median < best[value].median:
                     best[value] = row
@@ -96,8 +165,14 @@ class Report:
         where = f" on {self.device['name']}" if "name" in self.device else ""
         return self.title + where + (f" ({self.stopped})" if self.stopped else "")
 
+    def _shown(self) -> list[Result]:
+        """With several models, the device is one more axis."""
+        if len(self.models) < 2:
+            return self.rows
+        return [replace(row, params={**row.params, "device": row.device or ""}) for row in self]
+
     def __rich__(self) -> Table:
-        return tables.results(self.heading, self.rows)
+        return tables.results(self.heading, self._shown())
 
     def __str__(self) -> str:
         return tables.as_text(self.__rich__())
@@ -120,7 +195,7 @@ class Report:
         elif suffix == ".csv":
             storage.save_csv(path, self.rows)
         else:
-            plots.save(path, self.heading, self.rows)
+            plots.save(path, self.heading, self._shown())
 
     plot = save
 

@@ -1,10 +1,12 @@
 """Finds what a case writes and puts it back, as it may be the user's input or another case's."""
 
 import contextlib
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import Any
 
 from hsastream import ArgumentError, Bound, Buffer, Device, DeviceLost, External, OutOfMemory
+from hsastream.engine.history import WRITES
+from hsastream.engine.resources import Code
 from hsastream.interop.tensors import owning, strided
 from hsastream.native._launch import unwrap, wrap
 from hsastream.runtime import loops
@@ -37,6 +39,14 @@ def as_buffer(launch: Bound | External, value: Any) -> Buffer:
 def writes_of(launch: Bound | External) -> list[Buffer]:
     """Its buffers and tensors that it may write, in the order that it was given them."""
     return [as_buffer(launch, each) for each in launch.writes]
+
+
+def variables_of(launches: Iterable[Bound | External]) -> Iterator[Buffer]:
+    """The modules' variables that they may write. Those at address 0 only stand for an order."""
+    for launch in launches:
+        for span, kind in unwrap(launch).op.accesses:
+            if kind & WRITES and span.address and isinstance(span.allocation.owner, Code):
+                yield wrap(Buffer, span, None)
 
 
 def _room_for(device: Device, buffer: Buffer) -> Buffer:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import statistics
 from collections.abc import Mapping
@@ -47,6 +48,10 @@ class Result:
       registers: Those of a work-item, where the binary or the driver tells.
       spills: The registers spilled, where the binary or the driver tells.
       error: Why the case failed, or None.
+      pending: Whether its sweep stopped before it was finished. Resuming goes on with it.
+      device: The model that it ran on: the name and, in brackets, the architecture.
+      driver: The version of that device's driver.
+      compiler: The version of its compiler.
     """
 
     name: str
@@ -60,6 +65,10 @@ class Result:
     registers: int | None = None
     spills: int | None = None
     error: str | None = None
+    pending: bool = False
+    device: str | None = None
+    driver: str | None = None
+    compiler: str | None = None
 
     @cached_property
     def samples(self) -> tuple[float, ...]:
@@ -134,6 +143,8 @@ class Result:
         """The error, or a warning about the measurement, or else an empty string."""
         if self.error is not None or not self.samples:
             return self.error or "not measured"
+        if self.pending:
+            return "unfinished"
         missed = self.noise_target is not None and not self.converged
         return f"missed the noise target of {self.noise_target:.1%}" if missed else ""
 
@@ -146,6 +157,15 @@ class Result:
         return ", ".join([*parts, f"{len(self.samples)} samples", *filter(None, [self.note])])
 
     __repr__ = __str__
+
+
+def case_of(row: Result) -> str:
+    """The same for each measurement of one case."""
+    return json.dumps([row.name, row.params], sort_keys=True)
+
+
+def model_of(name: str, arch: str) -> str:
+    return f"{name} ({arch})"
 
 
 def time_unit(seconds: float) -> tuple[float, str]:

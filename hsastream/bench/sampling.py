@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import AsyncIterator
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
 
 import numpy as np
 
 from hsastream import ArgumentError, Bound, Buffer, Device, External, Graph, Kernel, Stream
 from hsastream.abi.info import KernelInfo
+from hsastream.bench.origin import Origin
 from hsastream.bench.result import Result
 from hsastream.runtime import loops
 
@@ -43,6 +44,18 @@ class Settings:
                 or not 0 <= value < math.inf
             ):
                 raise ArgumentError(f"{name} must be a number of at least 0, not {value!r}")
+
+
+def check_settings(settings: Mapping[str, Any]) -> Settings:
+    known = [field.name for field in fields(Settings)]
+    if unknown := [name for name in settings if name not in known]:
+        raise ArgumentError(f"there is no setting {unknown[0]!r}: choose from {', '.join(known)}")
+    return Settings(**settings)
+
+
+def check_seconds(name: str, seconds: object) -> None:
+    if not (isinstance(seconds, int | float) and seconds >= 0):
+        raise ArgumentError(f"{name} must be a number of at least 0, not {seconds!r}")
 
 
 def launches_of(target: Target) -> tuple[Bound | External, ...]:
@@ -116,20 +129,20 @@ class Rig:
 
 
 class Sampler:
-    """Takes one target's samples, a round at a time."""
+    """Takes one target's samples, a round at a time. It adds to those that `blank` has."""
 
     def __init__(self, rig: Rig, target: Target, blank: Result) -> None:
         self._rig, self._target, self._settings = rig, target, rig.settings
         self._blank = replace(blank, noise_target=rig.settings.noise, cache=rig.settings.cache)
-        self._rounds: list[tuple[float, ...]] = []
-        self._count, self._spent, self._next_look = 1, 0.0, LEAST_ROUNDS
+        self._rounds = list(blank.rounds)
+        self._count, self._spent, self._next_look = 1, sum(blank.samples), LEAST_ROUNDS
         # A round must fit in the ring behind its gate, even if its graph goes launch by launch.
         self._most = max(min(_MOST_IN_A_ROUND, 200 // len(launches_of(target))), 1)
         self.done = False
 
     @property
     def result(self) -> Result:
-        return replace(self._blank, rounds=tuple(self._rounds))
+        return replace(self._blank, rounds=tuple(self._rounds), pending=not self.done)
 
     @property
     def progress(self) -> float:
@@ -195,6 +208,7 @@ async def measure(
       ArgumentError: if the target or a setting is not valid.
     """
     blank = replace(blank_result(target), bytes=amount(bytes), flops=amount(flops))
+    blank = (await Origin.of(device)).stamp(blank)
     settings = Settings(cache=cache, warmup=warmup, noise=noise, max_time=max_time)
     sampler = Sampler(await Rig.make(device, settings), target, blank)
     await sampler.warm_up()

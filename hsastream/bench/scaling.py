@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from hsastream import ArgumentError, Device, Future
+from hsastream.bench.origin import Origin
 from hsastream.bench.report import Report
 from hsastream.bench.sampling import LEAST_ROUNDS, Target, blank_result
 from hsastream.runtime import loops
@@ -75,7 +76,7 @@ async def concurrency(
     for _ in range(max(counts)):
         made = make() if callable(make) else make
         targets.append(await made if inspect.isawaitable(made) else made)
-    blank, report = blank_result(targets[0]), Report()
+    blank, report = (await Origin.of(device)).stamp(blank_result(targets[0])), Report()
     report.describe(f"{blank.name}: latency and throughput", device)
     await _run(device, targets, 1, duration / 5)
     for count, depth in itertools.product(counts, depths):

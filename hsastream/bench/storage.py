@@ -7,15 +7,15 @@ import json
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from hsastream import LoadError
-from hsastream.bench.result import Result
+from hsastream.bench.result import Result, model_of
 from hsastream.files import replacing
 
-FORMAT, VERSION = "hsastream-report", 1
+FORMAT, VERSION = "hsastream-report", 2
 
 _NUMBER = (int, float, type(None))
 _TEXT = (str, type(None))
@@ -25,6 +25,10 @@ _ROW_TYPES: dict[str, Any] = {
     "rounds": list,
     "cache": _TEXT,
     "error": _TEXT,
+    "pending": bool,
+    "device": _TEXT,
+    "driver": _TEXT,
+    "compiler": _TEXT,
 }
 _REPORT_TYPES: dict[str, Any] = {
     "title": str,
@@ -44,6 +48,9 @@ _CSV_COLUMNS = {
     "registers": "registers",
     "spills": "spills",
     "note": "note",
+    "device": "device",
+    "driver": "driver",
+    "compiler": "compiler",
 }
 
 
@@ -71,6 +78,17 @@ def _row(record: Any) -> Result:
     return row
 
 
+def _rows_of_version_1(document: dict[str, Any]) -> list[Result]:
+    """They ran on the report's device. If it stopped early, those short of their target go on."""
+    device, rows = document["device"], []
+    model = model_of(device["name"], device["arch"]) if {"name", "arch"} <= set(device) else None
+    added = {"pending": False, "device": model, "driver": None, "compiler": None}
+    for row in (_row(record | added) for record in document["rows"]):
+        short = not row.samples or (row.noise_target is not None and not row.converged)
+        rows.append(replace(row, pending=bool(document["stopped"] and short and not row.error)))
+    return rows
+
+
 def load_json(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         document = json.loads(Path(path).read_bytes())
@@ -82,13 +100,15 @@ def load_json(path: str | os.PathLike[str]) -> dict[str, Any]:
         ) from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise LoadError(f'{path} is not a benchmark report: it lacks "format": "{FORMAT}"')
-    if document.get("version") != VERSION:
+    if (version := document.get("version")) not in range(1, VERSION + 1):
         raise LoadError(
-            f"{path} has format version {document.get('version')!r}, and this release reads "
-            f"{VERSION}: upgrade hsastream"
+            f"{path} has format version {version!r}, and this release reads 1 to {VERSION}: "
+            "upgrade hsastream"
         )
     try:
-        return _checked(document, _REPORT_TYPES) | {"rows": list(map(_row, document["rows"]))}
+        report = _checked(document, _REPORT_TYPES)
+        rows = _rows_of_version_1(document) if version == 1 else map(_row, document["rows"])
+        return report | {"rows": list(rows)}
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise LoadError(f"{path} is damaged: {type(error).__name__}: {error}") from None
 

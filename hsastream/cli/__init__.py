@@ -1,6 +1,7 @@
 """The `hsastream` command."""
 
 import argparse
+import io
 import math
 import sys
 from collections.abc import Sequence
@@ -42,10 +43,8 @@ def _inspect(options: argparse.Namespace) -> int:
     return inspect.run(options.file, options.json)
 
 
-def _bench(options: argparse.Namespace) -> int:
-    return bench.run(
-        options.device, options.file, options.output, options.timeout, options.rounds, options.quick
-    )
+def _merge(options: argparse.Namespace) -> int:
+    return bench.run_merge(options.reports, options.output)
 
 
 def _compare(options: argparse.Namespace) -> int:
@@ -58,6 +57,15 @@ def _parser() -> argparse.ArgumentParser:
     on_device = argparse.ArgumentParser(add_help=False)
     on_device.add_argument(
         "--device", help="hsa, cuda, cpu or hsa:1; by default, the best there is"
+    )
+    saving = argparse.ArgumentParser(add_help=False)
+    saving.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        action="append",
+        default=[],
+        help="save as .json, .csv, .png or .svg",
     )
 
     command = commands.add_parser("devices", help="list each backend, or why it is unavailable")
@@ -93,21 +101,16 @@ def _parser() -> argparse.ArgumentParser:
     command.set_defaults(run=_inspect)
 
     command = commands.add_parser(
-        "bench", parents=[on_device], help="time launches, waits and copies, or a sweep"
+        "bench", parents=[on_device, saving], help="time launches, waits and copies, or a sweep"
     )
     command.add_argument("file", nargs="?", type=Path, metavar="FILE.py", help="defines a sweep")
     command.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        action="append",
-        default=[],
-        help="save as .json, .csv, .png or .svg",
+        "--resume", type=Path, metavar="REPORT.json", help="finish it; save it there, if no -o"
     )
     command.add_argument("--timeout", type=_amount, default=math.inf, help="seconds for the sweep")
     command.add_argument("--rounds", type=_positive, help=f"of each race ({bench.ROUNDS})")
     command.add_argument("--quick", action="store_true", help="only show that the races run")
-    command.set_defaults(run=_bench)
+    command.set_defaults(run=bench.run)
 
     command = commands.add_parser("compare", help="show what changed between two saved reports")
     command.add_argument("old", type=Path, metavar="OLD.json")
@@ -116,10 +119,16 @@ def _parser() -> argparse.ArgumentParser:
         "--threshold", type=_amount, default=100 * THRESHOLD, help="percent (%(default)g)"
     )
     command.set_defaults(run=_compare)
+
+    command = commands.add_parser("merge", parents=[saving], help="join saved reports into one")
+    command.add_argument("reports", type=Path, nargs="+", metavar="REPORT.json")
+    command.set_defaults(run=_merge)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a table has "µs", whatever the locale
     options = _parser().parse_args(arguments)
     try:
         status: int = options.run(options)

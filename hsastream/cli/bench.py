@@ -1,7 +1,11 @@
-"""`hsastream bench` and `hsastream compare`."""
+"""`hsastream bench`, `compare` and `merge`."""
 
-from collections.abc import Iterable, Sequence
+import signal
+from argparse import Namespace
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -19,12 +23,25 @@ from hsastream.cli import devices, sweep_file
 from hsastream.cli.terminal import console
 
 ROUNDS = 7
+_STATUS = {"interrupted": 128 + signal.SIGINT, "cancelled": 128 + signal.SIGTERM}
 
 
-async def _sweep(name: str | None, path: Path, timeout: float, report: Report) -> None:
-    options = {"name": path.stem, "timeout": timeout, **sweep_file.read(path)}
-    async with hs.open_device(name) as device:
-        await sweep(device, into=report, **options)
+async def _until_terminated(work: Callable[[], Awaitable[object]]) -> None:
+    """A batch system ends a job with SIGTERM, and a closed terminal with SIGHUP."""
+    token, scope = trio.lowlevel.current_trio_token(), trio.CancelScope()
+    with ExitStack() as handlers, scope:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, lambda *_: token.run_sync_soon(scope.cancel))
+                handlers.callback(signal.signal, number, signal.SIG_DFL)
+        await work()
+
+
+async def _sweep(options: Namespace, report: Report) -> None:
+    path = options.file
+    given = {"name": path.stem, "timeout": options.timeout, **sweep_file.read(path)}
+    async with hs.open_device(options.device) as device:
+        await _until_terminated(partial(sweep, device, into=report, resume=options.resume, **given))
 
 
 def _hip(device: hs.Device) -> Peer | None:
@@ -66,38 +83,52 @@ async def _machine(name: str | None, rounds: int, quick: bool, report: Report) -
         report.stopped = None
 
 
-def run(
-    device: str | None,
-    path: Path | None,
-    outputs: Sequence[Path],
-    timeout: float,
-    rounds: int | None,
-    quick: bool,
-) -> int:
-    if path is not None and (rounds or quick):
-        raise hs.ArgumentError(f"--rounds and --quick do not apply to a sweep such as {path}")
-    for output in outputs:  # before the run, which may be long
+def _check_outputs(outputs: Sequence[Path]) -> None:
+    for output in outputs:
         check_suffix(output)
         if not output.parent.is_dir():
             raise hs.ArgumentError(f"cannot save {output}: there is no folder {output.parent}")
-    report = Report()
+
+
+def _save(report: Report, outputs: Sequence[Path]) -> None:
+    """JSON comes first, as it holds all, and a plot can fail."""
+    for output in sorted(outputs, key=lambda output: output.suffix.lower() != ".json"):
+        report.save(output)
+
+
+def run(options: Namespace) -> int:
+    path, outputs, report = options.file, options.output, Report()
+    if path is not None and (options.rounds or options.quick):
+        raise hs.ArgumentError(f"--rounds and --quick do not apply to a sweep such as {path}")
+    if path is None and options.resume:
+        raise hs.ArgumentError("--resume is for a sweep: name its file")
+    if options.resume and not outputs:
+        outputs = [options.resume]
+    _check_outputs(outputs)  # before the run, which may be long
     try:
         if path is None:
-            trio.run(_machine, device, rounds or ROUNDS, quick, report)
+            trio.run(_machine, options.device, options.rounds or ROUNDS, options.quick, report)
         else:
-            trio.run(_sweep, device, path, timeout, report)
+            trio.run(_sweep, options, report)
     finally:
-        if report.rows:
-            if path is not None:
+        try:
+            _save(report, outputs if report.rows else ())
+        finally:
+            if report.rows and path is not None:
                 console().print(report)
-            for output in sorted(outputs, key=lambda output: output.suffix.lower() != ".json"):
-                report.save(output)
-    return 130 if report.stopped == "interrupted" else int(any(row.error for row in report))
+    return _STATUS.get(report.stopped or "", int(any(row.error for row in report)))
+
+
+def run_merge(paths: Sequence[Path], outputs: Sequence[Path]) -> int:
+    _check_outputs(outputs)
+    _save(report := Report.merge(*map(Report.load, paths)), outputs)
+    console().print(report)
+    return 0
 
 
 def run_compare(old_path: Path, new_path: Path, threshold: float) -> int:
     old, new = Report.load(old_path), Report.load(new_path)
-    if old.device != new.device:
+    if old.device and new.device and old.device != new.device:
         print(f"the devices differ: {old.device.get('name')}, then {new.device.get('name')}")
     changes = compare(old, new, threshold=threshold)
     if not any(change.old and change.new for change in changes):

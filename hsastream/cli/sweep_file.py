@@ -4,13 +4,15 @@ import ast
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from hsastream import ArgumentError
-from hsastream.bench.sweeping import check_axes, check_settings, check_timeout
+from hsastream.bench.callbacks import Callback
+from hsastream.bench.sampling import check_seconds, check_settings
+from hsastream.bench.space import check_axes
 
 
 def _complaint(path: Path, line: int | None, message: str) -> ArgumentError:
@@ -54,16 +56,10 @@ def _line_of(tree: ast.Module, name: str) -> int | None:
     return next((node.lineno for node in reversed(tree.body) if binds(node)), None)
 
 
-def _function(name: str, value: object) -> Callable[..., Any]:
-    if not callable(value):
-        raise ArgumentError(f"`{name}` must be a function, not {type(value).__name__}")
-    return value
-
-
 def _settings(value: object) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise ArgumentError(f"`settings` must be a dict, not {type(value).__name__}")
-    check_timeout(value.get("timeout", 0))
+    check_seconds("timeout", value.get("timeout", 0))
     check_settings({key: value[key] for key in value if key not in ("name", "timeout")})
     return dict(value)
 
@@ -82,16 +78,17 @@ def read(path: Path) -> dict[str, Any]:
 
     if missing := [f"`{name}`" for name in ("case", "axes") if name not in names]:
         raise ArgumentError(
-            f"{path} must define `case` and `axes`, and may define `check` and `settings`: "
-            f"it lacks {' and '.join(missing)}"
+            f"{path} must define `case` and `axes`, and may define `where`, `check` and "
+            f"`settings`: it lacks {' and '.join(missing)}"
         )
     with blaming("settings"):
         options = _settings(names.get("settings", {}))
     with blaming("case"):
-        options["case"] = _function("case", names["case"])
+        options["case"] = Callback("case", names["case"]).function
     with blaming("axes"):
         options["axes"] = check_axes(names["axes"])
-    if names.get("check") is not None:
-        with blaming("check"):
-            options["check"] = _function("check", names["check"])
+    for name in ("where", "check"):
+        if names.get(name) is not None:
+            with blaming(name):
+                options[name] = Callback(name, names[name]).function
     return options

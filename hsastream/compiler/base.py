@@ -1,5 +1,6 @@
 """What a backend's compiler supplies."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,11 @@ class Image:
     probes: Mapping[str, str] = field(default_factory=dict)
     includes: Sequence[str] = field(default=(), compare=False)  # if the compiler lists the files
     log: str = field(default="", compare=False)  # its warnings
+    inputs: str = field(default="", compare=False)  # a hash of all that made it, if that is known
+
+    def fingerprint(self) -> str:
+        """*Blocking.* A compiler may give other bytes for the same inputs, so those come first."""
+        return self.inputs or hashlib.sha256(self.code).hexdigest()
 
 
 class Compiler(ABC):

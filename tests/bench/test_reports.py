@@ -38,7 +38,17 @@ def test_version_1_opens_whole(tmp_path):
         "CompileError: no",
     )
     report.save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_bytes()) == json.loads(STORED.read_bytes())
+    again, stored = (json.loads(path.read_bytes()) for path in (tmp_path / "again.json", STORED))
+    added = {"device": "A processor (x86_64)", "driver": None, "compiler": None}
+    first, second = stored["rows"]  # the sweep timed out before the first had converged
+    rows = [first | added | {"pending": True}, second | added | {"pending": False}]
+    assert again == stored | {"version": 2, "rows": rows}
+
+
+def test_version_2_opens_whole(tmp_path):
+    stored = STORED.with_name("version-2.json")
+    Report.load(stored).save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_bytes()) == json.loads(stored.read_bytes())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -52,7 +62,7 @@ def test_a_report_saved_by_an_editor_loads(tmp_path, encoding):
     [
         ("{", "", "not JSON"),
         ("hsastream-report", "other", "not a benchmark report"),
-        ('"version": 1', '"version": 2', "upgrade"),
+        ('"version": 1', '"version": 3', "upgrade"),
         ("2e-06", "NaN", "not a time"),
         (": 12", ': "12"', "registers"),
         ('"title"', '"name"', "title"),

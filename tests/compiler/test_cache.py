@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from hsastream import store
 from hsastream.backends.cpu.compiler import HostCompiler
 from hsastream.compiler import cache
 from hsastream.compiler.base import Compiler, Image
@@ -99,7 +100,7 @@ def test_a_damaged_entry_is_replaced(folder, damage):
 
 
 def test_the_least_recently_used_go_first_and_other_files_stay(folder, monkeypatch):
-    monkeypatch.setattr(cache, "MOST_BYTES", 400)
+    monkeypatch.setattr(store.KERNELS, "most_bytes", 400)
     compiles("a"), compiles("b")
     (folder / "notes.txt").write_text("x" * 1000)
     (folder / f"{'0' * 64}.killed.part").write_text("x" * 100)
@@ -120,7 +121,7 @@ def test_a_folder_that_cannot_be_made_or_trusted_is_not_used(folder, tmp_path, m
 
 
 def test_concurrent_writers_and_trimmers(folder, monkeypatch):
-    monkeypatch.setattr(cache, "MOST_BYTES", 500)
+    monkeypatch.setattr(store.KERNELS, "most_bytes", 500)
     with ThreadPoolExecutor(8) as pool:
         assert any(pool.map(compiles, ["abcdefg"[i % 7] for i in range(400)]))
     assert not list(folder.glob("*.part"))

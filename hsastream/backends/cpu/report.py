@@ -1,5 +1,6 @@
 """What a bug report needs to know of the host."""
 
+import platform
 import shlex
 import shutil
 
@@ -23,7 +24,14 @@ def hardware(info: DeviceInfo) -> Facts:
     }
 
 
+def driver_version() -> str:
+    return f"Linux {platform.release()}"
+
+
+def compiler_version() -> str:
+    return HostCompiler().version.partition("\n")[0]
+
+
 def _compiler() -> str:
-    compiler = HostCompiler()
-    version = compiler.version.partition("\n")[0]
-    return f"{shutil.which(shlex.split(compiler.command)[0])} ({version})"
+    version = compiler_version()
+    return f"{shutil.which(shlex.split(HostCompiler().command)[0])} ({version})"

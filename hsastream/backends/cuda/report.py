@@ -21,18 +21,36 @@ def hardware(info: DeviceInfo) -> Facts:
     }
 
 
-def _driver_version() -> int:
+def driver_version() -> str:
+    """The library's name ends in the driver's own release."""
+    return f"{_cuda_release()}, {loaded_path(ctypes.CDLL(LIBRARY)).name}"
+
+
+def compiler_version() -> str:
+    return f"NVRTC {_nvrtc_release()}"
+
+
+def _cuda_version() -> int:
     """The driver answers this even if it cannot start."""
     return int(Driver().get("int", "cuDriverGetVersion"))
 
 
+def _cuda_release() -> str:
+    major, rest = divmod(_cuda_version(), 1000)
+    return f"CUDA {major}.{rest // 10}"
+
+
+def _nvrtc_release() -> str:
+    library = ctypes.CDLL(str(find_toolkit(_cuda_version()).library))
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return f"{major.value}.{minor.value}"
+
+
 def _driver() -> str:
-    major, rest = divmod(_driver_version(), 1000)
-    return f"{loaded_path(ctypes.CDLL(LIBRARY))} (CUDA {major}.{rest // 10})"
+    release = _cuda_release()
+    return f"{loaded_path(ctypes.CDLL(LIBRARY))} ({release})"
 
 
 def _nvrtc() -> str:
-    path = find_toolkit(_driver_version()).library
-    major, minor = ctypes.c_int(), ctypes.c_int()
-    ctypes.CDLL(str(path)).nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-    return f"{path} ({major.value}.{minor.value})"
+    return f"{find_toolkit(_cuda_version()).library} ({_nvrtc_release()})"

@@ -39,6 +39,14 @@ def hardware(info: DeviceInfo) -> Facts:
     }
 
 
+def driver_version() -> str:
+    return f"ROCr {_rocr_version()}, {_kernel_release()}"
+
+
+def compiler_version() -> str:
+    return f"hiprtc {HiprtcCompiler(_ANY_TARGET).release()}"
+
+
 def _rocr() -> str:
     return f"{loaded_path(open_library(runtime.LIBRARY_NAMES))} ({attempt(_rocr_version)})"
 
@@ -56,7 +64,11 @@ def _hiprtc() -> str:
 
 
 def _driver() -> str:
+    return f"{DRIVER} ({_kernel_release()})"
+
+
+def _kernel_release() -> str:
     check_driver()
     major, minor = ask(_GET_VERSION, "II", 0, 0)
     module = f"amdgpu {_MODULE_VERSION.read_text().strip()}, " if _MODULE_VERSION.exists() else ""
-    return f"{DRIVER} (KFD {major}.{minor}, {module}Linux {platform.release()})"
+    return f"KFD {major}.{minor}, {module}Linux {platform.release()}"

@@ -1,0 +1,35 @@
+"""The user's functions of a case's parameters."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from hsastream import ArgumentError
+
+
+class Callback:
+    """It is given only the keywords that it takes."""
+
+    def __init__(self, role: str, function: object) -> None:
+        if not callable(function):
+            raise ArgumentError(f"`{role}` must be a function, not {type(function).__name__}")
+        parameters = inspect.signature(function).parameters
+        self.function, self.names = function, frozenset(parameters)
+        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+    @classmethod
+    def optional(cls, role: str, function: object) -> "Callback | None":
+        return None if function is None else cls(role, function)
+
+    def __call__(self, offered: Mapping[str, Any], *args: Any) -> Any:
+        wanted = {
+            name: value
+            for name, value in offered.items()
+            if name in self.names or (self._takes_any and name != "device")
+        }
+        return self.function(*args, **wanted)
+
+    async def result(self, offered: Mapping[str, Any], *args: Any) -> Any:
+        """Of a plain or an async function."""
+        result = self(offered, *args)
+        return await result if inspect.isawaitable(result) else result

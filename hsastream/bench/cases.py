@@ -1,0 +1,83 @@
+"""What a user's `case` returns, and how it is checked without changing the user's data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, final
+
+import numpy as np
+
+from hsastream import Buffer, Device
+from hsastream.bench.callbacks import Callback
+from hsastream.bench.restoring import (
+    as_buffer,
+    distinct,
+    restoring,
+    tensors_of,
+    variables_of,
+    writes_of,
+)
+from hsastream.bench.sampling import Target, launches_of
+
+_POISON = 0xFF  # NaN in every float type, and -1 or the largest value in an integer
+
+
+@final
+@dataclass(frozen=True)
+class Case:
+    """What the ``case`` of `sweep` or `tune` may return in place of a bare launch.
+
+    Attributes:
+      target: The `Bound`, `External` or `Graph` to time.
+      outputs: The buffers or tensors that ``check`` gets. The default is all that it may write.
+      poison: Whether the outputs are filled with ``0xFF`` bytes before the check's run. It shows
+        up items that are not written. Pass True only if the target reads none of the outputs.
+      bytes: What one run moves.
+      flops: The floating-point operations of one run.
+    """
+
+    target: Target
+    _: KW_ONLY
+    outputs: Sequence[Any] | None = None
+    poison: bool = False
+    bytes: float | None = None
+    flops: float | None = None
+
+    def written(self) -> list[Buffer]:
+        """The `outputs`, or else the buffers that the target may write."""
+        if self.outputs is None:
+            return _writes(self.target)
+        return [as_buffer(launches_of(self.target)[0], each) for each in _declared(self)]
+
+
+def _declared(case: Case) -> list[Any]:
+    if case.outputs is None:
+        return []
+    return [case.outputs] if hasattr(case.outputs, "__dlpack__") else list(case.outputs)
+
+
+def _writes(target: Target) -> list[Buffer]:
+    return distinct(each for launch in launches_of(target) for each in writes_of(launch))
+
+
+def restoring_writes(device: Device, case: Case) -> AbstractAsyncContextManager[None]:
+    launches = launches_of(case.target)
+    poisoned = case.written() if case.poison else ()
+    changed = distinct([*_writes(case.target), *variables_of(launches), *poisoned])
+    declared = [each for each in _declared(case) if not isinstance(each, Buffer)]
+    return restoring(device, changed, tensors_of(launches) + declared)
+
+
+async def check_outputs(
+    device: Device, case: Case, check: Callback, params: Mapping[str, Any]
+) -> None:
+    outputs = case.written()
+    async with device.open_stream("check") as stream:
+        for output in outputs if case.poison else ():
+            await stream.fill(output.reshape(-1).view(np.uint8), _POISON)
+        await stream.launch(case.target)
+    verdict = await check.result(params, *[await output.download() for output in outputs])
+    if verdict is not None and not np.all(verdict):
+        raise AssertionError("the check failed")

@@ -1,0 +1,134 @@
+"""Takes rows through their stages on one device: build, check, warm up, and rounds of samples."""
+
+from __future__ import annotations
+
+import os
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hsastream import Device
+from hsastream.bench.callbacks import Callback
+from hsastream.bench.cases import Case, check_outputs, restoring_writes
+from hsastream.bench.origin import Origin
+from hsastream.bench.progress import CHECKING, COMPILING, TIMING, Show
+from hsastream.bench.result import Result, plain
+from hsastream.bench.sampling import Rig, Sampler, Settings, amount, blank_result
+from hsastream.native._launch import unwrap
+from hsastream.runtime import loops
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the user wants done for each row."""
+
+    name: str
+    case: Callback
+    check: Callback | None
+    settings: Settings
+
+    def blank(self, params: dict[str, Any]) -> Result:
+        shown = {name: plain(value) for name, value in params.items()}
+        return Result(name=self.name, params=shown, cache=self.settings.cache, pending=True)
+
+
+def is_lost(device: Device) -> bool:
+    return unwrap(device).engine.lost is not None
+
+
+def builders() -> int:
+    """How many cases to build at once."""
+    return len(os.sched_getaffinity(0))
+
+
+class Row:
+    """One case. A step that raises leaves its error here, and later steps then do nothing."""
+
+    def __init__(self, job: Job, params: dict[str, Any], result: Result | None = None) -> None:
+        self.job, self.params = job, params
+        self.case: Case | None = None
+        self.sampler: Sampler | None = None
+        self.error: Exception | None = None
+        self._result = result or job.blank(params)
+
+    @property
+    def result(self) -> Result:
+        return self._result if self.sampler is None else self.sampler.result
+
+    @result.setter
+    def result(self, result: Result) -> None:
+        self._result, self.sampler = result, None
+
+    @contextmanager
+    def _catching(self, device: Device) -> Iterator[None]:
+        blameless = is_lost(device)  # by another case, so this one has yet to be tried
+        try:
+            yield
+        except Exception as error:
+            self.case, self.error = None, error
+            text = f"{type(error).__name__}: {error}".strip()
+            rounds = self.result.rounds if blameless else ()
+            self.result = replace(self._result, rounds=rounds, error=text, pending=blameless)
+
+    async def build(self, device: Device) -> None:
+        with self._catching(device):
+            made = await self.job.case.result({"device": device, **self.params})
+            case = made if isinstance(made, Case) else Case(made)
+            blank, work = blank_result(case.target), (amount(case.bytes), amount(case.flops))
+            self._result = replace(self._result, registers=blank.registers, spills=blank.spills)
+            self._result = replace(self._result, bytes=work[0], flops=work[1], error=None)
+            self.case, self.error = case, None
+
+    async def check(self, device: Device) -> None:
+        if self.case is not None and self.job.check is not None:
+            with self._catching(device):
+                async with restoring_writes(device, self.case):
+                    await check_outputs(device, self.case, self.job.check, self.params)
+
+    async def warm_up(self, rig: Rig) -> None:
+        if self.case is not None:
+            with self._catching(rig.device):
+                async with restoring_writes(rig.device, self.case):
+                    self.sampler = Sampler(rig, self.case.target, self._result)
+                    await self.sampler.warm_up()
+
+    async def take_round(self, device: Device) -> None:
+        if self.case is not None and self.sampler is not None:
+            with self._catching(device):
+                async with restoring_writes(device, self.case):
+                    await self.sampler.take_round()
+
+
+async def build_all(
+    device: Device, rows: Sequence[Row], built: Callable[[], object] = lambda: None
+) -> None:
+    unbuilt = iter(rows)
+
+    async def build() -> None:
+        for row in unbuilt:
+            await row.build(device)
+            built()
+
+    await loops.current().run_all([build] * min(builders(), len(rows)))
+
+
+async def run_rows(device: Device, rows: Sequence[Row], show: Show) -> None:
+    """Finishes rows of one job. Samples from before are kept if they have the same `Origin`."""
+    rig, origin = await Rig.make(device, rows[0].job.settings), await Origin.of(device)
+    for row in rows:
+        if (stamped := origin.stamp(row.result)) != row.result:
+            row.result = replace(stamped, rounds=())
+    counts = iter(range(1, len(rows) + 1))
+    await build_all(device, rows, lambda: show(COMPILING, next(counts)))
+    for count, row in enumerate(rows, 1):
+        await row.check(device)
+        await row.warm_up(rig)
+        show(CHECKING, count)
+    chance = random.Random(0)
+    while waiting := [row for row in rows if row.sampler and not row.sampler.done]:
+        chance.shuffle(waiting)  # so that drift favours none
+        for row in waiting:
+            await row.take_round(device)
+        show(TIMING, sum(row.sampler.progress if row.sampler else 1 for row in rows))
