@@ -6,9 +6,10 @@ import os
 import signal
 
 import pytest
+import structlog
 
 import hsastream as hs
-from hsastream import backends
+from hsastream import backends, store
 from hsastream.amdgpu.grids import needs_gws
 from hsastream.backends.hsa import slots
 from hsastream.backends.hsa.declarations import Hsa
@@ -109,6 +110,20 @@ def _environment(pytestconfig):
         patch.delenv("HSASTREAM_DEVICE", raising=False)
         patch.setenv("OPENBLAS_NUM_THREADS", "1")  # or each subprocess starts a pool that spins
         yield
+
+
+@pytest.fixture(autouse=True)
+def _quiet_logs():
+    """`capture_logs` leaves structlog configured, so that later tests would print each event."""
+    yield
+    structlog.reset_defaults()
+
+
+@pytest.fixture
+def tunings(tmp_path, monkeypatch):
+    """The folder of an empty tuning store. Compiles stay cached."""
+    monkeypatch.setattr(store.TUNINGS, "name", str(tmp_path / "tunings é"))
+    return tmp_path / "tunings é"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,6 +8,7 @@ from hsastream.bench.result import Result
 from hsastream.bench.sampling import measure
 from hsastream.bench.scaling import concurrency
 from hsastream.bench.sweeping import sweep
+from hsastream.bench.tuning import tune
 
 __all__ = [
     "Case",
@@ -19,4 +20,5 @@ __all__ = [
     "measure",
     "race",
     "sweep",
+    "tune",
 ]

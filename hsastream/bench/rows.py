@@ -51,6 +51,7 @@ class Row:
         self.case: Case | None = None
         self.sampler: Sampler | None = None
         self.error: Exception | None = None
+        self.lost_the_device = False
         self._result = result or job.blank(params)
 
     @property
@@ -68,6 +69,7 @@ class Row:
             yield
         except Exception as error:
             self.case, self.error = None, error
+            self.lost_the_device = is_lost(device) and not blameless
             text = f"{type(error).__name__}: {error}".strip()
             rounds = self.result.rounds if blameless else ()
             self.result = replace(self._result, rounds=rounds, error=text, pending=blameless)
@@ -87,12 +89,12 @@ class Row:
                 async with restoring_writes(device, self.case):
                     await check_outputs(device, self.case, self.job.check, self.params)
 
-    async def warm_up(self, rig: Rig) -> None:
+    async def warm_up(self, rig: Rig, seconds: float) -> None:
         if self.case is not None:
             with self._catching(rig.device):
                 async with restoring_writes(rig.device, self.case):
                     self.sampler = Sampler(rig, self.case.target, self._result)
-                    await self.sampler.warm_up()
+                    await self.sampler.warm_up(seconds)
 
     async def take_round(self, device: Device) -> None:
         if self.case is not None and self.sampler is not None:
@@ -124,7 +126,7 @@ async def run_rows(device: Device, rows: Sequence[Row], show: Show) -> None:
     await build_all(device, rows, lambda: show(COMPILING, next(counts)))
     for count, row in enumerate(rows, 1):
         await row.check(device)
-        await row.warm_up(rig)
+        await row.warm_up(rig, rig.settings.warmup)
         show(CHECKING, count)
     chance = random.Random(0)
     while waiting := [row for row in rows if row.sampler and not row.sampler.done]:

@@ -67,13 +67,13 @@ def launches_of(target: Target) -> tuple[Bound | External, ...]:
     return target.launches if isinstance(target, Graph) else (target,)
 
 
-def _kernel_of(launch: Bound | External) -> Kernel | None:
+def kernel_of(launch: Bound | External) -> Kernel | None:
     return launch.kernel if isinstance(launch, Bound) else None
 
 
-def _name_of(launch: Bound | External) -> str:
+def name_of(launch: Bound | External) -> str:
     """That of its kernel or function, or else "copy" or "fill"."""
-    if kernel := _kernel_of(launch):
+    if kernel := kernel_of(launch):
         return kernel.name
     return repr(launch)[1:-1].split()[1]
 
@@ -87,11 +87,11 @@ def _spills(info: KernelInfo) -> int:
 
 def blank_result(target: Target) -> Result:
     launches = launches_of(target)
-    kernels = filter(None, map(_kernel_of, launches))
+    kernels = filter(None, map(kernel_of, launches))
     infos = [kernel.info for kernel in kernels if kernel.info.vgpr_count is not None]
     registers = [info.vgpr_count or 0 for info in infos]
     spills = map(_spills, infos)
-    name = "+".join(dict.fromkeys(map(_name_of, launches)))
+    name = "+".join(dict.fromkeys(map(name_of, launches)))
     return Result(
         name=name, registers=max(registers, default=None), spills=max(spills, default=None)
     )
@@ -148,15 +148,15 @@ class Sampler:
     def progress(self) -> float:
         return 1 if self.done else self._spent / (self._settings.max_time or 1)
 
-    async def warm_up(self) -> None:
+    async def warm_up(self, seconds: float) -> None:
         if any(isinstance(launch, External) for launch in launches_of(self._target)):
             # A library's first call loads its code, which would wait for the gate.
             async with self._rig.device.open_stream("bench") as stream:
                 await stream.launch(self._target)
-        deadline = time.monotonic() + self._settings.warmup
+        deadline = time.monotonic() + seconds
         while True:
-            seconds = max(min(await self._burst(), default=0), 1e-9)
-            self._count = min(max(int(_ROUND_SECONDS / seconds), 1), self._most)
+            least = max(min(await self._burst(), default=0), 1e-9)
+            self._count = min(max(int(_ROUND_SECONDS / least), 1), self._most)
             if time.monotonic() >= deadline:
                 return
 
@@ -211,7 +211,7 @@ async def measure(
     blank = (await Origin.of(device)).stamp(blank)
     settings = Settings(cache=cache, warmup=warmup, noise=noise, max_time=max_time)
     sampler = Sampler(await Rig.make(device, settings), target, blank)
-    await sampler.warm_up()
+    await sampler.warm_up(warmup)
     while not sampler.done:
         await sampler.take_round()
     return sampler.result

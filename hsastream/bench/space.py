@@ -10,7 +10,7 @@ from hsastream import ArgumentError
 from hsastream.bench.callbacks import Callback
 
 MOST_CASES = 10_000
-_MOST_TO_SIFT = 1_000_000  # a few seconds of `where`
+MOST_TO_SIFT = 1_000_000  # a few seconds of `where`
 
 Point = tuple[int, ...]  # an index into each axis
 
@@ -55,10 +55,10 @@ class Space:
 
     def listed(self, advice: str = "") -> list[Point]:
         """All that are allowed, with the last axis changing fastest."""
-        if self.size > _MOST_TO_SIFT:
+        if self.size > MOST_TO_SIFT:
             raise ArgumentError(
                 f"the axes make {self.size:,} combinations, and the limit is {MOST_CASES:,} cases "
-                f"that `where` picks from {_MOST_TO_SIFT:,}{advice}"
+                f"that `where` picks from {MOST_TO_SIFT:,}{advice}"
             )
         allowed = filter(self.allows, itertools.product(*map(range, self.lengths)))
         if len(points := list(itertools.islice(allowed, MOST_CASES + 1))) > MOST_CASES:

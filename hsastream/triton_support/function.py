@@ -13,7 +13,7 @@ from hsastream.interop.tensors import Strided, is_tensor
 from hsastream.native._launch import Span, unwrap
 from hsastream.triton_support import tuning
 from hsastream.triton_support.arguments import CONSTANTS, Meta, generalise, map_members, members
-from hsastream.triton_support.choices import Choices
+from hsastream.triton_support.choices import Choices, StoredChoice
 from hsastream.triton_support.on_device import DeviceVariants
 from hsastream.triton_support.on_gpu import GpuVariants
 from hsastream.triton_support.source import Source, hashable, is_tuner
@@ -136,6 +136,16 @@ class Function:
             configs = tuning.prune(tuner, positional, named)
         if len(configs) == 1:
             return configs[0]
+        stored = StoredChoice(variants, depth, configs, meta | request.examples)
+        if (config := await variants.run_blocking(request.device, stored.load)) is None:
+            config = await self._tune(request, tuner, configs, meta, depth)
+            await variants.run_blocking(request.device, partial(stored.save, config))
+        return config
+
+    async def _tune(
+        self, request: Request, tuner: Any, configs: list[Any], meta: Meta, depth: int
+    ) -> Any:
+        variants = request.variants
         if not isinstance(variants, GpuVariants):
             await unwrap(request.device).part(ForeignStreams).wait_on_host(request.streams)
             return await self._race(request, tuner, configs, meta, depth)

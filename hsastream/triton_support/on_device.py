@@ -66,3 +66,7 @@ class DeviceVariants(Variants):
             return Variant(compiled, unwrap(kernel), kernel)
 
         return await self._variants.get(device, key, make)
+
+    async def run_blocking(self, device: Any, function: Callable[[], T]) -> T:
+        result: T = await unwrap(device).caller().run_in_thread(function)
+        return result

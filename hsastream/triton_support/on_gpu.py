@@ -63,6 +63,9 @@ class GpuVariants(Variants):
                 self._variants[key] = Variant(compiled, table)
             return self._variants[key]
 
+    async def run_blocking(self, device: Any, function: Callable[[], T]) -> T:
+        return function()
+
     def on_device(self, open_device: Any, work: Callable[[Any], Awaitable[T]]) -> T:
         """Opens the GPU as a `Device` for the work, on a thread that has no loop yet."""
 

@@ -14,7 +14,7 @@ from hsastream.triton_support.compiled import Compiled, follow, walk
 
 Target = tuple[str, int | str, int]
 
-_importing = threading.Lock()  # Triton's modules import one another in circles
+importing = threading.Lock()  # Triton's modules import one another in circles
 
 
 def target_of(backend: str, arch: str, warp_size: int) -> Target:
@@ -112,7 +112,7 @@ class Source:
         self, target: Target, values: tuple[Any, ...], given: Mapping[str, Any]
     ) -> Compiled:
         """Blocking. There is a value for each parameter, and `given` has the compiler's options."""
-        with _importing:
+        with importing:
             triton = importlib.import_module("triton")
             jit = importlib.import_module("triton.runtime.jit")
             gpu = triton.backends.compiler.GPUTarget(*target)

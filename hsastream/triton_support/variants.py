@@ -42,11 +42,16 @@ class Variants(ABC):
         self.source, self.place, self.reader = source, place, Reader(adopt)
         self._compilers, self._limits = compilers, limits
         self._target = target_of(info.backend, info.arch, limits.warp_size)
+        self.model = info.name, info.arch, limits.compute_units
         self._seen: dict[Hashable, Variant] = {}  # by the arguments' own keys
 
     @abstractmethod
     async def load(self, device: Any, key: Hashable, compile: Callable[[], Compiled]) -> Variant:
         """Once for each key. `compile` blocks."""
+
+    @abstractmethod
+    async def run_blocking(self, device: Any, function: Callable[[], T]) -> T:
+        """Off the event loop, if there is one."""
 
     def take(self, slot: Slot, memory: Any) -> Any:
         """What a table is given for a buffer or a tensor."""

@@ -347,7 +347,6 @@ async def test_a_stuck_kernel_is_logged_and_its_memory_left_alone(backend):
                 kit._gates.clear()
                 await gate.reached()
                 scope.cancel()
-    structlog.reset_defaults()
     gate.open()
     assert [event["work"] for event in events if event["event"] == "kernel_stuck"] == [
         "kernel gate on <Stream s>"

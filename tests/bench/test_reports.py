@@ -2,6 +2,7 @@
 
 import csv
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -127,3 +128,30 @@ def test_best_by_gives_the_fastest_row_for_each_value():
     assert report.best_by("block") == {64: rows[0], 128: rows[1]}
     with pytest.raises(hs.ArgumentError, match=r"no axis 'n': its axes are \['shape', 'block'\]"):
         report.best_by("n")
+
+
+def test_reports_merge_and_rank_only_within_a_model(tmp_path, capsys):
+    def on(device, median, n, **changes):
+        return replace(row(median, n=n), device=device, **changes)
+
+    waiting = [Result(name="k", params={"n": n}, pending=True) for n in (2, 3)]
+    one = Report(
+        "k", [on("A", 2, 1), *waiting], {"name": "A"}, {"numpy": "2.1"}, stopped="timed out"
+    )
+    two = Report("k", [on("A", 2, 1), on("A", 3, 2), on("B", 1, 1)], {}, {"numpy": "2.2"})
+    paths = [str(tmp_path / f"{name}.json") for name in ("one", "two", "both", "later")]
+    one.save(paths[0]), two.save(paths[1])
+    assert cli.main(["merge", *paths[:2], "-o", paths[2], "-o", str(tmp_path / "both.svg")]) == 0
+    assert "device" in capsys.readouterr().out
+    both = Report.load(paths[2])
+    assert both.rows == [one[0], waiting[1], two[1], two[2]]
+    assert (both.device, both.versions, both.stopped) == ({}, {"numpy": "2.1, 2.2"}, "timed out")
+    assert {model: part.best for model, part in both.by_device().items()} == {
+        "A": one[0],
+        "B": two[2],
+    }
+    for rank in (lambda: both.best, lambda: both.best_by("n")):
+        with pytest.raises(hs.ArgumentError, match=r"different devices \(A, B\)"):
+            rank()
+    changes = hs.bench.compare(both, Report(rows=[on("B", 2, 1)]))
+    assert [(each.old.device, each.verdict) for each in changes if each.new] == [("B", "slower")]

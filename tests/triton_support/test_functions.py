@@ -226,6 +226,28 @@ async def test_an_autotuner_runs_once_for_each_key_and_changes_nothing(device, c
     assert {source.constants[3,] for source in compiler.calls} == {2000, 0, 1}
 
 
+async def test_an_autotuners_choice_is_kept_on_disk(device, compiler, tunings):
+    async def compiles(function, n=5):
+        """A new function object knows as little as a new process."""
+        total, state = await device.upload(np.int32([100, 0])), await device.upload(np.int32([10]))
+        compiler.calls.clear()
+        async with device.open_stream() as stream:
+            await stream.launch(hs.triton(function), total, state, n, grid=1)
+        assert function.best_config.kwargs == {"ROUNDS": 1}
+        assert [*await total.download(), *await state.download()] == [100 + n, 0, 11]
+        return len(compiler.calls)
+
+    assert [await compiles(tuned_count((2000, 1))) for _ in range(2)] == [2, 1]
+    assert await compiles(tuned_count((2000, 1)), n=6) == 2
+    assert await compiles(tuned_count((1, 2000))) == 2
+    edited = tuned_count((2000, 1))
+    edited.fn._unsafe_update_src(edited.fn.src.replace("was not", "was never"))
+    assert await compiles(edited) == 2
+    for entry in tunings.iterdir():
+        entry.write_bytes(entry.read_bytes()[:-1] + b"\x07")
+    assert [await compiles(tuned_count((2000, 1))) for _ in range(2)] == [2, 1]
+
+
 @loops.each
 async def test_cancelled_tuning_changes_nothing(device):
     kernel, x = hs.triton(tuned_axpy()), await device.upload(np.ones(100, np.float32))

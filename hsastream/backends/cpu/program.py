@@ -44,14 +44,17 @@ _MODE_AT = 10  # a dispatch packet's `reserved` field
 _LEAST_RESIDENT = 16  # groups, however few the cores
 # Before Linux 6.13 a fiber's stack takes two of the 65,530 mappings that a process may have.
 _MOST_RESIDENT_ITEMS = _LEAST_RESIDENT * MAX_GROUP
+_WRITABLE = (".data", ".bss", ".ldata", ".lbss")
 _loads = itertools.count()
+
+Places = dict[int, list[Global]]  # of each variable, by its node in `References`
 
 
 class HostEntry(Entry):
     partial_groups = True
 
     def __init__(
-        self, kernel: Any, references: References, places: dict[int, Global], layout: Layout | None
+        self, kernel: Any, references: References, places: Places, layout: Layout | None
     ) -> None:
         self.layout = layout  # of its module, if that was compiled for checking
         self._references, self._places = references, places
@@ -74,7 +77,8 @@ class HostEntry(Entry):
         )
 
     def globals(self) -> list[Global]:
-        return [self._places[node] for node in self._references.reached(self.info.name)]
+        nodes = self._references.reached(self.info.name)
+        return [place for node in nodes for place in self._places[node]]
 
     def template(self) -> DispatchTemplate:
         kernarg, shared = bytes(self.info.kernarg_segment_size), self.info.group_segment_fixed_size
@@ -114,10 +118,7 @@ class HostProgram(Program):
             kernels |= _kernels(self._plain)
         text = ffi.cast("char *", self._base + self._objects.pop(REFERENCES)[0])
         references = References.loads(ffi.string(text))
-        places = {
-            node: Global(*self._place_or_stand_in(each.name), each.writable)
-            for node, each in references.variables.items()
-        }
+        places = self._places_of(references, elf)
         self._spellings = spell_ahead(self._objects)  # for `variable`
         self.entries = [HostEntry(row, references, places, layout) for row in kernels.values()]
 
@@ -147,8 +148,16 @@ class HostProgram(Program):
         offset, size = self._objects[symbol]
         return self._base + offset, size
 
-    def _place_or_stand_in(self, symbol: str) -> tuple[int | Unplaced, int]:
-        return self._place(symbol) or (Unplaced(), 1)
+    def _places_of(self, references: References, elf: ELFFile) -> Places:
+        """The optimiser may have split a static variable, made it constant or done away with it."""
+        variables, places = references.variables, Places()
+        private = {each.name for each in variables.values()} - self._objects.keys()
+        parts = _private_parts(elf, private) if private else {}
+        for node, (name, _, writable) in variables.items():
+            found = parts.get(name, []) if name in private else [self._objects[name]]
+            placed = [Global(self._base + offset, size, writable) for offset, size in found]
+            places[node] = placed or [Global(Unplaced(), 1, writable)]
+        return places
 
     def variable(self, name: str) -> tuple[int, int] | None:
         for symbol in self._objects:
@@ -214,6 +223,17 @@ def _data_objects(code: bytes) -> dict[str, tuple[int, int]]:
             f"another ELF file; the CPU cannot run GPU code inside a host binary: {_ADVICE}"
         )
     return objects
+
+
+def _private_parts(elf: ELFFile, names: set[str]) -> dict[str, list[tuple[int, int]]]:
+    """The offsets and sizes of these variables' writable parts, which are named as "table.0"."""
+    parts: dict[str, list[tuple[int, int]]] = {}
+    table: Any = elf.get_section_by_name(".symtab")
+    for symbol in table.iter_symbols() if table else ():
+        name = symbol.name.partition(".")[0]
+        if name in names and elf.get_section(symbol["st_shndx"]).name in _WRITABLE:
+            parts.setdefault(name, []).append((symbol["st_value"], symbol["st_size"]))
+    return parts
 
 
 def _memory_file() -> int:

@@ -1,0 +1,89 @@
+"""Finds a kernel's best parameters once, and keeps them on disk."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+from hsastream import Device
+from hsastream.bench.callbacks import Callback
+from hsastream.bench.contest import Contest
+from hsastream.bench.rows import Job
+from hsastream.bench.sampling import Rig, Settings, check_seconds
+from hsastream.bench.search import Guided, Whole
+from hsastream.bench.space import Space
+from hsastream.bench.winners import Shelf
+from hsastream.log import logger
+from hsastream.runtime import loops
+
+_SEARCH_SHARE = 0.9  # of `max_time`; the rest is for the final
+
+
+async def _search(contest: Contest, search: Whole | Guided, seconds: float) -> bool:
+    """Whether it tried every case. Its first batch runs to the end, so that there is an answer."""
+    loop, start = loops.current(), time.monotonic()
+
+    def left(share: float) -> float:
+        return max(start + share * seconds - time.monotonic(), 0)
+
+    async def go_on() -> None:
+        while points := await search.batch(contest.times):
+            await contest.admit(points)
+
+    while not contest.finalists and (points := await search.batch(contest.times)):
+        await contest.admit(points)
+        if not left(1):
+            return False
+    complete = await loop.run_for(left(_SEARCH_SHARE), go_on)
+    await loop.run_for(left(1), contest.finish)
+    return complete
+
+
+async def tune(
+    device: Device,
+    case: Callable[..., Any],
+    *,
+    axes: Mapping[str, Iterable[Any]],
+    key: Any = None,
+    where: Callable[..., Any] | None = None,
+    check: Callable[..., Any] | None = None,
+    max_time: float | None = None,
+    cache: Literal["hot", "cold"] = Settings.cache,
+) -> dict[str, Any]:
+    """The fastest parameters that pass the check, found once and then kept on disk.
+
+    It tunes again when the model of device, the compiler, a kernel's source, the axes, the key or
+    the code of one of the functions changes. Like `sweep`, it leaves buffers as it found them.
+
+    Args:
+      device: The device that it runs on.
+      case: As for `sweep`. A case that fails is passed over.
+      axes: The values of each parameter, by name.
+      key: What else the answer depends on, such as the size of the problem: numbers, strings,
+        dtypes and collections of them. By default, it is the shapes and dtypes of the buffers.
+      where: A plain function of the parameters, which is false for those to leave out.
+      check: As for `sweep`. Each case that takes the lead is checked.
+      max_time: Seconds for a search that may stop before it has tried all, and needs the extra
+        ``tune``. Without it every case is tried, up to 10,000.
+      cache: As for `measure`.
+
+    Raises:
+      ArgumentError: if an argument is not valid.
+      DeviceLost: if a case loses the device. It names the case.
+      Exception: the first case's error, if none works.
+    """
+    budget = math.inf if max_time is None else max_time
+    check_seconds("max_time", budget)
+    callbacks = Callback("case", case), Callback.optional("check", check)
+    job = Job(getattr(case, "__name__", "case"), *callbacks, Settings(cache=cache))
+    shelf = Shelf(device, job, space := Space(axes, where), key)
+    if (winner := await shelf.recall(budget)) is None:
+        search = Whole(space) if budget == math.inf else Guided(space)
+        contest = Contest(await Rig.make(device, job.settings), job, space)
+        complete = await _search(contest, search, budget)
+        await shelf.keep(ranked := contest.ranked(), math.inf if complete else budget)
+        winner = ranked[0][0]
+        logger().info("tuned", case=job.name, tried=len(ranked), seconds=contest.times[winner])
+    return space.params(winner)
