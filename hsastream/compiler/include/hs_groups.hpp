@@ -119,7 +119,9 @@ struct grid_group {
     __device__ static count_ size() { return num_threads(); }
     /* A backend that has cooperative launches declares these. */
     template <class Grid_ = grid_group> __device__ void sync() const { hs_grid_sync(Grid_()); }
-    template <class Grid_ = grid_group> __device__ bool is_valid() const { return hs_grid_is_valid(Grid_()); }
+    template <class Grid_ = grid_group> __device__ bool is_valid() const {
+        return hs_grid_is_valid(Grid_());
+    }
 };
 
 __device__ inline grid_group this_grid() { return grid_group(); }

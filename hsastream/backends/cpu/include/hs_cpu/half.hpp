@@ -9,7 +9,8 @@ struct __half {
     _Float16 value;
 #endif
     __half() = default;
-    template <class T, class = decltype(double(T() * 1))> constexpr __half(T x) : value(static_cast<decltype(value)>(x)) {}
+    template <class T, class = decltype(double(T() * 1))>
+    constexpr __half(T x) : value(static_cast<decltype(value)>(x)) {}
     constexpr operator float() const { return value; }
 };
 

@@ -76,8 +76,8 @@ HS_INLINE unsigned lane_across(unsigned lane, unsigned bits, unsigned width) {
 
 #define HS_SITE unsigned site = __builtin_LINE()
 
-// `halves` tells the shuffles that add up the halves of a wave of 64, when given 32 and no narrow mask.
-// NVIDIA reads only the low five bits of an operand.
+// `halves` tells the shuffles that add up the halves of a wave of 64, when given 32 and no narrow
+// mask. NVIDIA reads only the low five bits of an operand.
 #define HS_SHUFFLE(name, source, halves)                                                           \
     template <class T>                                                                             \
     HS_INLINE T name(T value, unsigned operand, int width = warpSize, HS_SITE) {                   \
@@ -87,10 +87,9 @@ HS_INLINE unsigned lane_across(unsigned lane, unsigned bits, unsigned width) {
         return from < warpSize ? hs_cpu::value_of(from, value) : value;                            \
     }                                                                                              \
     template <class Mask, class T>                                                                 \
-    HS_INLINE T name##_sync(Mask mask, T value, unsigned operand, int width = warpSize,        \
-                            HS_SITE) {                                                             \
-        bool wide = sizeof mask == 8 && uint64_t(mask) >> 32; \
-        if (width > warpSize || (halves && wide && operand == warpSize)) hs_cpu::too_wide(site);                                              \
+    HS_INLINE T name##_sync(Mask mask, T value, unsigned operand, int width = warpSize, HS_SITE) { \
+        bool wide = sizeof mask == 8 && uint64_t(mask) >> 32;                                      \
+        if (width > warpSize || (halves && wide && operand == warpSize)) hs_cpu::too_wide(site);   \
         unsigned lane = hs_cpu::meet(mask, hs_cpu::any_site, hs_cpu::widen(value), false);         \
         unsigned from = hs_cpu::source(lane, operand % warpSize, width);                           \
         return from < warpSize ? hs_cpu::value_of(from, value) : value;                            \
