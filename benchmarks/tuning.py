@@ -156,7 +156,9 @@ def in_new_process(name: str, caches: str) -> Outcome | None:
     root = Path(__file__).resolve().parents[1]
     done = subprocess.run(command, env=env, cwd=root, capture_output=True, text=True)
     if done.returncode:
-        print(f"{name} is left out: {done.stderr[-1000:]}", flush=True)
+        print(
+            f"{name} is left out, with status {done.returncode}: {done.stderr[-1000:]}", flush=True
+        )
         return None
     return json.loads(done.stdout.splitlines()[-1])
 

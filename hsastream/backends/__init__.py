@@ -104,3 +104,8 @@ def open_driver(place: tuple[int, int]) -> VendorDriver:
     driver: VendorDriver = _package(backend).open_driver(index)
     _started_in[backend] = os.getpid()
     return driver
+
+
+def info_of(place: tuple[int, int]) -> DeviceInfo:
+    """Of a DLPack device that `open_driver` has taken."""
+    return _named(f"{_BY_DLPACK_KIND[place[0]]}:{place[1]}")

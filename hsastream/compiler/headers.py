@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 from hsastream.compiler.base import Compiler, Image
@@ -15,7 +16,8 @@ _LIBRARIES = ("cub", "cupy", "hipcub", "thrust")  # the folders of our stand-ins
 _LACKS_STANDARD_NAME = re.compile(r"error\b.*\b(std|initializer_list|is_\w+|enable_if\w*)\b")
 
 
-def read_headers(folder: Path = COMMON) -> dict[str, str]:
+@cache
+def read_headers(folder: Path = COMMON) -> Mapping[str, str]:
     """The text of each file below the folder, by the name that `#include` gives it."""
     paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
     return {str(path.relative_to(folder)): path.read_text(encoding="utf-8") for path in paths}
@@ -24,10 +26,10 @@ def read_headers(folder: Path = COMMON) -> dict[str, str]:
 def real_headers(options: Options) -> dict[str, str]:
     """*Blocking.* Texts that replace our stand-ins for the libraries in the user's folders."""
     folders = [Path(f) for kind in ("-I", "-isystem") for k, f in options.folders if k == kind]
-    ours = (path for library in _LIBRARIES for path in (COMMON / library).rglob("*.*"))
+    ours = [name for name in read_headers() if name.partition("/")[0] in _LIBRARIES]
     return {
         name: f'#include "{(folder / name).absolute()}"\n'
-        for name in (str(path.relative_to(COMMON)) for path in ours)
+        for name in ours
         for folder in reversed(folders)
         if os.path.isfile(folder / name)  # noqa: PTH113, as a folder may be closed to us
     }

@@ -14,6 +14,7 @@ from hsastream.compiler import offsets, probe
 from hsastream.compiler.base import Compiler, Image
 from hsastream.compiler.cache import SHARED_LOGIC
 from hsastream.compiler.diagnostics import users_warnings
+from hsastream.compiler.exiting import delaying_exit
 from hsastream.compiler.headers import read_headers
 from hsastream.compiler.options import Options
 from hsastream.compiler.scopes import (
@@ -137,15 +138,22 @@ class RtcCompiler(Compiler):
     def usage_of(self, code: bytes, listed: Callable[[list[str]], bytes]) -> usage.Usage:
         """Empty if it has no variables. `listed` compiles a `listing`, with more options."""
 
-    @property
-    def identity(self) -> str:
+    def probe_options(self) -> list[str]:
+        """For a compile of which only the lowered names are read."""
+        return []
+
+    def version(self) -> tuple[int, int]:
         ffi, _ = self._library
         version = ffi.new("int[2]")
         self._call("Version", version, version + 1)
+        return version[0], version[1]
+
+    @property
+    def identity(self) -> str:
         ours = (self.prelude, sorted(self.headers.items()), probe.PREAMBLE)
         logic = [read_source(f"compiler/{name}.py") for name in SHARED_LOGIC]
         command = self.target_options(Options())
-        return repr((self.library_path(), list(version), command, ours, logic))
+        return repr((self.library_path(), self.version(), command, ours, logic))
 
     def _compile(self, source: str, options: Options, headers: Mapping[str, str]) -> Image:
         source = f'\n#line 1 "<options>"\n{options.opening}#line 1 "kernel.hip"\n{source}\n'
@@ -158,7 +166,8 @@ class RtcCompiler(Compiler):
         quiet = command if "-w" in command else [*command, "-w"]
 
         def run(expressions: list[str], ending: str = "") -> _Output:
-            attempt = partial(self._run, expressions=expressions, command=quiet, headers=headers)
+            flags = [*quiet, *self.probe_options()]
+            attempt = partial(self._run, expressions=expressions, command=flags, headers=headers)
             try:
                 return attempt(probes_head + source + ending)
             except CompileError as error:
@@ -227,6 +236,7 @@ class RtcCompiler(Compiler):
             self._call(f"Get{what}", program, data)
         return bytes(ffi.buffer(data, size[0]))
 
+    @delaying_exit()
     def _run(
         self,
         source: str,

@@ -15,7 +15,7 @@ from hsastream.compiler.demangle import split_function
 from hsastream.compiler.unit import Unit
 from hsastream.debug.unguarded import NOT_OURS, Unguarded, labelled
 from hsastream.direct.target import Target
-from hsastream.errors import ArgumentError, DeviceUnavailable, LoadError
+from hsastream.errors import ArgumentError, LoadError
 from hsastream.interop.libraries import Library, Place
 from hsastream.interop.tensors import Tensors
 from hsastream.native._launch import Op, Span, launch_on
@@ -58,11 +58,7 @@ class Gpu(Target):
 
     def info(self) -> DeviceInfo:
         """As `open_device` knows it."""
-        family = "sm_" if self.place[0] == dlpack.CUDA else "gfx"
-        for info in backends.devices():
-            if info.arch.startswith(family) and info.index == self.place[1]:
-                return info
-        raise DeviceUnavailable(f"{self!r} is not among hs.devices()")
+        return backends.info_of(self.place)
 
     def allocate(self, size: int) -> Any:
         """Bytes that a library's allocator reuses only behind its current stream."""

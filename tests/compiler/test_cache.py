@@ -13,7 +13,8 @@ from hsastream import store
 from hsastream.backends.cpu.compiler import HostCompiler
 from hsastream.compiler import cache
 from hsastream.compiler.base import Compiler, Image
-from tests.kit import script_command, script_options
+from tests.conftest import require
+from tests.kit import run_script, script_command, script_options
 
 
 class Counting(Compiler):
@@ -150,3 +151,32 @@ def test_a_cache_that_has_become_read_only_is_still_read(folder, monkeypatch):
     for name in ("tempfile.mkstemp", "pathlib.Path.touch"):
         monkeypatch.setattr(name, refuse)
     assert [compiles(), compiles("b"), compiles("b")] == [False, True, True]
+
+
+@pytest.mark.parametrize("name", ["hsa", "cuda"])
+def test_a_process_ends_only_after_a_compile_that_was_cancelled(name):
+    script = """
+    import atexit, threading, uuid
+    atexit.register(lambda: print(calls))  # it runs after ours
+    from hsastream.compiler.rtc import RtcCompiler
+    calls, real, entered = [], RtcCompiler._call, threading.Event()
+
+    def call(self, name, *arguments):
+        if name == "CreateProgram" and armed:
+            entered.set()
+            threading.main_thread().join()  # it returns once Python has begun to end
+        real(self, name, *arguments)
+        calls.append(name) if entered.is_set() and name.endswith("Program") else None
+
+    async def main():
+        global armed
+        async with hs.open_device() as device, trio.open_nursery() as nursery:
+            armed = True
+            nursery.start_soon(device.compile, f"__global__ void k() {{}} // {uuid.uuid4()}")
+            await trio.to_thread.run_sync(entered.wait)
+            nursery.cancel_scope.cancel()
+
+    armed, RtcCompiler._call = False, call
+    trio.run(main)
+    """
+    assert run_script(require(name), script).stdout == "['CreateProgram', 'DestroyProgram']\n"

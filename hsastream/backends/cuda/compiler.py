@@ -119,6 +119,10 @@ class _Nvrtc(RtcCompiler):
         folders.sort(key=lambda pair: FOLDER_OPTIONS.index(pair[0]))
         return [*command, *(f"-I{folder}" for _, folder in folders)]
 
+    def probe_options(self) -> list[str]:
+        """Making the code a second time would double the wait."""
+        return ["-fdevice-syntax-only"] if self.version() >= (12, 4) else []
+
     def compile(self, source: str, options: Sequence[str]) -> Image:
         """Plain functions become device functions only if need be, since variables would too."""
         parsed = parse(options, FOR_NVRTC)

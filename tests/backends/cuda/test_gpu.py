@@ -271,13 +271,14 @@ def test_the_process_exits_past_a_kernel_that_never_ends():
 
 async def test_local_memory_counts_as_spills_on_cuda():
     source = """extern "C" __global__ void pick(int* x) {
-        volatile int local[256];
-        for (int i = 0; i < 256; i++) local[i] = i;
-        *x = local[*x & 255];
+        int local[256];
+        for (int i = 0; i < 256; i++) local[i] = x[i];
+        local[x[256] & 255]++;
+        *x = local[x[257] & 255];
     }"""
     async with hs.open_device(require("cuda")) as device:
         kernel = (await device.compile(source))["pick"]
         result = await hs.bench.measure(
-            device, kernel.bind(device.zeros(1, np.int32), grid=1, block=1)
+            device, kernel.bind(device.zeros(258, np.int32), grid=1, block=1)
         )
     assert result.spills >= 256
