@@ -75,7 +75,7 @@ class Report:
 
     @property
     def best(self) -> Result | None:
-        """The fastest row that has samples.
+        """The fastest row that has samples, and has not failed.
 
         Raises:
           ArgumentError: if the rows ran on several models of device: see `by_device`.
@@ -93,7 +93,7 @@ class Report:
                 f"the rows ran on different devices ({_listed(models)}), so they cannot be ranked "
                 "together: take each of report.by_device()"
             )
-        return [row for row in self if row.samples]
+        return [row for row in self if row.samples and (row.pending or row.error is None)]
 
     def by_device(self) -> dict[str | None, Report]:
         """For each of its `models`, a report of the rows that ran there."""
