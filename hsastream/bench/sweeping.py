@@ -11,6 +11,7 @@ from typing import Any
 
 from hsastream import ArgumentError, Device
 from hsastream.bench.callbacks import Callback
+from hsastream.bench.cluster.opening import Cluster, workers_of
 from hsastream.bench.progress import progress_bar
 from hsastream.bench.report import Report
 from hsastream.bench.result import Result, case_of
@@ -41,14 +42,26 @@ def _resume(job: Job, rows: Sequence[Row], earlier: Report) -> list[Result]:
     return others
 
 
-async def _run(device: Device, rows: Sequence[Row]) -> None:
-    if rows:
-        with progress_bar(len(rows)) as show:
-            await run_rows(device, rows, show)
+async def _run(device: Device | Cluster, rows: Sequence[Row], timeout: float) -> str | None:
+    """Gives the reason, if it stopped early."""
+    workers_lost = False
+
+    async def run() -> None:
+        nonlocal workers_lost
+        if isinstance(device, Cluster):
+            workers_lost = not await workers_of(device).run(rows)
+        elif pending := [row for row in rows if row.result.pending]:
+            with progress_bar(len(pending)) as show:
+                await run_rows(device, pending, show)
+
+    in_time = await loops.current().run_for(timeout, run)
+    if not isinstance(device, Cluster) and is_lost(device):
+        return "device lost"
+    return "workers lost" if workers_lost else None if in_time else "timed out"
 
 
 async def sweep(
-    device: Device,
+    device: Device | Cluster,
     case: Callable[..., Any],
     *,
     axes: Mapping[str, Iterable[Any]],
@@ -67,7 +80,7 @@ async def sweep(
     each case starts from the same contents, and the sweep leaves its buffers as it found them.
 
     Args:
-      device: The device that it runs on.
+      device: The device that it runs on, or a `Cluster`.
       case: A plain or async function of the parameters, and of ``device`` if it takes that. It
         returns a `Bound`, an `External`, a `Graph` or a `Case`.
       axes: The values of each parameter, by name.
@@ -90,19 +103,19 @@ async def sweep(
     rows, others = [Row(job, space.params(point)) for point in space.listed()], []
     if resume is not None:
         others = _resume(job, rows, resume if isinstance(resume, Report) else Report.load(resume))
-    pending = [row for row in rows if row.result.pending]
     report = Report() if into is None else into
     if report is resume:
         report.rows = []  # they are all in `rows` and `others`
-    report.describe(name, device)
+    report.describe(name, None if isinstance(device, Cluster) else device)
     report.stopped = "cancelled"
     try:
-        in_time = await loops.current().run_for(timeout, lambda: _run(device, pending))
-        report.stopped = "device lost" if is_lost(device) else None if in_time else "timed out"
+        report.stopped = await _run(device, rows, timeout)
     except* KeyboardInterrupt:
         report.stopped = "interrupted"
     finally:
         report.rows += [*(row.result for row in rows), *others]
-        if len(report.models) > 1:
+        if isinstance(device, Cluster):
+            report.describe(name, workers_of(device).device_of(report.models))
+        elif len(report.models) > 1:
             report.device = {}
     return report

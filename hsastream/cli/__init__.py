@@ -10,6 +10,7 @@ from pathlib import Path
 import trio
 
 import hsastream as hs
+from hsastream.bench.cluster.opening import CASE_TIMEOUT
 from hsastream.bench.comparison import THRESHOLD
 from hsastream.cli import bench, demo, devices, inspect
 from hsastream.cli.selftest import command as selftest
@@ -108,6 +109,14 @@ def _parser() -> argparse.ArgumentParser:
         "--resume", type=Path, metavar="REPORT.json", help="finish it; save it there, if no -o"
     )
     command.add_argument("--timeout", type=_amount, default=math.inf, help="seconds for the sweep")
+    command.add_argument(
+        "--ray", nargs="?", const="", metavar="ADDRESS", help="sweep on that Ray, or a local one"
+    )
+    command.add_argument(
+        "--case-timeout",
+        type=_amount,
+        help=f"with --ray, seconds after which a case has hung ({CASE_TIMEOUT:g})",
+    )
     command.add_argument("--rounds", type=_positive, help=f"of each race ({bench.ROUNDS})")
     command.add_argument("--quick", action="store_true", help="only show that the races run")
     command.set_defaults(run=bench.run)

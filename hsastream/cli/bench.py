@@ -3,7 +3,7 @@
 import signal
 from argparse import Namespace
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractAsyncContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ import trio
 
 import hsastream as hs
 from hsastream.bench import Report, chain, compare, comparison, copies, pipeline, sweep, waits
+from hsastream.bench.cluster.opening import CASE_TIMEOUT, Cluster, open_cluster
 from hsastream.bench.cupy_pipeline import rival_for
 from hsastream.bench.heats import Heat, Peer, with_ratios
 from hsastream.bench.hip import Hip
@@ -37,10 +38,17 @@ async def _until_terminated(work: Callable[[], Awaitable[object]]) -> None:
         await work()
 
 
+def _open(options: Namespace) -> AbstractAsyncContextManager[hs.Device | Cluster]:
+    if options.ray is None:
+        return hs.open_device(options.device)
+    limit = CASE_TIMEOUT if options.case_timeout is None else options.case_timeout
+    return open_cluster(options.ray or None, options.device, case_timeout=limit)
+
+
 async def _sweep(options: Namespace, report: Report) -> None:
     path = options.file
     given = {"name": path.stem, "timeout": options.timeout, **sweep_file.read(path)}
-    async with hs.open_device(options.device) as device:
+    async with _open(options) as device:
         await _until_terminated(partial(sweep, device, into=report, resume=options.resume, **given))
 
 
@@ -102,6 +110,10 @@ def run(options: Namespace) -> int:
         raise hs.ArgumentError(f"--rounds and --quick do not apply to a sweep such as {path}")
     if path is None and options.resume:
         raise hs.ArgumentError("--resume is for a sweep: name its file")
+    if path is None and options.ray is not None:
+        raise hs.ArgumentError("--ray is for a sweep: name its file, before --ray")
+    if options.ray is None and options.case_timeout is not None:
+        raise hs.ArgumentError("--case-timeout needs --ray: only a worker can be stopped mid-case")
     if options.resume and not outputs:
         outputs = [options.resume]
     _check_outputs(outputs)  # before the run, which may be long

@@ -1,0 +1,1 @@
+"""Sweeps on Ray. Nothing imports Ray until a cluster is opened."""
