@@ -133,13 +133,17 @@ async def test_workers_and_nodes_killed_mid_sweep_cost_no_row(two_nodes, tmp_pat
     async def kill():
         await until(lambda: all(visitors(tmp_path, number) for number in range(3)))
         workers = [needs("psutil").Process(visitors(tmp_path, number)[0]) for number in range(3)]
-        await anyio.to_thread.run_sync(third.close)
-        assert len(survivors := running(workers)) == 2
+        for raylet in (each for each in running(added) if each.name() == "raylet"):
+            raylet.terminate()  # Ray would take a quarter of a minute to miss one that was killed
+            await until(lambda: len(running(workers)) == 2)
+        survivors = running(workers)
+        assert len(survivors) == 2
         for worker in survivors:
             worker.kill()
 
-    with contextlib.ExitStack() as third:
-        third.enter_context(local_node("cpu", two_nodes.address))
+    before = two_nodes.ours()
+    with local_node("cpu", two_nodes.address):
+        added = two_nodes.ours() - before
         async with hs.bench.open_cluster() as cluster, loops.task_group() as group:
             assert len(cluster) == 3
             group.start_soon(kill)

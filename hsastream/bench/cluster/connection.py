@@ -18,6 +18,7 @@ from ray._private import ray_constants, services, worker
 from hsastream import ArgumentError, DeviceUnavailable
 
 _CONNECT_SECONDS = 5
+_HTTP2_SETTINGS = b"\x04"  # the type of a frame, which is its fourth byte
 # Ray reads these from the environment as it is imported, which the user may have done already.
 _CONSTANTS: dict[str, Any] = {
     "ENABLE_RAY_CLUSTER": False,  # or it turns a loopback address into a public one: see node.py
@@ -62,7 +63,10 @@ def _check_reachable(address: str) -> None:
             f"not {address!r}"
         )
     try:
-        socket.create_connection((host, port), _CONNECT_SECONDS).close()
+        with socket.create_connection((host, port), _CONNECT_SECONDS) as peer:
+            # A gRPC server speaks first, with its settings. A dashboard, say, does not.
+            if "RAY_USE_TLS" not in os.environ and peer.recv(9)[3:4] != _HTTP2_SETTINGS:
+                raise ConnectionError("something else listens there")
     except OSError as error:
         raise DeviceUnavailable(f"no Ray answers at {address}: {error}") from None
     if not services.find_node_ids():
