@@ -16,7 +16,7 @@ INTRODUCTION = """\
 
 <!-- `make docs` writes this page from the docstrings: edit those. -->
 
-All names are in `hsastream`, imported as `hs`. The [guide](guide.md) explains how they fit, and
+All names are in `hsastream`, imported as `hs`. The [tutorial](tutorial.md) shows how they fit, and
 `hsastream --help` lists the commands. Devices, modules, kernels, streams, futures, signals, buffers
 and graphs have no constructors, and their classes cannot be subclassed."""
 
