@@ -340,9 +340,6 @@ class Backend(ABC):
         """The stream to name to a producer's `__dlpack__`."""
         return None
 
-    def check_stream(self, stream: int) -> None:  # noqa: B027
-        """Raises `ArgumentError` if marking this stream of a library's would disturb a capture."""
-
     def new_stream(self) -> int:
         """*Blocking.* A stream of the vendor's for external calls, until `close`.
 
@@ -355,6 +352,7 @@ class Backend(ABC):
 
         The result is *blocking*, and is called once. It waits for that work, whose writes ours then
         sees. None means that there is nothing to wait for. Both may raise `DeviceLost`.
+        It raises `ArgumentError` rather than disturb a capture. Any thread, even after `close`.
         """
         raise NotImplementedError(f"{self.info.backend} has no streams of a vendor's")
 

@@ -1,5 +1,6 @@
 """Memory shared with other libraries through DLPack, and its order with our own work."""
 
+import time
 import weakref
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterable
@@ -7,13 +8,19 @@ from contextvars import ContextVar
 from typing import Any
 
 from hsastream.abi import dlpack
+from hsastream.backends.base import Backend
 from hsastream.engine.history import WRITES, accesses
+from hsastream.engine.memory import free_later, keeper
 from hsastream.engine.resources import Code
 from hsastream.engine.task import QUEUED, Task
+from hsastream.errors import ArgumentError, DeviceLost
 from hsastream.interop.forks import bequeath
+from hsastream.interop.libraries import lasting_stream
 from hsastream.native._launch import Allocation, History, Inbox, Span
 from hsastream.runtime.runtime import Runtime
 from hsastream.transfers.staging import host_view
+
+_PAUSE_SECONDS, _MOST_PAUSES = 0.01, 6000  # for a capture to end
 
 # What an external call said that it reads and writes. The list is emptied when its function
 # returns, as tasks that the function has started inherit this.
@@ -36,6 +43,7 @@ class Exports:
         self._lent: dict[int, weakref.ref[Allocation]] = {}
         self._borrowers: dict[weakref.ref[Allocation], int] = {}
         self._returned: Inbox[weakref.ref[Allocation]] = Inbox(-1)
+        self._consumers = weakref.WeakKeyDictionary[Allocation, dict[int, object]]()
         self.on_lend: Callable[[], object] = lambda: None
 
     def lend(self, span: Span) -> None:
@@ -104,7 +112,22 @@ class Exports:
         if on_device:
             self._backend.prepare_export()
         self.lend(span)
+        if on_device:
+            self._keep_for(span.allocation, stream or dlpack.default_stream(self.place(span)))
         return capsule
+
+    def _keep_for(self, allocation: Allocation, stream: int) -> None:
+        """A library drops a tensor while its kernels still use it, and trusts its stream's order.
+
+        So the memory stays out of the pool until that stream has caught up with the last drop.
+        """
+        if (handle := lasting_stream(stream, self._backend.dlpack_device)) is None:
+            return
+        if allocation not in self._consumers:
+            self._runtime.pool.lent.add(held := keeper(allocation))
+            streams = self._consumers[allocation] = {}
+            free_later(allocation, _outlast, self._backend, streams, held)
+        self._consumers[allocation][stream] = handle
 
     def block_until_finished(self, task: Task) -> None:
         engine = self._runtime.engine
@@ -119,6 +142,20 @@ class Exports:
                 "the buffer's pending work is waiting for a signal, a hook or another task, "
                 "and an export cannot: `await buffer.wait_idle()` first"
             )
+
+
+def _outlast(backend: Backend, streams: Iterable[int], _held: Allocation) -> None:
+    """Blocking."""
+    for stream in streams:
+        for _ in range(_MOST_PAUSES):
+            try:
+                if (wait := backend.mark_stream(stream)) is not None:
+                    wait()
+                break
+            except ArgumentError:  # it is being captured
+                time.sleep(_PAUSE_SECONDS)
+            except DeviceLost:
+                return
 
 
 def _check_declared(span: Span, spans: list[Span]) -> None:

@@ -78,7 +78,6 @@ class ForeignStreams:
 
     def mark_on_host(self, stream: int) -> list[Task]:
         """What finishes when another library's stream gets to where its end is now, if anything."""
-        self._backend.check_stream(stream)
         if (wait := self._backend.mark_stream(stream)) is None:
             return []
         engine = self._engine

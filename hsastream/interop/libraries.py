@@ -351,3 +351,18 @@ class CurrentStreams:
         finally:
             while undos:
                 undos.pop()()
+
+
+def lasting_stream(stream: int, place: Place) -> object | None:
+    """What keeps a stream's handle valid. None if its library may destroy it unseen."""
+    if stream == dlpack.default_stream(place):
+        return stream
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and torch.cuda.is_initialized():
+        current = torch.cuda.current_stream(place[1])
+        # It never destroys its own streams, which it numbers. Another's goes by its handle.
+        if current.cuda_stream == stream != current.stream_id:
+            return stream
+    if cupy and type(current := cupy.cuda.get_current_stream(place[1])) is cupy.cuda.Stream:
+        return current if current.ptr == stream else None
+    return None

@@ -22,7 +22,7 @@ from hsastream.backends.base import (
 from hsastream.backends.cuda import binary, marks, repeat, sanitizer, streams
 from hsastream.backends.cuda.channel import allocate_channel_memory
 from hsastream.backends.cuda.compiler import NvrtcCompiler
-from hsastream.backends.cuda.driver import Attribute, Driver, DriverError, Gpu
+from hsastream.backends.cuda.driver import Attribute, Driver, DriverError, Gpu, Status
 from hsastream.backends.cuda.engine import Engine
 from hsastream.backends.cuda.memory import Allocator
 from hsastream.backends.cuda.peers import Guests
@@ -110,8 +110,15 @@ class CudaBackend(Backend):
     def import_stream(self) -> int:
         return int(self._gpu.driver.ffi.cast("uintptr_t", self._streams.imports))
 
-    def check_stream(self, stream: int) -> None:
-        if self._engine.capturing(stream):
+    def _refuse_capture(self, stream: int) -> None:
+        with self._theirs() as driver:
+            try:
+                status = driver.ffi.new("int *")
+                driver.call("cuStreamIsCapturing", driver.ffi.cast("void *", stream), status)
+                capturing = status[0]
+            except DriverError as error:  # the default stream, while a blocking one is captured
+                capturing = error.status == Status.STREAM_CAPTURE_IMPLICIT
+        if capturing:
             raise ArgumentError(
                 "the tensor's library is capturing a graph, which a stream's work cannot join: "
                 "call the kernel directly, through hs.jit"
@@ -127,6 +134,7 @@ class CudaBackend(Backend):
 
     def mark_stream(self, stream: int) -> Callable[[], None]:
         """An event lets the thread sleep, and leaves out the work that comes later."""
+        self._refuse_capture(stream)
         with self._theirs() as driver, ExitStack() as made:
             event = driver.get("void *", "cuEventCreate", _EVENT_BLOCKING_UNTIMED)
             made.callback(driver.undo, "cuEventDestroy_v2", event)

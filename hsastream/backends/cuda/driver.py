@@ -118,6 +118,7 @@ class Status(IntEnum):
     OUT_OF_MEMORY = 2
     NOT_INITIALIZED = 3
     NOT_FOUND = 500
+    STREAM_CAPTURE_IMPLICIT = 906
 
 
 class Attribute(IntEnum):

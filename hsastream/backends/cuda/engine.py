@@ -70,9 +70,6 @@ class Engine:
             return _Channel(self, channel, memory.mailbox, int(ffi.cast("uintptr_t", stream)))
         raise DeviceUnavailable("the host has no memory for another CUDA queue")
 
-    def capturing(self, stream: int) -> bool:
-        return bool(lib.hs_cuda_capturing(self.native, stream))
-
     def failed(self) -> bool:
         return bool(lib.hs_cuda_failed(self.native).call)
 

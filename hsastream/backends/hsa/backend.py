@@ -72,9 +72,6 @@ class HsaBackend(Backend):
     def new_stream(self) -> int:
         return self._hip_streams.create()
 
-    def check_stream(self, stream: int) -> None:
-        self._hip_streams.check(stream)
-
     def mark_stream(self, stream: int) -> Callable[[], None] | None:
         self._caches.share()  # its library reads what our work on its tensors writes
         return self._hip_streams.mark(stream)

@@ -83,11 +83,6 @@ class HipStreams:
         with hip.current():
             return hip.create("hipStreamCreateWithFlags", _STREAM_NON_BLOCKING).value or NULL_STREAM
 
-    def check(self, stream: int) -> None:
-        with self._loaded() as hip:
-            if hip:
-                _refuse_capture(hip, stream)
-
     def mark(self, stream: int) -> Callable[[], None] | None:
         with self._loaded() as hip:
             if hip is None:

@@ -93,6 +93,22 @@ def hold_current_stream(kit, peer):
     return gate
 
 
+async def test_a_dropped_export_is_not_reused_under_its_consumer(kit, peer, on_stream):
+    device, total = kit.device, peer.arange(4)
+    buffer = await device.upload(np.full(4, 10, np.int32))
+    total += peer.module.from_dlpack(buffer)  # loads the peer's kernel
+    gate = hold_current_stream(kit, peer)
+    total += peer.module.from_dlpack(buffer)
+    del buffer
+    others = [await device.upload(np.zeros(4, np.int32)) for _ in range(4)]
+    for other in others:
+        await other.wait_idle()
+    used = device.statistics().pool_used_bytes
+    gate.open()
+    assert total.tolist() == [20, 21, 22, 23]
+    await until(lambda: device.statistics().pool_used_bytes < used)
+
+
 async def test_an_import_follows_its_producer_and_no_other_stream(kit, peer, on_stream):
     with peer.side_stream():
         other = peer.arange(4)

@@ -244,6 +244,23 @@ async def test_an_export_holds_the_consumers_stream_and_not_the_host(
         assert y.tolist() == [5] * size
 
 
+@pytest.mark.parametrize("size", [4, 1 << 17])
+async def test_a_dropped_export_is_not_reused_under_its_consumer(kit, library, size):
+    device, y = kit.device, library.tensor(np.zeros(size))
+    buffer = await device.upload(np.full(size, 5, np.int32))
+    await buffer.wait_idle()
+    release = library.hold()
+    y.copy_from(tensor := library.from_dlpack(buffer))
+    del buffer, tensor
+    others = [await device.upload(np.full(size, 9, np.int32)) for _ in range(4)]
+    for other in others:
+        await other.wait_idle()
+    used = device.statistics().pool_used_bytes
+    release()
+    assert y.tolist() == [5] * size
+    await until(lambda: device.statistics().pool_used_bytes < used)
+
+
 async def test_an_export_that_asks_for_no_order_gets_none(kit, stream):
     buffer, gate = await kit.ints(), await kit.hold(stream)
     future = await kit.store(stream, buffer, 5)

@@ -80,13 +80,11 @@ async def null_stream():
     streams = streams_of()
     for name in (NULL, LEGACY):
         with capture(free):
-            streams.check(name)
             if wait := streams.mark(name):
                 wait()
         with capture(tied):
-            for touch in (streams.check, streams.mark):
-                with pytest.raises(hs.ArgumentError, match="capturing"):
-                    touch(name)
+            with pytest.raises(hs.ArgumentError, match="capturing"):
+                streams.mark(name)
             hip.call("hipGetLastError")
 
 
