@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import gc
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import trio
@@ -18,7 +19,7 @@ from hsastream.bench.heats import with_ratios
 from hsastream.bench.request_cost import request_cost
 
 
-async def measure(loop: str, options: argparse.Namespace) -> bool:
+async def measure(loop: str, options: argparse.Namespace, whole: hs.bench.Report) -> bool:
     """Whether any contender failed."""
     failed = False
     async with hs.open_device(options.device) as device:
@@ -29,6 +30,10 @@ async def measure(loop: str, options: argparse.Namespace) -> bool:
             report = await heat.run(device, options.rounds)
             rates = (f"{1 / row.median:,.0f}" if row.samples else "-" for row in report)
             print(f"{with_ratios(report)}Requests a second: {'; '.join(rates)}\n", flush=True)
+            whole.describe("requests", device)
+            whole.rows += [
+                replace(row, params={"loop": loop, "race": heat.title}) for row in report
+            ]
             failed |= any(row.error for row in report)
         heat = await request_cost(device, quick=options.quick)
         print(with_ratios(await heat.run(device, options.rounds)), flush=True)
@@ -36,5 +41,10 @@ async def measure(loop: str, options: argparse.Namespace) -> bool:
 
 
 if __name__ == "__main__":
-    options = command_line(__doc__, 5, run_kernels=True, quick="only show that the races run")
-    sys.exit(trio.run(measure, "trio", options) | asyncio.run(measure("asyncio", options)))
+    switches = {"quick": "only show that the races run", "save": "write pipeline.json"}
+    options, whole = command_line(__doc__, 5, run_kernels=True, **switches), hs.bench.Report()
+    failed = trio.run(measure, "trio", options, whole)
+    failed |= asyncio.run(measure("asyncio", options, whole))
+    if options.save:
+        whole.save("pipeline.json")
+    sys.exit(failed)

@@ -102,7 +102,7 @@ def heats(ours: Pipeline, rival: Rival | None, *, quick: bool = False) -> Iterat
     # A few cores need milliseconds for a large frame, so more clients only lengthen the round.
     large = (2,) if ours.device.limits.compute_units <= 16 else (8, 64)
     cases: list[tuple[str, list[int], tuple[int, ...]]] = [
-        ("16 KiB", [_SMALL] * 5, (1, 64, 256)),
+        ("16 KiB", [_SMALL] * 5, (1, 4, 16, 64, 256)),
         ("2 MiB", [_LARGE] * 3, large),
         ("1 to 63 KiB", _CHANGING, (64,)),
     ]
