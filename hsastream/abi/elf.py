@@ -25,6 +25,7 @@ _RELOCATION = struct.Struct("<Q4xIq")
 _SYMBOL = struct.Struct("<IBxHQQ")
 _SYMBOL_KIND = np.dtype({"names": ["info", "size"], "formats": ["u1", "<u8"], "offsets": [4, 16]})
 _OBJECT = 1
+_OF_NAMES = ("SHT_STRTAB", "SHT_DYNSYM", "SHT_HASH", "SHT_GNU_HASH", "SHT_NOTE")
 
 
 class TableEntry(NamedTuple):
@@ -110,6 +111,14 @@ class Elf:
     def named(self, name: str) -> list[memoryview]:
         """The contents of the sections of this name."""
         return [self.contents(each) for each in self.sections if self.section_name(each) == name]
+
+    def without_names(self) -> list[tuple[int, bytes]]:
+        """The size and contents of each section that is loaded, but for those that hold names."""
+        return [
+            (each["sh_size"], bytes(self.contents(each)))
+            for each in self.sections
+            if each["sh_flags"] & SH_FLAGS.SHF_ALLOC and each["sh_type"] not in _OF_NAMES
+        ]
 
     def symbols(self, kind: str) -> Iterator[TableEntry]:
         """The entries of "SHT_SYMTAB" or "SHT_DYNSYM", but for local ones of no type or size.

@@ -4,11 +4,11 @@ A file is a code object, an offload bundle, or a host library or program whose `
 has a bundle for each translation unit.
 """
 
-import io
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hsastream.abi import elf
+from hsastream.abi.binaries import as_bytes
 from hsastream.amdgpu import bundles, code_object
 from hsastream.amdgpu.code_object import CodeObject
 from hsastream.amdgpu.target import PROCESSORS, Target
@@ -17,26 +17,12 @@ from hsastream.errors import LoadError
 SECTION = ".hip_fatbin"
 
 _LISTED_TARGETS = 32
-_COPIED_AT_ONCE = 1 << 20
 
 
 class _Candidate(NamedTuple):
     target: Target
     code: memoryview
     refusal: LoadError | None = None  # if its header alone shows that it cannot be loaded
-
-
-def as_bytes(data: bytes | bytearray | memoryview) -> bytes:
-    """Copies only if it must, and then in steps, since a copy keeps the GIL."""
-    view = memoryview(data)
-    if not view.c_contiguous or view.nbytes <= _COPIED_AT_ONCE:
-        return bytes(data)
-    if isinstance(view.obj, bytes) and view.nbytes == len(view.obj):
-        return view.obj
-    view, copy = view.cast("B"), io.BytesIO()
-    for start in range(0, len(view), _COPIED_AT_ONCE):
-        copy.write(view[start : start + _COPIED_AT_ONCE])
-    return copy.getvalue()
 
 
 def select(binary: bytes, targets: Sequence[Target]) -> list[bytes]:

@@ -13,7 +13,7 @@ from typing import Any, Literal, final
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from hsastream.amdgpu.containers import as_bytes
+from hsastream.abi.binaries import as_bytes
 from hsastream.api.buffer import Buffer, Shape, check_dtype, check_shape
 from hsastream.api.external import External
 from hsastream.api.future import Future

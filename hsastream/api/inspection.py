@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import final
 
 from hsastream.abi.info import KernelInfo
-from hsastream.amdgpu import containers
 from hsastream.errors import LoadError
 
 
@@ -36,6 +35,8 @@ def inspect(binary: str | os.PathLike[str] | bytes, /) -> list[CodeObjectInfo]:
     Raises:
       LoadError: if it, or any code object in it, cannot be read.
     """
+    from hsastream.amdgpu import containers  # with the ELF reader and the decompressor
+
     return [
         CodeObjectInfo(target=code.target.full_id, version=code.version, kernels=code.kernels)
         for code in containers.code_objects(_contents(binary))

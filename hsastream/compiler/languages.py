@@ -9,9 +9,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, get_args
 
-from elftools.elf.constants import SH_FLAGS
-
-from hsastream.abi.elf import MAGIC, Elf, reading
 from hsastream.compiler.base import Compiler, Image
 from hsastream.compiler.includes import Untraceable, reachable_headers
 from hsastream.compiler.options import split
@@ -30,7 +27,6 @@ _HIP_MACROS = (
     r"__HIP(CC|_DEVICE_COMPILE|_PLATFORM_\w+)?__|__AMDG(CN|PU)__|__AMDGCN_WAVEFRONT_SIZE\w*"
 )
 _MOST_LINES = 10
-_OF_NAMES = ("SHT_STRTAB", "SHT_DYNSYM", "SHT_HASH", "SHT_GNU_HASH", "SHT_NOTE")
 
 
 def _defines_hip_macro(options: Sequence[str]) -> bool:
@@ -50,16 +46,12 @@ def _options_of(language: Language, options: Sequence[str]) -> list[str]:
 
 def _meaning(image: Image) -> object:
     """What a device gets of it, without the names that a compiler draws from its command line."""
-    if not image.code.startswith(MAGIC):
+    from hsastream.abi import elf  # `import hsastream` loads no ELF reader
+
+    if not image.code.startswith(elf.MAGIC):
         return image.code, image.probes
-    with reading():
-        elf = Elf(image.code)
-        contents = [
-            (each["sh_size"], bytes(elf.contents(each)))
-            for each in elf.sections
-            if each["sh_flags"] & SH_FLAGS.SHF_ALLOC and each["sh_type"] not in _OF_NAMES
-        ]
-    return contents, image.probes
+    with elf.reading():
+        return elf.Elf(image.code).without_names(), image.probes
 
 
 class InLanguage(Compiler):

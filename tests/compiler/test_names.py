@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from hsastream.abi.binaries import as_bytes
 from hsastream.amdgpu import code_object, copies
-from hsastream.amdgpu.containers import as_bytes
 from hsastream.compiler.names import Names
 from hsastream.errors import LoadError
 from tests.amdgpu.binaries import code

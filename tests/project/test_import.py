@@ -1,8 +1,37 @@
 """Importing the package."""
 
+import subprocess
+import sys
+
 import pytest
 
-from tests.kit import run_script
+from hsastream.backends import NAMES
+from tests.kit import ROOT, run_script
+
+READERS = {"elftools", "hsastream.abi.elf", "hsastream.amdgpu.code_object", "pycparser"}
+COMPRESSORS = {"lz4", "zstandard"}
+
+
+def parts_of(*backends):
+    return {f"hsastream.{at}{name}" for at in ("backends.", "native._") for name in backends}
+
+
+def modules_after(statement):
+    """Those of a new process. A package is among them if any of its modules is."""
+    command = [sys.executable, "-c", f"{statement}\nimport sys; print(*sys.modules)"]
+    return set(subprocess.check_output(command, cwd=ROOT, text=True).split())
+
+
+def test_importing_loads_no_backend_elf_reader_or_compressor():
+    loaded = modules_after("import hsastream")
+    assert "hsastream.api.device" in loaded
+    assert loaded & (parts_of(*NAMES) | READERS | COMPRESSORS) == set()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_backend_loads_no_other(name):
+    loaded = modules_after(f"import hsastream.backends.{name}")
+    assert loaded & parts_of(*NAMES) == parts_of(name)
 
 
 @pytest.mark.surroundings
