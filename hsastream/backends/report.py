@@ -38,6 +38,15 @@ def hardware(info: DeviceInfo) -> Facts:
     return facts
 
 
+def missing_compiler(backend: str) -> str | None:
+    """What to install, if a backend with a device cannot compile."""
+    try:
+        _reporter(backend).compiler_version()
+    except (Error, OSError) as error:
+        return " ".join(str(error).split())
+    return None
+
+
 @cache
 def versions(backend: str) -> tuple[str, str]:
     """*Blocking.* The driver's and the compiler's, with no path: users share benchmark reports."""

@@ -25,4 +25,6 @@ def run(verbose: bool) -> int:
             print(f"{found.backend:8}unavailable: {found.reason}")
         if verbose:
             _print_facts(report.software(found.backend))
+        elif found.devices and (advice := report.missing_compiler(found.backend)):
+            print(f"{found.backend:8}cannot compile: {advice}")
     return 0

@@ -228,8 +228,10 @@ class HostCompiler(Compiler):
             )
         except (OSError, ValueError) as error:
             raise CompileError(
-                f"the cpu backend needs a C++ compiler, and cannot run {self.command!r}: {error}; "
-                "install g++ or clang++, or name one in the CXX environment variable"
+                f"the cpu backend needs a C++ compiler, and cannot run {self.command!r} "
+                f"({getattr(error, 'strerror', error)}). Install one with `apt install g++`, "
+                "`dnf install gcc-c++` or `conda install -c conda-forge cxx-compiler`, or name "
+                "yours in the CXX environment variable."
             ) from error
         log = result.stderr.replace(hidden_prefix, "").strip()
         if result.returncode:

@@ -27,6 +27,9 @@ async def identify(trial: Trial) -> str:
             # A pass on the CPU would be taken for a pass on the GPU.
             if not chosen and info.backend == backends.HOST and (reasons := _unusable_gpus(trial)):
                 raise Failed("\n".join([*reasons, f"--device {backends.HOST} checks the CPU"]))
+            # Each check would say the same. Of a GPU, the other facts are still worth a report.
+            if info.backend == backends.HOST and (advice := report.missing_compiler(info.backend)):
+                raise Failed(advice)
             name = f"{info.backend}:{info.index}"
             facts = {"device": f"{name}, {info.name}"}
             trial.tell(device=name, facts=facts, step="asking for versions")
