@@ -328,7 +328,8 @@ def test_the_manuals_program_runs_and_leaves_the_environment_alone():
     need("ray")
     page = (ROOT / "docs" / "cluster.md").read_text(encoding="utf-8")
     program = re.search(r"```py\n(.*?)```", page, re.DOTALL)[1]
-    script = f"before = dict(os.environ); exec({program!r}, {{}}); assert os.environ == before"
+    script = "before = os.environ | {'RAY_CLIENT_MODE': '0'}  # importing Ray sets that\n"
+    script += f"exec({program!r}, {{}}); assert os.environ == before"
     result = run_script("cpu", script)
     assert (result.stdout[:11], result.stderr) == ("case block=", "")
 

@@ -4,7 +4,7 @@ import platform
 import shlex
 import shutil
 
-from hsastream.backends.base import DEFAULT_QUEUES, DeviceInfo
+from hsastream.backends.base import Backend, DeviceInfo
 from hsastream.backends.cpu import host
 from hsastream.backends.cpu.compiler import HostCompiler
 from hsastream.backends.cpu.program import WARP_SIZE
@@ -20,7 +20,7 @@ def hardware(info: DeviceInfo) -> Facts:
         "target": info.arch,
         "cores": str(host.cores()),
         "warp size": str(WARP_SIZE),
-        "queues": f"{DEFAULT_QUEUES} for streams",
+        "queues": f"{Backend.default_queues} for streams",
     }
 
 

@@ -106,6 +106,12 @@ class _Nvrtc(RtcCompiler):
     def output(self) -> str:  # type: ignore[override]
         return "CUBIN" if self._capability in self._toolkit.capabilities else "PTX"
 
+    @property
+    def identity(self) -> str:
+        """The toolkit's headers can be upgraded apart from NVRTC, which renews their folders."""
+        folders = [folder.stat().st_mtime_ns for folder in self._toolkit.includes]
+        return repr((super().identity, folders))
+
     def library_path(self) -> str:
         return str(self._toolkit.library)
 
