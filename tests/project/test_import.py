@@ -1,11 +1,13 @@
 """Importing the package."""
 
+import os
 import subprocess
 import sys
 
 import pytest
 
 from hsastream.backends import NAMES
+from tests.fake_cuda.build import library
 from tests.kit import ROOT, run_script
 
 READERS = {"elftools", "hsastream.abi.elf", "hsastream.amdgpu.code_object", "pycparser"}
@@ -19,7 +21,9 @@ def parts_of(*backends):
 def modules_after(statement):
     """Those of a new process. A package is among them if any of its modules is."""
     command = [sys.executable, "-c", f"{statement}\nimport sys; print(*sys.modules)"]
-    return set(subprocess.check_output(command, cwd=ROOT, text=True).split())
+    # PYTHONPATH may hold the hook of the fake CUDA driver, which compiles with the cpu backend.
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    return set(subprocess.check_output(command, cwd=ROOT, env=variables, text=True).split())
 
 
 def test_importing_loads_no_backend_elf_reader_or_compressor():
@@ -50,3 +54,14 @@ def test_importing_starts_nothing_and_logs_nothing():
     """
     result = run_script("cpu", script)
     assert result.stdout + result.stderr == ""
+
+
+def test_a_direct_call_opens_cuda_with_no_other_backend_and_no_c_parser():
+    opening = f"""
+from hsastream import backends
+from hsastream.abi import dlpack
+from hsastream.backends.cuda import driver
+driver.LIBRARY = {str(library())!r}
+backends.open_driver((dlpack.CUDA, 0))
+"""
+    assert modules_after(opening) & (parts_of("cpu", "hsa") | {"pycparser"}) == set()

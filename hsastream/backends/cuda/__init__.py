@@ -5,7 +5,7 @@ from pathlib import Path
 from hsastream.backends.base import Backend, DeviceInfo
 from hsastream.backends.cuda.backend import CudaBackend
 from hsastream.backends.cuda.direct import CudaDriver
-from hsastream.backends.cuda.driver import gpus, unavailable_on_error
+from hsastream.backends.cuda.driver import gpus, structs, unavailable_on_error
 from hsastream.backends.direct import VendorDriver
 from hsastream.errors import DeviceUnavailable
 
@@ -28,6 +28,7 @@ def discover() -> list[DeviceInfo]:
 
 def open_backend(info: DeviceInfo, wake_fd: int, queues: int) -> Backend:
     """Only rings write to `wake_fd`, and each carries it."""
+    structs()  # on this thread, so that the event loop never parses them
     with unavailable_on_error():
         return CudaBackend(info, gpus()[info.index], queues)
 

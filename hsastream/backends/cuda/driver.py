@@ -1,6 +1,8 @@
 """The CUDA driver API: its declarations, its errors, and the primary context."""
 
+import ctypes
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +15,7 @@ from cffi import FFI
 from hsastream.backends.base import DEFAULT_QUEUES, queues_wanted, ring_counts
 from hsastream.backends.cuda import sanitizer
 from hsastream.errors import DeviceUnavailable, Error
+from hsastream.native import _cuda
 
 LIBRARY = "libcuda.so.1"
 LEAST_VERSION = 12040  # the first to list a module's kernels and their parameters
@@ -20,7 +23,7 @@ HOST_MAPPED = 1 | 2  # for cuMemHostAlloc: portable, and in the device's address
 LOCATION_DEVICE = 1  # a CUmemLocationType
 _CAPTURE_MODE_RELAXED = 2
 
-_DECLARATIONS = """
+_STRUCTS = """
 typedef struct {
     int allocation_type, handle_types, location_type, location_id;
     uint64_t rest[9];
@@ -37,7 +40,8 @@ typedef struct {
     CUlaunchAttribute *attributes;
     unsigned count;
 } CUlaunchConfig;
-
+"""
+_FUNCTIONS = """
 int cuInit(unsigned flags);
 int cuDriverGetVersion(int *version);
 int cuGetErrorName(int status, const char **name);
@@ -107,6 +111,7 @@ int cuTensorMapEncodeTiled(void *map, int type, unsigned axes, uint64_t address,
                            const unsigned *steps, int interleave, int swizzle, int promotion,
                            int fill);
 """
+_PARAMETERS = dict(re.findall(r"int (\w+)\((.*?)\);", _FUNCTIONS, re.DOTALL))
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 _USUAL_CONNECTIONS, _MOST_CONNECTIONS = 8, 32
 _OTHER_STREAMS = 3  # for allocating, for imports, and the default stream of other libraries
@@ -145,19 +150,48 @@ class DriverError(Error):
         self.status = status
 
 
+@cache
+def structs() -> Any:
+    """*Blocking* at first. The `FFI` that knows the driver's structs."""
+    ffi = FFI()
+    ffi.cdef(_STRUCTS)
+    return ffi
+
+
+class _Library:
+    """Each function gets its type on first use, from cffi's parser in C, which knows no structs.
+
+    `cdef` would add 14 ms to the first direct call of a process.
+    """
+
+    def __init__(self) -> None:
+        try:
+            self._loaded = ctypes.CDLL(LIBRARY, os.RTLD_NOW | os.RTLD_NODELETE)
+        except OSError as error:
+            raise DeviceUnavailable(f"the NVIDIA driver is not installed: {error}") from None
+
+    def address(self, name: str) -> Any:
+        if (function := getattr(self._loaded, name, None)) is None:
+            raise DeviceUnavailable(f"{LIBRARY} has no {name}; reinstall the NVIDIA driver")
+        return _cuda.ffi.cast("void *", ctypes.cast(function, ctypes.c_void_p).value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _PARAMETERS:
+            raise AttributeError(name)
+        parameters = re.sub(r"CU\w+", "void", _PARAMETERS[name])
+        function = _cuda.ffi.cast(f"int (*)({parameters})", self.address(name))
+        setattr(self, name, function)
+        return function
+
+
 class Driver:
     """The loaded library. Any thread may call it."""
 
+    ffi: Any = _cuda.ffi
     connections = _USUAL_CONNECTIONS  # how many streams run independently
 
     def __init__(self) -> None:
-        self.ffi: Any = FFI()
-        self.ffi.cdef(_DECLARATIONS + "void *dlopen(const char *, int), *dlsym(void *, char *);")
-        self._loader: Any = self.ffi.dlopen(None)
-        try:
-            self._library: Any = self.ffi.dlopen(LIBRARY, os.RTLD_NOW | os.RTLD_NODELETE)
-        except OSError as error:
-            raise DeviceUnavailable(f"the NVIDIA driver is not installed: {error}") from None
+        self._library = _Library()
 
     def call(self, name: str, *arguments: object) -> None:
         if status := getattr(self._library, name)(*arguments):
@@ -190,10 +224,7 @@ class Driver:
 
     def address(self, name: str) -> Any:
         """A function, for C to call."""
-        handle = self._loader.dlopen(LIBRARY.encode(), os.RTLD_NOW | os.RTLD_NOLOAD)
-        if function := self._loader.dlsym(handle, name.encode()):
-            return function
-        raise DeviceUnavailable(f"{LIBRARY} has no {name}; reinstall the NVIDIA driver")
+        return self._library.address(name)
 
     def describe(self, call: str, status: int) -> str:
         call = call.removesuffix("_v2")

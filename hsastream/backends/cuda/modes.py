@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from hsastream.abi.elf import Elf
 from hsastream.abi.packet import Triple
 from hsastream.abi.tiling import DESCRIPTOR_BYTES, ONLY_ON_NVIDIA, SWIZZLES, Tiling
-from hsastream.backends.cuda.driver import Attribute, DriverError, Gpu
+from hsastream.backends.cuda.driver import Attribute, DriverError, Gpu, structs
 from hsastream.errors import ArgumentError, GeometryError
 from hsastream.native._cuda import lib
 
@@ -35,9 +35,9 @@ def resident_groups(
                 call = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
                 each = driver.get("int", call, function, block, shared)
                 return int(each * gpu.attribute(Attribute.MULTIPROCESSOR_COUNT))
-            attribute = driver.ffi.new("CUlaunchAttribute *", (_CLUSTER_DIMENSION, 0, cluster))
+            attribute = structs().new("CUlaunchAttribute *", (_CLUSTER_DIMENSION, 0, cluster))
             fields = (cluster, (block, 1, 1), shared, driver.ffi.NULL, attribute, 1)
-            launch = driver.ffi.new("CUlaunchConfig *", fields)
+            launch = structs().new("CUlaunchConfig *", fields)
             clusters = driver.get("int", "cuOccupancyMaxActiveClusters", function, launch)
             return int(clusters * cluster[0] * cluster[1] * cluster[2])
     except DriverError as error:

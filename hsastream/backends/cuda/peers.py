@@ -5,7 +5,7 @@ A pool takes no notice of `cuCtxEnablePeerAccess`, which would map other librari
 
 from typing import Any
 
-from hsastream.backends.cuda.driver import LOCATION_DEVICE, DriverError, Gpu
+from hsastream.backends.cuda.driver import LOCATION_DEVICE, DriverError, Gpu, structs
 
 _READ_WRITE = 3
 
@@ -34,7 +34,7 @@ class Guests:
         """
         if guest is self.gpu:
             return True
-        ffi = self.gpu.driver.ffi
+        ffi = structs()
         access = ffi.new("CUmemAccessDesc *", ((LOCATION_DEVICE, guest.handle), _READ_WRITE))
         location = ffi.addressof(access, "location")
         try:

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from hsastream.backends.base import Priority, ring_counts
-from hsastream.backends.cuda.driver import LOCATION_DEVICE, Attribute, Gpu
+from hsastream.backends.cuda.driver import LOCATION_DEVICE, Attribute, Gpu, structs
 
 _STREAM_NON_BLOCKING = 1
 _ALLOCATION_PINNED = 1
@@ -39,7 +39,7 @@ class StreamSet:
             self.imports = make()
             if gpu.attribute(Attribute.MEMORY_POOLS_SUPPORTED):  # some virtual GPUs have none
                 fields = (_ALLOCATION_PINNED, 0, LOCATION_DEVICE, gpu.handle)
-                properties = gpu.driver.ffi.new("CUmemPoolProps *", fields)
+                properties = structs().new("CUmemPoolProps *", fields)
                 self.pool = gpu.driver.get("void *", "cuMemPoolCreate", properties)
             undo.pop_all()
 

@@ -104,7 +104,7 @@ def signature_check(name, parameters):
 
 
 def test_every_function_has_its_signature_and_its_current_symbol(include):
-    functions = re.findall(r"int (cu\w+)\((.*?)\);", driver._DECLARATIONS, re.DOTALL)
+    functions = list(driver._PARAMETERS.items())
     functions += re.findall(r"int \(\*(cu\w+)\)\((.*?)\);", (NATIVE / "api.h").read_text(), re.S)
     assert len(functions) > 60
     text = '#include "api.h"\n'
@@ -115,6 +115,17 @@ def test_every_function_has_its_signature_and_its_current_symbol(include):
             text += f'static_assert(same_text(SYMBOL({plain}), "{name}"), "{name}");\n'
     result = compile_with(include, text, "-fsyntax-only")
     assert result.returncode == 0, result.stderr
+
+
+def test_every_function_has_the_type_that_cdef_would_give(monkeypatch):
+    (declared := FFI()).cdef(driver._STRUCTS)
+    monkeypatch.setattr(driver, "LIBRARY", "libc.so.6")
+    monkeypatch.setattr(driver._Library, "address", lambda self, name: 1)
+    library = driver._Library()
+    assert len(driver._PARAMETERS) == driver._FUNCTIONS.count(";")
+    for name, parameters in driver._PARAMETERS.items():
+        spelled = declared.typeof(f"int (*)({parameters})").cname
+        assert _cuda.ffi.typeof(getattr(library, name)).cname == re.sub(r"CU\w+", "void", spelled)
 
 
 @pytest.mark.parametrize("wrong", ["int *, int", "size_t *, size_t", "size_t *", "size_t *, float"])
@@ -128,9 +139,8 @@ def test_constants_and_layouts(include, tmp_path):
     for name in re.findall(r"\bHS_([A-Z]\w+)", (NATIVE / "driver.h").read_text()):
         prefix = "CUDA" if name.startswith("ERROR") else "CU"
         expected[f"HS_{name} == (decltype(HS_{name})){prefix}_{name}"] = 1
-    (declared := FFI()).cdef(driver._DECLARATIONS)
     for theirs, (ours, fields) in STRUCTS.items():
-        ffi = declared if ours == theirs else _cuda.ffi
+        ffi = driver.structs() if ours == theirs else _cuda.ffi
         expected |= {f"sizeof({theirs})": ffi.sizeof(ours), f"alignof({theirs})": ffi.alignof(ours)}
         for name, (_, field) in zip(fields.split(), ffi.typeof(ours).fields, strict=True):
             expected[f"offsetof({theirs}, {name})"] = field.offset

@@ -7,7 +7,6 @@ from functools import partial
 from itertools import count
 
 import pytest
-from cffi import FFI
 
 from hsastream.backends import cuda
 from hsastream.backends.base import DeviceInfo, ring_counts
@@ -89,9 +88,6 @@ class FakeLibrary:
 
 
 class FakeDriver(driver.Driver):
-    ffi = FFI()
-    ffi.cdef(driver._DECLARATIONS)
-
     def __init__(self, failing, sticky):
         self._library, self._callbacks = FakeLibrary(self.ffi, failing, sticky), []
 
