@@ -1,9 +1,12 @@
 """Text for a value that is the same in every process, to name an entry of a store by."""
 
+import dataclasses
 import functools
+import inspect
 import re
 from collections.abc import Mapping, Set
 from types import CodeType
+from typing import Any
 
 import numpy as np
 
@@ -16,9 +19,21 @@ class Unstable(Exception):
     """Its argument is a value that its text does not tell from others."""
 
 
-def stable_text(value: object, *, exact: bool = False) -> str:
-    """A function stands for its code. If `exact`, it raises `Unstable` rather than lose detail."""
-    text = functools.partial(stable_text, exact=exact)
+def code_text(function: Any) -> str:
+    """Of the code that a call runs, without the values that are bound to it."""
+    if isinstance(function, functools.partial):
+        return code_text(function.func)
+    layers = [function, type(function).__call__, inspect.unwrap(function)]
+    return stable_text([getattr(each, "__code__", None) for each in layers])
+
+
+def stable_text(value: Any, *, exact: bool = False, depth: int = 3) -> str:
+    """A function stands for its code, and an object without a `repr` for its attributes.
+
+    Those are followed through `depth` objects, which may form a cycle. If `exact`, it raises
+    `Unstable` rather than lose detail.
+    """
+    text = functools.partial(stable_text, exact=exact, depth=depth)
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, int | float | str | bytes | type):
@@ -29,15 +44,22 @@ def stable_text(value: object, *, exact: bool = False) -> str:
         members = value.items() if isinstance(value, Mapping) else value
         return f"{{{', '.join(sorted(map(text, members)))}}}"
     if isinstance(value, CodeType):  # without its file and lines, which edits elsewhere change
-        return key_of(value.co_code, value.co_names, stable_text(value.co_consts))
+        names = value.co_names, value.co_varnames, value.co_freevars
+        return key_of(value.co_code, names, stable_text(value.co_consts))
     if isinstance(value, functools.partial):
-        return text(value.func)
-    if isinstance(code := getattr(value, "__code__", None), CodeType):
-        return text(code)
-    if hasattr(value, "__dlpack__"):
-        if exact:
-            raise Unstable(value)
-        return type(value).__name__
-    if exact and _ADDRESS.search(repr(value)):
+        return text([value.func, value.args, value.keywords])
+    if inspect.isfunction(value) or inspect.ismethod(value):
+        return code_text(value)
+    kind, inner = type(value).__name__, functools.partial(text, depth=depth - 1)
+    if dataclasses.is_dataclass(value) and depth:  # its `repr` may leave fields out, or show a set
+        fields = (field.name for field in dataclasses.fields(value) if field.compare)
+        return kind + inner([getattr(value, name, None) for name in fields])
+    if not hasattr(value, "__dlpack__") and not _ADDRESS.search(shown := repr(value)):
+        return shown
+    if exact:
         raise Unstable(value)
-    return _ADDRESS.sub("", repr(value))
+    if isinstance(value, np.ndarray):
+        return key_of(value.shape, value.dtype, value.tobytes())
+    if hasattr(value, "__dlpack__"):
+        return kind
+    return _ADDRESS.sub("", shown) + inner(getattr(value, "__dict__", None) if depth else None)

@@ -2,6 +2,7 @@
 
 import math
 import random
+import time
 from collections.abc import Sequence
 
 from hsastream import DeviceLost, OutOfMemory
@@ -28,8 +29,9 @@ class _Entrant(Row):
 class Contest:
     """It may be cancelled anywhere: `finalists` is ranked, and its first has passed the check."""
 
-    def __init__(self, rig: Rig, job: Job, space: Space) -> None:
+    def __init__(self, rig: Rig, job: Job, space: Space, seconds: float) -> None:
         self._rig, self._device, self._job, self._space = rig, rig.device, job, space
+        self._deadline = time.monotonic() + seconds  # a race then ends with its round
         self._chance = random.Random(0)
         self._builds: dict[Point, Build] = {}
         self.finalists: list[_Entrant] = []
@@ -64,7 +66,10 @@ class Contest:
             await each.warm_up(self._rig, warmup)
             warmup = 0 if each.sampler else warmup
         await self._race([*self.finalists, *entrants], _HEAT_ROUNDS)
-        return [each.point for each in entrants if isinstance(each.error, OutOfMemory)]
+        crowded = [each.point for each in entrants if isinstance(each.error, OutOfMemory)]
+        for each in entrants:
+            each.error = None  # its frames hold the entrant and its buffers, in a cycle
+        return crowded
 
     async def _race(self, field: list[_Entrant], rounds: int) -> None:
         for turn in range(1, rounds + 1):
@@ -73,7 +78,7 @@ class Contest:
                     await each.take_round(self._device)
             field = await self._survivors(field)
             self.finalists = field[:_MOST_FINALISTS]
-            if len(field) < 2:
+            if len(field) < 2 or time.monotonic() >= self._deadline:
                 return
 
     async def _survivors(self, field: list[_Entrant]) -> list[_Entrant]:

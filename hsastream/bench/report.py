@@ -36,6 +36,13 @@ def _listed(values: Iterable[str | None]) -> str:
     return ", ".join(dict.fromkeys(filter(None, values)))
 
 
+def _outdates(row: Result, pending: Result) -> bool:
+    if row.cache != pending.cache or pending.device not in (row.device, None):
+        return False
+    count = len(pending.rounds)
+    return not row.pending or (len(row.rounds) > count and row.rounds[:count] == pending.rounds)
+
+
 @final
 @dataclass
 class Report:
@@ -107,15 +114,12 @@ class Report:
         """One report with the rows of all these.
 
         A row that is in several of them comes once, and a pending one is left out if another report
-        has finished its case. Every other row is kept.
+        has finished its case, or gone on from it. Every other row is kept.
         """
-        finished = {
-            (case_of(row), row.cache, device)
-            for report in reports
-            for row in report
-            for device in (row.device, None)
-            if not row.pending
-        }
+        rivals: dict[str, list[Result]] = {}
+        for report in reports:
+            for row in report:
+                rivals.setdefault(case_of(row), []).append(row)
         rows: list[Result] = []
         earlier: dict[str, list[Result]] = {}
         for report in reports:
@@ -124,7 +128,7 @@ class Report:
                 row
                 for case, row in cases
                 if row not in earlier.get(case, ())
-                and not (row.pending and (case, row.cache, row.device) in finished)
+                and not (row.pending and any(_outdates(each, row) for each in rivals[case]))
             ]
             for case, row in cases:
                 earlier.setdefault(case, []).append(row)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +19,9 @@ from hsastream.bench.result import Result, plain
 from hsastream.bench.sampling import Rig, Sampler, Settings, amount, blank_result
 from hsastream.native._launch import unwrap
 from hsastream.runtime import loops
+
+_TURN_POLL_SECONDS = 0.001
+_turns: defaultdict[int, list[object]] = defaultdict(list)  # by the device's id
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,20 @@ def is_lost(device: Device) -> bool:
 def builders() -> int:
     """How many cases to build at once."""
     return len(os.sched_getaffinity(0))
+
+
+@asynccontextmanager
+async def _running(device: Device, case: Case) -> AsyncIterator[None]:
+    """One case at a time: those of two tasks would spoil each other's times, checks and data."""
+    queue = _turns[id(unwrap(device))]
+    queue.append(ticket := object())
+    try:
+        while queue[0] is not ticket:
+            await loops.current().sleep(_TURN_POLL_SECONDS)
+        async with restoring_writes(device, case):
+            yield
+    finally:
+        queue.remove(ticket)
 
 
 class Row:
@@ -86,32 +104,32 @@ class Row:
     async def check(self, device: Device) -> None:
         if self.case is not None and self.job.check is not None:
             with self._catching(device):
-                async with restoring_writes(device, self.case):
+                async with _running(device, self.case):
                     await check_outputs(device, self.case, self.job.check, self.params)
 
     async def warm_up(self, rig: Rig, seconds: float) -> None:
         if self.case is not None:
             with self._catching(rig.device):
-                async with restoring_writes(rig.device, self.case):
+                async with _running(rig.device, self.case):
                     self.sampler = Sampler(rig, self.case.target, self._result)
                     await self.sampler.warm_up(seconds)
 
     async def take_round(self, device: Device) -> None:
         if self.case is not None and self.sampler is not None:
             with self._catching(device):
-                async with restoring_writes(device, self.case):
+                async with _running(device, self.case):
                     await self.sampler.take_round()
 
 
 async def build_all(
-    device: Device, rows: Sequence[Row], built: Callable[[], object] = lambda: None
+    device: Device, rows: Sequence[Row], built: Callable[[Row], object] = lambda _: None
 ) -> None:
     unbuilt = iter(rows)
 
     async def build() -> None:
         for row in unbuilt:
             await row.build(device)
-            built()
+            built(row)
 
     await loops.current().run_all([build] * min(builders(), len(rows)))
 
@@ -123,11 +141,16 @@ async def run_rows(device: Device, rows: Sequence[Row], show: Show) -> None:
         if (stamped := origin.stamp(row.result)) != row.result:
             row.result = replace(stamped, rounds=())
     counts = iter(range(1, len(rows) + 1))
-    await build_all(device, rows, lambda: show(COMPILING, next(counts)))
+
+    def passed(row: Row, stage: str, count: int) -> None:
+        row.error = None  # its frames hold the case's buffers, and the result has its text
+        show(stage, count)
+
+    await build_all(device, rows, lambda row: passed(row, COMPILING, next(counts)))
     for count, row in enumerate(rows, 1):
         await row.check(device)
         await row.warm_up(rig, rig.settings.warmup)
-        show(CHECKING, count)
+        passed(row, CHECKING, count)
     chance = random.Random(0)
     while waiting := [row for row in rows if row.sampler and not row.sampler.done]:
         chance.shuffle(waiting)  # so that drift favours none

@@ -22,7 +22,7 @@ _SEARCH_SHARE = 0.9  # of `max_time`; the rest is for the final
 
 
 async def _search(contest: Contest, search: Whole | Guided, seconds: float) -> bool:
-    """Whether it tried every case. Its first batch runs to the end, so that there is an answer."""
+    """Whether it tried every case. Its first batch always gets a round, to have an answer."""
     loop, start = loops.current(), time.monotonic()
 
     def left(share: float) -> float:
@@ -55,7 +55,8 @@ async def tune(
     """The fastest parameters that pass the check, found once and then kept on disk.
 
     It tunes again when the model of device, the compiler, a kernel's source, the axes, the key or
-    the code of one of the functions changes. Like `sweep`, it leaves buffers as it found them.
+    the code of one of the functions changes, and when the winner that it kept fails the check. Like
+    `sweep`, it leaves buffers as it found them.
 
     Args:
       device: The device that it runs on.
@@ -64,7 +65,7 @@ async def tune(
       key: What else the answer depends on, such as the size of the problem: numbers, strings,
         dtypes and collections of them. By default, it is the shapes and dtypes of the buffers.
       where: A plain function of the parameters, which is false for those to leave out.
-      check: As for `sweep`. Each case that takes the lead is checked.
+      check: As for `sweep`. Each case that takes the lead is checked, and so is a kept winner.
       max_time: Seconds for a search that may stop before it has tried all, and needs the extra
         ``tune``. Without it every case is tried, up to 10,000.
       cache: As for `measure`.
@@ -81,7 +82,7 @@ async def tune(
     shelf = Shelf(device, job, space := Space(axes, where), key)
     if (winner := await shelf.recall(budget)) is None:
         search = Whole(space) if budget == math.inf else Guided(space)
-        contest = Contest(await Rig.make(device, job.settings), job, space)
+        contest = Contest(await Rig.make(device, job.settings), job, space, budget)
         complete = await _search(contest, search, budget)
         await shelf.keep(ranked := contest.ranked(), math.inf if complete else budget)
         winner = ranked[0][0]

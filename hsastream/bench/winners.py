@@ -6,7 +6,7 @@ one `case` can serve several sources and sizes. The answer names the other witne
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -16,10 +16,10 @@ from hsastream.bench.sampling import kernel_of, launches_of, name_of
 from hsastream.bench.space import Point, Space
 from hsastream.native._launch import unwrap
 from hsastream.runtime import loops
-from hsastream.stable import Unstable, stable_text
+from hsastream.stable import Unstable, code_text, stable_text
 from hsastream.store import TUNINGS, key_of
 
-_FORMAT = 1
+_FORMAT = 2
 _MOST_WITNESSES = 16
 _WHERE_SAMPLES = 1000  # of its answers, as it may depend on more than its code
 
@@ -77,7 +77,9 @@ class Shelf:
 
     def __init__(self, device: Device, job: Job, space: Space, key: object) -> None:
         self._device, self._job, self._space, self._sized = device, job, space, key is None
-        functions = [each and each.function for each in (job.case, job.check, space.where)]
+        functions = [
+            each and code_text(each.function) for each in (job.case, job.check, space.where)
+        ]
         sample = itertools.islice(space.scattered(), _WHERE_SAMPLES if space.where else 0)
         self._question = key_of(
             _FORMAT,
@@ -95,29 +97,32 @@ class Shelf:
     def _answer_key(self, probe: tuple[Point, Build]) -> str:
         return key_of(self._question, probe[0], self._fingerprint(probe[1]))
 
-    async def _builds(self, points: Sequence[Point]) -> list[Build]:
-        rows = [Row(self._job, self._space.params(point)) for point in points]
-        await build_all(self._device, rows)
-        return list(map(Build.of, rows))
+    async def _built(self, points: Iterable[Point]) -> dict[Point, Row]:
+        rows = {point: Row(self._job, self._space.params(point)) for point in points}
+        await build_all(self._device, list(rows.values()))
+        return rows
 
     async def recall(self, budget: float) -> Point | None:
-        """The winner of a search that was complete, or had at least so many seconds."""
+        """The winner of a search that was complete, or had at least so many seconds.
+
+        It is checked again, as neither the data nor what the check compares with is in any key.
+        """
         in_thread = loops.current().run_in_thread
         if (stored := await in_thread(partial(TUNINGS.get, self._question))) is None:
             return None
-        probe = tuple(stored)
-        (build,) = await self._builds([probe])
-        self._probe = probe, build
+        rows = await self._built([probe := tuple(stored)])
+        self._probe = probe, Build.of(rows[probe])
         answer = await in_thread(partial(TUNINGS.get, self._answer_key(self._probe)))
         if answer is None or answer["budget"] < budget:
             return None
         expected = {tuple(point): fingerprint for point, fingerprint in answer["witnesses"]}
         winner: Point = next(iter(expected))
-        expected.pop(probe, None)
-        found = map(self._fingerprint, await self._builds(list(expected)))
-        return (
-            winner if list(found) == [*expected.values()] and self._space.allows(winner) else None
-        )
+        rows |= await self._built(point for point in expected if point != probe)
+        found = {point: self._fingerprint(Build.of(rows[point])) for point in expected}
+        if found != expected or not self._space.allows(winner):
+            return None
+        await rows[winner].check(self._device)
+        return None if rows[winner].error else winner
 
     async def keep(self, ranked: Sequence[tuple[Point, Build]], budget: float) -> None:
         """`ranked` has every case that was tried, and the winner first."""

@@ -130,6 +130,15 @@ def test_best_by_gives_the_fastest_row_for_each_value():
         report.best_by("n")
 
 
+def test_a_merge_keeps_only_the_later_stop_of_one_sweep():
+    def stopped(*samples):
+        rounds = tuple((each,) for each in samples)
+        return Report(rows=[Result(name="k", rounds=rounds, pending=True)])
+
+    first, later, apart = stopped(1.0), stopped(1.0, 2.0), stopped(3.0)
+    assert Report.merge(stopped(), first, later, apart, first).rows == [later[0], apart[0]]
+
+
 def test_reports_merge_and_rank_only_within_a_model(tmp_path, capsys):
     def on(device, median, n, **changes):
         return replace(row(median, n=n), device=device, **changes)

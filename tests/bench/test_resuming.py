@@ -118,9 +118,11 @@ def test_a_case_that_loses_the_device_leaves_the_rest_to_resume(fake_driver, tmp
 
 def test_a_terminated_sweep_is_saved(tmp_path):
     endless = """
-settings = {"warmup": 0, "noise": 0, "max_time": 999}
+import trio
 axes = {"name": ["nothing"], "n": [1]}
-def check(): print("running", flush=True)
+async def check():
+    print("running", flush=True)
+    await trio.sleep_forever()
 """
     (sweep := tmp_path / "sweep.py").write_text(SWEEP + endless)
     with bench(sweep, "--device=cpu", "-o", tmp_path / "r.json") as process:

@@ -1,9 +1,13 @@
 """`hs.bench.tune`. Where speed decides, a case's time is what its `cost` argument says."""
 
 import contextlib
+import dataclasses
+import functools
+import gc
 import os
 import subprocess
 import sys
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -13,6 +17,7 @@ import hsastream as hs
 from hsastream.backends.cpu.compiler import HostCompiler
 from hsastream.bench import sampling, search
 from hsastream.native._launch import unwrap
+from hsastream.stable import code_text, stable_text
 from tests import loops
 from tests.kit import ONE, run_script, script_command, script_options
 
@@ -132,6 +137,70 @@ async def test_a_damaged_entry_is_tuned_again(cpu, bursts, tunings, damage):
         assert [await tunes(), await tunes()] == [True, False]
 
 
+async def test_a_kept_winner_that_now_fails_the_check_is_replaced(cpu, bursts):
+    put, out = (await cpu.compile(PUT))["put"], cpu.zeros(1, np.int32)
+
+    def case(value):
+        return put.bind(out, value, float(value), **ONE)
+
+    for least in (1, 2):
+        check = functools.partial(lambda got, least: got >= least, least=least)
+        best = await hs.bench.tune(cpu, case, axes={"value": [1, 2]}, check=check)
+        assert (best, await out.download()) == ({"value": least}, [0])
+
+
+def test_values_and_functions_that_differ_have_different_keys():
+    class Tile:
+        def __init__(self, size):
+            self.size, self.cycle = size, self
+
+    @dataclasses.dataclass
+    class Hidden:
+        size: int = dataclasses.field(repr=False)
+
+    for make in (Tile, Hidden, np.arange, lambda size: functools.partial(min, size)):
+        assert stable_text(make(1)) == stable_text(make(1)) != stable_text(make(2))
+
+    def as_object(function):
+        return type("Case", (), {"__call__": function})()
+
+    for wrap in (functools.partial, functools.cache, contextlib.contextmanager, as_object):
+        one, same, other = map(wrap, [lambda a, b: a, lambda a, b: a, lambda b, a: b])
+        assert code_text(one) == code_text(same) != code_text(other)
+
+
+@loops.each
+async def test_two_tasks_may_tune_on_the_same_buffers(cpu):
+    source = 'extern "C" __global__ void add(int* out) { *out += 1; }'
+    add, out = (await cpu.compile(source))["add"], cpu.zeros(1, np.int32)
+
+    async def tune(key):
+        options = {"axes": {"n": [key]}, "check": lambda got: got == 1}
+        assert await hs.bench.tune(cpu, lambda: add.bind(out, **ONE), **options) == {"n": key}
+
+    await unwrap(cpu).caller().run_all(functools.partial(tune, key) for key in range(3))
+    assert await out.download() == [0]
+
+
+@pytest.mark.parametrize("run", [hs.bench.tune, functools.partial(hs.bench.sweep, max_time=0)])
+async def test_failed_cases_do_not_pile_up_their_memory(cpu, run, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(1))
+    put, arrays, alive = (await cpu.compile(PUT))["put"], [], []
+
+    def case(n):
+        arrays.append(weakref.ref(data := np.zeros(n + 1)))
+        alive.append(sum(each() is not None for each in arrays))
+        assert data.size == 1
+        return put.bind(cpu.zeros(1, np.int32), 1, 0, **ONE)
+
+    gc.disable()
+    try:
+        await run(cpu, case, axes={"n": range(40)})
+    finally:
+        gc.enable()
+    assert len(alive) == 40 and max(alive) <= 5  # a batch, and the first failure
+
+
 def test_processes_share_the_store(tmp_path):
     script = f"""
     async def main():
@@ -204,6 +273,7 @@ async def test_a_search_ends_with_its_time_or_with_its_space(cpu, bursts, capfd)
 
     vast = {"cost": [1], **{name: range(1000) for name in "abcdefgh"}}
     assert (await hs.bench.tune(cpu, case, axes=vast, max_time=0)).keys() == vast.keys()
+    assert bursts[1] == 2 * max(search.builders(), 4)  # a batch warms up, and takes one round
     small = {"axes": {"cost": range(30, 0, -1)}, "where": lambda cost: cost % 3 == 0}
     bursts.clear()
     assert await hs.bench.tune(cpu, case, max_time=600, **small) == {"cost": 3}
