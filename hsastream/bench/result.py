@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from typing import Any, final
 
 import numpy as np
 
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")  # it would keep a later process from matching the row
 _Z95 = 1.96
 FEWEST_ROUNDS = 6  # with fewer, not even their extremes bound the median at 95%
 
@@ -28,7 +30,7 @@ def plain(value: object) -> Any:
         or (isinstance(value, float) and math.isfinite(value))
     ):
         return value
-    return getattr(value, "__name__", None) or str(value)
+    return getattr(value, "__name__", None) or _ADDRESS.sub("", str(value))
 
 
 @final

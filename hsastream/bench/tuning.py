@@ -55,8 +55,7 @@ async def tune(
     """The fastest parameters that pass the check, found once and then kept on disk.
 
     It tunes again when the model of device, the compiler, a kernel's source, the axes, the key or
-    the code of one of the functions changes, and when the winner that it kept fails the check. Like
-    `sweep`, it leaves buffers as it found them.
+    the code of one of the functions changes. Like `sweep`, it leaves buffers as it found them.
 
     Args:
       device: The device that it runs on.
@@ -65,7 +64,7 @@ async def tune(
       key: What else the answer depends on, such as the size of the problem: numbers, strings,
         dtypes and collections of them. By default, it is the shapes and dtypes of the buffers.
       where: A plain function of the parameters, which is false for those to leave out.
-      check: As for `sweep`. Each case that takes the lead is checked, and so is a kept winner.
+      check: As for `sweep`. Each case that takes the lead is checked.
       max_time: Seconds for a search that may stop before it has tried all, and needs the extra
         ``tune``. Without it every case is tried, up to 10,000.
       cache: As for `measure`.

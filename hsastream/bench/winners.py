@@ -72,6 +72,12 @@ def _text_of_key(key: object) -> str:
         ) from None
 
 
+def _bound_numbers(check: object) -> str:
+    """Such as a tolerance. Its arrays may be new in every process, and say nothing of a kernel."""
+    bound = [*enumerate(check.args), *check.keywords.items()] if isinstance(check, partial) else []
+    return stable_text([each for each in bound if isinstance(each[1], int | float)])
+
+
 class Shelf:
     """The place in the store for one call of `tune`."""
 
@@ -87,6 +93,7 @@ class Shelf:
             stable_text([list(space.axes.items()), functions, job.settings.cache]),
             bytes(map(space.allows, sample)),
             _text_of_key(key),
+            _bound_numbers(job.check and job.check.function),
         )
         self._probe: tuple[Point, Build] | None = None
 
@@ -103,10 +110,7 @@ class Shelf:
         return rows
 
     async def recall(self, budget: float) -> Point | None:
-        """The winner of a search that was complete, or had at least so many seconds.
-
-        It is checked again, as neither the data nor what the check compares with is in any key.
-        """
+        """The winner of a search that was complete, or had at least so many seconds."""
         in_thread = loops.current().run_in_thread
         if (stored := await in_thread(partial(TUNINGS.get, self._question))) is None:
             return None
@@ -119,10 +123,7 @@ class Shelf:
         winner: Point = next(iter(expected))
         rows |= await self._built(point for point in expected if point != probe)
         found = {point: self._fingerprint(Build.of(rows[point])) for point in expected}
-        if found != expected or not self._space.allows(winner):
-            return None
-        await rows[winner].check(self._device)
-        return None if rows[winner].error else winner
+        return winner if found == expected and self._space.allows(winner) else None
 
     async def keep(self, ranked: Sequence[tuple[Point, Build]], budget: float) -> None:
         """`ranked` has every case that was tried, and the winner first."""

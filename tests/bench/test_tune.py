@@ -137,7 +137,7 @@ async def test_a_damaged_entry_is_tuned_again(cpu, bursts, tunings, damage):
         assert [await tunes(), await tunes()] == [True, False]
 
 
-async def test_a_kept_winner_that_now_fails_the_check_is_replaced(cpu, bursts):
+async def test_a_stricter_check_tunes_again(cpu, bursts):
     put, out = (await cpu.compile(PUT))["put"], cpu.zeros(1, np.int32)
 
     def case(value):
