@@ -1,17 +1,18 @@
-"""What placeholders add to a replay of 100 launches.
-
-python benchmarks/replay.py [backend]
-"""
+"""What placeholders add to a replay of 100 launches."""
 
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import trio
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
 import hsastream as hs
+from benchmarks.common import command_line
 
 SOURCE = 'extern "C" __global__ void add(int* total, int n) { *total += n; }'
 LAUNCHES, REPLAYS, ROUNDS = 100, 200, 9
@@ -50,13 +51,14 @@ def contenders(device: hs.Device, add: hs.Kernel) -> dict[str, Contender]:
     }
 
 
-async def main(backend: str | None) -> None:
-    async with hs.open_device(backend) as device, device.open_stream() as stream:
+async def main() -> None:
+    options = command_line(__doc__, ROUNDS, run_kernels=True)
+    async with hs.open_device(options.device) as device, device.open_stream() as stream:
         racing = contenders(device, (await device.compile(SOURCE))["add"])
         for wait in (False, True):
             print(f"{device.name}, {'waiting for each' if wait else 'back to back'}")
             times: dict[str, list[float]] = {name: [] for name in racing}
-            for _ in range(ROUNDS):
+            for _ in range(options.rounds):
                 for name, contender in racing.items():
                     times[name].append(await microseconds(stream, contender, wait=wait))
             medians = {name: statistics.median(each) for name, each in times.items()}
@@ -65,4 +67,4 @@ async def main(backend: str | None) -> None:
 
 
 if __name__ == "__main__":
-    trio.run(main, sys.argv[1] if len(sys.argv) > 1 else None)
+    trio.run(main)
