@@ -478,8 +478,8 @@ def _unexpected(named: Mapping[str, Any]) -> TypeError:
 def _check_launchable(value: object) -> None:
     """Made only once a launch has failed, as it costs a twentieth of one."""
     if not isinstance(value, Launchable):
-        message = f'expected a kernel, as from module["k"], not {describe(value)}'
-        raise ArgumentError(message) from None
+        expected = 'a kernel, as from module["k"] after `module = await device.compile(...)`'
+        raise ArgumentError(f"expected {expected}, not {describe(value)}") from None
 
 
 def open_stream(

@@ -112,5 +112,5 @@ def check_items(ctype: CType, dtype: np.dtype[Any]) -> None:
         library = "ml_dtypes" if needs_ml_dtypes(ctype.dtype) else "np"
         raise Mismatch(
             f"expected a {ctype.dtype} buffer, but got a {dtype} buffer: "
-            f"convert the data with astype({library}.{ctype.dtype}) before uploading it"
+            f"convert the data, as with astype({library}.{ctype.dtype}) or a tensor's `to`"
         )

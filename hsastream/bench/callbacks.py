@@ -1,7 +1,7 @@
 """The user's functions of a case's parameters."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from hsastream import ArgumentError
@@ -13,7 +13,8 @@ class Callback:
     def __init__(self, role: str, function: object) -> None:
         if not callable(function):
             raise ArgumentError(f"`{role}` must be a function, not {type(function).__name__}")
-        parameters = inspect.signature(function).parameters
+        self._role, self._signature = role, inspect.signature(function)
+        parameters = self._signature.parameters
         self.function, self.names = function, frozenset(parameters)
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
@@ -27,7 +28,23 @@ class Callback:
             for name, value in offered.items()
             if name in self.names or (self._takes_any and name != "device")
         }
-        return self.function(*args, **wanted)
+        try:
+            return self.function(*args, **wanted)
+        except TypeError:
+            self._check_fits(args, wanted, offered)
+            raise
+
+    def _check_fits(
+        self, args: Sequence[Any], wanted: Mapping[str, Any], names: Iterable[str]
+    ) -> None:
+        try:
+            self._signature.bind(*args, **wanted)
+        except TypeError:
+            outputs = f"{len(args)} output(s) as arrays, and then " * bool(args)
+            raise ArgumentError(
+                f"`{self._role}` takes {self._signature}, but is given {outputs}"
+                f"any of these by name: {', '.join(names)}"
+            ) from None
 
     async def result(self, offered: Mapping[str, Any], *args: Any) -> Any:
         """Of a plain or an async function."""

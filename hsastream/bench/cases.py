@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, final
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hsastream import Buffer, Device
 from hsastream.bench.callbacks import Callback
@@ -20,6 +21,7 @@ from hsastream.bench.restoring import (
     writes_of,
 )
 from hsastream.bench.sampling import Target, launches_of
+from hsastream.native._launch import unwrap
 
 _POISON = 0xFF  # NaN in every float type, and -1 or the largest value in an integer
 
@@ -64,20 +66,46 @@ def _writes(target: Target) -> list[Buffer]:
 
 def restoring_writes(device: Device, case: Case) -> AbstractAsyncContextManager[None]:
     launches = launches_of(case.target)
-    poisoned = case.written() if case.poison else ()
-    changed = distinct([*_writes(case.target), *variables_of(launches), *poisoned])
+    outputs = [each for each in case.written() if not unwrap(each).read_only]
+    changed = distinct([*_writes(case.target), *variables_of(launches), *outputs])
     declared = [each for each in _declared(case) if not isinstance(each, Buffer)]
     return restoring(device, changed, tensors_of(launches) + declared)
 
 
+def _alike(before: NDArray[Any], after: NDArray[Any]) -> bool:
+    """Two right answers may differ in their rounding."""
+    if before.dtype.kind not in "fc":
+        return before.tobytes() == after.tobytes()
+    with np.errstate(all="ignore"):
+        return bool(np.abs(after - before).max(initial=0) <= 0.01 * np.abs(after).max(initial=0))
+
+
+def clearable(case: Case) -> list[Buffer]:
+    """Among several that it may write, integers could be counts, indices or addresses to read."""
+    outputs = [each for each in case.written() if not unwrap(each).read_only]
+    if case.outputs is not None or len(outputs) == 1:
+        return outputs
+    return [each for each in outputs if each.dtype.kind in "fc"]
+
+
 async def check_outputs(
-    device: Device, case: Case, check: Callback, params: Mapping[str, Any]
-) -> None:
+    device: Device,
+    case: Case,
+    check: Callback,
+    params: Mapping[str, Any],
+    cleared: Sequence[Buffer] = (),
+) -> bool:
+    """Raises unless the check passes. False if the outputs held that answer before the run."""
     outputs = case.written()
+    filled, byte = (outputs, _POISON) if case.poison else (cleared, 0)
+    before = [] if filled else [await output.download() for output in outputs]
     async with device.open_stream("check") as stream:
-        for output in outputs if case.poison else ():
-            await stream.fill(output.reshape(-1).view(np.uint8), _POISON)
+        for output in filled:
+            await stream.fill(output.reshape(-1).view(np.uint8), byte)
         await stream.launch(case.target)
-    verdict = await check.result(params, *[await output.download() for output in outputs])
+    after = [await output.download() for output in outputs]
+    changed = not before or not all(map(_alike, before, after))
+    verdict = await check.result(params, *after)
     if verdict is not None and not np.all(verdict):
         raise AssertionError("the check failed")
+    return changed

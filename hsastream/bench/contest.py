@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 
 from hsastream import DeviceLost, OutOfMemory
-from hsastream.bench.rows import Job, Row, build_all
+from hsastream.bench.rows import Job, Row, build_all, fail_unproven
 from hsastream.bench.sampling import Rig
 from hsastream.bench.space import Point, Space
 from hsastream.bench.winners import Build
@@ -89,8 +89,9 @@ class Contest:
             if not each.checked:
                 await each.check(self._device)
                 each.checked = True
-            if each.error is None:
+            if each.error is None and each.passes_cleared is not False:
                 break
+        fail_unproven(field)
         for each in field:
             self.times[each.point] = math.inf if each.error else times[each]
             self._note_failure(each)

@@ -8,11 +8,12 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from hsastream import Device
 from hsastream.bench.callbacks import Callback
-from hsastream.bench.cases import Case, check_outputs, restoring_writes
+from hsastream.bench.cases import Case, check_outputs, clearable, restoring_writes
 from hsastream.bench.origin import Origin
 from hsastream.bench.progress import CHECKING, COMPILING, TIMING, Show
 from hsastream.bench.result import Result, plain
@@ -70,6 +71,7 @@ class Row:
         self.sampler: Sampler | None = None
         self.error: Exception | None = None
         self.lost_the_device = False
+        self.passes_cleared: bool | None = None  # if its outputs had to be cleared for the check
         self._result = result or job.blank(params)
 
     @property
@@ -86,11 +88,8 @@ class Row:
         try:
             yield
         except Exception as error:
-            self.case, self.error = None, error
             self.lost_the_device = is_lost(device) and not blameless
-            text = f"{type(error).__name__}: {error}".strip()
-            rounds = self.result.rounds if blameless else ()
-            self.result = replace(self._result, rounds=rounds, error=text, pending=blameless)
+            self.fail(error, blameless=blameless)
 
     async def build(self, device: Device) -> None:
         with self._catching(device):
@@ -102,10 +101,27 @@ class Row:
             self.case, self.error = case, None
 
     async def check(self, device: Device) -> None:
-        if self.case is not None and self.job.check is not None:
-            with self._catching(device):
-                async with _running(device, self.case):
-                    await check_outputs(device, self.case, self.job.check, self.params)
+        """Outputs that hold the answer already would pass any kernel, so it also clears them."""
+        if (case := self.case) is None or self.job.check is None:
+            return
+        run = partial(check_outputs, device, case, self.job.check, self.params)
+        with self._catching(device):
+            async with _running(device, case):
+                if await run() or not (cleared := clearable(case)):
+                    return
+            async with _running(device, case):
+                try:
+                    self.passes_cleared = await run(cleared)
+                except Exception:
+                    if is_lost(device):
+                        raise
+                    self.passes_cleared = False
+
+    def fail(self, error: Exception, *, blameless: bool = False) -> None:
+        self.case, self.error = None, error
+        text = f"{type(error).__name__}: {error}".strip()
+        rounds = self.result.rounds if blameless else ()
+        self.result = replace(self._result, rounds=rounds, error=text, pending=blameless)
 
     async def warm_up(self, rig: Rig, seconds: float) -> None:
         if self.case is not None:
@@ -119,6 +135,14 @@ class Row:
             with self._catching(device):
                 async with _running(device, self.case):
                     await self.sampler.take_round()
+
+
+def fail_unproven(rows: Sequence[Row]) -> None:
+    """A case that fails on cleared outputs may only be reading them, unless another passes."""
+    if any(row.passes_cleared for row in rows):
+        for row in rows:
+            if row.passes_cleared is False and row.case is not None:
+                row.fail(AssertionError("the check passes only as the outputs held the answer"))
 
 
 async def build_all(
@@ -151,6 +175,7 @@ async def run_rows(device: Device, rows: Sequence[Row], show: Show) -> None:
         await row.check(device)
         await row.warm_up(rig, rig.settings.warmup)
         passed(row, CHECKING, count)
+    fail_unproven(rows)
     chance = random.Random(0)
     while waiting := [row for row in rows if row.sampler and not row.sampler.done]:
         chance.shuffle(waiting)  # so that drift favours none

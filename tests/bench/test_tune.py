@@ -137,6 +137,31 @@ async def test_a_damaged_entry_is_tuned_again(cpu, bursts, tunings, damage):
         assert [await tunes(), await tunes()] == [True, False]
 
 
+@pytest.mark.parametrize("batch", [1, 8])
+async def test_no_case_wins_on_an_answer_that_the_outputs_held(device, bursts, monkeypatch, batch):
+    monkeypatch.setattr(search, "builders", lambda: batch)
+    source = """__global__ void halve(float* y, const float* x, float count) {
+        for (int i = 0; i < count; i++) y[i] = x[i] / 2 + count * 1e-6f;
+    }
+    __global__ void clamp(float* y, const float* x, float cost) { y[0] = min(y[0], x[0]); }"""
+    module, x = await device.compile(source), await device.upload(np.full(8, 6, np.float32))
+    y = await device.upload(np.full(8, 3, np.float32))
+
+    def case(name, count):
+        return module[name].bind(y, x, float(count), **ONE)
+
+    def options(name):
+        axes = {"name": [name], "count": range(1, 9)}
+        return {"axes": axes, "check": lambda got: np.allclose(got, 3)}
+
+    assert (await hs.bench.tune(device, case, **options("halve")))["count"] == 8
+    report = await hs.bench.sweep(device, case, **options("halve"), warmup=0, max_time=0)
+    assert ["held the answer" in row.note for row in report] == [True] * 7 + [False]
+    # Every case reads its output, so that none is to blame for needing it.
+    assert (await hs.bench.tune(device, case, **options("clamp")))["count"] == 1
+    assert (await y.download() == 3).all()
+
+
 async def test_a_stricter_check_tunes_again(cpu, bursts):
     put, out = (await cpu.compile(PUT))["put"], cpu.zeros(1, np.int32)
 
@@ -326,7 +351,7 @@ async def test_what_cannot_be_tuned_is_refused(cpu, monkeypatch):
         ({"key": [np.zeros(3)]}, "ndarray"),
         ({"where": lambda: False}, "rules out every"),
         ({"where": lambda: False, "max_time": 1}, "rules out every"),
-        ({"where": lambda blocks: True}, "`where` failed on"),
+        ({"where": lambda blocks: True}, "`where` takes .blocks., but is given .*: block"),
         ({"where": tune}, "plain function"),
         ({"check": 3}, "`check` must be a function"),
         ({"axes": {"block": []}}, "from 1 to"),
