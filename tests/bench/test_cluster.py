@@ -91,6 +91,12 @@ def running(processes):
     return alive
 
 
+def is_raylet(process):
+    with contextlib.suppress(needs("psutil").NoSuchProcess):
+        return process.name() == "raylet"
+    return False
+
+
 def assert_loopback_only(processes):
     sockets = []
     for process in processes:
@@ -133,7 +139,7 @@ async def test_workers_and_nodes_killed_mid_sweep_cost_no_row(two_nodes, tmp_pat
     async def kill():
         await until(lambda: all(visitors(tmp_path, number) for number in range(3)))
         workers = [needs("psutil").Process(visitors(tmp_path, number)[0]) for number in range(3)]
-        for raylet in (each for each in running(added) if each.name() == "raylet"):
+        for raylet in [each for each in running(added) if is_raylet(each)]:
             raylet.terminate()  # Ray would take a quarter of a minute to miss one that was killed
             await until(lambda: len(running(workers)) == 2)
         survivors = running(workers)

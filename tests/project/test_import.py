@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -22,7 +23,9 @@ def modules_after(statement):
     """Those of a new process. A package is among them if any of its modules is."""
     command = [sys.executable, "-c", f"{statement}\nimport sys; print(*sys.modules)"]
     # PYTHONPATH may hold the hook of the fake CUDA driver, which compiles with the cpu backend.
-    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    others = (path for path in paths if not Path(path).is_relative_to(ROOT))  # not a rig's hooks
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(others)}
     return set(subprocess.check_output(command, cwd=ROOT, env=variables, text=True).split())
 
 
