@@ -19,6 +19,11 @@ class Unstable(Exception):
     """Its argument is a value that its text does not tell from others."""
 
 
+def without_addresses(text: str) -> str:
+    """A default `repr` has one, which differs in each process."""
+    return _ADDRESS.sub("", text)
+
+
 def code_text(function: Any) -> str:
     """Of the code that a call runs, without the values that are bound to it."""
     if isinstance(function, functools.partial):
@@ -62,4 +67,4 @@ def stable_text(value: Any, *, exact: bool = False, depth: int = 3) -> str:
         return key_of(value.shape, value.dtype, value.tobytes())
     if hasattr(value, "__dlpack__"):
         return kind
-    return _ADDRESS.sub("", shown) + inner(getattr(value, "__dict__", None) if depth else None)
+    return without_addresses(shown) + inner(getattr(value, "__dict__", None) if depth else None)

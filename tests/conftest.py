@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import re
 import signal
 
 import pytest
@@ -52,6 +53,11 @@ def require_wave(lanes):
 def require_cooperation(device):
     if device.backend == "hsa" and needs_gws(device.arch.partition(":")[0]):
         pytest.skip(f"hsa has no cooperative launches on {device.arch}")
+
+
+def require_triton_target(device):
+    if re.match("gfx(8|90[029c]|10)", device.arch):
+        pytest.skip(f"Triton does not compile for {device.arch}")
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -64,9 +64,13 @@ def _writes(target: Target) -> list[Buffer]:
     return distinct(each for launch in launches_of(target) for each in writes_of(launch))
 
 
+def _writable(case: Case) -> list[Buffer]:
+    return [each for each in case.written() if not unwrap(each).read_only]
+
+
 def restoring_writes(device: Device, case: Case) -> AbstractAsyncContextManager[None]:
     launches = launches_of(case.target)
-    outputs = [each for each in case.written() if not unwrap(each).read_only]
+    outputs = () if case.outputs is None else _writable(case)
     changed = distinct([*_writes(case.target), *variables_of(launches), *outputs])
     declared = [each for each in _declared(case) if not isinstance(each, Buffer)]
     return restoring(device, changed, tensors_of(launches) + declared)
@@ -82,7 +86,7 @@ def _alike(before: NDArray[Any], after: NDArray[Any]) -> bool:
 
 def clearable(case: Case) -> list[Buffer]:
     """Among several that it may write, integers could be counts, indices or addresses to read."""
-    outputs = [each for each in case.written() if not unwrap(each).read_only]
+    outputs = _writable(case)
     if case.outputs is not None or len(outputs) == 1:
         return outputs
     return [each for each in outputs if each.dtype.kind in "fc"]

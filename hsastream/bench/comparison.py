@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, final
+from typing import Literal, final
+
+from rich.table import Table
 
 from hsastream.bench import tables
 from hsastream.bench.report import Report
 from hsastream.bench.result import Result, case_of, duration
-
-if TYPE_CHECKING:
-    from rich.table import Table
 
 THRESHOLD = 0.03
 

@@ -31,12 +31,16 @@ class Contest:
 
     def __init__(self, rig: Rig, job: Job, space: Space, seconds: float) -> None:
         self._rig, self._device, self._job, self._space = rig, rig.device, job, space
-        self._deadline = time.monotonic() + seconds  # a race then ends with its round
+        self._start, self._seconds = time.monotonic(), seconds
         self._chance = random.Random(0)
         self._builds: dict[Point, Build] = {}
         self.finalists: list[_Entrant] = []
         self.times: dict[Point, float] = {}  # infinite for a failure
         self._first_failure: tuple[str, Exception] | None = None
+
+    def seconds_left(self, share: float = 1) -> float:
+        """Of this share of its time. With none left, a race ends with its round."""
+        return max(self._start + share * self._seconds - time.monotonic(), 0)
 
     def ranked(self) -> list[tuple[Point, Build]]:
         """Every case, with the winner first. If none has worked, it raises the first's error."""
@@ -78,7 +82,7 @@ class Contest:
                     await each.take_round(self._device)
             field = await self._survivors(field)
             self.finalists = field[:_MOST_FINALISTS]
-            if len(field) < 2 or time.monotonic() >= self._deadline:
+            if len(field) < 2 or not self.seconds_left():
                 return
 
     async def _survivors(self, field: list[_Entrant]) -> list[_Entrant]:

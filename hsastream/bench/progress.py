@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
+from rich.console import Console
+
 Show = Callable[[str, float], object]  # takes a stage, and how many rows have been through it
 STAGES = COMPILING, CHECKING, TIMING = "compiling", "checking", "timing"
 
@@ -14,8 +16,7 @@ def unseen(stage: str, done: float) -> None:
 @contextlib.contextmanager
 def progress_bar(total: int) -> Iterator[Show]:
     """On standard error, if that is a terminal. No thread redraws it, to disturb the launches."""
-    from rich.console import Console  # slow to import
-    from rich.progress import Progress
+    from rich.progress import Progress  # slow to import, and `tune` does without
 
     console = Console(stderr=True)
     with Progress(

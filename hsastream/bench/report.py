@@ -8,14 +8,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, final
+from typing import Any, final
+
+from rich.table import Table
 
 from hsastream import ArgumentError, Device, DeviceInfo
 from hsastream.bench import plots, storage, tables
 from hsastream.bench.result import Result, case_of
-
-if TYPE_CHECKING:
-    from rich.table import Table
 
 
 def _versions() -> dict[str, str]:

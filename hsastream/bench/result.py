@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import re
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +12,8 @@ from typing import Any, final
 
 import numpy as np
 
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")  # it would keep a later process from matching the row
+from hsastream.stable import without_addresses
+
 _Z95 = 1.96
 FEWEST_ROUNDS = 6  # with fewer, not even their extremes bound the median at 95%
 
@@ -30,7 +30,7 @@ def plain(value: object) -> Any:
         or (isinstance(value, float) and math.isfinite(value))
     ):
         return value
-    return getattr(value, "__name__", None) or _ADDRESS.sub("", str(value))
+    return getattr(value, "__name__", None) or without_addresses(str(value))
 
 
 @final

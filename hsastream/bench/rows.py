@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import random
-from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
@@ -20,9 +19,9 @@ from hsastream.bench.result import Result, plain
 from hsastream.bench.sampling import Rig, Sampler, Settings, amount, blank_result
 from hsastream.native._launch import unwrap
 from hsastream.runtime import loops
+from hsastream.runtime.runtime import Runtime
 
 _TURN_POLL_SECONDS = 0.001
-_turns: defaultdict[int, list[object]] = defaultdict(list)  # by the device's id
 
 
 @dataclass(frozen=True)
@@ -48,10 +47,17 @@ def builders() -> int:
     return len(os.sched_getaffinity(0))
 
 
+class _Turns:
+    """A device's line of cases. The first is the one that may run."""
+
+    def __init__(self, _: Runtime) -> None:
+        self.queue: list[object] = []
+
+
 @asynccontextmanager
 async def _running(device: Device, case: Case) -> AsyncIterator[None]:
     """One case at a time: those of two tasks would spoil each other's times, checks and data."""
-    queue = _turns[id(unwrap(device))]
+    queue = unwrap(device).part(_Turns).queue
     queue.append(ticket := object())
     try:
         while queue[0] is not ticket:

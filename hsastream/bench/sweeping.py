@@ -95,7 +95,9 @@ async def sweep(
       settings: ``cache``, ``warmup``, ``noise`` and ``max_time``, as for `measure`.
 
     Raises:
-      ArgumentError: if the axes or a setting"""
+      ArgumentError: if the axes or a setting are not valid.
+      LoadError: if the file to resume is no report.
+    """
     check_seconds("timeout", timeout)
     name = str(name or getattr(case, "__name__", "case"))
     callbacks = Callback("case", case), Callback.optional("check", check)

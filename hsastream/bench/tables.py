@@ -5,12 +5,13 @@ from __future__ import annotations
 import io
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from hsastream.bench.result import Result, duration
-
-if TYPE_CHECKING:  # rich is slow to import, and a program that only tunes does without
-    from rich.table import Table
 
 _LONGEST_NOTE = 160
 
@@ -33,10 +34,6 @@ _COLUMNS: dict[str, Callable[[Result], str]] = {
 
 def make(title: str, columns: Mapping[str, Sequence[str]], left: Sequence[str]) -> Table:
     """Leaves out the columns that are empty."""
-    from rich import box
-    from rich.table import Table
-    from rich.text import Text
-
     shown = {name: cells for name, cells in columns.items() if any(cells)}
     table = Table(title=Text(title), title_justify="left", box=box.SIMPLE_HEAD, show_edge=False)
     for name in shown:
@@ -69,8 +66,6 @@ def results(title: str, rows: Sequence[Result]) -> Table:
 
 
 def as_text(table: Table) -> str:
-    from rich.console import Console
-
     console = Console(
         file=(text := io.StringIO()), width=10_000, color_system=None, force_jupyter=False
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
@@ -21,12 +20,9 @@ from hsastream.runtime import loops
 _SEARCH_SHARE = 0.9  # of `max_time`; the rest is for the final
 
 
-async def _search(contest: Contest, search: Whole | Guided, seconds: float) -> bool:
+async def _search(contest: Contest, search: Whole | Guided) -> bool:
     """Whether it tried every case. Its first batch always gets a round, to have an answer."""
-    loop, start = loops.current(), time.monotonic()
-
-    def left(share: float) -> float:
-        return max(start + share * seconds - time.monotonic(), 0)
+    loop = loops.current()
 
     async def go_on() -> None:
         while points := await search.batch(contest.times):
@@ -34,10 +30,10 @@ async def _search(contest: Contest, search: Whole | Guided, seconds: float) -> b
 
     while not contest.finalists and (points := await search.batch(contest.times)):
         await contest.admit(points)
-        if not left(1):
+        if not contest.seconds_left():
             return False
-    complete = await loop.run_for(left(_SEARCH_SHARE), go_on)
-    await loop.run_for(left(1), contest.finish)
+    complete = await loop.run_for(contest.seconds_left(_SEARCH_SHARE), go_on)
+    await loop.run_for(contest.seconds_left(), contest.finish)
     return complete
 
 
@@ -82,7 +78,7 @@ async def tune(
     if (winner := await shelf.recall(budget)) is None:
         search = Whole(space) if budget == math.inf else Guided(space)
         contest = Contest(await Rig.make(device, job.settings), job, space, budget)
-        complete = await _search(contest, search, budget)
+        complete = await _search(contest, search)
         await shelf.keep(ranked := contest.ranked(), math.inf if complete else budget)
         winner = ranked[0][0]
         logger().info("tuned", case=job.name, tried=len(ranked), seconds=contest.times[winner])

@@ -17,7 +17,7 @@ import hsastream as hs
 from docs import make_api
 from hsastream import backends
 from tests import toolchain
-from tests.conftest import require, require_cooperation
+from tests.conftest import require, require_cooperation, require_triton_target
 from tests.kit import ROOT, run_script
 from tests.optional import need, needs
 
@@ -58,8 +58,8 @@ def provide(name, backend, page, folder):
         need(name)
     if name == "torch" and backend != "cpu" and not needs(name).cuda.is_available():
         pytest.skip("this PyTorch sees no GPU")
-    if name == "triton" and re.match("gfx(8|90[029c]|10)", device.arch):
-        pytest.skip(f"Triton does not compile for {device.arch}")
+    if name == "triton":
+        require_triton_target(device)
 
 
 PROGRAMS = [
