@@ -1,5 +1,6 @@
 """Text for a value that is the same in every process, to name an entry of a store by."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -30,6 +31,23 @@ def code_text(function: Any) -> str:
         return code_text(function.func)
     layers = [function, type(function).__call__, inspect.unwrap(function)]
     return stable_text([getattr(each, "__code__", None) for each in layers])
+
+
+def numbers_text(function: Any) -> str:
+    """Of the numbers that it takes from elsewhere than its caller, such as a tolerance.
+
+    Its arrays and other objects may be new in every process.
+    """
+    values, inner = [], ""
+    if isinstance(function, functools.partial):
+        values, inner = [*function.args, *function.keywords.values()], numbers_text(function.func)
+    elif code := getattr(function, "__code__", None):
+        values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        values += map(function.__globals__.get, code.co_names)
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # it has yet to be assigned
+                values.append(cell.cell_contents)
+    return inner + stable_text([v for v in values if isinstance(v, int | float | np.number)])
 
 
 def stable_text(value: Any, *, exact: bool = False, depth: int = 3) -> str:

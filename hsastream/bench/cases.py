@@ -15,12 +15,13 @@ from hsastream.bench.callbacks import Callback
 from hsastream.bench.restoring import (
     as_buffer,
     distinct,
+    given_writes,
     restoring,
     tensors_of,
     variables_of,
     writes_of,
 )
-from hsastream.bench.sampling import Target, launches_of
+from hsastream.bench.sampling import Target, launches_of, steps_of
 from hsastream.native._launch import unwrap
 
 _POISON = 0xFF  # NaN in every float type, and -1 or the largest value in an integer
@@ -61,7 +62,9 @@ def _declared(case: Case) -> list[Any]:
 
 
 def _writes(target: Target) -> list[Buffer]:
-    return distinct(each for launch in launches_of(target) for each in writes_of(launch))
+    launches = launches_of(target)
+    fixed = (each for launch in launches for each in writes_of(launch))
+    return distinct([*fixed, *given_writes(launches, steps_of(target))])
 
 
 def _writable(case: Case) -> list[Buffer]:
@@ -73,7 +76,7 @@ def restoring_writes(device: Device, case: Case) -> AbstractAsyncContextManager[
     outputs = () if case.outputs is None else _writable(case)
     changed = distinct([*_writes(case.target), *variables_of(launches), *outputs])
     declared = [each for each in _declared(case) if not isinstance(each, Buffer)]
-    return restoring(device, changed, tensors_of(launches) + declared)
+    return restoring(device, changed, tensors_of(steps_of(case.target)) + declared)
 
 
 def _alike(before: NDArray[Any], after: NDArray[Any]) -> bool:
@@ -84,12 +87,12 @@ def _alike(before: NDArray[Any], after: NDArray[Any]) -> bool:
         return bool(np.abs(after - before).max(initial=0) <= 0.01 * np.abs(after).max(initial=0))
 
 
-def clearable(case: Case) -> list[Buffer]:
-    """Among several that it may write, integers could be counts, indices or addresses to read."""
-    outputs = _writable(case)
+def clearable(case: Case) -> dict[int, Buffer]:
+    """By their places. Among several, integers could be counts, indices or addresses to read."""
+    outputs = {at: each for at, each in enumerate(case.written()) if not unwrap(each).read_only}
     if case.outputs is not None or len(outputs) == 1:
         return outputs
-    return [each for each in outputs if each.dtype.kind in "fc"]
+    return {at: each for at, each in outputs.items() if each.dtype.kind in "fc"}
 
 
 async def check_outputs(

@@ -60,7 +60,7 @@ def _keyed(report: Report, by_device: bool) -> dict[Hashable, Result]:
 def _verdict(old: Result | None, new: Result | None, threshold: float) -> Verdict:
     if old is None:
         return "added"
-    if new is None or not (new.samples or new.error):
+    if new is None or not (new.error or (new.samples and not new.stale)):
         return "not measured"
     if new.error is not None:
         return "same" if old.error is not None else "now fails"

@@ -5,11 +5,11 @@ import random
 import time
 from collections.abc import Sequence
 
-from hsastream import DeviceLost, OutOfMemory
+from hsastream import OutOfMemory
+from hsastream.bench.builds import Build
 from hsastream.bench.rows import Job, Row, build_all, fail_unproven
 from hsastream.bench.sampling import Rig
 from hsastream.bench.space import Point, Space
-from hsastream.bench.winners import Build
 
 _HEAT_ROUNDS, _FINAL_ROUNDS = 3, 15
 _MOST_FINALISTS = 8  # they keep their buffers
@@ -64,7 +64,7 @@ class Contest:
         """Gives those that found no memory."""
         entrants = [_Entrant(self._job, self._space, point) for point in points]
         await build_all(self._device, entrants)
-        self._builds |= {each.point: Build.of(each) for each in entrants}
+        self._builds |= {each.point: each.built for each in entrants}
         warmup = self._rig.settings.warmup  # for the device's clocks, which fell while it compiled
         for each in entrants:
             await each.warm_up(self._rig, warmup)
@@ -93,7 +93,7 @@ class Contest:
             if not each.checked:
                 await each.check(self._device)
                 each.checked = True
-            if each.error is None and each.passes_cleared is not False:
+            if each.error is None and not each.needs:
                 break
         fail_unproven(field)
         for each in field:
@@ -103,10 +103,6 @@ class Contest:
         return field[:1] + [e for e in field[1:] if not e.is_clearly_behind(times[field[0]])]
 
     def _note_failure(self, entrant: _Entrant) -> None:
-        if entrant.lost_the_device:
-            raise DeviceLost(
-                f"{entrant.result.label} lost the device ({entrant.error}): restart the process, "
-                "and fix that case or rule it out with where="
-            ) from entrant.error
+        entrant.raise_if_it_lost_the_device()
         if entrant.error is not None and self._first_failure is None:
             self._first_failure = entrant.result.label, entrant.error

@@ -93,7 +93,7 @@ def save(path: str | os.PathLike[str], title: str, rows: Sequence[Result]) -> No
         from matplotlib.figure import Figure
     except ImportError:
         raise Error('plots need matplotlib: pip install matplotlib, or the extra "plot"') from None
-    if not (measured := [row for row in rows if row.median > 0]):
+    if not (measured := [row for row in rows if row.median > 0 and not row.stale]):
         raise ArgumentError("the report has no measured row to plot")
     with matplotlib.rc_context({"text.parse_math": False}):
         figure, picture = Figure(layout="constrained"), io.BytesIO()

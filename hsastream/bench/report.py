@@ -36,7 +36,7 @@ def _listed(values: Iterable[str | None]) -> str:
 
 
 def _outdates(row: Result, pending: Result) -> bool:
-    if row.cache != pending.cache or pending.device not in (row.device, None):
+    if row.stale or row.cache != pending.cache or pending.device not in (row.device, None):
         return False
     count = len(pending.rounds)
     return not row.pending or (len(row.rounds) > count and row.rounds[:count] == pending.rounds)
@@ -81,7 +81,7 @@ class Report:
 
     @property
     def best(self) -> Result | None:
-        """The fastest row that has samples, and has not failed.
+        """The fastest row that has samples, has not failed, and is not stale.
 
         Raises:
           ArgumentError: if the rows ran on several models of device: see `by_device`.
@@ -99,7 +99,8 @@ class Report:
                 f"the rows ran on different devices ({_listed(models)}), so they cannot be ranked "
                 "together: take each of report.by_device()"
             )
-        return [row for row in self if row.samples and (row.pending or row.error is None)]
+        current = (row for row in self if row.samples and not row.stale)
+        return [row for row in current if row.pending or row.error is None]
 
     def by_device(self) -> dict[str | None, Report]:
         """For each of its `models`, a report of the rows that ran there."""

@@ -6,9 +6,10 @@ from typing import Any
 
 from hsastream import ArgumentError, Bound, Buffer, Device, DeviceLost, External, OutOfMemory
 from hsastream.engine.history import WRITES
+from hsastream.engine.ops import parts_of
 from hsastream.engine.resources import Code
 from hsastream.interop.tensors import owning, strided
-from hsastream.native._launch import unwrap, wrap
+from hsastream.native._launch import Op, unwrap, wrap
 from hsastream.runtime import loops
 
 _PATIENCE_SECONDS = 2.0  # for a case that was cancelled to end, so that its outputs are put back
@@ -22,8 +23,7 @@ def distinct(buffers: Iterable[Buffer]) -> list[Buffer]:
     return list({_range(buffer): buffer for buffer in buffers}.values())
 
 
-def tensors_of(launches: Iterable[Bound | External]) -> list[Any]:
-    ops = (unwrap(launch).op for launch in launches)
+def tensors_of(ops: Iterable[Op]) -> list[Any]:
     return [strided(span.tensor) for op in ops for span, _ in op.tensors or ()]
 
 
@@ -39,6 +39,15 @@ def as_buffer(launch: Bound | External, value: Any) -> Buffer:
 def writes_of(launch: Bound | External) -> list[Buffer]:
     """Its buffers and tensors that it may write, in the order that it was given them."""
     return [as_buffer(launch, each) for each in launch.writes]
+
+
+def given_writes(launches: Iterable[Bound | External], steps: Iterable[Op]) -> Iterator[Buffer]:
+    """The memory that fills their placeholders, and that they may write."""
+    ops = (part for launch in launches for part in parts_of(unwrap(launch).op))
+    fixed = {span for op in ops for span, kind in op.accesses if kind & WRITES}
+    for span, kind in (access for op in steps for access in op.accesses):
+        if kind & WRITES and span not in fixed:
+            yield wrap(Buffer, span if span.tensor is None else owning(span), None)
 
 
 def variables_of(launches: Iterable[Bound | External]) -> Iterator[Buffer]:

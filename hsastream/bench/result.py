@@ -54,6 +54,9 @@ class Result:
       device: The model that it ran on: the name and, in brackets, the architecture.
       driver: The version of that device's driver.
       compiler: The version of its compiler.
+      fingerprint: A hash of a sweep's case: its kernels, their arguments, `case` and `check`.
+      stale: Whether it comes from a report that was resumed, and may be of other code than the
+        rest. It is not ranked.
     """
 
     name: str
@@ -71,6 +74,8 @@ class Result:
     device: str | None = None
     driver: str | None = None
     compiler: str | None = None
+    fingerprint: str | None = None
+    stale: bool = False
 
     @cached_property
     def samples(self) -> tuple[float, ...]:
@@ -143,6 +148,8 @@ class Result:
     @property
     def note(self) -> str:
         """The error, or a warning about the measurement, or else an empty string."""
+        if self.stale:
+            return f"stale: {self.error or 'from an earlier run'}"
         if self.error is not None or not self.samples:
             return self.error or "not measured"
         if self.pending:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
@@ -15,6 +15,9 @@ from hsastream import ArgumentError, Bound, Buffer, Device, External, Graph, Ker
 from hsastream.abi.info import KernelInfo
 from hsastream.bench.origin import Origin
 from hsastream.bench.result import Result
+from hsastream.bench.turns import turn
+from hsastream.engine.ops import parts_of
+from hsastream.native._launch import Op, unwrap
 from hsastream.runtime import loops
 
 Target = Bound | External | Graph
@@ -65,6 +68,12 @@ def launches_of(target: Target) -> tuple[Bound | External, ...]:
             f"not {target!r}"
         )
     return target.launches if isinstance(target, Graph) else (target,)
+
+
+def steps_of(target: Target) -> Sequence[Op]:
+    """Unlike its launches, they have the values that `Graph.bind` gave to placeholders."""
+    op = unwrap(target).op
+    return parts_of(op) if op.steps is None else op.steps()
 
 
 def kernel_of(launch: Bound | External) -> Kernel | None:
@@ -211,9 +220,10 @@ async def measure(
     blank = (await Origin.of(device)).stamp(blank)
     settings = Settings(cache=cache, warmup=warmup, noise=noise, max_time=max_time)
     sampler = Sampler(await Rig.make(device, settings), target, blank)
-    await sampler.warm_up(warmup)
-    while not sampler.done:
-        await sampler.take_round()
+    async with turn(device):
+        await sampler.warm_up(warmup)
+        while not sampler.done:
+            await sampler.take_round()
     return sampler.result
 
 

@@ -15,7 +15,7 @@ from hsastream import LoadError
 from hsastream.bench.result import Result, model_of
 from hsastream.files import replacing
 
-FORMAT, VERSION = "hsastream-report", 2
+FORMAT, VERSION = "hsastream-report", 3
 
 _NUMBER = (int, float, type(None))
 _TEXT = (str, type(None))
@@ -29,7 +29,10 @@ _ROW_TYPES: dict[str, Any] = {
     "device": _TEXT,
     "driver": _TEXT,
     "compiler": _TEXT,
+    "fingerprint": _TEXT,
+    "stale": bool,
 }
+_ADDED_IN_VERSION_3 = {"fingerprint": None, "stale": False}
 _REPORT_TYPES: dict[str, Any] = {
     "title": str,
     "device": dict,
@@ -83,7 +86,7 @@ def _rows_of_version_1(document: dict[str, Any]) -> list[Result]:
     device, rows = document["device"], []
     model = model_of(device["name"], device["arch"]) if {"name", "arch"} <= set(device) else None
     added = {"pending": False, "device": model, "driver": None, "compiler": None}
-    for row in (_row(record | added) for record in document["rows"]):
+    for row in (_row(record | added | _ADDED_IN_VERSION_3) for record in document["rows"]):
         short = not row.samples or (row.noise_target is not None and not row.converged)
         rows.append(replace(row, pending=bool(document["stopped"] and short and not row.error)))
     return rows
@@ -107,8 +110,10 @@ def load_json(path: str | os.PathLike[str]) -> dict[str, Any]:
         )
     try:
         report = _checked(document, _REPORT_TYPES)
-        rows = _rows_of_version_1(document) if version == 1 else map(_row, document["rows"])
-        return report | {"rows": list(rows)}
+        if version == 1:
+            return report | {"rows": _rows_of_version_1(document)}
+        added = _ADDED_IN_VERSION_3 if version == 2 else {}
+        return report | {"rows": [_row(record | added) for record in document["rows"]]}
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise LoadError(f"{path} is damaged: {type(error).__name__}: {error}") from None
 

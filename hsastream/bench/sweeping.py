@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from hsastream import ArgumentError, Device
-from hsastream.bench.callbacks import Callback
+from hsastream.bench.callbacks import check_not_forgetful
 from hsastream.bench.cluster.opening import Cluster, workers_of
 from hsastream.bench.progress import progress_bar
 from hsastream.bench.report import Report
@@ -22,16 +22,19 @@ from hsastream.runtime import loops
 
 
 def _resume(job: Job, rows: Sequence[Row], earlier: Report) -> list[Result]:
-    """Gives each row its earlier result, and returns those that belong to none."""
+    """Gives each row its earlier result, and returns those that belong to none.
+
+    This sweep's are all stale, until their cases have been built and found the same.
+    """
     waiting: defaultdict[str, deque[Row]] = defaultdict(deque)
     for row in rows:
         waiting[case_of(row.result)].append(row)
     others = []
     for result in earlier:
         if not (matches := waiting[case_of(result)]):
-            others.append(result)
+            others.append(replace(result, stale=result.stale or result.name == job.name))
         elif result.cache in (None, job.settings.cache):
-            matches.popleft().result = replace(result, cache=job.settings.cache)
+            matches.popleft().result = replace(result, cache=job.settings.cache, stale=True)
         else:
             raise ArgumentError(f"the report to resume was taken with cache={result.cache!r}")
     if others and len(others) == len(earlier):
@@ -50,9 +53,14 @@ async def _run(device: Device | Cluster, rows: Sequence[Row], timeout: float) ->
         nonlocal workers_lost
         if isinstance(device, Cluster):
             workers_lost = not await workers_of(device).run(rows)
-        elif pending := [row for row in rows if row.result.pending]:
-            with progress_bar(len(pending)) as show:
-                await run_rows(device, pending, show)
+            return
+        # Those that could not be built come last, as building one may have lost the device.
+        unbuilt = {row for row in rows if not (row.result.pending or row.result.fingerprint)}
+        for last in (False, True):
+            batch = [row for row in rows if (row in unbuilt) == last]
+            if batch and not (last and is_lost(device)):
+                with progress_bar(len(batch)) as show:
+                    await run_rows(device, batch, show)
 
     in_time = await loops.current().run_for(timeout, run)
     if not isinstance(device, Cluster) and is_lost(device):
@@ -90,8 +98,8 @@ async def sweep(
       name: The report's title. The default is the name of `case`.
       timeout: Seconds for the whole sweep.
       into: A report that gets the rows so far under any cancellation.
-      resume: The report of a sweep that stopped, or the path of one. Its finished rows are kept,
-        and only the rest are run.
+      resume: The report of a sweep that stopped, or the path of one. A finished row is kept if
+        its kernels, their arguments, `case` and `check` are still the same, and the rest are run.
       settings: ``cache``, ``warmup``, ``noise`` and ``max_time``, as for `measure`.
 
     Raises:
@@ -100,8 +108,8 @@ async def sweep(
     """
     check_seconds("timeout", timeout)
     name = str(name or getattr(case, "__name__", "case"))
-    callbacks = Callback("case", case), Callback.optional("check", check)
-    job, space = Job(name, *callbacks, check_settings(settings)), Space(axes, where)
+    job, space = Job.of(name, case, check, check_settings(settings)), Space(axes, where)
+    check_not_forgetful(job.check)
     rows, others = [Row(job, space.params(point)) for point in space.listed()], []
     if resume is not None:
         others = _resume(job, rows, resume if isinstance(resume, Report) else Report.load(resume))

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
-from hsastream import Device
-from hsastream.bench.callbacks import Callback
+from hsastream import ArgumentError, Device
+from hsastream.bench.callbacks import check_not_forgetful
 from hsastream.bench.contest import Contest
 from hsastream.bench.rows import Job
 from hsastream.bench.sampling import Rig, Settings, check_seconds
@@ -18,6 +18,17 @@ from hsastream.log import logger
 from hsastream.runtime import loops
 
 _SEARCH_SHARE = 0.9  # of `max_time`; the rest is for the final
+
+
+def _check_axes_are_named(job: Job, space: Space) -> None:
+    """A sweep may repeat its cases so, but a choice among equal cases is mere noise."""
+    functions = list(filter(None, [job.case, job.check, space.where]))
+    for name, values in space.axes.items():
+        if len(values) > 1 and not any(each.takes(name) for each in functions):
+            raise ArgumentError(
+                f"the axis {name!r} changes nothing, as no function has such a parameter: "
+                f"`case` takes ({', '.join(sorted(job.case.names))})"
+            )
 
 
 async def _search(contest: Contest, search: Whole | Guided) -> bool:
@@ -57,8 +68,9 @@ async def tune(
       device: The device that it runs on.
       case: As for `sweep`. A case that fails is passed over.
       axes: The values of each parameter, by name.
-      key: What else the answer depends on, such as the size of the problem: numbers, strings,
-        dtypes and collections of them. By default, it is the shapes and dtypes of the buffers.
+      key: Numbers, strings, dtypes and collections of them. Problems with the same key share an
+        answer, if it passes `check` on each. Without one, each problem is tuned: that is, each set
+        of the buffers' shapes and the kernel's other arguments.
       where: A plain function of the parameters, which is false for those to leave out.
       check: As for `sweep`. Each case that takes the lead is checked.
       max_time: Seconds for a search that may stop before it has tried all, and needs the extra
@@ -66,16 +78,17 @@ async def tune(
       cache: As for `measure`.
 
     Raises:
-      ArgumentError: if an argument is not valid.
+      ArgumentError: if an argument is not valid, or no function takes one of the axes.
       DeviceLost: if a case loses the device. It names the case.
       Exception: the first case's error, if none works.
     """
     budget = math.inf if max_time is None else max_time
     check_seconds("max_time", budget)
-    callbacks = Callback("case", case), Callback.optional("check", check)
-    job = Job(getattr(case, "__name__", "case"), *callbacks, Settings(cache=cache))
-    shelf = Shelf(device, job, space := Space(axes, where), key)
+    job = Job.of(getattr(case, "__name__", "case"), case, check, Settings(cache=cache))
+    _check_axes_are_named(job, space := Space(axes, where))
+    shelf = Shelf(device, job, space, key)
     if (winner := await shelf.recall(budget)) is None:
+        check_not_forgetful(job.check)
         search = Whole(space) if budget == math.inf else Guided(space)
         contest = Contest(await Rig.make(device, job.settings), job, space, budget)
         complete = await _search(contest, search)

@@ -3,47 +3,26 @@
 Only the user's `case` knows the kernel's source, so a few cases are built again as witnesses. The
 question leads to one point of the space, the probe. What that builds leads to the answer, so that
 one `case` can serve several sources and sizes. The answer names the other witnesses.
+
+A winner may be right for only some of the problems that share a user's key, or pass only some
+tolerances. So each of those gets its own copy of the answer, once the winner has passed its check.
 """
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
 
 from hsastream import ArgumentError, Device
+from hsastream.bench.builds import Build
 from hsastream.bench.rows import Job, Row, build_all
-from hsastream.bench.sampling import kernel_of, launches_of, name_of
 from hsastream.bench.space import Point, Space
-from hsastream.native._launch import unwrap
 from hsastream.runtime import loops
 from hsastream.stable import Unstable, code_text, stable_text
 from hsastream.store import TUNINGS, key_of
 
-_FORMAT = 2
+_FORMAT = 3
 _MOST_WITNESSES = 16
 _WHERE_SAMPLES = 1000  # of its answers, as it may depend on more than its code
-
-
-class Build(NamedTuple):
-    """What a case was made from. All is empty if it could not be built."""
-
-    sources: str = ""  # the same for cases that differ only in options, templates or arguments
-    code: str = ""  # with the compiler, the options and the headers
-    sizes: str = ""
-
-    @classmethod
-    def of(cls, row: Row) -> "Build":
-        if row.case is None:
-            return cls()
-        launches = launches_of(row.case.target)
-        kernels = filter(None, map(kernel_of, launches))
-        catalogues = [unwrap(kernel.module).catalogue for kernel in kernels]
-        ops = [unwrap(launch).op for launch in launches]
-        return cls(
-            key_of(*(each.source or each.fingerprint for each in catalogues)),
-            key_of(*map(name_of, launches), *(each.fingerprint for each in catalogues)),
-            key_of(*((span.shape, span.dtype) for op in ops for span, _ in op.accesses)),
-        )
 
 
 def _witnesses(ranked: Sequence[tuple[Point, Build]]) -> Iterator[tuple[Point, Build]]:
@@ -72,37 +51,34 @@ def _text_of_key(key: object) -> str:
         ) from None
 
 
-def _bound_numbers(check: object) -> str:
-    """Such as a tolerance. Its arrays may be new in every process, and say nothing of a kernel."""
-    bound = [*enumerate(check.args), *check.keywords.items()] if isinstance(check, partial) else []
-    return stable_text([each for each in bound if isinstance(each[1], int | float)])
-
-
 class Shelf:
     """The place in the store for one call of `tune`."""
 
     def __init__(self, device: Device, job: Job, space: Space, key: object) -> None:
         self._device, self._job, self._space, self._sized = device, job, space, key is None
-        functions = [
-            each and code_text(each.function) for each in (job.case, job.check, space.where)
-        ]
         sample = itertools.islice(space.scattered(), _WHERE_SAMPLES if space.where else 0)
         self._question = key_of(
             _FORMAT,
             (device.backend, device.name, device.arch, device.limits.compute_units),
-            stable_text([list(space.axes.items()), functions, job.settings.cache]),
+            stable_text([list(space.axes.items()), job.code, job.settings.cache]),
+            space.where and code_text(space.where.function),
             bytes(map(space.allows, sample)),
             _text_of_key(key),
-            _bound_numbers(job.check and job.check.function),
         )
         self._probe: tuple[Point, Build] | None = None
 
     def _fingerprint(self, build: Build) -> str:
         """A user's key says which sizes are alike."""
-        return build.code + build.sizes * self._sized
+        return build.code + build.problem * self._sized
 
-    def _answer_key(self, probe: tuple[Point, Build]) -> str:
-        return key_of(self._question, probe[0], self._fingerprint(probe[1]))
+    def _demands(self, build: Build) -> str:
+        """What the check's verdict depends on, beside the code."""
+        return key_of(build.problem, self._job.bounds) if self._job.check else ""
+
+    def _answer_keys(self, point: Point, build: Build) -> list[str]:
+        """Given the probe. This problem's own copy comes first."""
+        shared = key_of(self._question, point, self._fingerprint(build))
+        return [key_of(shared, self._demands(build)), shared] if self._job.check else [shared]
 
     async def _built(self, points: Iterable[Point]) -> dict[Point, Row]:
         rows = {point: Row(self._job, self._space.params(point)) for point in points}
@@ -115,26 +91,37 @@ class Shelf:
         if (stored := await in_thread(partial(TUNINGS.get, self._question))) is None:
             return None
         rows = await self._built([probe := tuple(stored)])
-        self._probe = probe, Build.of(rows[probe])
-        answer = await in_thread(partial(TUNINGS.get, self._answer_key(self._probe)))
+        self._probe = probe, rows[probe].built
+        keys = self._answer_keys(*self._probe)
+        answer = await in_thread(lambda: next(filter(None, map(TUNINGS.get, keys)), None))
         if answer is None or answer["budget"] < budget:
             return None
         expected = {tuple(point): fingerprint for point, fingerprint in answer["witnesses"]}
         winner: Point = next(iter(expected))
         rows |= await self._built(point for point in expected if point != probe)
-        found = {point: self._fingerprint(Build.of(rows[point])) for point in expected}
-        return winner if found == expected and self._space.allows(winner) else None
+        found = {point: self._fingerprint(rows[point].built) for point in expected}
+        if found != expected or not self._space.allows(winner):
+            return None
+        if answer["passed"] != (demands := self._demands((row := rows[winner]).built)):
+            await row.check(self._device)
+            row.raise_if_it_lost_the_device()
+            if row.error is not None or row.needs:
+                return None
+            await in_thread(partial(TUNINGS.put, keys[0], answer | {"passed": demands}))
+        return winner
 
     async def keep(self, ranked: Sequence[tuple[Point, Build]], budget: float) -> None:
         """`ranked` has every case that was tried, and the winner first."""
-        probe, chosen = self._probe or ranked[0], _witnesses(ranked)
+        probe = self._probe or ranked[0]
         witnesses = [
             (point, self._fingerprint(build))
-            for point, build in itertools.islice(chosen, _MOST_WITNESSES)
+            for point, build in itertools.islice(_witnesses(ranked), _MOST_WITNESSES)
         ]
+        answer = {"witnesses": witnesses, "budget": budget, "passed": self._demands(ranked[0][1])}
 
         def write() -> None:
-            TUNINGS.put(self._answer_key(probe), {"witnesses": witnesses, "budget": budget})
+            for key in self._answer_keys(*probe):
+                TUNINGS.put(key, answer)
             TUNINGS.put(self._question, probe[0])
 
         await loops.current().run_in_thread(write)

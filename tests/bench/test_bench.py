@@ -88,6 +88,15 @@ async def test_a_sweep_gives_each_case_the_users_data_and_leaves_it_as_it_was(de
     assert [(await buffer.download()).tolist() for buffer in buffers] == given
 
 
+async def test_what_fills_a_graphs_placeholder_is_checked_and_put_back(kit):
+    out = await kit.device.upload(np.int32([7]))
+    graph = kit.device.graph([kit["store"].bind(hs.placeholder("out"), 5, 1, **ONE)])
+    options = {"axes": {}, "check": lambda got: got == 5, **QUICK}
+    report = await hs.bench.sweep(kit.device, lambda: graph.bind(out=out), **options)
+    assert (report[0].error, await out.download()) == (None, [7])
+    assert "placeholders" in (await hs.bench.sweep(kit.device, lambda: graph, **options))[0].error
+
+
 @loops.each
 @pytest.mark.parametrize("poison", [False, True])
 async def test_a_cancelled_sweep_puts_back_what_it_wrote(kit, poison):

@@ -180,7 +180,7 @@ async def test_a_case_that_faults_hangs_or_exits_costs_its_own_row(two_nodes):
 async def test_each_models_finalists_are_raced_on_one_worker(two_nodes, tmp_path):
     async def case(device, number):
         await meet(tmp_path)
-        if visit(tmp_path, number) > 1 and number == 0:
+        if visit(tmp_path, number) == 2 and number == 0:
             raise ValueError("flaky")
         return await act(device)
 
@@ -223,9 +223,9 @@ async def test_a_cancelled_race_keeps_the_samples_and_frees_its_worker(two_nodes
             await hs.bench.sweep(cluster, case, into=(report := Report()), **options)
         assert (report.stopped, [bool(row.samples) for row in report]) == ("cancelled", [True] * 2)
         await until(lambda: not Path(f"/proc/{visitors(tmp_path, 0)[1]}").exists())
-        if loops.current() == "asyncio":
+        if loops.current() == "asyncio":  # it is built once to compare it, and once to race
             report = await hs.bench.sweep(cluster, case, resume=report, **options)
-            assert (report.stopped, errors(report), len(visitors(tmp_path, 0))) == (None, {}, 3)
+            assert (report.stopped, errors(report), len(visitors(tmp_path, 0))) == (None, {}, 4)
 
 
 async def test_what_a_cluster_cannot_do_is_refused(two_nodes):

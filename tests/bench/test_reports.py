@@ -41,15 +41,19 @@ def test_version_1_opens_whole(tmp_path):
     report.save(tmp_path / "again.json")
     again, stored = (json.loads(path.read_bytes()) for path in (tmp_path / "again.json", STORED))
     added = {"device": "A processor (x86_64)", "driver": None, "compiler": None}
+    added |= {"fingerprint": None, "stale": False}
     first, second = stored["rows"]  # the sweep timed out before the first had converged
     rows = [first | added | {"pending": True}, second | added | {"pending": False}]
-    assert again == stored | {"version": 2, "rows": rows}
+    assert again == stored | {"version": 3, "rows": rows}
 
 
-def test_version_2_opens_whole(tmp_path):
-    stored = STORED.with_name("version-2.json")
-    Report.load(stored).save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_bytes()) == json.loads(stored.read_bytes())
+@pytest.mark.parametrize("version", [2, 3])
+def test_later_versions_open_whole(tmp_path, version):
+    path = STORED.with_name(f"version-{version}.json")
+    Report.load(path).save(tmp_path / "again.json")
+    again, stored = (json.loads(each.read_bytes()) for each in (tmp_path / "again.json", path))
+    rows = [{"fingerprint": None, "stale": False} | each for each in stored["rows"]]
+    assert again == stored | {"version": 3, "rows": rows}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -63,7 +67,7 @@ def test_a_report_saved_by_an_editor_loads(tmp_path, encoding):
     [
         ("{", "", "not JSON"),
         ("hsastream-report", "other", "not a benchmark report"),
-        ('"version": 1', '"version": 3', "upgrade"),
+        ('"version": 1', '"version": 4', "upgrade"),
         ("2e-06", "NaN", "not a time"),
         (": 12", ': "12"', "registers"),
         ('"title"', '"name"', "title"),

@@ -54,10 +54,12 @@ async def test_no_case_passes_on_what_another_left_in_a_variable(device, source)
 
 
 async def test_a_resumed_sweep_repeats_no_finished_row(kit, tmp_path, monkeypatch):
-    take_round, built = sampling.Sampler.take_round, []
+    take_round, checked = sampling.Sampler.take_round, []
+
+    def check(n):
+        checked.append(n)
 
     def case(n):
-        built.append(n)
         return kit["nothing"].bind(grid=1, block=n)
 
     async def stopping(self):
@@ -67,24 +69,56 @@ async def test_a_resumed_sweep_repeats_no_finished_row(kit, tmp_path, monkeypatc
         self.done |= self.result.params["n"] == 1
 
     options = {"axes": {"n": [1, 2, 4096]}, "warmup": 0, "noise": 1e9, "max_time": 60}
+    options["check"] = check
     with monkeypatch.context() as patch:
         patch.setattr(sampling.Sampler, "take_round", stopping)
         first = await hs.bench.sweep(kit.device, case, **options)
     assert [row.pending for row in first] == [False, True, False]
     first.rows.append(other := replace(first[0], params={"n": 7}))
     first.save(path := tmp_path / "r.json")
-    built.clear()
+    checked.clear()
     options["axes"]["n"].append(3)
     second = await hs.bench.sweep(kit.device, case, resume=path, **options)
-    assert (built, second.stopped) == ([2, 3], None)
-    assert [second[0], second[2], second[4]] == [first[0], first[2], other]
+    assert (checked, second.stopped) == ([2, 3], None)
+    assert [second[0], second[2], second[4]] == [first[0], first[2], replace(other, stale=True)]
     assert (second[1].rounds[:3], len(second[1].rounds)) == (first[1].rounds, 10)
     rows = second.rows.copy()
     await hs.bench.sweep(kit.device, case, resume=second, into=second, **options)
-    assert (built, second.rows) == ([2, 3], rows)
+    assert (checked, second.rows) == ([2, 3], rows)
     for changes, message in [({"cache": "cold"}, "cache='hot'"), ({"name": "k"}, "no case of")]:
         with pytest.raises(hs.ArgumentError, match=message):
             await hs.bench.sweep(kit.device, case, resume=path, **options | changes)
+
+
+async def test_no_row_of_other_code_passes_for_a_current_one(device):
+    out, report = device.zeros(1, np.int32), None
+    given = {"body": "*out = n;", "n": 1, "wait": False}
+
+    async def case():
+        if given["wait"]:
+            raise KeyboardInterrupt
+        source = f"__global__ void put(int* out, int n) {{ {given['body']} }}"
+        return (await device.compile(source))["put"].bind(out, given["n"], **ONE)
+
+    async def resume(check=lambda got: got == 1, **changes):
+        nonlocal report
+        given.update(changes)
+        report = await hs.bench.sweep(device, case, axes={}, check=check, resume=report, **QUICK)
+        return report[0]
+
+    first = await resume()
+    assert await resume() == first == report.best
+    assert (await resume(wait=True), report.best) == (replace(first, stale=True), None)
+    assert await resume(wait=False) == first
+    slip = await resume(body="not C++")
+    assert (slip.rounds, slip.note[:19], report.best) == (first.rounds, "stale: CompileError", None)
+    assert (await resume(body="*out = n;")).rounds[:1] == first.rounds and report.best
+    assert "check failed" in (await resume(body="*out = 2 * n - 4;")).error
+    assert (await resume(body="*out = n;")).error is None
+    assert "check failed" in (await resume(n=2)).error
+    assert (await resume(check=lambda got: got == 2)).error is None
+    report.rows = [replace(first, fingerprint=None, rounds=((99.0,),))]  # as of version 2
+    assert (await resume(n=1)).median < 99
 
 
 def bench(*arguments, **options):

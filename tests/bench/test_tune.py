@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import itertools
 import os
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import pytest
 import hsastream as hs
 from hsastream.backends.cpu.compiler import HostCompiler
 from hsastream.bench import sampling, search
+from hsastream.bench.builds import Build
 from hsastream.native._launch import unwrap
 from hsastream.stable import code_text, stable_text
 from tests import loops
@@ -140,10 +142,10 @@ async def test_a_damaged_entry_is_tuned_again(cpu, bursts, tunings, damage):
 @pytest.mark.parametrize("batch", [1, 8])
 async def test_no_case_wins_on_an_answer_that_the_outputs_held(device, bursts, monkeypatch, batch):
     monkeypatch.setattr(search, "builders", lambda: batch)
-    source = """__global__ void halve(float* y, const float* x, float count) {
+    source = """__global__ void halve(float* y, float* x, float count) {
         for (int i = 0; i < count; i++) y[i] = x[i] / 2 + count * 1e-6f;
     }
-    __global__ void clamp(float* y, const float* x, float cost) { y[0] = min(y[0], x[0]); }"""
+    __global__ void clamp(float* y, float* x, float cost) { y[0] = min(y[0], x[0]); }"""
     module, x = await device.compile(source), await device.upload(np.full(8, 6, np.float32))
     y = await device.upload(np.full(8, 3, np.float32))
 
@@ -152,7 +154,7 @@ async def test_no_case_wins_on_an_answer_that_the_outputs_held(device, bursts, m
 
     def options(name):
         axes = {"name": [name], "count": range(1, 9)}
-        return {"axes": axes, "check": lambda got: np.allclose(got, 3)}
+        return {"axes": axes, "check": lambda got, _: np.allclose(got, 3)}
 
     assert (await hs.bench.tune(device, case, **options("halve")))["count"] == 8
     report = await hs.bench.sweep(device, case, **options("halve"), warmup=0, max_time=0)
@@ -172,6 +174,47 @@ async def test_a_stricter_check_tunes_again(cpu, bursts):
         check = functools.partial(lambda got, least: got >= least, least=least)
         best = await hs.bench.tune(cpu, case, axes={"value": [1, 2]}, check=check)
         assert (best, await out.download()) == ({"value": least}, [0])
+
+
+@pytest.mark.parametrize("key", [None, "any size"])
+async def test_no_winner_is_recalled_for_a_problem_that_it_gets_wrong(device, bursts, key):
+    source = """__global__ void tiles(int* out, int n, float cost, int tile) {
+        for (int i = 0; i < n / tile * tile; i++) out[i] = 1;
+    }"""
+    tiles, out, checked = (await device.compile(source))["tiles"], device.zeros(12, np.int32), []
+
+    async def tune(n):
+        """The tile, and whether it timed and checked anything."""
+
+        def case(tile):
+            return tiles.bind(out, n, 4 / tile, tile, **ONE)
+
+        def check(got):
+            checked.append(n)
+            return got[:n] == 1
+
+        bursts.clear(), checked.clear()
+        best = await hs.bench.tune(device, case, axes={"tile": [1, 4]}, key=key, check=check)
+        return best["tile"], bool(bursts), bool(checked)
+
+    found = [await tune(n) for n in (8, 12, 7)]
+    assert found == [(4, True, True), (4, key is None, True), (1, True, True)]
+    assert [await tune(n) for n in (8, 12, 7)] == [(tile, False, False) for tile, *_ in found]
+
+
+async def test_a_problem_is_its_values_dtypes_and_alignment_but_no_address(device):
+    source = """struct View { const void* data; int n; };
+    __global__ void use(void* out, View view, unsigned long address) {}"""
+    use, kept = (await device.compile(source))["use"], []
+
+    def build(n=1, dtype=np.int32, start=0, grid=1):
+        kept.append(x := device.zeros(8, dtype)[start : start + 4])
+        bound = use.bind(x, hs.placeholder("view"), x.address, grid=grid, block=1)
+        return Build.of(hs.bench.Case(device.graph([bound]).bind(view=(x, n))))
+
+    assert build() == build()
+    assert len({build(), build(n=2), build(start=1), build(grid=2)}) == 4
+    assert build().code != build(dtype=np.float32).code
 
 
 def test_values_and_functions_that_differ_have_different_keys():
@@ -205,6 +248,33 @@ async def test_two_tasks_may_tune_on_the_same_buffers(cpu):
 
     await unwrap(cpu).caller().run_all(functools.partial(tune, key) for key in range(3))
     assert await out.download() == [0]
+
+
+@loops.each
+async def test_a_case_and_a_check_may_tune_while_another_task_waits_its_turn(cpu):
+    source = 'extern "C" __global__ void add(int* out) { *out += 1; }'
+    add, out = (await cpu.compile(source))["add"], cpu.zeros(1, np.int32)
+    bound, run_all, seen = add.bind(out, **ONE), unwrap(cpu).caller().run_all, []
+    quick, keys = {"warmup": 0, "max_time": 0}, itertools.count()
+
+    async def inner():
+        await hs.bench.tune(
+            cpu, lambda: bound, axes={}, key=next(keys), check=lambda y: seen.append(y)
+        )
+
+    async def case():
+        await hs.bench.measure(cpu, add.bind(cpu.zeros(1, np.int32), **ONE), **quick)
+        return bound
+
+    async def check(got):
+        await run_all([inner, inner])
+        return [got, await out.download()] == [1, 1]
+
+    async def outer():
+        assert (await hs.bench.sweep(cpu, case, axes={}, check=check, **quick)).best
+
+    await run_all([outer, outer])
+    assert (seen, await out.download()) == ([2] * 4, [0])
 
 
 @pytest.mark.parametrize("run", [hs.bench.tune, functools.partial(hs.bench.sweep, max_time=0)])
@@ -337,6 +407,9 @@ async def test_a_case_that_finds_no_memory_in_a_batch_is_tried_alone(cpu, bursts
 async def test_what_cannot_be_tuned_is_refused(cpu, monkeypatch):
     put, out = (await cpu.compile(PUT))["put"], cpu.zeros(1, np.int32)
 
+    def forgetful(got):
+        np.allclose(got, 1)
+
     async def tune(**changes):
         def case(block):
             return put.bind(out, 1, 0, grid=1, block=block)
@@ -355,7 +428,9 @@ async def test_what_cannot_be_tuned_is_refused(cpu, monkeypatch):
         ({"where": tune}, "plain function"),
         ({"check": 3}, "`check` must be a function"),
         ({"axes": {"block": []}}, "from 1 to"),
-        ({"axes": {name: range(100) for name in "abcd"}}, "give max_time"),
+        ({"axes": {"block": range(101), "a": range(100)}, "where": lambda a: True}, "max_time"),
+        ({"axes": {"block": [1], "blok": [1, 2]}}, r"'blok' changes nothing.*takes \(block\)"),
+        ({"check": forgetful}, r"drops its verdict: `return np.allclose\(got, 1\)`"),
         ({"max_time": -1}, "max_time must be"),
     ]:
         with pytest.raises(hs.ArgumentError, match=message):

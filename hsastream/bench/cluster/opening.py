@@ -37,7 +37,7 @@ class Workers:
             limit = self._case_timeout + rows[0].job.settings.warmup
             crew = Crew(self.remotes, await self.remotes[0].send(rows), limit)
             await crew.wait_for_one()
-            with progress_bar(sum(row.result.pending for row in rows)) as show:
+            with progress_bar(sum(row.is_due for row in rows)) as show:
                 return await share(crew, rows, show)
         finally:
             self._busy = False

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from hsastream import DeviceUnavailable
 from hsastream.bench.cluster.messages import Greeting, Snapshot
 from hsastream.bench.progress import STAGES, Show, unseen
-from hsastream.bench.rows import Row
+from hsastream.bench.rows import Row, failed
 from hsastream.log import logger
 from hsastream.runtime import loops
 
@@ -112,11 +112,10 @@ class _Pass:
         except ChildProcessError as error:
             failure, died = f"its worker died twice: {error}", True
         for number, row in rows.items():
-            if failure is None or not (row.result.pending or (row.result.error and not alone)):
+            if failure is None or not (row.is_due or (row.result.error and not alone)):
                 self._finished += 1
             elif alone and (not died or number in self._died_once):
-                failed = replace(row.result, rounds=(), error=failure, pending=False)
-                row.result = greeting.origin.stamp(failed)
+                row.result = greeting.origin.stamp(failed(row.result, failure))
                 self._finished += 1
             else:
                 row.result = earlier[number]
@@ -165,7 +164,7 @@ async def _settle(crew: Crew, worker: Remote, model: str, rows: Sequence[Row]) -
 
 async def share(crew: Crew, rows: Sequence[Row], show: Show) -> bool:
     """Whether there were workers to the end."""
-    pending = {number: row for number, row in enumerate(rows) if row.result.pending}
+    pending = {number: row for number, row in enumerate(rows) if row.is_due}
     workers = list(crew.workers)
     if not await _Pass(crew, pending, show).run(workers):
         return False
