@@ -8,12 +8,23 @@ from typing import Any
 from hsastream.backends.base import Replay
 from hsastream.engine import queues
 from hsastream.engine.engine import Engine
-from hsastream.engine.ops import Kind, has_moved, mark_op, parts_op, pin_tensors, with_accesses
+from hsastream.engine.history import WRITES
+from hsastream.engine.ops import (
+    Kind,
+    has_moved,
+    mark_op,
+    parts_of,
+    parts_op,
+    pin_tensors,
+    with_accesses,
+)
 from hsastream.engine.task import FINISHED, QUEUED, Task
+from hsastream.errors import ArgumentError
 from hsastream.graphs.placeholders import Values, frozen
 from hsastream.graphs.replays import ReplayTemplate, one_by_one
 from hsastream.graphs.templates import Template, TransferTemplate
-from hsastream.native._launch import Op, unwrap
+from hsastream.log import logger
+from hsastream.native._launch import Op, Span, unwrap
 
 _LARGE_COPY = 256 << 10
 
@@ -106,9 +117,10 @@ class GraphTemplate(Template):
         calls = {step.op.call for step in steps if isinstance(step.op.call, _WatchedCall)}
         self.uncaptured = calls if self.engine.backend.replays else set()
 
-    def follow_tensors(self) -> None:
+    def follow_tensors(self) -> Op:
         if any(map(has_moved, self._tensors)):
             self._join()
+        return self.op
 
     def _divide(
         self, captured: Collection[object]
@@ -161,6 +173,7 @@ class FilledTemplate(Template):
     """A graph that has a value for each of its placeholders."""
 
     names = ()
+    _warned = False
 
     def __init__(self, graph: GraphTemplate, values: dict[str, Any]) -> None:
         self.description, self.contents = graph.description, graph.contents
@@ -174,6 +187,39 @@ class FilledTemplate(Template):
         self._parts = self._graph.parts
         return self._graph.bind(self._values)
 
+    def follow_tensors(self) -> Op:
+        try:
+            return super().follow_tensors()
+        except ArgumentError:
+            if (op := self._on_old_memory()) is None:
+                raise
+            return op
+
+    def _on_old_memory(self) -> Op | None:
+        """For one launch, if the values that it writes have another dtype, and it writes no more.
+
+        What it computes from their old bytes then reaches nothing that is still in use.
+        """
+        parts = parts_of(self.op)
+        if any(part.hides or part.rpc or part.kind == Kind.CALL for part in parts):
+            return None
+        written = [span for part in parts for span, kind in part.accesses if kind & WRITES]
+        moved = [span for span, _ in self.op.tensors or () if has_moved(span)]
+        old = {id(span.tensor): span.pinned for span in moved if _was_converted(span)}
+        names = [name for name, value in self._values.items() if id(value) in old]
+        given = {id(self._values[name]) for name in names}
+        if not given == _tensors_of(written) == _tensors_of(moved):
+            return None
+        op = self._graph.bind(self._values | {name: old[id(self._values[name])] for name in names})
+        if not self._warned:
+            self._warned = True
+            logger().warning(
+                "tensor_left_behind",
+                placeholders=", ".join(names),
+                reason="its dtype has changed, so the graph writes its old memory: bind it again",
+            )
+        return op
+
     def prepare(self, args: tuple[Any, ...], grid: Any, block: Any, shared: Any, uses: Any) -> Op:
         graph = self._graph
         if graph.uncaptured:
@@ -182,3 +228,12 @@ class FilledTemplate(Template):
             self.op, self._parts = graph.bind(self._values), parts
             pin_tensors(self.op)
         return super().prepare(args, grid, block, shared, uses)
+
+
+def _tensors_of(spans: list[Span]) -> set[int]:
+    return {id(span.tensor) for span in spans}
+
+
+def _was_converted(span: Span) -> bool:
+    """As by `module.half()`, while the memory that was bound is still there."""
+    return span.tensor.dtype != span.pinned.dtype and not span.library.moved(span.pinned, span)

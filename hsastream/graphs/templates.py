@@ -70,9 +70,7 @@ class Template:
             self._refuse_unbound()
         if args or grid is not None or block is not None or shared != 0:
             raise ArgumentError(f"{self.description} already has its arguments and geometry")
-        if self.op.borrows:
-            self.follow_tensors()
-        op = self.op
+        op = self.follow_tensors() if self.op.borrows else self.op
         if uses is None:
             return op
         used = used_buffers(op.engine, uses)
@@ -82,21 +80,15 @@ class Template:
         more = [(span, span.launch_access(not span.read_only)) for span in spans]
         return with_accesses(op, more, listed=True)
 
-    def follow_tensors(self) -> None:
-        """Binds it again if a tensor has been given other memory."""
-        if not (moved := [span for span, _ in self.op.tensors or () if has_moved(span)]):
-            return
-        try:
+    def follow_tensors(self) -> Op:
+        """Binds it again if a tensor has been given other memory. A refusal changes nothing."""
+        if any(has_moved(span) for span, _ in self.op.tensors or ()):
             op = self.remake()
             _check_none_shrank(self.op, op)
             op.hides |= self.op.hides
+            pin_tensors(op)
             self.op = op
-        except ArgumentError:
-            if not all(map(_was_converted, moved)):
-                raise
-            for span in moved:
-                span.tensor = span.pinned
-        pin_tensors(self.op)
+        return self.op
 
     def _refuse_unbound(self) -> NoReturn:
         keywords = ", ".join(f"{name}=..." for name in self.names)
@@ -110,13 +102,12 @@ def _check_none_shrank(before: Op, after: Op) -> None:
     sizes: defaultdict[int, int] = defaultdict(int)
     for span, _ in after.tensors or ():
         sizes[id(span.tensor)] = max(sizes[id(span.tensor)], span.nbytes)
-    if any(sizes[id(span.tensor)] < span.nbytes for span, _ in before.tensors or ()):
-        raise ArgumentError(f"{before.subject}: a tensor has shrunk since it was bound")
-
-
-def _was_converted(span: Span) -> bool:
-    """As by `module.half()`. It is then no longer what was bound, and that is still there."""
-    return span.tensor.dtype != span.pinned.dtype and not span.library.moved(span.pinned, span)
+    for span, _ in before.tensors or ():
+        if sizes[id(span.tensor)] < span.nbytes:
+            raise ArgumentError(
+                f"{before.subject}: a tensor of {span.pinned.dtype} has shrunk since it was bound, "
+                f"to {sizes[id(span.tensor)]} bytes of {span.tensor.dtype}: bind it again"
+            )
 
 
 class TransferTemplate(Template):
