@@ -12,6 +12,7 @@ from hsastream.errors import GeometryError, LoadError
 from hsastream.triton_support.arguments import Meta
 from hsastream.triton_support.descriptors import Lowering
 from hsastream.triton_support.ir import find_effects
+from hsastream.triton_support.unknowns import conceal
 
 Path = tuple[int, ...]  # through nested tuples
 
@@ -93,7 +94,7 @@ class Compiled:
 
     def groups(self, grid: Any, meta: Meta) -> Any:
         """A grid counts programs, each of which is a cluster of `ctas` groups."""
-        grid = grid(meta) if callable(grid) else grid
+        grid = grid(conceal(meta)) if callable(grid) else grid
         if self.ctas == 1 or grid is None:
             return grid
         first, *others = (grid if isinstance(grid, tuple | list) else (grid,)) or (None,)

@@ -17,6 +17,7 @@ from hsastream.triton_support.choices import Choices, StoredChoice
 from hsastream.triton_support.on_device import DeviceVariants
 from hsastream.triton_support.on_gpu import GpuVariants
 from hsastream.triton_support.source import Source, hashable, is_tuner
+from hsastream.triton_support.unknowns import conceal, reveal
 from hsastream.triton_support.variants import Compilers, Variant, Variants
 
 T = TypeVar("T")
@@ -73,9 +74,10 @@ class Function:
                 config = await self._config(request, layer, meta, below)
                 meta = self._configure(request, layer, config, meta)
             else:
-                shown = as_tensors(meta)
+                shown = conceal(as_tensors(meta))
                 for name, heuristic in layer.values.items():
-                    meta[name] = shown[name] = heuristic(shown)
+                    shown[name] = value = heuristic(shown)
+                    meta[name] = reveal(value)
         simplify = variants.reader.simplify
         general = {name: generalise(each, simplify(each)) for name, each in examples.items()}
         # While this waits, another task may change a descriptor.
@@ -94,7 +96,7 @@ class Function:
                 "repeated: launch it without binding, or queue what the hook does yourself"
             )
         for hook in hooks:
-            hook(as_tensors(meta))
+            hook(conceal(as_tensors(meta)))
         return meta
 
     def tuning_key(self, variants: Variants, depth: int, meta: Meta) -> Hashable:

@@ -15,9 +15,12 @@ from hsastream.triton_support.arguments import Meta, Mode, is_nested, members, m
 from hsastream.triton_support.function import Function, PerOwner, Request, as_tensors
 from hsastream.triton_support.on_gpu import complete, gpu_of
 from hsastream.triton_support.source import is_tuner
+from hsastream.triton_support.unknowns import conceal, reveal
 from hsastream.triton_support.variants import Variant, Variants
 
 Args = tuple[Any, ...]
+
+_SHOWN_OTHERWISE = frozenset((Strided, Placeholder))
 
 
 class Launcher:
@@ -138,13 +141,14 @@ class Call:
         return meta
 
     def _shown(self, args: Args) -> Meta:
-        return as_tensors(self._meta(args)) if Strided in map(type, args) else self._meta(args)
+        meta = self._meta(args)
+        return meta if _SHOWN_OTHERWISE.isdisjoint(map(type, args)) else conceal(as_tensors(meta))
 
     def with_heuristics(self, args: Args) -> Args:
         shown, values = self._shown(args), list(args)
         for name, heuristic in self._heuristics:
             shown[name] = value = heuristic(shown)
-            values.append(value)
+            values.append(reveal(value))
         return tuple(values)
 
     def prepare(

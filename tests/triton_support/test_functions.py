@@ -318,6 +318,33 @@ async def test_a_graph_replays_with_placeholders(device):
     assert not (await y.download()).any()
 
 
+async def test_no_heuristic_or_grid_can_ask_about_a_placeholder(device):
+    y, function = device.zeros(64, np.float32), triton.jit(axpy)
+
+    async def bind(function, grid=1):
+        n = hs.placeholder("n")
+        return await hs.triton(function).bind(device, None, y, n, grid=grid, examples={"n": 16})
+
+    def scaled(heuristic):
+        return triton.heuristics({"scale": heuristic})(function)
+
+    for ask in [
+        lambda a: a["n"] == 0,
+        lambda a: 1 if a["n"] else 2,
+        lambda a: a["n"] in {0, 1},
+        lambda a: isinstance(a["n"], int),
+        lambda a: triton.cdiv(a["n"], 64),
+    ]:
+        tuned = triton.autotune([triton.Config({"BLOCK": 64})], [])(scaled(ask))
+        for args in [(scaled(ask),), (tuned,), (function, ask)]:
+            with pytest.raises(hs.ArgumentError, match="cannot use <Placeholder n>"):
+                await bind(*args)
+    graph = device.graph([await bind(scaled(lambda a: a["n"]), lambda a: int(a["n"] is not None))])
+    async with device.open_stream() as stream:
+        await stream.launch(graph.bind(n=2))
+    assert (await y.download())[:3].tolist() == [1, 1, 0]
+
+
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 async def test_tensors_are_arguments(device, compiler):
     torch = pytest.importorskip("torch")
