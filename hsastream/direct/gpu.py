@@ -16,18 +16,13 @@ from hsastream.compiler.unit import Unit
 from hsastream.debug.unguarded import NOT_OURS, Unguarded, labelled
 from hsastream.direct.target import Target
 from hsastream.errors import ArgumentError, LoadError
-from hsastream.interop.libraries import Library, Place
+from hsastream.interop.libraries import Place
 from hsastream.interop.tensors import Tensors
 from hsastream.native._launch import Op, Span, launch_on
 
 
 class _BareTensors(Tensors):
-    """As Triton's launcher takes them: with any strides, and with no word to autograd."""
-
-    def library(self, tensor: object) -> Library:
-        library = super().library(tensor)
-        library.bump = None
-        return library
+    """As Triton's launcher takes them: with any strides."""
 
     def _inspect(self, tensor: Any, key: Hashable, any_strides: bool) -> Span:
         return super()._inspect(tensor, key, True)

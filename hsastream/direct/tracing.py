@@ -19,6 +19,7 @@ from hsastream.compiler.unit import make_unit
 from hsastream.direct.places import torch_place
 from hsastream.direct.sources import by_token, key_of, source_of
 from hsastream.errors import Error
+from hsastream.interop.gradients import bar_gradient, has_history, refuse
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -88,6 +89,24 @@ def _operator(
     _call(source, kernel, *_rebuild(iter(layout), values))
 
 
+def _written(tensor: Any, writer: str) -> None:
+    """The backward is traced with the forward, so only an operator in it can raise in its turn."""
+    bar_gradient(tensor, writer, sys.modules["torch"].ops.hsastream.no_gradient.default)
+
+
+def _no_gradient(gradient: Any, writer: str) -> Any:
+    """A compiled backward is given zeros for the outputs that the loss does not use."""
+    return refuse(gradient, writer) if gradient.any() else gradient.clone()
+
+
+def _define_gradient(torch: Any, library: Any) -> None:
+    library.define("written(Tensor(a!) tensor, str writer) -> ()")
+    library.impl("written", _written, "CompositeImplicitAutograd")
+    library.define("no_gradient(Tensor gradient, str writer) -> Tensor")
+    library.impl("no_gradient", _no_gradient, "CompositeExplicitAutograd")
+    torch.library.register_fake("hsastream::no_gradient", lambda x, _: x.clone(), lib=library)
+
+
 @_constant
 def _register() -> bool:
     global _library, _untraced
@@ -100,6 +119,7 @@ def _register() -> bool:
             # As in eager code, only an `autograd.Function` gives it a gradient.
             library.impl("launch", torch.library.fallthrough_kernel, "Autograd")
             torch.library.register_fake("hsastream::launch", lambda *_: None, lib=library)
+            _define_gradient(torch, library)
             _library, _untraced = library, torch.compiler.disable(_after_break, reason=_UNTRACEABLE)
     return True
 
@@ -170,8 +190,11 @@ def trace(source: str, kernel: str, args: Any, grid: Any, block: Any, shared: An
         layout = layout.replace(_TENSOR, access, 1)
     reads = [tensors[at] for at in range(given) if accesses[at] == _READ]
     writes = [tensors[at] for at in range(given) if accesses[at] == _WRITE]
-    launch = sys.modules["torch"].ops.hsastream.launch.default
-    launch(reads, writes, integers, reals, layout, source, kernel)
+    torch = sys.modules["torch"]
+    torch.ops.hsastream.launch.default(reads, writes, integers, reals, layout, source, kernel)
+    for tensor in writes:  # the operator runs where autograd no longer sees its tensors
+        if has_history(tensor):  # later stages see a copy of an input that is a leaf
+            torch.ops.hsastream.written.default(tensor, kernel)
 
 
 @_constant

@@ -3,7 +3,9 @@
 import time
 import weakref
 from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,12 +17,17 @@ from hsastream.engine.resources import Code
 from hsastream.engine.task import QUEUED, Task
 from hsastream.errors import ArgumentError, DeviceLost
 from hsastream.interop.forks import bequeath
-from hsastream.interop.libraries import lasting_stream
+from hsastream.interop.libraries import Place, lasting_stream, may_be_jax
 from hsastream.native._launch import Allocation, History, Inbox, Span
+from hsastream.runtime.loops import start_thread
 from hsastream.runtime.runtime import Runtime
 from hsastream.transfers.staging import host_view
 
-_PAUSE_SECONDS, _MOST_PAUSES = 0.01, 6000  # for a capture to end
+_PAUSE_SECONDS = 0.01  # for a capture to end
+_PER_THREAD_STREAM = 2
+
+# Dropped exports, by a stream that may have been destroyed since. They outlive their device.
+_parked: defaultdict[tuple[Place, int], list[Allocation]] = defaultdict(list)
 
 # What an external call said that it reads and writes. The list is emptied when its function
 # returns, as tasks that the function has started inherit this.
@@ -43,7 +50,7 @@ class Exports:
         self._lent: dict[int, weakref.ref[Allocation]] = {}
         self._borrowers: dict[weakref.ref[Allocation], int] = {}
         self._returned: Inbox[weakref.ref[Allocation]] = Inbox(-1)
-        self._consumers = weakref.WeakKeyDictionary[Allocation, dict[int, object]]()
+        self._consumers = weakref.WeakKeyDictionary[Allocation, tuple[Allocation, set[int]]]()
         self.on_lend: Callable[[], object] = lambda: None
 
     def lend(self, span: Span) -> None:
@@ -112,7 +119,7 @@ class Exports:
         if on_device:
             self._backend.prepare_export()
         self.lend(span)
-        if on_device:
+        if on_device and stream != dlpack.NO_ORDERING:
             self._keep_for(span.allocation, stream or dlpack.default_stream(self.place(span)))
         return capsule
 
@@ -120,14 +127,28 @@ class Exports:
         """A library drops a tensor while its kernels still use it, and trusts its stream's order.
 
         So the memory stays out of the pool until that stream has caught up with the last drop.
+        A stream that could be destroyed unseen is asked only when another export names it, much as
+        its library's allocator waits for it to be used again. A wait for the whole device would
+        spoil any capture.
         """
-        if (handle := lasting_stream(stream, self._backend.dlpack_device)) is None:
+        place = self._backend.dlpack_device
+        if stream == _PER_THREAD_STREAM:  # the default stream waits for that of every thread
+            stream = dlpack.default_stream(place)
+        if (handle := lasting_stream(stream, place)) is None and may_be_jax(stream, place):
             return
+        if parked := _parked.get((place, stream)):
+            _release(self._backend, stream, parked)
         if allocation not in self._consumers:
             self._runtime.pool.lent.add(held := keeper(allocation))
-            streams = self._consumers[allocation] = {}
-            free_later(allocation, _outlast, self._backend, streams, held)
-        self._consumers[allocation][stream] = handle
+            self._consumers[allocation] = held, set()
+        held, streams = self._consumers[allocation]
+        if stream in streams:
+            return
+        streams.add(stream)
+        if handle is None:
+            weakref.finalize(allocation, _parked[place, stream].append, held).atexit = False
+        else:
+            free_later(allocation, _outlast, self._backend, stream, handle, held)
 
     def block_until_finished(self, task: Task) -> None:
         engine = self._runtime.engine
@@ -144,18 +165,28 @@ class Exports:
             )
 
 
-def _outlast(backend: Backend, streams: Iterable[int], _held: Allocation) -> None:
+def _outlast(backend: Backend, stream: int, *_held: object) -> None:
     """Blocking."""
-    for stream in streams:
-        for _ in range(_MOST_PAUSES):
+    with suppress(DeviceLost):
+        while True:
             try:
-                if (wait := backend.mark_stream(stream)) is not None:
-                    wait()
-                break
+                wait = backend.mark_stream(stream)
+                return wait() if wait else None
             except ArgumentError:  # it is being captured
                 time.sleep(_PAUSE_SECONDS)
-            except DeviceLost:
-                return
+
+
+def _release(backend: Backend, stream: int, parked: list[Allocation]) -> None:
+    """Lets go of them when the stream, whose handle is valid just now, has caught up."""
+    held = []
+    with suppress(IndexError):  # other threads add to it, and take from it
+        while True:
+            held.append(parked.pop())
+    try:
+        if (wait := backend.mark_stream(stream)) is not None:
+            start_thread(wait, lambda _: held.clear())
+    except (ArgumentError, DeviceLost, RuntimeError):  # a capture, a fault, or no thread to be had
+        parked += held
 
 
 def _check_declared(span: Span, spans: list[Span]) -> None:

@@ -13,8 +13,11 @@ from typing import Any
 import numpy as np
 
 from hsastream.abi import dlpack
+from hsastream.engine.history import WRITES
+from hsastream.engine.ops import Kind, parts_of
 from hsastream.errors import ArgumentError
-from hsastream.native._launch import Producer, Span
+from hsastream.interop.gradients import bar_gradient
+from hsastream.native._launch import Op, Producer, Span
 
 Place = tuple[int, int]  # DLPack's device type and number
 Modes = Callable[[], AbstractContextManager[object]]
@@ -114,6 +117,10 @@ _TORCH_CALLS = (
     "_ZN2at6native6is_negERKNS_6TensorE",
     "aoti_torch_get_storage_size",
     "aoti_torch_get_storage_offset",
+    "_ZNK3c1010TensorImpl13requires_gradEv",
+    "_ZN3c108GradMode10is_enabledEv",
+    "_ZN5torch8autograd4impl14grad_fn_unsafeERKN2at6TensorE",
+    "_ZN5torch8autograd4impl22get_view_autograd_metaERKN2at10TensorBaseE",
 )
 
 
@@ -171,6 +178,13 @@ class Torch(Library):
                 f"the tensor's storage has {size} bytes of the {needed} that it needs: "
                 "it has been freed or resized"
             )
+
+    def bar_gradients(self, op: Op) -> None:
+        """C calls it after `bump`. Autograd sees for itself what an external call does."""
+        for part in parts_of(op):
+            for span, kind in (part.kind != Kind.CALL and part.tensors) or ():
+                if kind & WRITES and isinstance(span.library, Torch):
+                    bar_gradient(span.tensor, str(getattr(part.subject, "name", part.subject)))
 
     def alias(self, tensor: Any) -> Any:
         return tensor.detach()
@@ -357,12 +371,25 @@ def lasting_stream(stream: int, place: Place) -> object | None:
     """What keeps a stream's handle valid. None if its library may destroy it unseen."""
     if stream == dlpack.default_stream(place):
         return stream
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if torch and torch.cuda.is_initialized():
-        current = torch.cuda.current_stream(place[1])
-        # It never destroys its own streams, which it numbers. Another's goes by its handle.
-        if current.cuda_stream == stream != current.stream_id:
+    for current in _current_with(stream, place):
+        # PyTorch never destroys its own streams, which it numbers. Another's goes by its handle.
+        if getattr(current, "stream_id", stream) != stream:
             return stream
-    if cupy and type(current := cupy.cuda.get_current_stream(place[1])) is cupy.cuda.Stream:
-        return current if current.ptr == stream else None
+        if (cupy := sys.modules.get("cupy")) and type(current) is cupy.cuda.Stream:
+            return current  # type: ignore[no-any-return]
     return None
+
+
+def may_be_jax(stream: int, place: Place) -> bool:
+    """JAX names a stream that only waits for exports, and so says nothing of its work on them."""
+    return "jax" in sys.modules and not _current_with(stream, place)
+
+
+def _current_with(stream: int, place: Place) -> list[Any]:
+    """PyTorch's current stream and CuPy's, if they have this handle."""
+    torch, cupy, found = sys.modules.get("torch"), sys.modules.get("cupy"), []
+    if torch and torch.cuda.is_initialized():
+        found.append(((current := torch.cuda.current_stream(place[1])).cuda_stream, current))
+    if cupy:
+        found.append(((current := cupy.cuda.get_current_stream(place[1])).ptr, current))
+    return [current for handle, current in found if handle == stream]

@@ -62,8 +62,8 @@ class Producer:
         """For `abi.dlpack.unpack`."""
 
     def table_stream(self) -> int: ...
-    def use_torch_calls(self, is_negated: int, storage_size: int, storage_offset: int, /) -> None:
-        """Addresses of functions with which C can see that hidden state."""
+    def use_torch_calls(self, *addresses: int) -> None:
+        """Functions with which C can see that hidden state, and autograd's: see `TorchCalls`."""
 
 class Intake:
     """Gives a tensor a Span like the one that is known for its layout, or else calls `inspect`."""

@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 import hsastream as hs
+from hsastream import store
+from hsastream.interop import tensors
+from hsastream.interop.libraries import Library, library_of
 from tests.backends.hsa.conftest import rocm
 from tests.backends.hsa.exchange import ExchangeTensor
 from tests.backends.hsa.hip_tensor import COUNT
@@ -32,7 +35,8 @@ def double_on_device(x):
     tiles.store([0, 0], 2 * tiles.load([0, 0]))
 
 
-async def through_hip():
+async def through_hip(tunings):
+    store.TUNINGS.name = tunings  # an earlier run's choice would leave nothing to tune
     theirs, function = ExchangeTensor(code()), tuned_axpy()
     call = hs.triton(function)[blocks]
     with capture(theirs.stream), pytest.raises(hs.ArgumentError, match="before the capture"):
@@ -55,8 +59,28 @@ async def through_hip():
     assert finished(theirs) == (FILLED + 4).tolist()
 
 
-def test_it_is_tuned_ordered_and_captured_through_hip(run):
-    run(through_hip, **QUIET)
+def test_it_is_tuned_ordered_and_captured_through_hip(run, tunings):
+    run(through_hip, str(tunings), **QUIET)
+
+
+async def counting_writes():
+    x, y, written = ExchangeTensor(code()), ExchangeTensor(code()), []
+    Library.bar_gradients = lambda library, op: None
+    tensors.library_of = lambda *args: counted(library_of(*args))
+
+    def counted(library):
+        library.bump = written.extend
+        return library
+
+    call = hs.triton(triton.jit(axpy))[1,]
+    for _ in range(2):
+        call(x, y, 4)
+    assert written == [y, y]
+    finished(y)
+
+
+def test_its_library_is_told_of_what_it_writes(run):
+    run(counting_writes, **QUIET)
 
 
 def test_memory_on_the_host_is_refused():
@@ -70,13 +94,17 @@ def torch():
     return pytest.importorskip("torch")
 
 
-def test_a_tensor_may_have_any_strides_and_autograd_is_not_told(torch):
+def test_a_tensor_may_have_any_strides_and_autograd_sees_what_is_written(torch):
     kernel, whole = hs.triton(triton.jit(transpose)), torch.rand(32, 32, device="cuda")
     out = torch.empty(16, 16, device="cuda")
     for x in [whole[:16, :16].T, whole[::2, 1::2], whole[0, :16].expand(16, 16)] * 2:
         kernel[1,](out, x, *x.stride(), SIZE=16)
         assert torch.equal(out, x)
-    assert out._version == 0
+    assert (out._version, whole._version) == (6, 0)
+    y = torch.ones(1, device="cuda", requires_grad=True) * 1
+    hs.triton(increment)[1,](y)
+    with pytest.raises(RuntimeError, match="has no derivative"):
+        y.backward()
 
 
 def test_descriptors_from_the_host_and_the_device(torch):

@@ -29,11 +29,16 @@ typedef struct Exchange {
     int (*current_stream)(int32_t device_type, int32_t device_id, void **stream);
 } Exchange;
 
-/* What DLPack does not show of a PyTorch tensor. Each takes an `at::Tensor`, and 0 is success. */
+/* What DLPack does not show of a PyTorch tensor. A `tensor` is an `at::Tensor`, whose one field is
+ * its `impl`. A status of 0 is success. */
 typedef struct {
     bool (*is_negated)(const void *tensor);
     int32_t (*storage_size)(const void *tensor, int64_t *bytes);
     int32_t (*storage_offset)(const void *tensor, int64_t *items);
+    bool (*requires_grad)(const void *impl);
+    bool (*grad_enabled)(void);
+    void *(*grad_fn)(const void *tensor);
+    void *(*view_state)(const void *tensor);
 } TorchCalls;
 
 /* The base of `interop.libraries.Library`. */
@@ -118,8 +123,9 @@ static PyObject *producer_table_stream(Producer *self, PyObject *Py_UNUSED(nothi
 
 static PyObject *producer_use_torch_calls(Producer *self, PyObject *args) {
     TorchCalls *calls = &self->torch;
-    if (!PyArg_ParseTuple(args, "KKK", &calls->is_negated, &calls->storage_size,
-                          &calls->storage_offset))
+    if (!PyArg_ParseTuple(args, "KKKKKKK", &calls->is_negated, &calls->storage_size,
+                          &calls->storage_offset, &calls->requires_grad, &calls->grad_enabled,
+                          &calls->grad_fn, &calls->view_state))
         return NULL;
     Py_RETURN_NONE;
 }
@@ -248,21 +254,40 @@ int current_stream_of(const Op *op, uint64_t *stream) {
     return !first ? 0 : ask_stream(first, stream) ? 1 : -1;
 }
 
+/* False if autograd surely records nothing of how the tensor's values came about. */
+static bool may_have_history(const Producer *producer, PyObject *value) {
+    const TorchCalls *torch = &producer->torch;
+    void *const *tensor = (void *const *)(value + 1);
+    if (!torch->requires_grad) return true;
+    return torch->requires_grad(*tensor) && torch->grad_enabled() &&
+           (torch->grad_fn(tensor) || torch->view_state(tensor));
+}
+
 bool bump_written(const Op *op) {
-    PyObject *written = NULL, *bump = NULL;
-    bool listed = true;
-    for (const Access *access = op->accesses; listed && access < op->accesses + op->access_count;
+    PyObject *written = NULL;
+    const Producer *counter = NULL;
+    bool done = true, recorded = false;
+    for (const Access *access = op->accesses; done && access < op->accesses + op->access_count;
          access++) {
         const Producer *producer = producer_of(access);
         if (!producer || !(access->kind & WRITES) || !present(producer->bump)) continue;
-        bump = producer->bump; /* only PyTorch has one */
-        listed =
-            (written || (written = PyList_New(0))) && !PyList_Append(written, access->span->tensor);
+        PyObject *tensor = access->span->tensor;
+        counter = producer; /* only PyTorch counts writes */
+        recorded = recorded || may_have_history(producer, tensor);
+        done = (written || (written = PyList_New(0))) && !PyList_Append(written, tensor);
     }
-    PyObject *result = listed && written ? PyObject_CallFunctionObjArgs(bump, written, NULL) : NULL;
+    if (!done || !written) {
+        Py_XDECREF(written);
+        return done;
+    }
+    PyObject *result = PyObject_CallFunctionObjArgs(counter->bump, written, NULL);
+    if (result && recorded) {
+        Py_DECREF(result);
+        result = PyObject_CallMethod((PyObject *)counter, "bar_gradients", "O", op);
+    }
     Py_XDECREF(result);
-    Py_XDECREF(written);
-    return listed && (result || !written);
+    Py_DECREF(written);
+    return result;
 }
 
 void let_go_of_tensors(const Op *op) {

@@ -109,6 +109,25 @@ async def test_a_dropped_export_is_not_reused_under_its_consumer(kit, peer, on_s
     await until(lambda: device.statistics().pool_used_bytes < used)
 
 
+async def test_a_dropped_export_is_not_reused_under_an_external_stream(kit, needs_a_gpu):  # noqa: F811
+    peer, owner = Torch(), pytest.importorskip("cupy").cuda.Stream(non_blocking=True)
+    torch, device, spare = peer.module, kit.device, await kit.ints(4)
+    with torch.cuda.stream(torch.cuda.ExternalStream(owner.ptr)):
+        total, buffer = peer.arange(4), await device.upload(np.full(4, 10, np.int32))
+        total += torch.from_dlpack(buffer)  # loads the peer's kernel
+        gate = hold_current_stream(kit, peer)
+        total += torch.from_dlpack(buffer)
+        del buffer
+        others = [await device.upload(np.zeros(4, np.int32)) for _ in range(4)]
+        for other in others:
+            await other.wait_idle()
+        used = device.statistics().pool_used_bytes
+        gate.open()
+        assert total.tolist() == [20, 21, 22, 23]
+        torch.from_dlpack(spare)
+    await until(lambda: device.statistics().pool_used_bytes < used)
+
+
 async def test_an_import_follows_its_producer_and_no_other_stream(kit, peer, on_stream):
     with peer.side_stream():
         other = peer.arange(4)

@@ -1,7 +1,9 @@
 """Work on another library's tensors runs on that library's stream, and the host waits for none."""
 
 import gc
+import sys
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import trio
 from trio.testing import wait_all_tasks_blocked
 
 import hsastream as hs
+from hsastream.interop import exports
 from tests import fake_cuda
 from tests.backends.faked.watching import round_trips, still_waiting
 from tests.fake_cuda.tensor import DEFAULT_STREAM, call, create
@@ -259,6 +262,46 @@ async def test_a_dropped_export_is_not_reused_under_its_consumer(kit, library, s
     release()
     assert y.tolist() == [5] * size
     await until(lambda: device.statistics().pool_used_bytes < used)
+
+
+async def test_a_dropped_export_waits_for_its_stream_to_be_named_again(kit, library, monkeypatch):
+    monkeypatch.delitem(sys.modules, "jax", raising=False)
+    device, y, other = kit.device, library.tensor([0] * 4), await kit.ints(4)
+    buffer = await device.upload(np.full(4, 5, np.int32))
+    for each in (buffer, other):
+        await each.wait_idle()
+    with library.on(library.stream()):
+        release = library.hold()
+        y.copy_from(library.from_dlpack(buffer))
+        with fake_cuda.counting() as made:
+            del buffer, each
+            gc.collect()
+            with library.capturing():
+                library.from_dlpack(other)
+        assert not made["cuEventRecord"]
+        library.from_dlpack(other)
+        others = [await device.upload(np.full(4, 9, np.int32)) for _ in range(4)]
+        for each in others:
+            await each.wait_idle()
+        used = device.statistics().pool_used_bytes
+        release()
+        assert y.tolist() == [5] * 4
+    await until(lambda: device.statistics().pool_used_bytes < used)
+
+
+async def test_a_dropped_export_outlasts_any_capture(kit, library, monkeypatch):
+    pauses, device, buffer = [], kit.device, await kit.ints(4)
+    monkeypatch.setattr(exports, "time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr(exports, "lasting_stream", lambda stream, place: stream)
+    await buffer.wait_idle()
+    with library.on(library.stream()):
+        library.from_dlpack(buffer)
+        with library.capturing():
+            used = device.statistics().pool_used_bytes
+            del buffer
+            await until(lambda: sum(pauses) > 61)
+            assert device.statistics().pool_used_bytes == used
+        await until(lambda: device.statistics().pool_used_bytes < used)
 
 
 async def test_an_export_that_asks_for_no_order_gets_none(kit, stream):
