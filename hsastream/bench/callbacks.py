@@ -1,15 +1,10 @@
 """The user's functions of a case's parameters."""
 
-import ast
 import inspect
-import textwrap
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from hsastream import ArgumentError
-
-_PREDICATES = (".all", ".allclose", ".array_equal", ".isclose", ".torch.equal")
 
 
 class Callback:
@@ -54,22 +49,3 @@ class Callback:
         """Of a plain or an async function."""
         result = self(offered, *args)
         return await result if inspect.isawaitable(result) else result
-
-
-def check_not_forgetful(check: Callback | None) -> None:
-    """One that asserts returns None, so one that forgets its `return` would pass every case."""
-    if check is None:
-        return
-    function = check.function.func if isinstance(check.function, partial) else check.function
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, TypeError, SyntaxError):  # there is no source, or it is part of a line
-        return
-    match tree.body[0]:
-        case (
-            ast.FunctionDef(body=[*_, ast.Expr(last)])
-            | ast.AsyncFunctionDef(body=[*_, ast.Expr(last)])
-        ):
-            called = ast.unparse(last.func) if isinstance(last, ast.Call) else ""
-            if isinstance(last, ast.Compare) or f".{called}".endswith(_PREDICATES):
-                raise ArgumentError(f"`check` drops its verdict: `return {ast.unparse(last)}`")

@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Any
 
 from hsastream import ArgumentError, Device
-from hsastream.bench.callbacks import check_not_forgetful
 from hsastream.bench.cluster.opening import Cluster, workers_of
 from hsastream.bench.progress import progress_bar
 from hsastream.bench.report import Report
@@ -109,7 +108,6 @@ async def sweep(
     check_seconds("timeout", timeout)
     name = str(name or getattr(case, "__name__", "case"))
     job, space = Job.of(name, case, check, check_settings(settings)), Space(axes, where)
-    check_not_forgetful(job.check)
     rows, others = [Row(job, space.params(point)) for point in space.listed()], []
     if resume is not None:
         others = _resume(job, rows, resume if isinstance(resume, Report) else Report.load(resume))

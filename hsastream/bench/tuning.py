@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 from hsastream import ArgumentError, Device
-from hsastream.bench.callbacks import check_not_forgetful
 from hsastream.bench.contest import Contest
 from hsastream.bench.rows import Job
 from hsastream.bench.sampling import Rig, Settings, check_seconds
@@ -88,7 +87,6 @@ async def tune(
     _check_axes_are_named(job, space := Space(axes, where))
     shelf = Shelf(device, job, space, key)
     if (winner := await shelf.recall(budget)) is None:
-        check_not_forgetful(job.check)
         search = Whole(space) if budget == math.inf else Guided(space)
         contest = Contest(await Rig.make(device, job.settings), job, space, budget)
         complete = await _search(contest, search)

@@ -407,9 +407,6 @@ async def test_a_case_that_finds_no_memory_in_a_batch_is_tried_alone(cpu, bursts
 async def test_what_cannot_be_tuned_is_refused(cpu, monkeypatch):
     put, out = (await cpu.compile(PUT))["put"], cpu.zeros(1, np.int32)
 
-    def forgetful(got):
-        np.allclose(got, 1)
-
     async def tune(**changes):
         def case(block):
             return put.bind(out, 1, 0, grid=1, block=block)
@@ -430,7 +427,6 @@ async def test_what_cannot_be_tuned_is_refused(cpu, monkeypatch):
         ({"axes": {"block": []}}, "from 1 to"),
         ({"axes": {"block": range(101), "a": range(100)}, "where": lambda a: True}, "max_time"),
         ({"axes": {"block": [1], "blok": [1, 2]}}, r"'blok' changes nothing.*takes \(block\)"),
-        ({"check": forgetful}, r"drops its verdict: `return np.allclose\(got, 1\)`"),
         ({"max_time": -1}, "max_time must be"),
     ]:
         with pytest.raises(hs.ArgumentError, match=message):
