@@ -1,7 +1,7 @@
-"""Keeps the process from ending under a compile.
+"""Keeps the process from ending under a daemon thread that is in a vendor's library.
 
-A cancelled compile goes on in a daemon thread. Python does not wait for those, and the compiler's
-library would free its own tables beneath it.
+Python does not wait for those, and the library would free its own tables beneath it. A cancelled
+compile goes on in one, and so does the release of a device that was closed while stuck.
 """
 
 import atexit
@@ -10,10 +10,10 @@ import os
 import threading
 from collections.abc import Iterator
 
-from hsastream.errors import CompileError
+from hsastream.errors import Error
 
 
-class _Compiles:
+class _Calls:
     def __init__(self) -> None:
         self.reset()
 
@@ -24,7 +24,7 @@ class _Compiles:
     def one(self) -> Iterator[None]:
         with self._changed:
             if self._ending and threading.current_thread().daemon:
-                raise CompileError("the process is ending")
+                raise Error("the process is ending")
             self._count += 1
         try:
             yield
@@ -39,7 +39,7 @@ class _Compiles:
             self._changed.wait_for(lambda: not self._count)
 
 
-_compiles = _Compiles()
-delaying_exit = _compiles.one
-atexit.register(_compiles.end)
-os.register_at_fork(after_in_child=_compiles.reset)
+_calls = _Calls()
+delaying_exit = _calls.one
+atexit.register(_calls.end)
+os.register_at_fork(after_in_child=_calls.reset)

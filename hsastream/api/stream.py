@@ -161,8 +161,8 @@ class Stream(Public[StreamOrder]):
     """Work that runs in the order it was queued, made by `Device.open_stream`.
 
     Use it in ``async with``. Leaving the block normally waits for its work, and raises a failure
-    that nobody awaited. Under cancellation or an exception it returns at once: work that has not
-    been handed to the device is discarded, and the rest runs.
+    that nobody awaited. Under cancellation or an exception it returns at once: the next few
+    launches that can start still run, and the rest are discarded.
 
     Work on different streams runs side by side, unless it touches the same bytes and some of it
     writes them. Then it runs in the order it was queued.
@@ -204,7 +204,7 @@ class Stream(Public[StreamOrder]):
         Work on another library's tensors follows that library's current stream, whose later work
         follows it. If it cannot start at once, and always on ``cpu`` and ``hsa``, this waits until
         it has finished, and raises its failure. A cancellation takes such work back unless it has
-        started, in which case it goes on.
+        started, in which case it waits for the work, but no longer than the device's ``grace``.
 
         Args:
           kernel: A `Kernel` or a `TritonKernel`; or a `Bound`, a `Graph` or an `External`, which

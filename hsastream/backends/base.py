@@ -399,6 +399,13 @@ class Backend(ABC):
         """*Blocking.* Stop the threads and release the queues; the runtime stays initialised.
 
         With `stuck`, a kernel may still run or the device is lost: return promptly, start no more
-        packets, never write to the wake descriptor again, and leak what cannot be released safely.
-        The core then leaks its rings, memory and programs.
+        packets, never write to the wake descriptor again, and keep all that a kernel may be using.
+        The core keeps its rings, memory and programs too.
+        """
+
+    @abstractmethod
+    def has_stopped(self) -> bool:
+        """*Blocking*, but for no kernel. After a stuck close: whether all its work has ended.
+
+        The core then frees, unloads and closes as usual. Raises `DeviceLost` if it never may.
         """

@@ -14,7 +14,6 @@ from hsastream.compiler import offsets, probe
 from hsastream.compiler.base import Compiler, Image
 from hsastream.compiler.cache import SHARED_LOGIC
 from hsastream.compiler.diagnostics import users_warnings
-from hsastream.compiler.exiting import delaying_exit
 from hsastream.compiler.headers import read_headers
 from hsastream.compiler.options import Options
 from hsastream.compiler.scopes import (
@@ -26,6 +25,7 @@ from hsastream.compiler.scopes import (
     unnameable,
 )
 from hsastream.errors import CompileError
+from hsastream.exiting import delaying_exit
 
 _DECLARATIONS = """
 int rtcVersion(int *major, int *minor);

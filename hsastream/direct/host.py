@@ -51,6 +51,9 @@ class _Hooks:
     def kernel_ended(self, session: Session) -> None:
         pass
 
+    def refuse(self, session: Session) -> None:
+        pass
+
     def stop(self) -> None:
         pass
 

@@ -14,8 +14,9 @@ if TYPE_CHECKING:
 
 def running_kernels(task: Task) -> list[Any]:
     """The Task's kernel, or those of its graph that may be the one running."""
-    op = task.op
-    if op.steps is None:
+    if (op := task.op) is None:  # it has failed, and never will run
+        return []
+    if op.steps is None or task.queue is None:
         return [] if isinstance(op.subject, str) else [op.subject]
     steps = op.steps()
     # A graph of one packet is the backend's own, and reports no progress between its kernels.

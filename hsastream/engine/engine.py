@@ -11,7 +11,7 @@ from threading import get_ident
 
 from hsastream import backends
 from hsastream.backends.base import DEFAULT_QUEUES
-from hsastream.engine import blame, faults
+from hsastream.engine import blame, faults, leftovers
 from hsastream.engine.above import Adopt, Observer, Owner, no_tensors
 from hsastream.engine.counter import Counter
 from hsastream.engine.memory import BYTE
@@ -22,12 +22,11 @@ from hsastream.engine.task import FINISHED, ON_HOST, WAITING, Failure, Listener,
 from hsastream.engine.workers import StartThread, Workers
 from hsastream.errors import ClosedResourceError, DeviceLost, Discarded
 from hsastream.log import logger
-from hsastream.native._launch import Allocation, History, Inbox, Span
+from hsastream.native._launch import Allocation, History, Inbox, Op, Span
 
 _MOST_DRIVER_THREADS = 64
 
 _open: weakref.WeakSet["Engine"] = weakref.WeakSet()
-_leaked: list["Engine"] = []  # a kernel that never ended may use all that these hold
 
 
 def _disown_in_child() -> None:
@@ -69,6 +68,7 @@ class Engine:
         self.on_host: dict[Task, None] = {}  # work that the device must outlast, outside any ring
         self.backlogged: dict[Order, None] = {}  # the orders that have a backlog
         self.counters: weakref.WeakSet[Counter] = weakref.WeakSet()  # to fail if the device goes
+        self.in_use: list[Op] = []  # by work that was given up, and may be running still
         self.settling = False
         # The kernels that take turns on the device are ordered as if they all wrote this.
         self.turn = Span(self, Allocation("device", None), History(0, 1), 0, 1, (1,), BYTE)
@@ -89,6 +89,7 @@ class Engine:
         self._inboxes = (self.calls, self.resources.dropped, self.resources.pool.dropped)
         self._sleep()
         _open.add(self)
+        leftovers.active.append(self.backend.info)
 
     def __repr__(self) -> str:
         info = self.backend.info
@@ -202,6 +203,8 @@ class Engine:
         for queue in self.queues.reap_all():
             if queue.halted():
                 faults.handle_halt(self, queue)
+            if position := queue.stopped():
+                faults.handle_stop(self, queue, position)
             queue.serve_rpc()
         while self.calls.items:
             self.calls.items[0]()  # each may be called again after an interruption
@@ -269,7 +272,7 @@ class Engine:
         self.queues.reap()
         for task in (task for queue in self.queues.all for task in faults.started(queue)):
             work = blame.describe_running(task)
-            logger().warning("kernel_stuck", work=work, grace=grace, memory="leaked")
+            logger().warning("kernel_stuck", work=work, grace=grace)
         busy = self.queues.busy() or any(task.order is None for task in self.on_host)
         error = (DeviceLost if busy else Discarded)("the device closed before this finished")
         faults.fail_everything(self, Failure.known(error))
@@ -287,8 +290,16 @@ class Engine:
         self.mute()
         with contextlib.ExitStack() as then:
             then.callback(os.close, self.wake_fd)
-            then.callback(self.queues.close, stuck=stuck)
             if stuck:
-                _leaked.append(self)
+                then.callback(leftovers.keep, self)
+                self.queues.close(stuck=True)
             else:
-                self.resources.close()
+                then.callback(leftovers.active.remove, self.backend.info)
+                self.free_all()
+
+    def free_all(self) -> None:
+        """Blocking. Nothing is running."""
+        try:
+            self.resources.close()
+        finally:
+            self.queues.close(stuck=False)

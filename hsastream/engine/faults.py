@@ -1,4 +1,4 @@
-"""Turns a halted ring into failed work, and saves what did not depend on it."""
+"""Turns a ring that has halted or stopped into failed work, and saves what did not depend on it."""
 
 from __future__ import annotations
 
@@ -13,8 +13,6 @@ from hsastream.native._core import lib
 
 if TYPE_CHECKING:
     from hsastream.engine.engine import Engine
-
-_leaked: list[object] = []  # what kernels that never finished may still be using
 
 
 def started(queue: Queue) -> list[Task]:
@@ -48,7 +46,7 @@ def handle_halt(engine: Engine, queue: Queue) -> None:
         return
     culprit.order.broken = culprit.order.stream is not None
     failure = engine.new_failure(_investigate(engine, [queue], fault.reason))
-    _cancel_dependents(queues, culprit, failure)
+    _cancel(queues, {culprit: failure}, queue, queue.completed() + 1)
     try:
         queue.consumer.restart()
     except Error as error:
@@ -56,17 +54,31 @@ def handle_halt(engine: Engine, queue: Queue) -> None:
         _lose(engine, DeviceLost(f"the device is lost: {reason}"), reason)
 
 
+def handle_stop(engine: Engine, queue: Queue, position: int) -> None:
+    """The backend has stopped before this position, so recalled work can be discarded."""
+    doomed: dict[object, Failure] = {}
+    for task in queue.tasks():
+        if task.position >= position and (failure := task.order.recalls(task)):
+            task.fail(failure)
+            doomed[task] = failure
+    _cancel(engine.queues, doomed, queue, position)
+    lib.hs_resume(queue.ring)
+
+
 def _in_flight(queues: QueuePool) -> list[Task]:
     return sorted(queues.in_flight(), key=attrgetter("serial"))
 
 
-def _cancel_dependents(queues: QueuePool, culprit: Task, failure: Failure) -> None:
-    """None of them has started: each is behind the halted packet, or behind a wait for it."""
-    doomed: dict[object, Failure] = {culprit: failure}  # Tasks, and the Orders that they are in
+def _cancel(queues: QueuePool, doomed: dict[object, Failure], queue: Queue, start: int) -> None:
+    """Empties these Tasks of a queue that stands before `start`, and all that depend on them.
+
+    None of those has started: each is behind that position, or behind a wait for it.
+    """
     for task in _in_flight(queues):
         sources = (task, task.order, *(task.needs or ()))
         if cause := next((doomed[source] for source in sources if source in doomed), None):
-            for position in range(max(task.first, task.queue.completed() + 1), task.position + 1):
+            first = max(task.first, start) if task.queue is queue else task.first
+            for position in range(first, task.position + 1):
                 lib.hs_cancel(task.queue.ring, position)
             task.order.fail(task, cause)
             doomed[task] = doomed[task.order] = task.failure or cause
@@ -78,11 +90,11 @@ def _lose(engine: Engine, error: BaseException, reason: str) -> None:
 
 
 def fail_everything(engine: Engine, failure: Failure) -> None:
-    """Counts all as retired without touching the rings, and keeps its memory for ever."""
+    """Counts all as retired without touching the rings, and keeps its memory."""
     queues = engine.queues
     queues.update()
     for task in _in_flight(queues):
-        _leaked.append(task.op)
+        engine.in_use.append(task.op)
         task.order.fail(task, failure)
     for queue in queues.all:
         queue.dead = True

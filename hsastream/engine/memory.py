@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -105,9 +105,10 @@ class MemoryPool(_launch.Pool):
         for region in regions:
             self.backend.free(region.address, region.size, region.size_class.memory)
 
-    def close(self) -> None:
+    def close(self, memories: Container[Memory] = ("device", "host")) -> None:
         """Blocking. Memory that another library can still see is freed when it lets go."""
-        regions, self._regions = self._regions, set()
+        regions = {region for region in self._regions if region.memory in memories}
+        self._regions -= regions
         lent = regions.intersection(map(_owner, self.lent))
         for region in regions:
             region.shelf.clear()

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from hsastream.backends.base import Priority
 from hsastream.engine.counter import Counter
 from hsastream.engine.ops import Kind, has_moved, mark_op, with_accesses
-from hsastream.engine.queues import Queue, QueuePool
+from hsastream.engine.queues import KEPT_TASKS, Queue, QueuePool
 from hsastream.engine.rpc import Hooks
 from hsastream.engine.task import FINISHED, ON_HOST, WAITING, Failure, Task
 from hsastream.errors import ArgumentError, ClosedResourceError, Discarded, Error, WouldBlock
@@ -44,6 +46,7 @@ class Order(_launch.Order):
     closed = False
     initialises = False  # whether it writes all of a new buffer, before any other work on that
     traceable = True
+    _recalled: tuple[int, Failure] | None = None  # the serial from which its work is unwanted
     _obstacle: Task | None = None  # what the first of the backlog is waiting for
     _watched: Task | None = None  # the Task whose needs will tell us if they fail
 
@@ -197,10 +200,27 @@ class Order(_launch.Order):
         self.closed, self.open = True, False
         if discard and self.stream is not None:
             self.hooks.stop()
-        if discard and self.backlog:
+        if discard and (self.backlog or self.pending > KEPT_TASKS):
             who = "the device" if self.stream is None else repr(self.stream)
-            self._fail_backlog(self._discarded(f"{who} closed before this could start. {_SPOILED}"))
+            failure = self._discarded(f"{who} closed before this could start. {_SPOILED}")
+            self._fail_backlog(failure)
+            if self.pending > KEPT_TASKS and self._recalled is None:
+                self._recall(failure)
         self.engine.settle()
+
+    def _recall(self, failure: Failure) -> None:
+        own = [task for each in self.queues.all for task in each.unfinished() if task.order is self]
+        unwanted = sorted(own, key=attrgetter("serial"))[KEPT_TASKS:]
+        if unwanted:
+            self._recalled = unwanted[0].serial, failure
+        for queue, run in groupby(unwanted, attrgetter("queue")):
+            tasks = list(run)
+            queue.recall(tasks[0].first, tasks[-1].position)
+
+    def recalls(self, task: Task) -> Failure | None:
+        """Why one of its Tasks in a ring should not start, if that can still be helped."""
+        serial, failure = self._recalled or (0, None)
+        return failure if task.serial >= serial else None
 
     def wake(self) -> None:
         self.engine.soon(self._advance)

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 PENDING_LIMIT = 1024  # of the unfinished work of one stream
 BORROWING_LIMIT = 200  # or the driver's queue could fill, and block the event loop in a launch
 RING_CAPACITY = 1024
+# Discarded work spoils what it should have written, so a cancelled stream may finish what is brief:
+# this many of its Tasks, and any more that start within this time.
+KEPT_TASKS, RECALL_SECONDS = 16, 0.1
 SLAB_BYTES = 512 << 10
 
 _LEVELS = (Priority.HIGH, Priority.NORMAL, Priority.LOW)
@@ -81,6 +84,14 @@ class Queue(_launch.Queue):
 
     def halted(self) -> bool:
         return not self.dead and lib.hs_halted(self.ring)
+
+    def recall(self, first: int, last: int) -> None:
+        """Has the backend stop if it comes to one of these positions after a short while."""
+        lib.hs_recall(self.ring, first, last, int(RECALL_SECONDS * 1e9))
+
+    def stopped(self) -> int:
+        """The recalled position that the backend has stopped before, or 0."""
+        return 0 if self.dead else int(lib.hs_stopped(self.ring))
 
 
 class QueuePool(_launch.Queues):

@@ -26,6 +26,9 @@ class Hooks(Protocol):
     def kernel_ended(self, session: Session) -> None:
         """Nothing more will come from this launch, and none of its calls needs an answer."""
 
+    def refuse(self, session: Session) -> None:
+        """Cancels this launch's calls, and answers no more of them."""
+
     def stop(self) -> None:
         """Calls no hook from now on, and cancels those that are running."""
 
@@ -41,6 +44,7 @@ class Session:
         self.kernel = task.op.subject
         self.hooks: Hooks = task.order.hooks
         self.undelivered = 0
+        self.refused = False
         self.stderr: deque[bytes] = deque(maxlen=_STDERR_KEPT)  # for the text of a fault
         self._engine = engine
         self._failure: Failure | None = None

@@ -37,6 +37,7 @@ class Workers:
         self._engine, self._start_thread = engine, start_thread
         self._spare = most
         self.jobs: dict[Job[Any], None] = {}  # that have not finished
+        self.running: set[Job[Any]] = set()  # that have a thread, even if they were abandoned
         self._waiting: deque[Callable[[], object]] = deque()
 
     def start(
@@ -55,11 +56,13 @@ class Workers:
         job.move(ON_HOST)
 
         def deliver(result: outcome.Outcome[T]) -> None:
+            self.running.discard(job)
             self._engine.calls.put(partial(self._finish, job, result, then))
             self._engine.calls.wake()
 
         def begin() -> None:
             try:
+                self.running.add(job)
                 self._start_thread(function, deliver)
             except (RuntimeError, MemoryError) as refusal:
                 refusal.add_note("The process is at its limit of threads or of address space.")

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hsastream.abi import dlpack
-from hsastream.engine.history import TRANSFER, WRITES
+from hsastream.engine.history import TRANSFER, WRITES, accesses
 from hsastream.engine.ops import Kind, has_moved, pin_tensors
 from hsastream.engine.order import Order
-from hsastream.engine.task import Task
+from hsastream.engine.task import ON_HOST, WAITING, Task
 from hsastream.errors import ArgumentError
 from hsastream.interop.foreign import ForeignStreams, Streams
 from hsastream.interop.tensors import DeviceTensors, is_tensor
@@ -89,7 +89,22 @@ async def copy_tensors(runtime: Runtime, order: Order, copy: Copy, *given: Any) 
         return await foreign.submit(order, await copies.stage(runtime, target, source), streams)
     foreign.follow(order, streams)
     check = partial(_check_unmoved, into.span) if into.span and into.is_view else None
-    task = await copy(target, source, check)
-    if tensors:
-        await foreign.see_out(task, streams)
+    task = None
+    try:
+        task = await copy(target, source, check)
+        if tensors:
+            await foreign.see_out(task, streams)
+    except BaseException as error:
+        if task is not None and task.state == WAITING:
+            order.withdraw(task, "a copy was cancelled before it could start")
+        elif tensors and not isinstance(error, GeneratorExit):
+            for running in [task] if task else _held_by_host(order, tensors):
+                await foreign.outlast(running, streams)
+        raise
     return task
+
+
+def _held_by_host(order: Order, spans: list[Span]) -> list[Task]:
+    """A copy in chunks holds its place until those that were sent have arrived."""
+    tasks = (task for span in spans for task, _ in accesses(span))
+    return [task for task in tasks if task.order is order and task.state == ON_HOST]

@@ -209,6 +209,11 @@ class ForeignStreams:
         if task.failure is not None:
             task.failure.throw()  # the library would go on to read what was not written
 
+    async def outlast(self, task: Task, streams: Streams) -> None:
+        """A caller that has been cancelled may use its tensors next, as after any other return."""
+        if not self._followed(task, streams):
+            await self._runtime.outlast(task)
+
     def _crowding(self, order: Order, op: Op) -> Task | None:
         """Work to wait for, if the driver should not be given any more of this stream's."""
         if not order.pending or order.backlog or not self._backend.shares_streams:
@@ -255,9 +260,9 @@ class ForeignStreams:
         pin_tensors(op)
         try:
             await self.see_out(task, streams)
-        except BaseException:
-            if not retract():
-                self._followed(task, streams)  # which it may be able to by now
+        except BaseException as error:
+            if not retract() and task.failure is None and not isinstance(error, GeneratorExit):
+                await self.outlast(task, streams)
             raise
         return task
 

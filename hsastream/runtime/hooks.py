@@ -150,12 +150,13 @@ class StreamHooks:
 
     def call(self, session: Session, request: Call) -> None:
         handler = self._handlers.get(request.opcode)
-        if handler is not None and not self._stopped:
+        refused = self._stopped or session.refused
+        if handler is not None and not refused:
             handle = partial(self._handle, session, request, handler)
             done = partial(self._end_call, request)
             self._calls[self._context.run(_Caller, self._runtime, handle, done)] = session
             return
-        if self._stopped:
+        if refused:
             self._abandon(session)
         else:
             session.abort(
@@ -191,13 +192,18 @@ class StreamHooks:
 
     def _abandon(self, session: Session) -> None:
         stream = session.task.order.stream
-        error = Discarded(f"{stream!r} closed while its kernel was calling a handler")
+        what = f"a launch on {stream!r} was cancelled" if session.refused else f"{stream!r} closed"
+        error = Discarded(f"{what} while its kernel was calling a handler")
         session.fail(Failure.known(error))
 
     def kernel_ended(self, session: Session) -> None:
         for caller, asker in self._calls.items():
             if asker is session and not caller.answered:
                 caller.task.cancel()
+
+    def refuse(self, session: Session) -> None:
+        session.refused = True
+        self.kernel_ended(session)
 
     def stop(self) -> None:
         self._stopped, self._on_print = True, None

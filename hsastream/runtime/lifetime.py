@@ -29,7 +29,7 @@ async def running(
     await loop.checkpoint_if_cancelled()
     start = partial(Engine, name, queues, check, get_ident(), loops.start_thread)
     engine = await _open(loop, start)
-    runtime = Runtime(engine, loop, future_of)
+    runtime = Runtime(engine, loop, future_of, grace)
     errors: list[BaseException] = []  # raised at the end, where no nursery can wrap them
     stuck = True
     with _Collecting(errors):

@@ -8,13 +8,16 @@ from threading import get_ident
 from typing import Any, TypeVar, cast
 
 from hsastream.backends.base import Memory
+from hsastream.engine.blame import describe_running
 from hsastream.engine.counter import Counter
 from hsastream.engine.engine import Engine
 from hsastream.engine.order import Order
+from hsastream.engine.queues import RECALL_SECONDS
 from hsastream.engine.reuse import Tentative
 from hsastream.engine.task import QUEUED, Task
 from hsastream.engine.workers import Job
 from hsastream.errors import OutOfMemory, WouldBlock
+from hsastream.log import logger
 from hsastream.native._launch import Op, Pacer, Span
 from hsastream.runtime import loops
 from hsastream.runtime.loops import protected
@@ -47,8 +50,10 @@ class Runtime:
     device: object
     spawn: Spawn
 
-    def __init__(self, engine: Engine, loop: Loop, future_of: Callable[[Task], object]) -> None:
-        self.engine, self.future_of = engine, future_of
+    def __init__(
+        self, engine: Engine, loop: Loop, future_of: Callable[[Task], object], grace: float
+    ) -> None:
+        self.engine, self.future_of, self.grace = engine, future_of, grace
         engine.owner = self
         self.pool = engine.resources.pool
         self._parts: dict[object, Any] = {}
@@ -163,6 +168,20 @@ class Runtime:
             self.engine.queues.reap()
         while not task.finished():
             await loop.park(task)
+
+    @protected
+    async def outlast(self, task: Task) -> None:
+        """Waits for work that has started, though the caller is cancelled, but only for `grace`."""
+        loop, brief = self.caller(), min(RECALL_SECONDS, self.grace)
+        cancelled = contextlib.suppress(loop.cancelled)  # again, on asyncio: the caller raises one
+        with cancelled:
+            await loop.wait_finished(task, brief, shield=True)
+        if task.session is not None:  # its kernel may be waiting for a handler
+            task.session.hooks.refuse(task.session)
+        with cancelled:
+            await loop.wait_finished(task, self.grace - brief, shield=True)
+        if not task.finished():
+            logger().warning("kernel_stuck", work=describe_running(task), grace=self.grace)
 
     @protected
     async def result(self, job: Job[T]) -> T:

@@ -15,9 +15,10 @@ import numpy as np
 import pytest
 
 import hsastream as hs
+from hsastream.engine import faults, order, queues
 from hsastream.native._launch import unwrap
 from tests import loops
-from tests.kit import open_kit
+from tests.kit import ONE, open_kit
 
 EXTRA = r"""
 __global__ void say(int* out) { printf("hello\n"); }
@@ -134,14 +135,17 @@ class Program:
             self.signals.pop().set(0)
         await anyio.sleep(0.001)
 
+    def weights(self):
+        weights = {self.mix: 8, self.change_global: 4, self.count: 4, self.copy: 3}
+        return weights | {self.overwrite: 8, self.fail: 1, self.time_out: 1, self.release: 1}
+
     async def play_round(self):
         self.log, self.signals, self.timed_out = [], [], {}
         self.streams = [self.open_stream() for _ in range(STREAMS)]
         if self.chance.random() < 0.3:
             self.counter, self.values[COUNTER] = self.device.zeros(1, np.int32), 0
             self.spoiled.discard(COUNTER)
-        weights = {self.mix: 8, self.change_global: 4, self.count: 4, self.copy: 3}
-        weights |= {self.overwrite: 8, self.fail: 1, self.time_out: 1, self.release: 1}
+        weights = self.weights()
         try:
             for step in self.chance.choices(list(weights), list(weights.values()), k=STEPS):
                 await step(self.chance.choice(self.streams))
@@ -194,10 +198,36 @@ class Program:
                 assert self.values[index] is np.ma.masked or self.values[index] == value, index
 
 
-async def play(backend, seed):
+class Recalling(Program):
+    """Piles work up behind gates, so that streams time out with more in a ring than is kept."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.gates = []
+
+    async def pile_up(self, stream):
+        self.gates.append(gate := await self.kit.hold(stream))
+        self.log.append(Work(gate.future, [], lambda _: 0))
+        for _ in range(self.chance.randrange(10, 24)):
+            self.log.append(Work(await stream.launch(self.kit["nothing"], **ONE), [], lambda _: 0))
+        for _ in range(4):
+            await self.chance.choice([self.mix, self.copy, self.overwrite])(stream)
+            await self.chance.choice([self.mix, self.overwrite])(self.chance.choice(self.streams))
+        await self.time_out(stream)
+
+    async def release(self, _):
+        while self.gates:
+            self.gates.pop().open()
+        await super().release(None)
+
+    def weights(self):
+        return super().weights() | {self.pile_up: 2, self.release: 2}
+
+
+async def play(backend, seed, kind=Program):
     async with open_kit(backend, queues=3) as kit:
         say = (await kit.device.compile(EXTRA))["say"]
-        program = Program(kit, say, await kit.device.compile(GLOBAL), seed)
+        program = kind(kit, say, await kit.device.compile(GLOBAL), seed)
         for _ in range(ROUNDS):
             await program.play_round()
     return program.outcomes
@@ -207,6 +237,17 @@ async def play(backend, seed):
 @pytest.mark.parametrize("seed", range(6))
 async def test_random_programs_with_failures(backend, seed):
     assert await play(backend, seed), "nothing failed, so the seed tests too little"
+
+
+@pytest.mark.loops("trio")
+@pytest.mark.parametrize("seed", range(3))
+async def test_random_programs_with_recalls(backend, seed, monkeypatch):
+    stops, handle = [], faults.handle_stop
+    monkeypatch.setattr(faults, "handle_stop", lambda *where: stops.append(handle(*where)))
+    monkeypatch.setattr(order, "KEPT_TASKS", 1)
+    monkeypatch.setattr(queues, "RECALL_SECONDS", 0)
+    await play(backend, seed, Recalling)
+    assert stops, "nothing was recalled, so the seed tests too little"
 
 
 @loops.each

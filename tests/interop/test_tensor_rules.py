@@ -2,14 +2,16 @@
 
 import gc
 import weakref
+from functools import partial
 
 import anyio
 import numpy as np
 import pytest
+import structlog
 
 import hsastream as hs
 from tests import loops
-from tests.kit import ONE, until
+from tests.kit import ONE, open_kit, until
 
 torch = pytest.importorskip("torch")
 
@@ -215,15 +217,75 @@ async def test_a_cancelled_launch_drops_its_conditions_and_its_signal(kit, strea
     assert (x.tolist(), done.value) == ([1] * 4, 1)
 
 
+async def cancel_when(reached, work, then=None):
+    """`then` is called once the cancellation has had time to get through, if it could."""
+
+    async def later():
+        await anyio.sleep(0.02)
+        then()
+
+    async with anyio.create_task_group() as outer:
+        async with loops.cancel_scope() as scope, anyio.create_task_group() as group:
+            group.start_soon(work)
+            await until(reached)
+            if then is not None:
+                outer.start_soon(later)
+            scope.cancel()
+
+
 @loops.each
-async def test_running_work_can_be_cancelled_and_goes_on(kit, stream, ints):
-    x, out, gate = ints(1, 5), await kit.ints(), kit.gate()
-    async with loops.cancel_scope() as scope, anyio.create_task_group() as group:
-        group.start_soon(lambda: stream.run(kit["read_behind_gate"], x, out, gate.flags, **ONE))
-        await gate.reached()
-        scope.cancel()
-    gate.open()
-    assert await out.download() == [5]
+async def test_running_work_that_is_cancelled_comes_before_what_the_library_does_next(
+    kit, stream, ints
+):
+    x, five, gate = ints(1), await kit.device.upload(np.int32([5])), kit.gate()
+    x.fill_(0).item()  # loading its kernel would wait for ours
+
+    async def write():
+        try:
+            await stream.run(kit["read_behind_gate"], five, x, gate.flags, **ONE)
+        finally:
+            x.fill_(1)
+
+    await cancel_when(lambda: gate._view[1], write, gate.open)
+    await stream.wait_idle()
+    assert x.tolist() == [1]
+
+
+@loops.each
+async def test_a_cancellation_reaches_the_handler_that_a_kernel_waits_for(kit, ints):
+    source = (
+        "#include <hsastream/rpc.h>\n__global__ void ask(int* x) { *x = hs_call(1) + hs_call(1); }"
+    )
+    ask, x, calls = (await kit.device.compile(source))["ask"], ints(1), []
+    stream = kit.device.open_stream(handlers={1: lambda: calls.append(1) or anyio.sleep_forever()})
+    await cancel_when(lambda: calls, lambda: stream.launch(ask, x, **ONE))
+    assert (stream.statistics().in_flight, calls) == (0, [1])
+    with pytest.raises(hs.Discarded, match="was cancelled while its kernel was calling"):
+        await stream.wait_idle()
+
+
+@loops.each
+async def test_work_that_outlasts_the_grace_is_logged_and_goes_on():
+    async with open_kit("cpu", grace=0.01) as kit, kit.device.open_stream("s") as stream:
+        x, out, gate = torch.full((1,), 5, dtype=torch.int32), await kit.ints(), kit.gate()
+        read = partial(stream.launch, kit["read_behind_gate"], x, out, gate.flags, **ONE)
+        with structlog.testing.capture_logs() as events:
+            await cancel_when(lambda: gate._view[1], read)
+        gate.open()
+        assert [event["work"] for event in events] == ["kernel read_behind_gate on <Stream s>"]
+        assert await out.download() == [5]
+
+
+@loops.each
+async def test_a_cancelled_copy_from_another_device_never_writes_the_tensor(kit, stream, ints):
+    x, go = ints(value=1), kit.device.signal(1)
+    async with hs.open_device("cpu") as other:
+        sevens = await other.upload(np.full(4, 7, np.int32))
+        await stream.launch(kit["nothing"], **ONE, after=go)
+        await cancel_when(lambda: stream.statistics().backlog > 1, lambda: stream.copy(x, sevens))
+        go.set(0)
+        await stream.wait_idle()
+    assert x.tolist() == [1] * 4
 
 
 async def test_work_has_its_place_from_the_call(kit, stream, ints):

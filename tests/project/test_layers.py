@@ -13,7 +13,7 @@ LAYERS = [
     *("__main__", "pytest_plugin", "cli", "bench", ""),
     *("api", "direct", "debug", "graphs", "interop", "transfers", "runtime", "engine", "args"),
     *("backends", "amdgpu", "compiler", "rpc", "abi", "public", "native"),
-    *("switches", "stable", "store", "files", "log", "errors"),
+    *("exiting", "switches", "stable", "store", "files", "log", "errors"),
 ]
 # A Triton function is launched as a kernel is, and is compiled and tuned through a `Device`.
 PART_OF = {"triton_support": "api"}

@@ -132,6 +132,11 @@ class HostBackend(Backend):
         return HostConsumer(queue)
 
     def close(self, *, stuck: bool) -> None:
-        device, self._device = self._device, ffi.NULL
-        if device:
-            lib.hs_cpu_close(device, stuck)
+        if self._device and stuck:
+            lib.hs_cpu_stop(self._device)
+        elif self._device:
+            device, self._device = self._device, ffi.NULL
+            lib.hs_cpu_close(device)
+
+    def has_stopped(self) -> bool:
+        return not lib.hs_cpu_running(self._device)

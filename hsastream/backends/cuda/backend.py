@@ -163,15 +163,19 @@ class CudaBackend(Backend):
         )
 
     def close(self, *, stuck: bool) -> None:
-        opened, self._opened = self._opened, None
-        if opened is None:
+        if self._opened is None:
             return
         if stuck:
             self._engine.abandon()
             return
+        opened, self._opened = self._opened, None
         # Another library's kernel may have lost the context, with all that we had in it.
         with suppress(DriverError), self._gpu.current():
             opened.close()
+
+    def has_stopped(self) -> bool:
+        with self._theirs():
+            return self._engine.stop_if_idle()
 
 
 def own_ptx() -> str:

@@ -16,6 +16,7 @@ from hsastream.rpc.mailbox import Mailbox
 from hsastream.rpc.requests import Request
 
 _REPEAT_GROUPS_PER_UNIT = 8
+_NOT_READY = 600
 _LEGACY_STREAM = 1  # DLPack's numbers for the default streams are the driver's handles
 
 
@@ -112,6 +113,8 @@ class Engine:
     def stop(self) -> None:
         """*Blocking.* Nothing is in flight, and the context is current."""
         with self._turn:
+            if self.stopped:
+                return
             self._settle_sanitizer()
             lib.hs_cuda_stop(self.native)
             self.stopped = True
@@ -120,6 +123,15 @@ class Engine:
 
     def abandon(self) -> None:
         lib.hs_cuda_abandon(self.native)
+
+    def stop_if_idle(self) -> bool:
+        """*Blocking.* After `abandon`, with the context current."""
+        status = lib.hs_cuda_query(self.native)
+        if status not in (0, _NOT_READY):
+            raise DeviceLost(self._driver.describe("cuStreamQuery", status))
+        if not status:
+            self.stop()
+        return not status
 
 
 class _Channel(Consumer):

@@ -24,7 +24,7 @@ from hsastream.backends.hsa.runtime import HsaError
 from hsastream.backends.hsa.slots import default_queues
 from hsastream.backends.hsa.watcher import Watcher, gpu_loss
 from hsastream.compiler.base import Image
-from hsastream.errors import DeviceUnavailable, Error, OutOfMemory
+from hsastream.errors import DeviceLost, DeviceUnavailable, Error, OutOfMemory
 
 _QUEUE_MEMORY: tuple[Memory, ...] = ("host", "device")
 
@@ -53,7 +53,7 @@ class HsaBackend(Backend):
         self._caches = Caches(gpu, self._allocator, self._watcher, least)
         self._blits = Blits(gpu, self._watcher, self._caches)
         self._barriers = GridBarriers(gpu, self._allocator, self._caches, self.limits)
-        self._closed = False
+        self._released = False
         self._no_dumps = ExitStack()
         if gpu.rocr.may_dump and not dumps.wanted():
             self._no_dumps.enter_context(dumps.disabled_by_limit)
@@ -139,25 +139,33 @@ class HsaBackend(Backend):
         )
 
     def close(self, *, stuck: bool) -> None:
-        if not self._closed:
-            self._closed = True
-            with self._no_dumps:
-                self._close(stuck)
-
-    def _close(self, stuck: bool) -> None:
-        self._init_runner.closed.set()
-        if not stuck:
-            self._caches.before_freeing()
-        self._caches.close()
-        self._watcher.stop()
-        for consumer in self._consumers:
-            consumer.stop_rpc()
-        if gpu_loss(self._gpu):
-            return  # the driver has stopped the queues, and destroying one can now hang
-        if stuck:
+        with self._no_dumps:
+            self._init_runner.closed.set()
+            self._watcher.stop()
             for consumer in self._consumers:
-                consumer.abandon()
-            return
+                consumer.stop_rpc()
+            if gpu_loss(
+                self._gpu
+            ):  # the driver has stopped the queues, and destroying one can hang
+                self._caches.close()
+            elif stuck:
+                for consumer in self._consumers:
+                    consumer.abandon()
+            elif not self._released:
+                self._released = True
+                self._release()
+
+    def has_stopped(self) -> bool:
+        if loss := self._watcher.loss():
+            raise DeviceLost(loss)
+        if not all(consumer.has_stopped() for consumer in self._consumers):
+            return False
+        self._init_runner.closed.clear()  # modules have yet to run their fini kernels
+        return True
+
+    def _release(self) -> None:
+        self._caches.before_freeing()
+        self._caches.close()
         with ExitStack() as release:
             release.callback(self._watcher.release)
             release.callback(self._blits.release)

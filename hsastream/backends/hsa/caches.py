@@ -71,7 +71,7 @@ class Caches:
             logger().warning("write_back_failed", reason=str(error))
 
     def close(self) -> None:
-        """Frees nothing, so it also serves a device that is stuck or lost."""
+        """Frees nothing, so it also serves a device that is lost."""
         with self._lock:
             self._open = False
 

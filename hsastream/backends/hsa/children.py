@@ -76,9 +76,8 @@ class Children:
         self._ends: dict[int, tuple[int, int]] = {}  # by slot of the ring: a position and a tick
         lib.hs_hsa_children_attach(queue, signals[0])
 
-    def expect(self, position: int) -> dict[str, int]:
-        """A parent is about to take this position. Returns its hidden arguments, by kind."""
-        lib.hs_hsa_children_expect(self._queue, position)
+    def hidden_arguments(self) -> dict[str, int]:
+        """A parent's, by kind."""
         memory = self._memory
         return {hidden.DEFAULT_QUEUE: memory.address, hidden.COMPLETION_ACTION: memory.root}
 

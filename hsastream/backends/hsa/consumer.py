@@ -13,7 +13,7 @@ from hsastream.backends.hsa.retired import RetiredQueues
 from hsastream.backends.hsa.rpc import RpcServer
 from hsastream.backends.hsa.runtime import HsaError, native_address
 from hsastream.backends.hsa.watcher import Watcher, describe_fault, heed_loss
-from hsastream.errors import OutOfMemory
+from hsastream.errors import DeviceLost, OutOfMemory
 from hsastream.native._hsa import ffi, lib
 from hsastream.rpc.requests import Request
 
@@ -50,6 +50,7 @@ class HsaConsumer(Consumer):
         self._capacity: int = lib.hs_hsa_ring_capacity(ring)
         self._signals: list[int] = []
         self._retired = RetiredQueues(gpu.rocr)
+        self._abandoned = False
         with ExitStack() as undo, ExitStack() as until_attached:
             undo.callback(self._destroy_signals)
             counter = self._signal(_COUNTER_ORIGIN, awaited=False)
@@ -119,7 +120,7 @@ class HsaConsumer(Consumer):
         if lib.hs_hsa_queue_was_traced(self._native):
             # A profiler may use these at any later time, and after a trap it does so for ever.
             self._signals = list(set(self._signals) - set(self._stamps))
-        if lib.hs_hsa_ring_halted(self._ring):
+        if self._abandoned or lib.hs_hsa_ring_halted(self._ring):
             self._retired.add(self._hardware)
         else:
             self._rocr.call("hsa_queue_destroy", self._hardware)
@@ -171,6 +172,13 @@ class HsaConsumer(Consumer):
         """Takes the queue off the GPU and frees nothing."""
         with suppress(HsaError):  # nothing more can be done for a queue that will not stop
             self._rocr.call("hsa_queue_inactivate", self._hardware)
+            self._abandoned = True
+
+    def has_stopped(self) -> bool:
+        """After `abandon`. A copy engine cannot be stopped, and finishes what it was given."""
+        if not self._abandoned:
+            raise DeviceLost("a queue could not be taken off the GPU")
+        return not lib.hs_hsa_queue_copying(self._native)
 
     def release(self) -> None:
         """After the watcher has stopped."""

@@ -68,7 +68,7 @@ class RpcServer:
         own = {}
         if entry.blocks is not None:
             self._children = self._children or self._make_children()
-            own = self._children.expect(position)
+            own = self._children.hidden_arguments()
             launch.parent = entry, addresses
         if hidden.PRINTF in entry.listed:
             addresses[hidden.PRINTF] = self._lend_buffer(entry, position, launch).address

@@ -29,7 +29,13 @@ bool hs_spin(hs_ring *ring, uint64_t position, uint64_t nanoseconds);
 void hs_observe(hs_ring *ring, uint64_t position, bool observed);
 
 bool hs_halted(hs_ring *ring);
-/* Empties a packet that cannot have started: it is behind a fault, or behind a wait for one. */
+/* Asks the backend to stop before any of these positions that it comes to after the delay. */
+void hs_recall(hs_ring *ring, uint64_t first, uint64_t last, uint64_t nanoseconds);
+/* The position that it has stopped before, or 0. */
+uint64_t hs_stopped(hs_ring *ring);
+/* Ends the recall of a ring that has stopped, and has it go on. */
+void hs_resume(hs_ring *ring);
+/* Empties a packet that cannot have started: it is behind a fault or a stop, or a wait for one. */
 void hs_cancel(hs_ring *ring, uint64_t position);
 uint64_t hs_slab_used(hs_ring *ring);
 

@@ -147,6 +147,22 @@ void hs_observe(hs_ring *ring, uint64_t position, bool observed) {
 
 bool hs_halted(hs_ring *ring) { return atomic_load(&ring->halted); }
 
+/* One range serves for several, as a stop between them only costs a moment. */
+void hs_recall(hs_ring *ring, uint64_t first, uint64_t last, uint64_t nanoseconds) {
+    bool under_way = ring->recall_last > hs_ring_completed(ring);
+    if (!under_way) ring->recall_at = hs_nanoseconds() + nanoseconds;
+    if (!under_way || first < ring->recall_first) ring->recall_first = first;
+    if (last > ring->recall_last) ring->recall_last = last;
+}
+
+uint64_t hs_stopped(hs_ring *ring) { return atomic_load(&ring->stopped); }
+
+void hs_resume(hs_ring *ring) {
+    ring->recall_last = 0;
+    ring->stopped = 0;
+    ring->resume(ring);
+}
+
 void hs_cancel(hs_ring *ring, uint64_t position) {
     *hs_ring_slot(ring, position) = (hs_packet){.header = HS_HEADER(HS_PACKET_BARRIER_AND)};
 }

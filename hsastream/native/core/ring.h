@@ -27,6 +27,8 @@ typedef struct hs_ring {
     void *consumer;
     /* Hands over positions `first` to `last`, already written. Must not block. */
     void (*publish)(struct hs_ring *ring, uint64_t first, uint64_t last);
+    /* The producer has just cleared `stopped`. Must not block. */
+    void (*resume)(struct hs_ring *ring);
     /* Optional: whether `publish` would start this copy or fill itself, which takes a while. */
     bool (*slow_to_publish)(struct hs_ring *ring, const hs_packet *packet);
     /* Optional: runs what is written and not published on another library's stream, from this
@@ -59,6 +61,11 @@ typedef struct hs_ring {
     /* Set by the backend while its thread has no core to itself. A producer that polls then calls
      * `hurry` for each look. */
     _Atomic bool attended;
+
+    /* From the time `recall_at` on, the producer wants these positions back if they can be had. */
+    HS_OWN_LINE _Atomic uint64_t recall_first, recall_last, recall_at;
+    /* The backend's answer, or 0. It reads no packet from here on until the producer clears it. */
+    _Atomic uint64_t stopped;
 } hs_ring;
 
 /* Takes back all that is written and not published. */
@@ -110,6 +117,17 @@ static inline uint64_t hs_nanoseconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
+static inline bool hs_ring_recalls(const hs_ring *ring, uint64_t position) {
+    return position <= ring->recall_last && position >= ring->recall_first &&
+           hs_nanoseconds() >= ring->recall_at;
+}
+
+/* The backend's next position is recalled, and it has not started that. */
+static inline void hs_ring_stop(hs_ring *ring, uint64_t position) {
+    atomic_store(&ring->stopped, position);
+    eventfd_write(ring->wake_fd, 1);
 }
 
 static inline void hs_pause(void) {

@@ -16,8 +16,12 @@ hs_cpu_queue *hs_cpu_consume(hs_cpu_device *device, uint64_t ring, hs_cpu_priori
 uint64_t hs_cpu_allocate(uint64_t size, uint64_t guard);
 void hs_cpu_free(uint64_t address, uint64_t size, uint64_t guard);
 
-/* Joins the threads and frees all; with `stuck`, tells the threads to end and frees nothing. */
-void hs_cpu_close(hs_cpu_device *device, bool stuck);
+/* Tells the threads to end, which they do between a kernel's groups. */
+void hs_cpu_stop(hs_cpu_device *device);
+/* After hs_cpu_stop: whether a kernel may still be running. */
+bool hs_cpu_running(hs_cpu_device *device);
+/* Stops and joins the threads, and frees all. */
+void hs_cpu_close(hs_cpu_device *device);
 
 /* The start and the end of a timed packet, in nanoseconds. */
 const uint64_t *hs_cpu_times(hs_cpu_queue *queue, uint64_t position);

@@ -28,7 +28,7 @@ struct hs_cpu_queue {
     HS_OWN_LINE _Atomic uint32_t asleep;
     HS_OWN_LINE _Atomic int64_t completed;
 
-    /* `events` moves once `wanted` has completed, on a restart, and on closing. */
+    /* `events` moves once `wanted` has completed, when the ring may go on, and on closing. */
     HS_OWN_LINE _Atomic uint64_t wanted;
     _Atomic uint32_t events;
 
@@ -42,6 +42,7 @@ struct hs_cpu_device {
     /* Guards `queues`, and keeps writes to the wake descriptor from crossing with a close. */
     pthread_mutex_t lock;
     hs_cpu_queue *queues;
+    _Atomic uint32_t running; /* how many of their threads have yet to end */
 };
 
 static bool stopping(const hs_cpu_queue *queue) { return queue->device->pool.stopping; }
@@ -173,14 +174,28 @@ static void complete(hs_cpu_queue *queue, uint64_t position) {
     pthread_mutex_unlock(&queue->device->lock);
 }
 
+static void await_producer(hs_cpu_queue *queue) {
+    const hs_ring *ring = queue->ring;
+    for (uint32_t seen = queue->events; !stopping(queue) && (ring->halted || ring->stopped);
+         seen = queue->events)
+        hs_futex_wait(&queue->events, seen, NULL);
+}
+
 static void halt(hs_cpu_queue *queue) {
     pthread_mutex_lock(&queue->device->lock);
     if (!stopping(queue)) hs_ring_halt(queue->ring);
     pthread_mutex_unlock(&queue->device->lock);
-    for (uint32_t seen = queue->events; !stopping(queue) && queue->ring->halted;
-         seen = queue->events)
-        hs_futex_wait(&queue->events, seen, NULL);
+    await_producer(queue);
 }
+
+static void stop_before(hs_cpu_queue *queue, uint64_t position) {
+    pthread_mutex_lock(&queue->device->lock);
+    if (!stopping(queue)) hs_ring_stop(queue->ring, position);
+    pthread_mutex_unlock(&queue->device->lock);
+    await_producer(queue);
+}
+
+static void resume(hs_ring *ring) { announce(ring->consumer); }
 
 static uint64_t *times_of(hs_cpu_queue *queue, uint64_t position) {
     return queue->times[position & (queue->ring->capacity - 1)];
@@ -210,11 +225,14 @@ static void *queue_main(void *argument) {
     while (!stopping(queue)) {
         if (completed == published && (published = queue->published) == completed)
             await_packets(queue, completed);
+        else if (hs_ring_recalls(queue->ring, completed + 1))
+            stop_before(queue, completed + 1);
         else if (!run_packet(queue, completed + 1))
             halt(queue);
         else if (!stopping(queue)) /* or else the packet may have been cut short */
             complete(queue, ++completed);
     }
+    queue->device->running--;
     return NULL;
 }
 
@@ -251,17 +269,19 @@ hs_cpu_queue *hs_cpu_consume(hs_cpu_device *device, uint64_t ring_address,
     }
     ring->consumer = queue;
     ring->publish = publish;
+    ring->resume = resume;
     ring->counter = &queue->completed;
     ring->origin = 0;
     ring->step = 1;
     pthread_mutex_lock(&device->lock);
+    device->running++;
     queue->next = device->queues;
     device->queues = queue;
     pthread_mutex_unlock(&device->lock);
     return queue;
 }
 
-void hs_cpu_close(hs_cpu_device *device, bool stuck) {
+void hs_cpu_stop(hs_cpu_device *device) {
     pthread_mutex_lock(&device->lock);
     hs_pool_stop(&device->pool);
     pthread_mutex_unlock(&device->lock);
@@ -270,9 +290,13 @@ void hs_cpu_close(hs_cpu_device *device, bool stuck) {
     for (hs_cpu_queue *queue = device->queues; queue; queue = queue->next) {
         rouse(queue);
         announce(queue);
-        if (stuck) pthread_detach(queue->worker.thread);
     }
-    if (stuck) return;
+}
+
+bool hs_cpu_running(hs_cpu_device *device) { return device->running; }
+
+void hs_cpu_close(hs_cpu_device *device) {
+    hs_cpu_stop(device);
     /* A queue that waits reads another's state, so all end before any is freed. */
     for (hs_cpu_queue *queue = device->queues; queue; queue = queue->next)
         hs_worker_join(&queue->worker);

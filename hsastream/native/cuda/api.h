@@ -118,8 +118,11 @@ hs_cuda_engine *hs_cuda_start(const hs_cuda_setup *setup);
 /* Ends the thread and destroys its events and graphs. Nothing is in flight, and the context is
  * current. */
 void hs_cuda_stop(hs_cuda_engine *engine);
-/* In place of hs_cuda_stop, when the thread may be held up in the driver. The engine is leaked. */
+/* Tells the thread to end, when a kernel may still run or the driver may be holding it up. */
 void hs_cuda_abandon(hs_cuda_engine *engine);
+/* After that, the driver's status for all that it was given: 0 once hs_cuda_stop may follow. The
+ * context is current. */
+int hs_cuda_query(hs_cuda_engine *engine);
 /* After hs_cuda_stop, once nobody uses the engine or its channels. */
 void hs_cuda_destroy(hs_cuda_engine *engine);
 
@@ -153,8 +156,6 @@ bool hs_cuda_hand_back(hs_cuda_channel *channel, void *stream, uint64_t position
 bool hs_cuda_hand_over(hs_cuda_channel *channel, uint64_t position);
 /* Whether the driver would be given another packet without waiting for the device. */
 bool hs_cuda_has_room(hs_cuda_channel *channel);
-/* Whether a stream is being captured into a graph, or using it would spoil another's capture. */
-bool hs_cuda_capturing(hs_cuda_engine *engine, uint64_t stream);
 /* The start and the end of a timed packet that has completed. */
 const double *hs_cuda_times(hs_cuda_channel *channel, uint64_t position);
 /* `call` is NULL while nothing has failed. */

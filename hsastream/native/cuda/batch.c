@@ -45,12 +45,12 @@ static double expected(hs_cuda_engine *engine, const hs_packet *packet) {
 }
 
 /* How many of the next packets may complete together. */
-static unsigned joinable(hs_cuda_channel *channel) {
+static unsigned joinable(hs_cuda_channel *channel, uint64_t most) {
     if (!hs_cuda_is_plain(hs_upcoming(channel, 0))) return 0;
     uint64_t backlog = channel->seen - channel->submitted;
     double nanoseconds = 0;
     unsigned count = 1;
-    for (; count < HS_MOST_BATCH && count < backlog; count++) {
+    for (; count < HS_MOST_BATCH && count < most && count < backlog; count++) {
         const hs_packet *packet = hs_upcoming(channel, count);
         if (hs_ring_observed(channel->ring, channel->submitted + count) ||
             !hs_cuda_is_plain(packet) || packet->flags & HS_MAY_WAIT ||
@@ -107,8 +107,8 @@ static bool may_grow(const hs_cuda_channel *channel, unsigned count, bool comput
 }
 
 /* How many of the next packets to submit now. */
-static unsigned batch_size(hs_cuda_channel *channel) {
-    unsigned count = joinable(channel), wanted = wanted_size(channel->run);
+static unsigned batch_size(hs_cuda_channel *channel, uint64_t most) {
+    unsigned count = joinable(channel, most), wanted = wanted_size(channel->run);
     bool computes = has_kernel(channel, count);
     if (!count) return 1;
     if (!hs_channel_hurried(channel) || channel->hurried > channel->seen) {
@@ -120,19 +120,34 @@ static unsigned batch_size(hs_cuda_channel *channel) {
     return computes || follows_kernel(channel) ? size_for(count) : 1;
 }
 
+/* How many packets may go out together now. A batch need not fit in what is left of the window, or
+ * the device would run dry while that waited for the batch before it. */
+static uint64_t allowance(hs_cuda_channel *channel) {
+    if (channel->step) return 1;
+    /* What follows a wait may have run already, on another library's stream. */
+    if (hs_ring_recalls(channel->ring, channel->submitted + 1) &&
+        !hs_is_wait(hs_upcoming(channel, 0))) {
+        hs_cuda_stop_ring(channel);
+        return 0;
+    }
+    if (hs_channel_demanded(channel)) return HS_MOST_BATCH;
+    uint64_t window = hs_window_size(&channel->window, channel->completed, channel->looked_at);
+    return channel->submitted - channel->completed < window ? window : 0;
+}
+
 bool hs_cuda_submit_some(hs_cuda_channel *channel) {
+    if (channel->ring->stopped) return false;
     if (hs_is_borrowed(hs_upcoming(channel, 0))) return hs_cuda_take_over(channel);
-    if (channel->gathered_at == channel->looked_at || !hs_cuda_come_home(channel) ||
-        !hs_cuda_catch_up(channel))
-        return false;
+    uint64_t most = channel->gathered_at == channel->looked_at ? 0 : allowance(channel);
+    if (!most || !hs_cuda_come_home(channel) || !hs_cuda_catch_up(channel)) return false;
     if (!channel->engine->graphs || channel->submitted < channel->unbatched)
         return hs_cuda_submit(channel);
-    unsigned count = batch_size(channel);
+    unsigned count = batch_size(channel, most);
     if (!count) channel->gathered_at = channel->looked_at;
-    if (!count || (count > 1 && channel->cost + count > HS_WINDOW)) return false;
+    if (!count || (count > 1 && channel->cost + count > HS_MOST_COST)) return false;
     /* A graph of one is the quicker way to start an idle stream, and the way to copy by kernel. */
     const hs_packet *next = hs_upcoming(channel, 0);
-    bool single = hs_cuda_is_plain(next) && channel->cost < HS_WINDOW &&
+    bool single = hs_cuda_is_plain(next) && channel->cost < HS_MOST_COST &&
                   (is_kernel(next) ? !hs_channel_working(channel) : follows_kernel(channel));
     for (; count > 1 || (count && single); count = size_for(count - 1)) {
         hs_graph *graph = hs_cuda_spare_graph(channel, count);

@@ -24,6 +24,12 @@ static bool follow(hs_cuda_channel *channel, uint64_t position, void *stream, ui
            ((handed || hs_cuda_has_room(channel)) && hs_cuda_hold(channel, stream, position));
 }
 
+/* Whether a stream is being captured into a graph, or using it would spoil another's capture. */
+static bool capturing(const hs_cuda_driver *driver, void *stream) {
+    int status = 0, result = driver->cuStreamIsCapturing(stream, &status);
+    return result ? result == HS_ERROR_STREAM_CAPTURE_IMPLICIT : status;
+}
+
 static bool record(const hs_cuda_driver *driver, void *event, void *stream) {
     return !driver->cuEventRecord(event, stream);
 }
@@ -38,8 +44,7 @@ static bool run(hs_cuda_channel *channel, void *stream) {
     hs_packet *packet = hs_ring_slot(ring, ring->written);
     hs_loan *loan = loan_at(channel, ring->written);
     unsigned long long number;
-    if (hs_cuda_capturing(channel->engine, (uint64_t)stream) ||
-        driver->cuStreamGetId(stream, &number) ||
+    if (capturing(driver, stream) || driver->cuStreamGetId(stream, &number) ||
         !made(driver, &loan->done, HS_EVENT_DISABLE_TIMING) ||
         !follow(channel, ring->published, stream, number))
         return false;
@@ -90,7 +95,7 @@ bool hs_cuda_hand_back(hs_cuda_channel *channel, void *stream, uint64_t position
     bool pushed;
     if (!enter(engine, &pushed)) return false;
     return leave(engine, pushed,
-                 !hs_cuda_capturing(engine, (uint64_t)stream) &&
+                 !capturing(&engine->setup.driver, stream) &&
                      !engine->setup.driver.cuStreamGetId(stream, &number) &&
                      follow(channel, position, stream, number));
 }
@@ -102,7 +107,7 @@ static void exchange(void **one, void **other) {
 }
 
 bool hs_cuda_take_over(hs_cuda_channel *channel) {
-    if (channel->cost >= HS_WINDOW) return false;
+    if (channel->cost >= HS_MOST_COST) return false;
     uint64_t position = channel->submitted + 1;
     hs_flight *flight = hs_channel_flight(channel, position);
     hs_loan *loan = loan_at(channel, position);

@@ -19,7 +19,7 @@ enum {
     TIMER_SLACK_NS = 1000,
     FIRST_PATIENCE_NS = 5000000,
     BRIEF_HANDOVER_NS = 10000000, /* that hs_cuda_hand_over does, whose caller can try again */
-    COSTLIEST = HS_WINDOW / 4,    /* a packet: a replay */
+    COSTLIEST = HS_MOST_COST / 4, /* a packet: a replay */
     HANDOVER_NS = 20000000,       /* that hs_cuda_hold waits for the thread */
 };
 
@@ -98,6 +98,13 @@ void hs_cuda_notify(hs_cuda_channel *channel) {
     engine->active_at = hs_nanoseconds(); /* whoever wakes is likely to launch */
 }
 
+void hs_cuda_stop_ring(hs_cuda_channel *channel) {
+    hs_cuda_engine *engine = channel->engine;
+    pthread_mutex_lock(&engine->lock);
+    if (!engine->abandoned) hs_ring_stop(channel->ring, channel->submitted + 1);
+    pthread_mutex_unlock(&engine->lock);
+}
+
 static void announce_rpc(hs_cuda_channel *channel) {
     hs_cuda_engine *engine = channel->engine;
     pthread_mutex_lock(&engine->lock);
@@ -148,7 +155,10 @@ static void look_for_packets(hs_cuda_channel *channel) {
     uint64_t published = atomic_load(&channel->published);
     channel->looked_at = now;
     if (published == channel->seen) return;
-    if (channel->completed == channel->seen && now - channel->seen_at > PAUSE_NS) channel->run = 0;
+    if (channel->completed == channel->seen && now - channel->seen_at > PAUSE_NS) {
+        channel->run = 0;
+        hs_window_restart(&channel->window, channel->completed);
+    }
     channel->seen = published;
     channel->engine->active_at = channel->seen_at = now;
     if (channel->urgent) channel->engine->urgent_at = now;
@@ -319,11 +329,11 @@ static void destroy_event(hs_cuda_engine *engine, void *event) {
 
 void hs_cuda_stop(hs_cuda_engine *engine) {
     end(engine);
-    pthread_join(engine->thread, NULL);
+    if (!engine->joined) pthread_join(engine->thread, NULL);
     hs_cuda_destroy_graphs(engine);
     destroy_event(engine, engine->setup.anchor);
     for (hs_cuda_channel *channel = first_channel(engine); channel; channel = channel->next) {
-        for (hs_flight *flight = channel->flights; flight < channel->flights + HS_WINDOW;
+        for (hs_flight *flight = channel->flights; flight < channel->flights + HS_MOST_COST;
              flight++) {
             destroy_event(engine, flight->done);
             destroy_event(engine, flight->start);
@@ -348,7 +358,25 @@ void hs_cuda_abandon(hs_cuda_engine *engine) {
     uint64_t nanoseconds = deadline.tv_nsec + 100000000;
     deadline.tv_sec += nanoseconds / 1000000000;
     deadline.tv_nsec = nanoseconds % 1000000000;
-    if (pthread_timedjoin_np(engine->thread, NULL, &deadline)) pthread_detach(engine->thread);
+    engine->joined = !pthread_timedjoin_np(engine->thread, NULL, &deadline);
+}
+
+static int query_event(hs_cuda_engine *engine, void *event) {
+    return event ? engine->setup.driver.cuEventQuery(event) : 0;
+}
+
+/* The events are for what ran on other libraries' streams. */
+int hs_cuda_query(hs_cuda_engine *engine) {
+    engine->joined = engine->joined || !pthread_tryjoin_np(engine->thread, NULL);
+    int status = engine->joined ? 0 : HS_ERROR_NOT_READY;
+    for (hs_cuda_channel *channel = first_channel(engine); channel; channel = channel->next) {
+        if (!status) status = engine->setup.driver.cuStreamQuery(channel->stream);
+        for (int index = 0; !status && index < HS_MOST_COST; index++)
+            status = query_event(engine, channel->flights[index].done);
+        for (uint64_t slot = 0; !status && slot < channel->slots; slot++)
+            status = query_event(engine, channel->loans[slot].done);
+    }
+    return status;
 }
 
 void hs_cuda_destroy(hs_cuda_engine *engine) {
@@ -378,7 +406,7 @@ hs_cuda_channel *hs_cuda_attach(hs_cuda_engine *engine, uint64_t address, void *
     atomic_store(channel->mark + 1, 0);
     ring->consumer = channel;
     ring->publish = publish;
-    ring->watch = watch;
+    ring->watch = ring->resume = watch;
     ring->hurry = hurry;
     ring->borrow = hs_cuda_borrow;
     channel->loans = memset(channel->times + ring->capacity, 0, ring->capacity * sizeof(hs_loan));
@@ -401,26 +429,21 @@ static uint32_t shown_cost(hs_cuda_channel *channel) {
 
 bool hs_cuda_has_room(hs_cuda_channel *channel) {
     uint64_t waiting = channel->ring->published - atomic_load(&channel->handed);
-    return shown_cost(channel) + 2 * waiting + COSTLIEST + TURN <= HS_WINDOW;
+    return shown_cost(channel) + 2 * waiting + COSTLIEST + TURN <= HS_MOST_COST;
 }
 
 bool hs_cuda_hand_over(hs_cuda_channel *channel, uint64_t position) {
+    if (channel->handed < position && channel->demanded < position) channel->demanded = position;
     hurry(channel->ring, position);
     for (uint64_t start = hs_nanoseconds(); atomic_load(&channel->handed) < position; hs_pause()) {
         uint64_t waited = hs_nanoseconds() - start;
         if (waited < UNYIELDING_NS) continue;
-        bool full = shown_cost(channel) + COSTLIEST > HS_WINDOW;
+        bool full = shown_cost(channel) + COSTLIEST > HS_MOST_COST;
         if (full || waited > BRIEF_HANDOVER_NS || ended(channel->engine)) return false;
         rouse(channel->engine);
         sched_yield(); /* the thread may need this core */
     }
     return true;
-}
-
-bool hs_cuda_capturing(hs_cuda_engine *engine, uint64_t stream) {
-    int status = 0;
-    int result = engine->setup.driver.cuStreamIsCapturing((void *)stream, &status);
-    return result ? result == HS_ERROR_STREAM_CAPTURE_IMPLICIT : status;
 }
 
 /* As with our own waits, the work goes first, lest the two streams share a hardware queue. */

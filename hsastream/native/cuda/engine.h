@@ -13,18 +13,20 @@
  * catches up before the channel's next kernel. A kernel stores it, and no copy needs a compute
  * unit.
  *
- * When a channel's window is full, its packets stay in the ring: the driver would block the thread,
- * and with it every channel, once a stream's own queue filled. */
+ * Packets stay in the ring while the driver has a window of them, so that they can be recalled. It
+ * never gets more than HS_MOST_COST: it would block the thread, and with it every channel, once a
+ * stream's own queue filled. */
 #pragma once
 #include "api.h"
 #include "core/mailbox.h"
 #include "core/ring.h"
+#include "core/window.h"
 #include "driver.h"
 #include <pthread.h>
 #include <string.h>
 
 /* In entries of the driver's queue. That holds about 1,024, and streams may have to share one. */
-#define HS_WINDOW 256
+#define HS_MOST_COST 256
 
 /* In place of a flight's mark: its `done` tells. */
 #define HS_BY_EVENT 0
@@ -71,6 +73,7 @@ struct hs_cuda_channel {
     HS_OWN_LINE _Atomic uint64_t published;
     uint32_t hurries;                     /* the event loop's own count */
     HS_OWN_LINE _Atomic uint64_t hurried; /* the position that somebody last began to wait for */
+    _Atomic uint64_t demanded;            /* the last that the driver must get, window or not */
     HS_OWN_LINE _Atomic int64_t counter;
     _Atomic uint64_t uncertain;
     HS_OWN_LINE _Atomic uint64_t handed; /* `submitted`, for hs_cuda_hold; publishes its flight */
@@ -92,7 +95,9 @@ struct hs_cuda_channel {
     uint64_t stepped;     /* the cost of all steps ever launched singly */
     hs_cuda_channel *awaited; /* by the latest wait */
     uint64_t awaited_position;
-    hs_flight flights[HS_WINDOW];
+    uint64_t pulled; /* as `demanded`, for the sake of another channel's wait */
+    hs_window window;
+    hs_flight flights[HS_MOST_COST];
 };
 
 /* How long a kernel last took. Kernels that share a place in the table take it from each other. */
@@ -124,6 +129,7 @@ struct hs_cuda_engine {
     HS_OWN_LINE pthread_mutex_t lock;
     bool abandoned, halted;
     hs_cuda_failure failure;
+    bool joined; /* the closer's own */
 
     /* The thread's own, in nanoseconds. */
     uint64_t active_at, urgent_at, hold_until, patience, drain_until;
@@ -135,7 +141,7 @@ struct hs_cuda_engine {
 };
 
 static inline hs_flight *hs_channel_flight(hs_cuda_channel *channel, uint64_t position) {
-    return &channel->flights[position % HS_WINDOW];
+    return &channel->flights[position % HS_MOST_COST];
 }
 
 static inline hs_duration *hs_duration_of(hs_cuda_engine *engine, uint64_t function) {
@@ -188,6 +194,11 @@ static inline bool hs_channel_hurried(hs_cuda_channel *channel) {
     return atomic_load_explicit(&channel->hurried, memory_order_acquire) > channel->submitted;
 }
 
+/* Whether another library's stream is about to follow a packet that the driver does not have. */
+static inline bool hs_channel_demanded(hs_cuda_channel *channel) {
+    return channel->demanded > channel->submitted || channel->pulled > channel->submitted;
+}
+
 /* Whether the call succeeded. If not, the engine ends and every ring halts. */
 bool hs_cuda_check(hs_cuda_engine *engine, const char *call, int status);
 #define HS_CALL(engine, call, ...)                                                                 \
@@ -195,6 +206,9 @@ bool hs_cuda_check(hs_cuda_engine *engine, const char *call, int status);
 
 /* Wakes the event loop if it awaits what the channel has completed. */
 void hs_cuda_notify(hs_cuda_channel *channel);
+
+/* Stops the ring before the channel's next packet. */
+void hs_cuda_stop_ring(hs_cuda_channel *channel);
 
 /* Hands the channel's next packet to the driver. False if it has to wait, or failed. */
 bool hs_cuda_submit(hs_cuda_channel *channel);

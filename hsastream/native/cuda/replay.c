@@ -190,14 +190,14 @@ static bool launch_run(hs_cuda_channel *channel, hs_cuda_replay *replay, const c
 }
 
 static bool has_room(hs_cuda_channel *channel) {
-    return channel->stepped - atomic_load(channel->mark + 1) + RUN <= HS_WINDOW;
+    return channel->stepped - atomic_load(channel->mark + 1) + RUN <= HS_MOST_COST;
 }
 
 bool hs_cuda_submit_replay(hs_cuda_channel *channel, const hs_packet *packet) {
     hs_cuda_replay *replay = (hs_cuda_replay *)packet->kernel_object;
-    uint32_t cost = replay->count < HS_WINDOW / 4 ? replay->count + 2 : HS_WINDOW / 4;
+    uint32_t cost = replay->count < HS_MOST_COST / 4 ? replay->count + 2 : HS_MOST_COST / 4;
     if (!channel->step) {
-        if (channel->cost + cost > HS_WINDOW) return false;
+        if (channel->cost + cost > HS_MOST_COST) return false;
         if (!replay->executable && !replay->refused) {
             if (!hs_cuda_in_flight(channel->engine))
                 hs_cuda_build_replay(channel->engine, replay);

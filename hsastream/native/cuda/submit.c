@@ -125,9 +125,11 @@ static uint32_t cost_of(const hs_packet *packet) {
 
 /* A wait goes to the driver after what it waits for. Then it cannot be ahead of that work in a
  * hardware queue that the two streams share. */
-static bool premature(const hs_packet *packet) {
+static bool premature(hs_cuda_channel *channel, const hs_packet *packet) {
     if (!hs_is_wait(packet)) return false;
-    const hs_cuda_channel *other = packet->wait.ring->consumer;
+    hs_cuda_channel *other = packet->wait.ring->consumer;
+    if (hs_channel_demanded(channel) && other->pulled < packet->wait.position)
+        other->pulled = packet->wait.position;
     return other->submitted < packet->wait.position;
 }
 
@@ -135,7 +137,7 @@ bool hs_cuda_submit(hs_cuda_channel *channel) {
     const hs_packet *packet = hs_ring_slot(channel->ring, channel->submitted + 1);
     if (hs_is_vendor(packet, HS_CUDA_REPLAY)) return hs_cuda_submit_replay(channel, packet);
     uint32_t cost = cost_of(packet);
-    if (channel->cost + cost > HS_WINDOW || premature(packet)) return false;
+    if (channel->cost + cost > HS_MOST_COST || premature(channel, packet)) return false;
     return hs_cuda_begin(channel, packet) && run(channel, packet) &&
            hs_cuda_finish(channel, packet, cost);
 }

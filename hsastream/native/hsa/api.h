@@ -81,6 +81,8 @@ void hs_hsa_queue_restart(hs_hsa_queue *queue, uint64_t hardware, uint64_t compl
 bool hs_hsa_queue_was_traced(hs_hsa_queue *queue);
 /* Whether this position was published as a kernel with a barrier for its grid. */
 bool hs_hsa_queue_gave_barrier(hs_hsa_queue *queue, uint64_t position);
+/* Whether a copy engine has yet to finish what it was given. Any thread. */
+bool hs_hsa_queue_copying(hs_hsa_queue *queue);
 /* Writes the start and end of a timed packet, in system ticks. Returns a status. */
 int hs_hsa_queue_ticks(hs_hsa_queue *queue, uint64_t position, uint64_t *ticks);
 uint64_t hs_hsa_ring_capacity(uint64_t ring);
@@ -108,8 +110,6 @@ void hs_hsa_poller_destroy(hs_hsa_poller *poller);
 /* From now on, the end of each round lowers this signal and wakes the event loop. It starts at 0.
  * Called once, before the others. */
 void hs_hsa_children_attach(hs_hsa_queue *queue, uint64_t signal);
-/* A kernel that enqueues others may be about to take this position. It is the first round. */
-void hs_hsa_children_expect(hs_hsa_queue *queue, uint64_t position);
 /* The position of the parent whose round has ended, or 0. It needs either `run` or `finish`. */
 uint64_t hs_hsa_children_due(hs_hsa_queue *queue);
 /* Sends a round, which may be empty. Each packet is as a template's, and gets one of `signals`. */
@@ -124,6 +124,7 @@ bool hs_hsa_children_reach(hs_hsa_queue *queue, uint64_t address, uint64_t size)
 /* As hs_hsa_device_acquire, after the host has written device memory for a child. */
 void hs_hsa_children_acquire(hs_hsa_queue *queue);
 
+/* Once this returns for a halted ring, its packets and hardware queue are the caller's alone. */
 hs_hsa_fault hs_hsa_queue_fault(hs_hsa_queue *queue);
 /* The fault that lost this GPU to the process, if any. Any thread. */
 hs_hsa_fault hs_hsa_loss(uint64_t agent);

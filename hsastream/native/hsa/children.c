@@ -1,9 +1,8 @@
 /* Holds a hardware queue for a kernel that enqueues others, and runs them there in rounds.
  *
- * Only the ring's producer calls these. A parent is sent without its counter, and what follows it
- * stays in the shadow ring until `finish`. A barrier ends each round and wakes the event loop, so
- * the hardware queue is empty when the next is sent. A ring has our `publish` only while a parent
- * is expected or running. */
+ * A parent is sent without its counter, and what follows it stays in the shadow ring until
+ * `finish`. A barrier ends each round and wakes the event loop, so the hardware queue is empty when
+ * the next is sent. */
 #include "packets.h"
 
 /* Marks a parent's template, above the fields of PATCH_BITS. See backends/hsa/entry.py. */
@@ -13,31 +12,14 @@
 static void end_round(hs_hsa_queue *queue) {
     queue->children.due--;
     submit_barrier(queue, 0, HS_SYSTEM_FENCES, queue->children.signal);
-    ring_doorbell(queue);
 }
 
-static bool is_parent(const hs_packet *packet) {
+bool hs_is_parent(const hs_packet *packet) {
     return HS_TYPE(packet->header) == HS_PACKET_DISPATCH && packet->completion_signal & PARENT;
 }
 
-static void publish(hs_ring *ring, uint64_t first, uint64_t last) {
-    hs_hsa_queue *queue = ring->consumer;
-    if (queue->children.parent) return;
-    uint64_t position = first;
-    while (position <= last && !is_parent(hs_ring_slot(ring, position)))
-        position++;
-    if (position > first) hs_publish_plain(ring, first, position - 1);
-    if (position > last) {
-        if (last >= queue->children.expected) ring->publish = hs_publish_plain;
-        return;
-    }
-    hs_packet *packet = hs_ring_slot(ring, position);
+void hs_submit_parent(hs_hsa_queue *queue, hs_packet *packet, uint64_t position) {
     packet->flags |= HS_HOST_MEMORY;
-    /* The blocks of the positions that are held have yet to be placed. */
-    queue->fences.slab_published = ring->slab_ends[hs_slot_index(queue, position)];
-    place_kernargs(queue, position, position);
-    atomic_store_explicit(&queue->sent, position, memory_order_relaxed);
-    begin_packets(queue);
     submit_work(queue, packet, position, hs_stamp_signal(queue, position));
     queue->children.parent = position;
     end_round(queue);
@@ -48,19 +30,19 @@ void hs_hsa_children_attach(hs_hsa_queue *queue, uint64_t signal) {
     hs_kick(queue->device);
 }
 
-void hs_hsa_children_expect(hs_hsa_queue *queue, uint64_t position) {
-    queue->children.expected = position;
-    queue->ring->publish = publish;
-}
-
 uint64_t hs_hsa_children_due(hs_hsa_queue *queue) {
     const hs_children *children = &queue->children;
-    if (!children->parent || atomic_load(&queue->ring->halted)) return 0;
-    return atomic_load(rocr_value(children->signal)) == children->due ? children->parent : 0;
+    pthread_mutex_lock(&queue->device->feeding);
+    bool due = children->parent && !atomic_load(&queue->ring->halted) &&
+               atomic_load(rocr_value(children->signal)) == children->due;
+    uint64_t parent = due ? children->parent : 0;
+    pthread_mutex_unlock(&queue->device->feeding);
+    return parent;
 }
 
 void hs_hsa_children_run(hs_hsa_queue *queue, const char *packets, const uint64_t *signals,
                          uint32_t count) {
+    pthread_mutex_lock(&queue->device->feeding);
     begin_packets(queue);
     for (uint32_t index = 0; index < count; index++) {
         hs_packet packet;
@@ -71,18 +53,18 @@ void hs_hsa_children_run(hs_hsa_queue *queue, const char *packets, const uint64_
         write_header(queue, write_body(queue, &packet, signals[index]), &packet, HS_SYSTEM_FENCES);
     }
     end_round(queue);
+    ring_doorbell(queue);
+    pthread_mutex_unlock(&queue->device->feeding);
 }
 
 void hs_hsa_children_finish(hs_hsa_queue *queue) {
-    hs_ring *ring = queue->ring;
-    uint64_t position = queue->children.parent;
-    queue->children.parent = 0;
+    pthread_mutex_lock(&queue->device->feeding);
     submit_barrier(queue, 0, 0, queue->parts.counter);
-    submit_bell(queue, position);
+    submit_bell(queue, queue->children.parent);
     ring_doorbell(queue);
-    publish(ring, position + 1, ring->published);
-    /* No bell could be added during the hold. */
-    if (atomic_load(&ring->wake_at) == ring->published) hs_add_bell(queue);
+    queue->children.parent = 0;
+    hs_feed(queue);
+    pthread_mutex_unlock(&queue->device->feeding);
     hs_kick(queue->device);
 }
 

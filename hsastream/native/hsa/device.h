@@ -1,10 +1,12 @@
 /* What the backend's C files share. Three kinds of thread meet here: the ring's producer, the
  * device's watcher, and ROCr's own, which reports faults.
  *
- * A queue's lock may be held while taking the fault lock of faults.c, never the reverse. */
+ * Locks are taken in this order: the device's `feeding`, a queue's, and the fault lock of faults.c.
+ */
 #pragma once
 #include "api.h"
 #include "core/ring.h"
+#include "core/window.h"
 #include "kfd.h"
 #include "rocr.h"
 #include <pthread.h>
@@ -44,13 +46,13 @@ typedef struct {
     uint64_t released;  /* a position */
 } hs_peer;
 
-/* The producer's own, but for `suspect`. */
+/* Under `feeding`, but for `suspect`. */
 typedef struct {
     uint64_t unreleased;     /* the position of the last kernel with a release of agent scope */
     uint64_t released;       /* if that is higher, of the first system release after it */
     uint64_t restarted;      /* the first position after a fault */
     uint64_t acquired;       /* the position of the last kernel with a system acquire */
-    uint64_t slab_published; /* the ring's `slab_head` before the packets being published */
+    uint64_t slab_sent;      /* the ring's `slab_head` before the packets being sent */
     uint64_t slab_acquired;  /* that, at the last system acquire */
     uint64_t outside_writes; /* the device's count, as far as it has been acquired */
     _Atomic bool suspect;    /* false only if there is no transfer or outside write to acquire */
@@ -59,14 +61,15 @@ typedef struct {
 
 typedef struct {
     _Atomic uint64_t signal; /* falls by one as each round ends; 0 until a kernel needs one */
-    int64_t seen;            /* the watcher's own; the rest is the producer's */
+    int64_t seen;            /* the watcher's own; the rest is under `feeding` */
     int64_t due;             /* the signal's value once the last round sent has ended */
     uint64_t parent;         /* the position that holds the hardware queue, or 0 */
-    uint64_t expected;       /* the last position that may have a parent */
 } hs_children;
 
 struct hs_hsa_queue {
-    /* The producer's own. */
+    /* Under `feeding`. */
+    uint64_t published;
+    hs_window window;
     hs_packet *packets;
     bool packets_on_device;
     uint64_t mask, next_index;
@@ -75,23 +78,27 @@ struct hs_hsa_queue {
     void (*ring_doorbell)(uint64_t signal, int64_t value);
     bool traced, was_traced; /* whether a profiler takes the packets being written; or any yet */
     hs_fences fences;
-    uint64_t *cooperative; /* by slot: its position, if that was given a grid's barrier */
+
+    /* The producer's own. By slot: its position, if that was given a grid's barrier. */
+    uint64_t *cooperative;
 
     /* Constant. */
     hs_hsa_parts parts;
     hs_ring *ring;
     hs_hsa_device *device;
 
-    /* Under `lock`. Only the producer writes `waiting` and its head, so it may read them freely. */
+    /* Under `lock`. `waiting` and its head change only under `feeding` too. */
     HS_OWN_LINE pthread_mutex_t lock;
     uint64_t *waiting; /* positions of transfers not yet started: a ring as large as the shadow */
     uint64_t waiting_head, waiting_tail;
     hs_transfer transfer;
+    uint64_t last_copy;    /* the signal of the last that a copy engine was given, or 0 */
     uint64_t *fill_starts; /* by slot: when a timed fill of several rounds began, else 0 */
 
     /* The watcher will look at this queue again by the time this position has completed. */
     _Atomic uint64_t watched;
     _Atomic uint64_t sent;            /* the last position that the hardware queue was given */
+    _Atomic uint64_t refill;          /* after which it is to be given more, or HS_NEVER */
     _Atomic uint64_t *bells;          /* by slot: its position, if the bell rings after that */
     _Atomic uint64_t hostcall_signal; /* 0 until a kernel needs one */
     _Atomic uint64_t last_caller;     /* the last position whose kernel may need the host */
@@ -123,6 +130,9 @@ struct hs_hsa_device {
     _Atomic bool has_blits; /* publishes `blits` */
     hs_blits blits;
 
+    /* Held to write to any hardware queue, as the fences of each depend on the others. */
+    pthread_mutex_t feeding;
+
     /* Under the fault lock. */
     hs_hsa_device *next;
     hs_hsa_fault loss;
@@ -148,17 +158,24 @@ static inline uint64_t hs_slot_signal(const hs_hsa_queue *queue, uint64_t positi
     return queue->parts.slots[hs_slot_index(queue, position)];
 }
 
-/* queue.c. Asks for an interrupt after the last published position. False if it had been already,
- * or if a parent holds the queue. */
-bool hs_add_bell(hs_hsa_queue *queue);
-/* A ring's `publish`, for positions that have no parent. */
-void hs_publish_plain(hs_ring *ring, uint64_t first, uint64_t last);
+/* feed.c. Gives the hardware queue what its window allows. The caller holds `feeding`. */
+void hs_feed(hs_hsa_queue *queue);
+/* The same for a ring, and these take the lock themselves. */
+void hs_hsa_publish(hs_ring *ring, uint64_t first, uint64_t last);
+void hs_hsa_resume(hs_ring *ring);
+/* For the watcher. Returns `refill`. */
+uint64_t hs_refill(hs_hsa_queue *queue);
+/* Asks for an interrupt after this position. False unless that is new, and it was the last sent. */
+bool hs_add_bell(hs_hsa_queue *queue, uint64_t position);
 
 /* blits.c. Makes a dispatch of this copy or fill, if it is small and the kernels are loaded. */
 bool hs_needs_copy_engine(hs_ring *ring, const hs_packet *packet);
 void hs_try_blit(hs_hsa_queue *queue, hs_packet *packet, uint64_t position);
 
-/* children.c. Forgets the parent that was lost with a hardware queue. */
+/* children.c. These are for the holder of `feeding`. */
+bool hs_is_parent(const hs_packet *packet);
+void hs_submit_parent(hs_hsa_queue *queue, hs_packet *packet, uint64_t position);
+/* Forgets the parent that was lost with a hardware queue. */
 void hs_children_restart(hs_hsa_queue *queue);
 
 /* waits.c */

@@ -132,9 +132,11 @@ void hs_faults_clear(hs_hsa_queue *queue, const void *replaced) {
 }
 
 hs_hsa_fault hs_hsa_queue_fault(hs_hsa_queue *queue) {
+    pthread_mutex_lock(&queue->device->feeding); /* the watcher may not have seen the halt yet */
     pthread_mutex_lock(&lock);
     hs_hsa_fault fault = queue->fault;
     pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&queue->device->feeding);
     return fault;
 }
 

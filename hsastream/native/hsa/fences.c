@@ -1,7 +1,7 @@
 /* The fences that one queue owes to what happened on the others. See fences.h.
  *
  * Work that depends on another queue's is published only once the host has seen that complete. So
- * the counters, read at publication, cover all that a packet may depend on. */
+ * the counters, read as it is sent, cover all that a packet may depend on. */
 #include "fences.h"
 
 /* Passes over the transfers of `other` that precede this queue's next packet. */

@@ -1,4 +1,4 @@
-/* Chooses the fences of each packet. Only the producer calls these, but for hs_hsa_device_acquire.
+/* Chooses the fences of each packet. These are for the holder of `feeding`.
  *
  * A kernel that touches only device memory fences at agent scope, as HIP's do. That serves every
  * later kernel on any queue of this GPU. System scope writes back or invalidates the whole L2, and
@@ -27,7 +27,8 @@ static inline bool hs_kernargs_recur(const hs_hsa_queue *queue, const hs_packet 
                                      uint64_t position) {
     const hs_ring *ring = queue->ring;
     if (packet->flags & HS_BLIT) return position - queue->fences.acquired >= ring->capacity;
-    return ring->slab_head - queue->fences.slab_acquired >= ring->slab_size / 2;
+    uint64_t end = ring->slab_ends[hs_slot_index(queue, position)];
+    return end - queue->fences.slab_acquired >= ring->slab_size / 2;
 }
 
 static inline void hs_note_release(hs_fences *fences, uint64_t position) {
@@ -48,7 +49,7 @@ static inline uint16_t hs_work_fences(hs_hsa_queue *queue, const hs_packet *pack
                    hs_kernargs_recur(queue, packet, position);
     if (acquire) {
         fences->acquired = position;
-        fences->slab_acquired = fences->slab_published;
+        fences->slab_acquired = fences->slab_sent;
     }
     if (release)
         hs_note_release(fences, position);

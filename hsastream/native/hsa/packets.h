@@ -1,6 +1,7 @@
-/* Writes single packets into a hardware queue, for queue.c and children.c.
+/* Writes single packets into a hardware queue, for feed.c and children.c.
  *
- * Only the ring's producer calls these. The 32-bit store of a packet's header publishes it. */
+ * The caller holds `feeding`, but for `place_kernargs`, which is the producer's. The 32-bit store
+ * of a packet's header publishes it. */
 #pragma once
 #include "fences.h"
 #include <string.h>

@@ -1,59 +1,8 @@
-/* Copies a shadow ring's packets into a hardware queue.
- *
- * Only the ring's producer calls these. The hardware queue is never full: it has four times the
- * shadow's slots, and a position takes at most three. Every position lowers the counter, which
- * raises no interrupt: only the bell does. */
-#include "packets.h"
+/* Joins a shadow ring to a hardware queue, and to another after a fault. The producer calls these.
+ */
+#include "fences.h"
 #include <stdlib.h>
 #include <string.h>
-
-bool hs_add_bell(hs_hsa_queue *queue) {
-    if (queue->children.parent || !submit_bell(queue, queue->ring->published)) return false;
-    ring_doorbell(queue);
-    return true;
-}
-
-static void submit_transfer(hs_hsa_queue *queue, uint64_t position) {
-    /* The watcher starts a transfer, so it waits for the position before. */
-    if (hs_ring_completed(queue->ring) < position - 1) submit_bell(queue, position - 1);
-    uint16_t fences = hs_transfer_fences(queue, position);
-    uint64_t signal = hs_slot_signal(queue, position);
-    atomic_store_explicit(rocr_value(signal), fences ? 2 : 1, memory_order_relaxed);
-    if (fences) submit_barrier(queue, 0, fences, signal);
-    submit_barrier(queue, signal, 0, queue->parts.counter);
-    hs_transfer_enqueue(queue, position);
-}
-
-__attribute__((noinline)) static void submit_special(hs_hsa_queue *queue, const hs_packet *packet,
-                                                     uint64_t position) {
-    if (HS_TYPE(packet->header) == HS_PACKET_VENDOR) {
-        submit_transfer(queue, position);
-    } else {
-        /* Timestamps land in a kernel's completion signal, and a profiler raises that for a while.
-         * So it cannot be the counter. */
-        uint64_t signal = packet->flags & HS_TIMED ? hs_stamp_signal(queue, position) : 0;
-        submit_work(queue, packet, position, signal);
-        submit_barrier(queue, 0, 0, queue->parts.counter);
-    }
-}
-
-void hs_publish_plain(hs_ring *ring, uint64_t first, uint64_t last) {
-    hs_hsa_queue *queue = ring->consumer;
-    place_kernargs(queue, first, last);
-    atomic_store_explicit(&queue->sent, last, memory_order_relaxed);
-    begin_packets(queue);
-    for (uint64_t position = first; position <= last; position++) {
-        hs_packet *packet = hs_ring_slot(ring, position);
-        if (HS_TYPE(packet->header) == HS_PACKET_VENDOR) hs_try_blit(queue, packet, position);
-        if (HS_TYPE(packet->header) == HS_PACKET_VENDOR || packet->flags & HS_TIMED ||
-            queue->traced)
-            submit_special(queue, packet, position);
-        else
-            submit_work(queue, packet, position, queue->parts.counter);
-    }
-    queue->fences.slab_published = ring->slab_head;
-    ring_doorbell(queue);
-}
 
 static void adopt(hs_hsa_queue *queue, uint64_t address) {
     rocr_queue *hardware = queue->hardware = (rocr_queue *)address;
@@ -86,7 +35,8 @@ hs_hsa_queue *hs_hsa_queue_create(hs_hsa_device *device, uint64_t ring, const hs
                             .waiting = words,
                             .fill_starts = words + capacity,
                             .bells = (_Atomic uint64_t *)words + 2 * capacity,
-                            .watched = HS_NEVER};
+                            .watched = HS_NEVER,
+                            .refill = HS_NEVER};
     pthread_mutex_init(&queue->lock, NULL);
     return queue;
 }
@@ -100,7 +50,8 @@ void hs_hsa_queue_attach(hs_hsa_queue *queue, uint64_t hardware) {
     adopt(queue, hardware);
     hs_ring *ring = queue->ring;
     ring->consumer = queue;
-    ring->publish = hs_publish_plain;
+    ring->publish = hs_hsa_publish;
+    ring->resume = hs_hsa_resume;
     ring->slow_to_publish = hs_needs_copy_engine;
     ring->watch = hs_watch;
     ring->counter = rocr_value(queue->parts.counter);
@@ -111,8 +62,10 @@ void hs_hsa_queue_attach(hs_hsa_queue *queue, uint64_t hardware) {
 
 void hs_hsa_queue_restart(hs_hsa_queue *queue, uint64_t hardware, uint64_t completed) {
     hs_ring *ring = queue->ring;
+    pthread_mutex_lock(&queue->device->feeding);
     const void *replaced = queue->hardware;
     adopt(queue, hardware);
+    queue->sent = queue->published = completed;
     pthread_mutex_lock(&queue->lock);
     /* Tearing down the old queue may have signalled the packet that failed. */
     atomic_store(ring->counter, ring->origin - (int64_t)completed);
@@ -124,7 +77,9 @@ void hs_hsa_queue_restart(hs_hsa_queue *queue, uint64_t hardware, uint64_t compl
     hs_children_restart(queue);
     hs_faults_clear(queue, replaced);
     pthread_mutex_unlock(&queue->lock);
-    if (ring->written > completed) ring->publish(ring, completed + 1, ring->written);
+    pthread_mutex_unlock(&queue->device->feeding);
+    for (uint64_t position = completed + 1; position <= ring->written; position++)
+        hs_hsa_publish(ring, position, position);
     hs_kick(queue->device);
 }
 

@@ -39,6 +39,7 @@ static void send(hs_hsa_queue *queue, uint64_t target, uint64_t source, uint64_t
     if (status == ROCR_STATUS_SUCCESS)
         status = device->calls.hsa_amd_memory_async_copy(target, target_agent, source, source_agent,
                                                          size, 0, NULL, done);
+    queue->last_copy = status == ROCR_STATUS_SUCCESS ? done : 0;
     if (status != ROCR_STATUS_SUCCESS) hs_faults_report(queue, HS_HSA_COPY_REFUSED, status);
     if (status != ROCR_STATUS_SUCCESS || last) transfer->position = 0;
 }
@@ -127,6 +128,7 @@ hs_transfer_needs hs_transfer_advance(hs_hsa_queue *queue) {
 
 void hs_transfer_enqueue(hs_hsa_queue *queue, uint64_t position) {
     pthread_mutex_lock(&queue->lock);
+    if (queue->last_copy == hs_slot_signal(queue, position)) queue->last_copy = 0; /* reused */
     /* Behind another transfer, this one is already the watcher's business. */
     bool first = queue->waiting_tail == queue->waiting_head && !queue->transfer.position;
     queue->waiting[queue->waiting_head++ & (queue->ring->capacity - 1)] = position;
@@ -134,6 +136,13 @@ void hs_transfer_enqueue(hs_hsa_queue *queue, uint64_t position) {
     pthread_mutex_unlock(&queue->lock);
     if (needs.round || needs.release || needs.position < atomic_load(&queue->watched))
         hs_kick(queue->device);
+}
+
+bool hs_hsa_queue_copying(hs_hsa_queue *queue) {
+    pthread_mutex_lock(&queue->lock);
+    bool copying = queue->last_copy && atomic_load(rocr_value(queue->last_copy)) > 0;
+    pthread_mutex_unlock(&queue->lock);
+    return copying;
 }
 
 int hs_transfer_ticks(hs_hsa_queue *queue, uint64_t position, uint64_t *ticks) {

@@ -34,6 +34,7 @@ static void serve(hs_hsa_queue *queue, hs_waits *waits) {
     hs_ring *ring = queue->ring;
     /* First, so that a request which this pass misses does not skip its kick. */
     atomic_store(&queue->watched, HS_NEVER);
+    uint64_t refill = hs_refill(queue);
     hs_transfer_needs needs = hs_transfer_advance(queue);
     if (needs.round) wait_for(waits, queue->parts.round, HS_BELOW, 1);
     if (needs.release) wait_for(waits, needs.release, HS_BELOW, 2);
@@ -51,6 +52,7 @@ static void serve(hs_hsa_queue *queue, hs_waits *waits) {
     hs_ring_notify(ring, hs_ring_completed(ring));
     uint64_t position = atomic_load(&ring->wake_at);
     if (needs.position < position) position = needs.position;
+    if (refill < position) position = refill;
     if (position == HS_NEVER) return;
     atomic_store(&queue->watched, position);
     bool rung = atomic_load(&queue->bells[hs_slot_index(queue, position)]) == position;
@@ -77,7 +79,7 @@ void hs_watch(hs_ring *ring) {
     hs_hsa_queue *queue = ring->consumer;
     uint64_t position = atomic_load(&ring->wake_at);
     /* A bell behind later work would make the waiter wait for that too, so there it is polled. */
-    bool added = position == ring->published && hs_add_bell(queue);
+    bool added = hs_add_bell(queue, position);
     if (added || position < atomic_load(&queue->watched)) hs_kick(queue->device);
 }
 
@@ -101,6 +103,7 @@ int hs_start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
 }
 
 static void free_device(hs_hsa_device *device) {
+    pthread_mutex_destroy(&device->feeding);
     free(device->waits.list);
     free(device->waits.events);
     free(device);
@@ -110,6 +113,7 @@ hs_hsa_device *hs_hsa_device_create(const hs_hsa_calls *calls, uint64_t agent, u
                                     uint64_t kick, int driver, uint32_t most_queues) {
     hs_hsa_device *device = calloc(1, sizeof *device + most_queues * sizeof *device->queues);
     if (!device) return NULL;
+    pthread_mutex_init(&device->feeding, NULL);
     device->calls = *calls;
     device->agent = agent;
     device->gpu_id = gpu_id;

@@ -132,8 +132,8 @@ static PyObject *queues_reap_all(Queues *self, PyObject *Py_UNUSED(nothing)) {
     for (Py_ssize_t index = 0; unusual && index < queue_count(self); index++) {
         Queue *queue = queue_at(self, index);
         if (!reap(queue)) Py_CLEAR(unusual);
-        bool halted = !queue->dead && atomic_load(&queue->ring->halted);
-        if (unusual && (halted || queue->rpc_until > queue->retired) &&
+        bool held_up = !queue->dead && (queue->ring->halted || queue->ring->stopped);
+        if (unusual && (held_up || queue->rpc_until > queue->retired) &&
             PyList_Append(unusual, (PyObject *)queue))
             Py_CLEAR(unusual);
     }

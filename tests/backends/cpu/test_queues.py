@@ -203,8 +203,14 @@ def footprint_after(code, cycles):
     return np.array([threads, descriptors, mappings, resident])
 
 
-def test_opening_and_closing_leaves_nothing(code):
+def check_footprint(code):
     before = footprint_after(code, 50)
     growth = footprint_after(code, 1000) - before
     # A joined thread can linger in /proc for a moment, and malloc may add an arena.
     assert (growth <= [2, 0, 16, 4 << 20]).all(), growth
+
+
+def test_opening_and_closing_leaves_nothing(code, tmp_path):
+    """In a process of its own, where no earlier test's device is still being released."""
+    result = run_script(code, tmp_path, "check_footprint(code)")
+    assert (result.returncode, result.stderr) == (0, "")

@@ -15,15 +15,17 @@ from tests.rings import ONE_ITEM, BareRing
 INVALID_VALUE, NOT_READY, ILLEGAL_ADDRESS, MISALIGNED_ADDRESS = 1, 600, 700, 716
 MARK, PLACEHOLDER = 101, 102  # functions
 TRIAL, IDLE = 3, 9  # streams
-WINDOW = 256
+LEAST_WINDOW, MOST_QUEUED = 16, 256
 REFUSED = 1 << 30  # as a kernel's argument
 
-# A fake kernel takes as long as Python lets it, so tests replace the time that was measured.
-DURATIONS = """
+# A fake kernel takes as long as Python lets it, so tests replace the time that was measured. Most
+# also look at many batches while the device stands still, for which they lift the window.
+PROBES = """
 #include "cuda/engine.h"
 uint64_t *duration(hs_cuda_engine *engine, uint64_t function) {
     return &hs_duration_of(engine, function)->nanoseconds;
 }
+void lift_window(hs_cuda_channel *channel) { channel->demanded = HS_NEVER; }
 """
 
 
@@ -203,8 +205,8 @@ def may_wait(launch):
 class Rig:
     """An engine with rings on streams 1 and 2, and one on which kernels are first tried."""
 
-    def __init__(self, duration):
-        self.driver, self.wake_fd, self._duration = FakeDriver(), os.eventfd(0), duration
+    def __init__(self, probes):
+        self.driver, self.wake_fd, self._probes = FakeDriver(), os.eventfd(0), probes
         setup = ffi.new("hs_cuda_setup *")
         setup.mark, setup.placeholder = (ffi.cast("void *", f) for f in (MARK, PLACEHOLDER))
         self._kept, self.channels, self.replays = [], {}, []
@@ -234,7 +236,11 @@ class Rig:
         return self.rings[stream].copy(1 << 30, 1 << 31, 1 << 20)
 
     def duration(self, function):
-        return self._duration(number(self.engine), function).contents
+        return self._probes.duration(number(self.engine), function).contents
+
+    def lift_windows(self):
+        for channel in self.channels.values():
+            self._probes.lift_window(number(channel))
 
     def learn(self, *functions, nanoseconds=1):
         """Runs each kernel, and has it seem to have taken this long until it next completes."""

@@ -15,14 +15,15 @@ from hsastream.backends.base import Step
 from hsastream.backends.cuda.replay import CudaReplay, direct_edges
 from hsastream.native._cuda import ffi, lib
 from tests.backends.cuda.fake_cuda import (
-    DURATIONS,
     ILLEGAL_ADDRESS,
     INVALID_VALUE,
+    LEAST_WINDOW,
     MISALIGNED_ADDRESS,
+    MOST_QUEUED,
     NOT_READY,
     PLACEHOLDER,
+    PROBES,
     REFUSED,
-    WINDOW,
     Rig,
     eventually,
     image,
@@ -32,19 +33,45 @@ from tests.rings import BareRing, probe
 
 
 @pytest.fixture(scope="module")
-def duration(tmp_path_factory):
-    function = probe(DURATIONS, tmp_path_factory.mktemp("probe")).duration
-    function.argtypes = ctypes.c_void_p, ctypes.c_uint64
-    function.restype = ctypes.POINTER(ctypes.c_uint64)
-    return function
+def probes(tmp_path_factory):
+    probes = probe(PROBES, tmp_path_factory.mktemp("probe"))
+    probes.duration.argtypes = ctypes.c_void_p, ctypes.c_uint64
+    probes.duration.restype = ctypes.POINTER(ctypes.c_uint64)
+    probes.lift_window.argtypes = (ctypes.c_void_p,)
+    return probes
 
 
 @pytest.fixture
-def rig(duration):
-    rig = Rig(duration)
+def windowed(probes):
+    rig = Rig(probes)
     yield rig
     rig.close()
     assert not rig.driver.graphs and not rig.driver.executables and not rig.driver.events
+
+
+@pytest.fixture
+def rig(windowed):
+    windowed.lift_windows()
+    return windowed
+
+
+def test_the_driver_gets_a_window_of_packets_however_short_they_were_last_time(windowed):
+    rig = windowed
+    for turn in range(2):
+        last = rig.backlog(1, range(500))
+        rig.let_it_look()
+        assert LEAST_WINDOW <= len(rig.driver.queued[1]) - 500 * turn < 2 * LEAST_WINDOW
+        rig.finish(1, last)
+
+
+def test_what_another_library_must_follow_goes_past_the_window_with_all_that_it_awaits(windowed):
+    rig = windowed
+    rig.rings[2].follow(rig.rings[1], rig.backlog(1, range(100), observed=range(101)))
+    position = rig.launch(2)
+    rig.let_it_look()
+    assert (len(rig.driver.queued[1]), len(rig.driver.queued[2])) == (LEAST_WINDOW, 0)
+    eventually(lambda: lib.hs_cuda_hand_over(rig.channels[2], position))
+    assert len(rig.driver.queued[1]) == 100
 
 
 def test_a_lone_launch_goes_as_a_graph_only_to_an_idle_stream(rig):
@@ -176,10 +203,10 @@ def test_what_the_driver_will_not_have_in_a_graph_goes_alone(rig):
 
 def test_a_full_ring_neither_floods_its_stream_nor_holds_up_another(rig):
     rig.backlog(1, range(1024))
-    eventually(lambda: len(rig.driver.queued[1]) >= WINDOW)
+    eventually(lambda: len(rig.driver.queued[1]) >= MOST_QUEUED)
     rig.driver.allow(2, rig.launch(2))
     eventually(lambda: rig.completed(2) == 1)
-    assert len(rig.driver.queued[1]) == WINDOW
+    assert len(rig.driver.queued[1]) == MOST_QUEUED
     rig.driver.allow(1, 1024)
     eventually(lambda: rig.completed(1) == 1024)
     assert rig.driver.ran[1] == list(range(1024))
@@ -189,7 +216,7 @@ def test_a_wait_follows_what_it_waits_for_into_the_driver_and_waits_for_no_more(
     rig.backlog(1, range(640), observed=range(641))
     rig.rings[2].follow(rig.rings[1], 600)
     rig.driver.allow(1, 96)
-    eventually(lambda: len(rig.driver.queued[1]) == 96 + WINDOW)
+    eventually(lambda: len(rig.driver.queued[1]) == 96 + MOST_QUEUED)
     assert not rig.driver.calls["waits"]
     rig.driver.allow(1, 599)
     eventually(lambda: rig.driver.calls["waits"] and rig.completed(1) == 599)
@@ -354,7 +381,7 @@ def test_a_replay_in_flight_is_shared_only_with_a_stream_that_waits_for_it(rig, 
 def test_a_foreign_stream_is_held_only_for_what_the_driver_has(rig):
     foreign = ffi.cast("void *", 7)
     rig.backlog(1, range(1000), observed=range(1001))
-    eventually(lambda: len(rig.driver.queued[1]) == WINDOW)
+    eventually(lambda: len(rig.driver.queued[1]) == MOST_QUEUED)
     assert not lib.hs_cuda_hold(rig.channels[1], foreign, 1000)
     assert lib.hs_cuda_hold(rig.channels[1], foreign, 40)
     rig.driver.allow(1, 39)
