@@ -105,26 +105,30 @@ HS_SHUFFLE(shfl_xor)
 HS_INLINE void meet(unsigned long long, site) {}
 #else
 /* A wave runs the arms of a branch in turn, so calls in different arms cannot meet. A lane that a
- * call names and does not find may just have exited. So it is noted, and fails if it calls later.
- */
+ * call names and does not find may just have exited. So it is noted, and fails if it later makes
+ * a call that names a lane which went on without it. */
 __device__ unsigned long long dispatch_id() __asm("llvm.amdgcn.dispatch.id");
-__device__ inline __attribute__((noinline, nomerge)) void note(unsigned long long absent,
-                                                               [[maybe_unused]] site at) {
-    struct absences {
-        unsigned long long owner, lanes;
-    };
+struct absences {
+    unsigned long long owner;
+    of_mask<HS_WAVE_LANES / 8>::bits lanes, callers; /* who was missed, and by whom */
+};
+HS_INLINE volatile absences &notes() {
     __shared__ volatile absences of_wave[1024 / HS_WAVE_LANES];
     /* From the packet, as `blockDim` here would give the kernel every hidden argument. */
     const unsigned short *size = (const unsigned short *)__builtin_amdgcn_dispatch_ptr() + 2;
     unsigned thread = (threadIdx.z * size[1] + threadIdx.y) * size[0] + threadIdx.x;
-    volatile absences &noted = of_wave[thread / HS_WAVE_LANES];
+    return of_wave[thread / HS_WAVE_LANES];
+}
+__device__ inline __attribute__((noinline, nomerge)) void
+note(unsigned long long named, unsigned long long absent, [[maybe_unused]] site at) {
+    volatile absences &noted = notes();
     /* Nothing clears shared memory, so a note carries a hash of its launch and its block. */
     unsigned long long owner = (uintptr_t)__builtin_amdgcn_dispatch_ptr();
     const unsigned long long parts[] = {dispatch_id(), blockIdx.x, blockIdx.y, blockIdx.z};
     for (unsigned long long part : parts)
         owner = owner * 0x9e3779b97f4a7c15 + part;
-    if (noted.owner != owner) noted.lanes = 0, noted.owner = owner;
-    if (noted.lanes >> lane() & 1) {
+    if (noted.owner != owner) noted.lanes = 0, noted.callers = 0, noted.owner = owner;
+    if (noted.lanes >> lane() & 1 && noted.callers & named) {
 #ifdef HS_CHECK_WARPS
         fail("an earlier _sync call named this lane and ran without it. On AMD GPUs, calls in "
              "different arms of a branch do not meet: move the call out of the branch, or name "
@@ -134,18 +138,20 @@ __device__ inline __attribute__((noinline, nomerge)) void note(unsigned long lon
         __builtin_trap();
     }
     __atomic_fetch_or(&noted.lanes, absent, __ATOMIC_RELAXED);
+    __atomic_fetch_or(&noted.callers, absent ? 1ull << lane() : 0, __ATOMIC_RELAXED);
 }
 
-/* `named` has a bit for each lane of the wave. Only checking mode looks if all of them are here. */
-HS_INLINE void meet(unsigned long long named, [[maybe_unused]] site at) {
+/* `named` has a bit for each lane of the wave. A call that has them all may still be too late for
+ * one that ran without some. What another block left in the note is cleared at the first call. */
+HS_INLINE void meet(unsigned long long named, site at) {
+#ifndef HS_CHECK_WARPS
+    at = {}; /* so that the module holds no names of files */
+#endif
     unsigned long long present;
     /* Or the optimiser could hoist the tests of two arms out of their branch. */
     [[clang::nomerge]] present = __builtin_amdgcn_uicmp(1, 0, 33 /* not equal */);
-#ifdef HS_CHECK_WARPS
-    note(named & ~present, at);
-#else
-    if (__builtin_expect(named & ~present, 0)) note(named & ~present, {});
-#endif
+    unsigned long long absent = named & ~present;
+    if (__builtin_expect((absent | notes().lanes) != 0, 0)) note(named, absent, at);
 }
 #endif
 

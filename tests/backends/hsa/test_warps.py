@@ -77,6 +77,7 @@ SWAP = (
     "struct Swap { __device__ int operator()(int v) { return __shfl_xor_sync(~0u, v, 16); } } swap;"
 )
 SPLIT = {
+    "late": "if (t & 1) { __syncwarp(); out[t] = out[t - 1]; } out[t] += 6; __syncwarp();",
     "functor": SWAP + "if (t & 16) { out[t] = swap(t); out[0]++; } else atomicAdd(out, swap(-t));",
     "alike": "if (t & 1) out[t] = __any_sync(~0u, t); else out[0] = __any_sync(~0u, 0);",
     "loop": "for (int i = 0; i < 2 + *out; i++) if ((t & 1) == i) out[t] = __shfl_sync(~0u, t, 1);",
@@ -87,6 +88,18 @@ SPLIT = {
 async def test_calls_that_fail_to_meet_trap(launch, body):
     with pytest.RaisesGroup(pytest.RaisesExc(hs.KernelFault, match="trap"), **FAULT):
         await launch(kernel_of(body))
+
+
+@pytest.mark.parametrize("leaving", ["lane >= 16", "lane < 16"])
+async def test_lanes_that_exit_raise_no_alarm_even_after_a_call_of_their_own(launch, leaving):
+    body = f"""int lane = t % 32;
+    unsigned own = lane < 16 ? 0xffff : 0xffff0000;
+    __syncwarp();
+    if ({leaving}) {{ out[t] = __popc(__ballot_sync(own, 1)); return; }}
+    __syncwarp();
+    if (lane % 16 < 8) __syncwarp(own & 0xff00ff);
+    atomicAdd(out + t, __popc(__ballot_sync(~0u, 1)));"""
+    assert (await launch(kernel_of(body)) == 16).all()
 
 
 async def test_the_check_can_be_turned_off(launch):
