@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from hsastream.abi.info import KernelInfo
-from hsastream.amdgpu import hidden
+from hsastream.amdgpu import hidden, instructions
 from hsastream.amdgpu.code_object import CodeObject
 
 _MARKER = "hs_grid_marker"  # from backends/hsa/prelude.h
@@ -37,7 +37,12 @@ def uses_barrier(code: CodeObject, kernel: KernelInfo) -> bool:
 
     An old compiler lists the argument for every kernel. A recent one also lists it for a kernel
     that it cannot see through, but then along with one that HIP code has no use for.
+
+    No metadata shows a use of GWS, so there the kernel's own code is searched. A mistake can only
+    refuse a launch, or make it cooperative.
     """
+    if instructions.has_gws_barrier(code.target.processor, code.instructions[kernel.name]):
+        return True
     seen_through = code.marked_as_hip and hidden.slot(kernel, hidden.COMPLETION_ACTION) is None
     listed = hidden.slot(kernel, hidden.MULTIGRID) is not None
     return listed and (seen_through or checks_its_barrier(code))

@@ -35,6 +35,7 @@ class _Generation(NamedTuple):
     jumps: tuple[int, ...]  # s_setpc, s_swappc and s_add_pc, which have the SOP1 format
     call: int  # s_call, which has the SOPK format
     clock: tuple[int, int]  # the mask and word of a read of the steady counter
+    gws_barrier: int | None  # the first word of ds_gws_barrier, where compilers write it
 
 
 _GFX9 = _Generation(
@@ -48,6 +49,7 @@ _GFX9 = _Generation(
     jumps=(0x1D, 0x1E),
     call=0xBA800000,
     clock=(0xFFFC0000, 0xC0940000),
+    gws_barrier=0xD93B0000,
 )
 _GFX10 = _GFX9._replace(
     atomics=range(48, 97),
@@ -56,6 +58,7 @@ _GFX10 = _GFX9._replace(
     jumps=(0x20, 0x21),
     call=0xBB000000,
     clock=(0xFFFC0000, 0xF4940000),
+    gws_barrier=0xD8760000,
 )
 _GFX11 = _GFX9._replace(
     atomics=range(51, 87),
@@ -64,6 +67,7 @@ _GFX11 = _GFX9._replace(
     jumps=(0x48, 0x49),
     call=0xBA000000,
     clock=(0xFF80FFFF, 0xBE804D83),
+    gws_barrier=None,
 )
 _GFX12 = _GFX11._replace(
     memory=(0xEC000000, 0xEE000000, 0xC4000000),
@@ -77,6 +81,7 @@ _GFX12 = _GFX11._replace(
 _GENERATIONS = {"9": _GFX9, "10": _GFX10, "11": _GFX11, "12": _GFX12}
 _MAJOR = re.compile(r"gfx(\d+?)(?:[0-9a-f]{2}|(?:-\d)?-generic)")
 _SOP1 = 0xBE800000
+_GWS_RESOURCE, _GWS_REGISTER = 0x3F, 0x20000FF  # the operands, in its first word and its second
 
 
 def _generation(processor: str) -> _Generation | None:
@@ -109,3 +114,12 @@ def contains(processor: str, code: bytes | memoryview, kind: Kind) -> bool | Non
         if (table[table.searchsorted(near)] == near).any():
             return True
     return False
+
+
+def has_gws_barrier(processor: str, code: bytes) -> bool:
+    """Both of its words are compared, so that a literal alone cannot pass for it."""
+    if not (isa := _generation(processor)) or isa.gws_barrier is None:
+        return False
+    words = np.frombuffer(code, "<u4", len(code) // 4)
+    first = words[:-1] & ~np.uint32(_GWS_RESOURCE) == isa.gws_barrier
+    return bool((first & (words[1:] & ~np.uint32(_GWS_REGISTER) == 0)).any())

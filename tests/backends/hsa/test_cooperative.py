@@ -115,14 +115,26 @@ async def test_launches_and_graphs_wait_their_turn_and_outlive_a_trap():
         assert [(await x.download()).tolist() for x in buffers] == [ROTATED] * 3
 
 
-@with_binaries("gfx90a")
-async def test_a_gpu_that_needs_gws_is_refused_by_name():
+def with_gws():
+    return toolchain.hip("""extern "C" __device__ void __ockl_grid_sync();
+    extern "C" __global__ void syncs(int* x) { if (*x) __ockl_grid_sync(); *x = 1; }
+    extern "C" __global__ void literal(unsigned* x) { *x = 0xd93b0000; }""")
+
+
+@with_binaries("gfx90a", binary=with_gws)
+async def test_a_gpu_that_needs_gws_is_refused_by_name(binary):
     async with hs.open_device("hsa") as device:
         module = await device.compile(SOURCE)
         with pytest.raises(hs.LoadError, match=r"gfx90a.*GWS"):
             module.kernel("plain", cooperative=True)
         with pytest.raises(hs.GeometryError, match=r"gfx90a.*GWS"):
             module["rotate"].bind(ONE, device.zeros(6, np.int32), NONE, **SHAPE)
+        loaded, x = await device.load(binary), device.zeros(1, np.int32)
+        with pytest.raises(hs.GeometryError, match=r"syncs.*gfx90a.*GWS"):
+            loaded["syncs"].bind(x, **SHAPE)
+        for kernel in loaded.kernel("syncs", cooperative=False), loaded["literal"]:
+            await launch(device, kernel, x, grid=1, block=1)
+        assert (await x.download()).view(np.uint32) == [0xD93B0000]
 
 
 async def through_hip():
