@@ -10,7 +10,7 @@ from hsastream.compiler.base import Image
 from hsastream.compiler.demangle import demangle, spell_ahead, split_function
 from hsastream.compiler.instances import find_instances, is_marker
 from hsastream.compiler.names import Names
-from hsastream.compiler.probe import read_probe
+from hsastream.compiler.probe import abridge, read_probe
 from hsastream.errors import ArgumentError, CompileError, LoadError
 
 
@@ -30,7 +30,8 @@ class Catalogue:
         self.entries = [entry for entry in loaded if not is_marker(entry.info.name)]
         symbols = [entry.info.name for entry in self.entries]
         # Kept, so that no look-up starts a process.
-        self._spellings = spell_ahead([*symbols, *image.probes, *image.probes.values()])
+        probes = (abridge(probe)[0] for probe in image.probes.values())
+        self._spellings = spell_ahead([*symbols, *image.probes, *probes])
         aliases = find_instances(instances, image.probes, symbols)
         if missing := [text for text in instances if text not in aliases]:
             raise CompileError(f"{missing[0]} is no kernel: instances= is for __global__ templates")

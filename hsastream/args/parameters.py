@@ -13,7 +13,8 @@ import numpy as np
 from hsastream.abi.info import ArgInfo
 from hsastream.abi.tiling import DESCRIPTOR_BYTES
 from hsastream.args.declaration import TRITON_ADVICE, Declaration, scratch_pointers
-from hsastream.args.records import check_byte_order, check_fields, check_items
+from hsastream.args.pointers import address_multiple, check_memory, may_hold_addresses
+from hsastream.args.records import check_byte_order, check_fields
 from hsastream.args.refusals import Mismatch, describe
 from hsastream.args.rows import INTEGERS, REALS, Kind, Row, number_row
 from hsastream.args.scalars import FORMATS, pack
@@ -45,40 +46,23 @@ class Pointer(Parameter):
         # Some binaries do not even say whether eight bytes are a pointer.
         self._may_be_scalar = ctype is None and arg.value_kind != "global_buffer"
         self._accepted: set[np.dtype[Any]] = set()
-        self._divisor = min(ctype.divisor, 16) if ctype else 1
-        self._alignment = 1
-        if ctype is not None and ctype.dtype is not None:
-            lanes = 1 if ctype.lanes == 3 else ctype.lanes
-            self._alignment = min(itemsize(ctype.dtype) * lanes, 16)
 
     def row(self) -> Row:
-        multiple = max(self._divisor, self._alignment)
+        multiple = address_multiple(self.ctype)
         place, hides = (self.offset, 8), self._points_to_addresses()
         return Row(Kind.POINTER, *place, self.writes, 0, 0, multiple, self._accepted, hides)
 
     def _points_to_addresses(self) -> bool:
-        return _may_hold_addresses(self.ctype)
+        return may_hold_addresses(self.ctype)
 
     def convert(self, value: Any) -> bytes:
         if isinstance(span := unwrap(value), Span):
-            self._check(span)
+            check_memory(self.ctype, span, writes=self.writes)
             self._accepted.add(span.dtype)
             return span.address.to_bytes(8, "little")
         if self._may_be_scalar:
             return _untyped_bytes(value, self.size)
         raise Mismatch(f"expected a Buffer, or None for a null pointer, but got {describe(value)}")
-
-    def _check(self, span: Span) -> None:
-        ctype, dtype = self.ctype, span.dtype
-        if self.writes and span.read_only:
-            raise Mismatch("the buffer is read-only, but the pointer is not known to be const")
-        if ctype is None or ctype.void:
-            return
-        if span.address % self._divisor:
-            raise Mismatch(f"it was compiled for addresses that are multiples of {ctype.divisor}")
-        check_items(ctype, dtype)
-        if span.address % self._alignment:
-            raise Mismatch(f"expected a slice that starts at a multiple of {self._alignment} bytes")
 
 
 class Number(Parameter):
@@ -116,7 +100,7 @@ class Blob(Parameter):
             self._lanes = struct.Struct(f"<{ctype.lanes}{code}")
 
     def row(self) -> Row:
-        row = super().row()._replace(hides=self.size >= 8 and _may_hold_addresses(self.ctype))
+        row = super().row()._replace(hides=self.size >= 8 and may_hold_addresses(self.ctype))
         if self.layout:
             return row._replace(kind=Kind.STRUCT, members=self.layout.rows())
         return row._replace(kind=Kind.STRUCT) if self.size == DESCRIPTOR_BYTES else row
@@ -205,14 +189,6 @@ class Scratch(Pointer):
 
     def _points_to_addresses(self) -> bool:
         return False
-
-
-def _may_hold_addresses(ctype: CType | None) -> bool:
-    """Of a pointer, what it points to. A struct may, unless its other fields leave no room."""
-    if ctype is None or ctype.dtype is not None:
-        return ctype is None or ctype.dtype in ("int64", "uint64")
-    plain = sum(field.size for field in ctype.fields if field.size < 8 or field.kind == "f")
-    return ctype.size is None or ctype.size - plain >= 8
 
 
 def _untyped_bytes(value: Any, size: int) -> bytes:

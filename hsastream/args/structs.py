@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from hsastream.args.pointers import address_multiple, check_memory, may_hold_addresses
 from hsastream.args.records import check_byte_order
 from hsastream.args.refusals import Mismatch, check_device, describe
 from hsastream.args.rows import Kind, Row, number_row
 from hsastream.args.scalars import from_ctypes, pack
-from hsastream.compiler.ctype import Field, Target
+from hsastream.compiler.ctype import CType, Field
 from hsastream.errors import ArgumentError
 from hsastream.native._launch import Span, unwrap
 
-_NOUNS = {"i": "int", "u": "uint", "n": "int", "f": "float", "c": "complex"}
-_KINDS = {"n": "iuS", "i": "iS", "*": "u"}  # NumPy's that suit a target's, where they differ
+_NOUNS = {"i": "int", "u": "uint", "n": "int", "f": "float"}
 _LEAST_ADDRESS = 1 << 32  # no count or size is as large as the addresses that buffers have
 
 
@@ -44,33 +43,9 @@ def _dtype(kind: str, size: int) -> str:
 
 
 def _spell(field: Field) -> str:
-    if (target := field.target) is None:
-        return f"{field.size} bytes" if field.kind == "o" else _dtype(field.kind, field.size)
-    noun = _dtype(target.kind, target.size) if target.kind in "biunfc" else "void"
-    return "const " * target.const + {"*": "void*", "s": "struct"}.get(target.kind, noun) + "*"
-
-
-def _check_items(target: Target, dtype: np.dtype[Any]) -> None:
-    if target.kind == "v" or not target.size:
-        return
-    if target.kind == "s":  # which may be a vector, such as `float4`, of the buffer's items
-        lanes = (1,) if dtype.names or dtype.itemsize == 0 else (1, 2, 3, 4)
-        if not any(dtype.itemsize * count == target.size for count in lanes):
-            raise Mismatch(f"expected items of {target.size} bytes, but got a {dtype} buffer")
-    elif dtype.itemsize != target.size or dtype.kind not in _KINDS.get(target.kind, target.kind):
-        wanted = _dtype("u" if target.kind == "*" else target.kind, target.size)
-        raise Mismatch(f"expected a {wanted} buffer, but got a {dtype} buffer")
-
-
-def _always_table(target: Target) -> bool:
-    """Whether it may point at addresses, whichever buffer it is given."""
-    return not target.size or (target.size >= 8 and target.kind not in "fcs")
-
-
-def _may_be_table(target: Target, dtype: np.dtype[Any]) -> bool:
-    if target.kind == "s" and target.size >= 8:
-        return dtype.kind not in "fc"
-    return _always_table(target)
+    if field.target is not None:
+        return field.target.text
+    return f"{field.size} bytes" if field.kind == "o" else _dtype(field.kind, field.size)
 
 
 def _parts(value: Any, field: Field) -> Any:
@@ -94,19 +69,16 @@ class Layout:
     def __init__(self, members: tuple[Field, ...], size: int) -> None:
         self._members, self._size = members, size
         self.pointers = sum(member.target is not None for member in members)
-        self._accepted: dict[Target, set[Any]] = defaultdict(set)  # dtypes, which C then takes
+        self._rows = tuple(map(self._row, members))
 
     def rows(self) -> tuple[Row, ...]:
-        return tuple(map(self._row, self._members))
+        return self._rows
 
     def _row(self, field: Field) -> Row:
         offset, kind, size, target = field
         if target is not None:
-            multiple = min(target.size & -target.size, 16) or 1  # the most that it might need
-            accepted, hides = self._accepted[target], _always_table(target)
-            return Row(
-                Kind.POINTER, offset, size, not target.const, 0, 0, multiple, accepted, hides
-            )
+            multiple, hides = address_multiple(target), may_hold_addresses(target)
+            return Row(Kind.POINTER, offset, size, not target.const, 0, 0, multiple, set(), hides)
         if kind == "o":
             return Row(Kind.OTHER, offset, size)
         return number_row(_dtype(kind, size), offset, size)
@@ -136,11 +108,11 @@ class Layout:
                 else:
                     span = _memory(engine, target, value)
                     packed = span.address.to_bytes(8, "little")
-                    accesses.append((span, span.launch_access(not target.const)))
-                    table = _may_be_table(target, span.dtype)
-                    if table == _always_table(target):
-                        self._accepted[target].add(span.dtype)
-                    hides = hides or table
+                    row = self._rows[index]
+                    accesses.append((span, span.launch_access(row.writes)))
+                    assert isinstance(row.accepted, set)
+                    row.accepted.add(span.dtype)  # which C then takes
+                    hides = hides or row.hides
             except (Mismatch, ArgumentError) as mismatch:
                 raise Mismatch(f"field {index + 1} ({_spell(field)}): {mismatch}") from None
             data[field.offset : field.offset + field.size] = packed
@@ -182,20 +154,11 @@ def _opaque(value: Any, size: int) -> bytes:
     return value.tobytes()
 
 
-def _memory(engine: Any, target: Target, value: Any) -> Span:
+def _memory(engine: Any, target: CType, value: Any) -> Span:
     span: Span | None = unwrap(value)
     if type(span) is Span:
         check_device(engine, value)
     elif (span := engine.adopt(value)) is None:
         raise Mismatch(f"expected a Buffer, or None for a null pointer, but got {describe(value)}")
-    if span.read_only and not target.const:
-        raise Mismatch("the buffer is read-only, but the pointer is not const")
-    _check_items(target, span.dtype)
-    if target.kind != "s":
-        alignment = target.size or 1
-    else:  # a vector is aligned to its size, unless it has three lanes
-        vector = span.dtype.itemsize < target.size and target.size.bit_count() == 1
-        alignment = min(target.size, 16) if vector else 1
-    if span.address % alignment:
-        raise Mismatch(f"expected a slice that starts at a multiple of {alignment} bytes")
+    check_memory(target, span, writes=not target.const)
     return span

@@ -42,21 +42,13 @@ _VECTORS = [
 ]
 
 
-class Target(NamedTuple):
-    """What a pointer in a struct points at."""
-
-    kind: str  # as a Field's, or "c" for complex, "*" for a pointer, "v" for void, else "s"
-    size: int  # 0 if it is not known
-    const: bool
-
-
 class Field(NamedTuple):
     """One number in a struct, however deeply it is nested."""
 
     offset: int
     kind: str  # NumPy's letter, or "n" for an integer of either sign: a char, enum or pointer
     size: int
-    target: Target | None = None  # of a pointer
+    target: "CType | None" = None  # a pointer's type
 
 
 @dataclass(frozen=True)
@@ -79,6 +71,12 @@ class CType:
     def fields(self) -> tuple[Field, ...]:
         """The members whose types are known."""
         return tuple(member for member in self.members if member.kind != "o")
+
+    @property
+    def holds_pointers(self) -> bool:
+        """Whether it points at pointers, or at structs that are known to have some."""
+        is_table = len(split_outside_brackets(self.text, "*")) > 2
+        return is_table or any(member.target for member in self.members)
 
     @property
     def void(self) -> bool:

@@ -7,13 +7,17 @@ An aggregate's fields are found by initialising it, in a constant expression, fr
 what they are converted to. Where that fails, or does not account for its size (bit-fields,
 packing) or its offsets, it has no known fields. Nor has a union, or a class with constructors
 other than a complex number.
+
+A constant cannot hold a type, but it can hold the address of a function whose name does. That is
+how a struct parameter's pointer fields are each spelled as a parameter would be.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from hsastream.compiler import offsets
-from hsastream.compiler.ctype import CType, Field, Target, element_sizes, parse_type
+from hsastream.compiler.ctype import CType, Field, element_sizes, parse_type
 from hsastream.compiler.demangle import (
     demangle,
     demangle_type,
@@ -23,6 +27,9 @@ from hsastream.compiler.demangle import (
 
 # Their headers define hundreds of variables, and many are private.
 _LIBRARIES = ("std", "cuda", "cub", "thrust", "nv", "nvcuda", "cooperative_groups")
+_PARAMETER, _FIELD = "hs_probe::param<", "hs_probe::field<"
+_RUNS = re.compile(r"(?<=E[IJ])(?:Ly\d{5,}E)+")  # mangled
+_ANY_POINTER = parse_type("void*")  # in a struct that is itself pointed at
 
 PREAMBLE = """
 #line 1 "<hsastream probe>"
@@ -43,7 +50,10 @@ template <class T, class = void> struct size { static const unsigned long value 
 template <class T> struct size<T, decltype(void(sizeof(T)))> {
     static const unsigned long value = sizeof(T);
 };
-template <class P, class T, class = void> struct detail { typedef param<P, size<T>::value> type; };
+template <class T> struct describe;
+template <class P, class T, bool Deep, class = void> struct detail {
+    typedef param<P, size<T>::value> type;
+};
 #if __cplusplus >= 201703L
 template <unsigned... I> struct indices {
     typedef indices<I..., (sizeof...(I) + I)...> even;
@@ -81,39 +91,43 @@ template <class T, unsigned N> struct number<HIP_vector_type<T, N>> {
     static const int kind = number<T>::kind, lanes = N;
 };
 #endif
-template <class T> struct target {
-    static const unsigned long long bytes = size<T>::value < 128 ? size<T>::value : 0;
-    static const unsigned long long kind =
-        __is_enum(T) ? 'n' : complex<T>::value ? 'c'
-        : number<T>::kind && number<T>::lanes == 1 ? number<T>::kind : 's';
-    static const unsigned long long code = bytes << 56 | kind;
-};
-template <class T> struct target<volatile T> : target<T> {};
-template <class T> struct target<T*> { static const unsigned long long code = 8ull << 56 | '*'; };
-template <> struct target<void> { static const unsigned long long code = 'v'; };
-template <class T> struct pointer { static const unsigned long long code = 0; };
-template <class T> struct pointer<T*> {
-    static const unsigned long long code = target<T>::code | 'p' << 8;
-};
-template <class T> struct pointer<const T*> {
-    static const unsigned long long code = target<T>::code | 'c' << 8;
-};
+template <class T> HS_PROBE unsigned long long identity() {
+    unsigned long long hash = 0;
+    for (const char* text = __PRETTY_FUNCTION__; *text; text++) hash = hash * 1099511628211 + *text;
+    return hash;
+}
+// Addresses of functions cannot be compared in every compiler's constants, but these numbers can.
+template <class T> struct pointer { static const unsigned long long id = 0; };
+template <class T> struct pointer<T*> { static const unsigned long long id = identity<T>() | 1; };
+template <class Param> struct field { static HS_PROBE void f() {} };
+template <class Param, void (*... Fields)()> struct with {};
 HS_OFFSETS
-struct layout { unsigned long long end, count, runs[128]; };
+struct layout {
+    unsigned long long end, count, runs[128];
+    unsigned long long pointers, ids[128];  // its distinct types of pointer, if it is `Deep`
+    void (*fields[128])();
+};
+template <class T> HS_PROBE unsigned long long index_of(layout& found) {
+    for (unsigned long long index = 0; index < found.pointers; index++)
+        if (found.ids[index] == pointer<T>::id) return index;
+    found.ids[found.pointers] = pointer<T>::id;
+    found.fields[found.pointers] = &field<typename describe<T>::type>::f;
+    return found.pointers++;
+}
 HS_PROBE void add_opaque(layout& found, unsigned long long start, unsigned long long bytes) {
     if (bytes < 65536) found.runs[found.count++] = start << 40 | bytes << 16 | 'o' << 8;
 }
-template <class T> HS_PROBE void add(layout& found);
-struct member {
+template <class T, bool Deep> HS_PROBE void add(layout& found);
+template <bool Deep> struct member {
     layout* found;
     template <class T, class = decltype(T())> HS_PROBE operator T() const {
-        add<T>(*found);
+        add<T, Deep>(*found);
         return T();
     }
 };
 template <class T, class I, class = void> struct takes { static const bool value = false; };
 template <class T, unsigned... I>
-struct takes<T, indices<I...>, decltype(void(T{member{(layout*)0 + 0 * I}...}))> {
+struct takes<T, indices<I...>, decltype(void(T{member<false>{(layout*)0 + 0 * I}...}))> {
     static const bool value = true;
 };
 template <class T, unsigned Low, unsigned High> HS_PROBE unsigned members() {
@@ -123,18 +137,19 @@ template <class T, unsigned Low, unsigned High> HS_PROBE unsigned members() {
         return members<T, middle, High>();
     else return members<T, Low, middle - 1>();
 }
-template <class T, unsigned... I> HS_PROBE void visit(layout& found, indices<I...>) {
-    if constexpr (sizeof...(I) > 0) (void)T{member{&found + 0 * I}...};
+template <class T, bool Deep, unsigned... I> HS_PROBE void visit(layout& found, indices<I...>) {
+    if constexpr (sizeof...(I) > 0) (void)T{member<Deep>{&found + 0 * I}...};
 }
-template <class T> HS_PROBE void add(layout& found) {
+template <class T, bool Deep> HS_PROBE void add(layout& found) {
     const unsigned long long start = place<T>(found.end);
     const unsigned long long kind = __is_enum(T) ? 'n' : number<T>::kind;
     if constexpr (__is_enum(T) || number<T>::kind != 0) {
         const unsigned long long width = sizeof(typename lane<T>::type);
-        const unsigned long long code = pointer<T>::code ? pointer<T>::code : kind << 8 | width;
+        unsigned long long code = pointer<T>::id ? 'p' << 8 : kind << 8 | width;
+        if constexpr (Deep && pointer<T>::id != 0) code |= index_of<T>(found);
         const unsigned long long last = found.count ? found.runs[found.count - 1] : 0;
         const unsigned long long next = (last >> 40 & 0xffff) + (last >> 16 & 0xffffff) * width;
-        if ((last & 0xff0000000000ffff) != code || next != start)
+        if ((last & 0xffff) != code || next != start)
             found.runs[found.count++] = start << 40 | code;
         found.runs[found.count - 1] += number<T>::lanes << 16;
     } else if constexpr (__is_class(T) && __is_aggregate(T) && sizeof(T) < 65536) {
@@ -142,7 +157,7 @@ template <class T> HS_PROBE void add(layout& found) {
         found.end = start;
         constexpr unsigned most = sizeof(T) < 128 ? sizeof(T) : 128;
         typedef typename upto<members<T, 0, most>()>::type each;
-        visit<T>(found, each());
+        visit<T, Deep>(found, each());
         const verdict places = offsets<T>(each());
         if (place<T>(found.end) != start + sizeof(T) || places == MOVED) {
             found.count = count;
@@ -156,13 +171,19 @@ template <class T> HS_PROBE void add(layout& found) {
     }
     found.end = start + sizeof(T);
 }
-template <class T> HS_PROBE layout layout_of() {
+template <class T, bool Deep> HS_PROBE layout layout_of() {
     layout found{};
-    add<T>(found);
+    add<T, Deep>(found);
     return found;
 }
-template <class P, class T, unsigned... I>
-HS_PROBE param<P, sizeof(T), layout_of<T>().runs[I]...> spell(indices<I...>) { return {}; }
+template <class P, class T, bool Deep, unsigned... I>
+HS_PROBE param<P, sizeof(T), layout_of<T, Deep>().runs[I]...> spell(indices<I...>) { return {}; }
+template <class Param, class T, unsigned... I>
+HS_PROBE with<Param, layout_of<T, true>().fields[I]...> extend(indices<I...>) { return {}; }
+template <class Param, class T, unsigned Pointers> struct extended {
+    typedef decltype(extend<Param, T>(typename upto<Pointers>::type())) type;
+};
+template <class Param, class T> struct extended<Param, T, 0> { typedef Param type; };
 template <bool> struct when {};
 template <> struct when<true> { typedef void type; };
 template <class T, class = void> struct whole {};
@@ -170,15 +191,18 @@ template <class T>
 struct whole<T, typename when<(__is_class(T) || __is_enum(T)) && (size<T>::value > 0)>::type> {
     typedef T type;
 };
-template <class P, class T>
-struct detail<P, T, typename when<(layout_of<typename whole<T>::type>().count > 0)>::type> {
-    typedef decltype(spell<P, T>(typename upto<layout_of<T>().count>::type())) type;
+template <class P, class T, bool Deep>
+struct detail<P, T, Deep,
+              typename when<(layout_of<typename whole<T>::type, Deep>().count > 0)>::type> {
+    typedef decltype(spell<P, T, Deep>(typename upto<layout_of<T, Deep>().count>::type())) runs;
+    typedef typename extended<runs, T, layout_of<T, Deep>().pointers>::type type;
 };
 #endif
 #undef HS_PROBE
-template <class T> struct describe : detail<typename plain<T>::type, typename plain<T>::type> {};
-template <class T> struct describe<T*> : detail<T*, T> {};
-template <class T> struct describe<const T*> : detail<const T*, T> {};
+template <class T>
+struct describe : detail<typename plain<T>::type, typename plain<T>::type, true> {};
+template <class T> struct describe<T*> : detail<T*, T, false> {};
+template <class T> struct describe<const T*> : detail<const T*, T, false> {};
 template <class T> struct item { typedef T type; };
 template <class T, decltype(sizeof 0) N> struct item<T[N]> : item<T> {};
 template <class F> struct of;
@@ -245,32 +269,50 @@ def _spellable(parameters: str) -> bool:
     return "half" not in words and "__vector(" not in parameters
 
 
+def abridge(mangled: str) -> tuple[str, list[list[int]]]:
+    """Takes out each list of runs, and leaves its index. The demangler refuses over 1,024 bytes."""
+    lists: list[list[int]] = []
+
+    def take(found: re.Match[str]) -> str:
+        lists.append([int(run) for run in re.findall(r"\d+", found[0])])
+        return f"Ly{len(lists) - 1}E"
+
+    return _RUNS.sub(take, mangled), lists
+
+
 def read_probe(mangled: str) -> tuple[CType, ...] | None:
     """The types in any mangled name that holds a `type_expression`."""
+    mangled, lists = abridge(mangled)
     text = demangle_type(mangled) or ""
     if "hs_probe::list<" not in text:
         return None
-    types = []
-    for rest in text.split("hs_probe::param<")[1:]:
-        spelling = split_outside_brackets(rest, ",")[0]
-        size, *runs = map(int, re.findall(r"\d+", rest[len(spelling) :].partition(">")[0]))
-        members = tuple(field for run in runs for field in _fields(run))
-        ctype = replace(parse_type(spelling, size or None), members=members)
-        if size and ctype.dtype and size not in element_sizes(ctype):
-            ctype = replace(ctype, dtype=None, lanes=1)  # the user's own `float16`, say
-        types.append(ctype)
-    return tuple(types)
+    parameters = re.split(rf"(?<!{_FIELD}){_PARAMETER}", text)[1:]
+    return tuple(_read_parameter(each, lists) for each in parameters)
 
 
-def _fields(run: int) -> list[Field]:
+def _read_parameter(text: str, lists: list[list[int]]) -> CType:
+    """Takes what follows a `param<`. The types of its pointer fields come after its own."""
+    own, *fields = text.split(_FIELD + _PARAMETER)
+    spelling = split_outside_brackets(own, ",")[0]
+    size, *listed = map(int, re.findall(r"\d+", own[len(spelling) :].partition(">")[0]))
+    targets = [_read_parameter(each, lists) for each in fields] or [_ANY_POINTER]
+    runs = lists[listed[0]] if listed else []
+    members = tuple(field for run in runs for field in _fields(run, targets))
+    ctype = replace(parse_type(spelling, size or None), members=members)
+    if size and ctype.dtype and size not in element_sizes(ctype):
+        return replace(ctype, dtype=None, lanes=1)  # the user's own `float16`, say
+    return ctype
+
+
+def _fields(run: int, targets: Sequence[CType]) -> list[Field]:
     """A run of like fields is an offset of 16 bits, a count of 24, a kind of 8 and a size of 8.
 
-    Pointers have their target's kind in place of a size, and its size above the offset.
+    Pointers have the index of their type in place of a size.
     """
     offset, count = run >> 40 & 0xFFFF, run >> 16 & 0xFFFFFF
     kind, size, target = chr(run >> 8 & 0xFF), run & 0xFF, None
     if kind == "o":  # the count is of its bytes
         return [Field(offset, kind, count)]
-    if kind in "pc":
-        kind, size, target = "n", 8, Target(chr(size), run >> 56, kind == "c")
+    if kind == "p":
+        kind, size, target = "n", 8, targets[size]
     return [Field(offset + index * size, kind, size, target) for index in range(count)]

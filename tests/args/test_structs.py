@@ -153,15 +153,15 @@ async def test_refusals(kit, module):
     module["work"].bind(job(ints, ints), **ONE)
     for name, value, message in [
         ("work", (*job(ints, ints), 1), "expected 7 fields .* but got 8"),
-        ("work", (ints, 1), r"expected 7 fields \(const int32\*, int16, .*\), but got 2"),
+        ("work", (ints, 1), r"expected 7 fields \(const int\*, int16, .*\), but got 2"),
         ("work", job(floats, ints), r"parameter 1 .* field 1 .* expected a int32 buffer"),
-        ("work", job(ints, 4096), r"field 4 \(int32\*\): expected a Buffer"),
+        ("work", job(ints, 4096), r"field 4 \(int\*\): expected a Buffer"),
         ("work", job(ints, np.zeros(1)), "upload it first"),
         ("work", job(ints, ints, 1.5), "field 6 .* expected an integer"),
         ("work", ((ints, 1, 1 << 20), ints, 1, 1, 1), "field 3 .* out of range"),
         ("work", job(ints, hs.placeholder("out")), "whole argument"),
         ("mixed", (0, 1, 0, (0, 0), None, None), "field 2 .* NumPy scalar of 4 bytes"),
-        ("node", (floats, None, None, None), "expected items of 32 bytes"),
+        ("node", (floats, None, None, None), "expected a buffer of 32-byte structs"),
         ("node", (None, None, floats[1:], None), "multiple of 16 bytes"),
         ("moved", (ints, 1, 2, 3), "compiler has not told"),
         ("either", (1,), "compiler has not told"),
@@ -171,6 +171,55 @@ async def test_refusals(kit, module):
     async with hs.open_device("cpu") as other:
         with pytest.raises(hs.ArgumentError, match="another device"):
             module["work"].bind(job(ints, other.empty(1, np.int32)), **ONE)
+
+
+POINTEES = [
+    *("__half", "__nv_bfloat16", "__nv_fp8_e4m3", "__nv_fp8_e5m2", "__half2", "float4", "int4"),
+    *("float2", "float3", "char", "bool", "Mode", "Pair", "Unknown", "void", "float*"),
+]
+TYPED = f"""
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+struct __nv_fp8_e4m3 {{ char bits; }};  // only NVIDIA has their header
+struct __nv_fp8_e5m2 {{ char bits; }};
+enum Mode {{ OFF, ON }};
+struct Pair {{ int i; float f; }};
+struct Unknown;
+struct Both {{ float* f; int* i; }};
+struct Many {{ float* each[100]; }};
+struct Typed {{ {"".join(f"{name} const* p{n}; " for n, name in enumerate(POINTEES))} }};
+struct Long {{ Many a, b; Both both[50]; }};
+extern "C" __global__ void fields(Typed) {{}}
+extern "C" __global__ void parameters({", ".join(f"{name} const*" for name in POINTEES)}) {{}}
+extern "C" __global__ void lengthy(Long) {{}}
+"""
+
+
+async def test_a_pointer_field_takes_just_what_a_parameter_does(device):
+    small = needs("ml_dtypes")
+    module = await device.compile(TYPED)
+    pair, swapped = [("i", "i4"), ("f", "f4")], [("f", "f4"), ("i", "i4")]
+    dtypes = ["f2", small.bfloat16, small.float8_e4m3fn, small.float8_e5m2, "f4", "i4", "i2", "i1"]
+    buffers = [device.empty(8, each) for each in (*dtypes, "?", "c8", "u8", pair, swapped)]
+
+    def takes(name, *args):
+        try:
+            return bool(module[name].bind(*args, **ONE))
+        except hs.ArgumentError:
+            return False
+
+    taken = {name: [] for name in POINTEES}
+    for name in POINTEES:
+        for buffer in buffers:
+            values = tuple(buffer if each == name else None for each in POINTEES)
+            assert takes("fields", values) == takes("parameters", *values), (name, buffer.dtype)
+            taken[name] += [buffer.dtype] * takes("fields", values)
+    assert all(taken.values())
+    assert (taken["__half"], taken["__nv_bfloat16"]) == ([np.float16], [small.bfloat16])
+    assert (taken["float4"], taken["Pair"]) == ([np.float32], [np.dtype(pair)])
+    floats, ints = buffers[4:6]
+    assert takes("lengthy", ([floats] * 200, [floats, ints] * 50))
+    assert not takes("lengthy", ([floats] * 300,))
 
 
 @pytest.mark.parametrize("form", ["eager", "bound", "placeholder"])

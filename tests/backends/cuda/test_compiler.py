@@ -59,16 +59,22 @@ def test_the_direct_call_learns_which_kernels_print_or_call(toolkit, compiler):
 
 
 def test_the_probe_tells_what_a_structs_pointers_point_at(compiler):
-    source = """struct Job { const float* in[2]; void* any; int n; Job* next; };
+    source = """#include <cuda_fp16.h>
+    struct Job { const float* in[2]; const float4* v; __half* h; void* any; int n; Job* next; };
     extern "C" __global__ void work(Job) {}"""
     (ctype,) = read_probe(compiler.compile(source, []).probes["work"])
-    assert [(member.offset, member.target) for member in ctype.members] == [
-        (0, ("f", 4, True)),
-        (8, ("f", 4, True)),
-        (16, ("v", 0, False)),
-        (24, None),
-        (32, ("s", 40, False)),
+    assert [member.offset for member in ctype.members] == list(range(0, 56, 8))
+    targets = [member.target for member in ctype.members]
+    assert [each and (each.dtype, each.size, each.const) for each in targets] == [
+        ("float32", 4, True),
+        ("float32", 4, True),
+        ("float32", 16, True),
+        ("float16", 2, False),
+        (None, None, False),
+        None,
+        (None, 56, False),
     ]
+    assert [member.offset for member in targets[-1].members] == list(range(0, 56, 8))
 
 
 def test_a_gpu_newer_than_nvrtc_gets_ptx(toolkit):
