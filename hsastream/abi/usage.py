@@ -13,7 +13,7 @@ from hsastream.abi.references import References, Variable
 
 Usage = Mapping[str, Collection[str]]  # has a key for each name that the compiler knew
 
-_MARK = b"hsastream usage1"
+_MARK, _LISTING_MARK = b"hsastream usage1", b"hsastream source"
 _FOOTER = struct.Struct(f"<Q{len(_MARK)}s")
 _EVERYTHING, _UNREPORTED = -1, -2
 
@@ -24,11 +24,24 @@ def attach(binary: bytes, usage: Usage) -> bytes:
 
 
 def attached(binary: bytes) -> Usage:
-    if not binary.endswith(_MARK):
-        return {}
-    end = len(binary) - _FOOTER.size
-    usage: Usage = json.loads(binary[end - _FOOTER.unpack_from(binary, end)[0] : end])
+    usage: Usage = json.loads(_behind(binary, _MARK) or b"{}")
     return usage
+
+
+def attach_listing(binary: bytes, listing: bytes) -> bytes:
+    """Of another library's binary. The backend that loads it finds the usage in this assembly."""
+    return binary + listing + _FOOTER.pack(len(listing), _LISTING_MARK)
+
+
+def attached_listing(binary: bytes) -> bytes:
+    return _behind(binary, _LISTING_MARK)
+
+
+def _behind(binary: bytes, mark: bytes) -> bytes:
+    if not binary.endswith(mark):
+        return b""
+    end = len(binary) - _FOOTER.size
+    return binary[end - _FOOTER.unpack_from(binary, end)[0] : end]
 
 
 def references(

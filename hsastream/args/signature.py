@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
-from hsastream.abi.packet import PACKET_BYTES, DispatchTemplate, Geometry
+from hsastream.abi.packet import MAY_WAIT, PACKET_BYTES, DispatchTemplate, Geometry
 from hsastream.abi.tiling import DESCRIPTOR_BYTES
 from hsastream.args import geometry
 from hsastream.args.declaration import TRITON_ADVICE, Declaration, scratch_pointers
@@ -30,6 +30,7 @@ def _template(entry: Entry) -> DispatchTemplate:
     args = entry.info.explicit_args
     size = max([len(image) - PACKET_BYTES, *(arg.offset + arg.size for arg in args)])
     filled = bytearray(image.ljust(PACKET_BYTES + size, b"\0"))
+    filled[48:52] = (MAY_WAIT * entry.may_wait).to_bytes(4, "little")  # the packet's `flags`
     filled[52:56] = size.to_bytes(4, "little")  # the packet's `kernarg_size`
     for arg, value in zip(args, entry.supplied, strict=False):
         start = PACKET_BYTES + arg.offset
@@ -155,6 +156,17 @@ class Signature(Table):
         if given < wanted and untyped and scratch_pointers(self.entry.info, given):
             missing += f". {TRITON_ADVICE}"
         raise ArgumentError(f"{self.name} takes {wanted} arguments, but got {given}{missing}")
+
+    @property
+    def stores_pointers(self) -> bool:
+        """Whether its types show that it can leave an address in a buffer."""
+        types = [
+            each.ctype for each in self.parameters if isinstance(each, Pointer) and each.writes
+        ]
+        for ctype in (each.ctype for each in self.parameters if isinstance(each, Blob)):
+            targets = (member.target for member in ctype.members) if ctype else ()
+            types += (target for target in targets if target and not target.const)
+        return any(ctype and ctype.holds_pointers for ctype in types)
 
     def pointers(self, op: Op) -> Iterator[tuple[int, str, bool]]:
         """Each of a launch's pointer arguments: its value, its name, and whether it is written."""

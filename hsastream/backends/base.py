@@ -140,6 +140,7 @@ class Entry(ABC):
     rpc: Rpc = Rpc.NONE
     links_each_launch: bool = False  # whether its link serves only the position that it is for
     hidden_state: bool = True  # whether it may reach memory through no argument, as with globals
+    may_wait: bool = False  # whether it must stay out of a batch, as it may spin on memory
     supplied: tuple[int, ...] = ()  # the values of leading 8-byte arguments that no user passes
     wide_slots: bool = False  # whether a narrower scalar is passed in the low bytes of eight
     # How it is launched. A loaded kernel has these from its code, and `launched` gives others.

@@ -61,4 +61,7 @@ class LoadedCode:
         signature = kind(engine, engine.backend.limits, entry, declaration, implicit, source)
         if isinstance(signature, SizedSignature):
             signature.allocate = self.scratch
+        if signature.stores_pointers:  # which may lead later kernels to its variables
+            for address, size, writes in entry.globals():
+                engine.queues.exposed.add(self.variable(address, size), writes=writes)
         return signature

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hsastream.abi import usage
 from hsastream.args.declaration import Declaration
 from hsastream.args.geometry import Cover, Exactly
 from hsastream.compiler.base import Image
@@ -79,6 +80,8 @@ class Compiled:
         ptx = assembly.get("ptx", "")
         if hooked and ("vprintf" in ptx or "__assertfail" in ptx):
             return Image(ptx.encode())
+        if hooked and ptx and "cubin" in assembly:
+            return Image(usage.attach_listing(assembly["cubin"], ptx.encode()))
         return Image(assembly.get("hsaco") or assembly.get("cubin") or b"")
 
     def arguments(self, meta: Meta, take: Callable[[Slot, Any], Any]) -> tuple[Any, ...]:

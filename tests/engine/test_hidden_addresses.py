@@ -98,3 +98,47 @@ async def test_an_output_heals_a_buffer_whose_address_was_read(kit):
     async with kit.device.open_stream() as stream:
         await stream.launch(wide, hs.output(x.view(np.int64)), **ONE)
     assert list(await x.download()) == [5, 0]
+
+
+LEAKING = """
+struct Slot { int** at; };
+struct Node { int* to; };
+__device__ int counter;
+__constant__ int step = 7;
+__global__ void to_table(int** table) { *table = &counter; }
+__global__ void to_field(Slot slot) { *slot.at = &counter; }
+__global__ void to_node(Node* node) { node->to = &counter; }
+__global__ void reads_table(int* const* table) { **table += counter; }
+__global__ void constant(const int** table) { *table = &step; }
+__global__ void through(int* const* table) { **table += 7; }
+__global__ void wide(long long* out) { *out = 5; }
+"""
+
+
+@pytest.mark.parametrize("way", ["to_table", "to_field", "to_node"])
+async def test_a_global_whose_address_a_kernel_stored_is_ordered(kit, way):
+    device, table = kit.device, kit.device.zeros(1, np.uint64)
+    module, go = await device.compile(LEAKING), device.signal(1)
+    async with device.open_stream() as first, device.open_stream() as second:
+        await first.run(module[way], (table,) if way == "to_field" else table, **ONE)
+        await first.launch(module["through"], table, **ONE, after=[go])
+        await second.run(kit["nothing"], **ONE)
+        await second.run(module["wide"], device.empty(1, np.int64), **ONE, uses=[])
+        seen = await kit.ints()
+        copied = await second.copy(seen, module.variable("counter", np.int32))
+        await anyio.wait_all_tasks_blocked()
+        early = copied.done()
+        go.set(0)
+    assert (early, list(await seen.download())) == (False, [7])
+
+
+async def test_a_table_that_is_only_read_or_a_constant_orders_nothing(kit):
+    device, go = kit.device, kit.device.signal(1)
+    module = await device.compile(LEAKING)
+    assert module["reads_table"]
+    async with device.open_stream() as first, device.open_stream() as second:
+        await first.run(module["constant"], device.empty(1, np.uint64), **ONE)
+        held = await first.launch(module["wide"], device.empty(1, np.int64), **ONE, after=[go])
+        await second.run(module["wide"], device.empty(1, np.int64), **ONE)
+        assert not held.done()
+        go.set(0)

@@ -4,10 +4,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from hsastream.abi import usage
 from hsastream.abi.references import References
 from hsastream.backends.base import Compiler, Image
 from hsastream.backends.cpu.compiler import HostCompiler
+from hsastream.backends.cuda.variables import POLLING
 from hsastream.compiler.cache import compile_cached
+from hsastream.compiler.probe import read_probe
 
 _MACHINE_AT, _EM_CUDA = 18, (190).to_bytes(2, "little")
 _REFERENCES = re.compile(rb"\[\[\[\d+, \[[^\0]*\}\](?=\0)")  # what `References.dumps` wrote
@@ -25,7 +28,12 @@ class FakeCompiler(Compiler):
         """Through the cache, where the same test on `cpu` has usually left the library."""
         image = compile_cached(self._host, source, options)
         code = image.code[:_MACHINE_AT] + _EM_CUDA + image.code[_MACHINE_AT + len(_EM_CUDA) :]
-        return replace(image, code=code)
+        # There is no PTX to read, so a kernel polls if it takes a pointer to `volatile`.
+        polls = {
+            name: [POLLING] * any("volatile" in each.text for each in read_probe(probe) or ())
+            for name, probe in image.probes.items()
+        }
+        return replace(image, code=usage.attach(code, {POLLING: [], **polls}))
 
     def connect(self, ptx: bytes) -> bytes:
         """The driver runs no PTX that prints, and will say so."""

@@ -201,7 +201,7 @@ class _Nvrtc(RtcCompiler):
         return binary.kernel_names(code)
 
     def usage_of(self, code: bytes, listed: Callable[[list[str]], bytes]) -> Usage:
-        return variables.report(code, listed([])) if self.output != self.listing else {}
+        return variables.usage_in(listed([])) if self.output != self.listing else {}
 
     def variable_names(self, code: bytes) -> list[str]:
         return binary.variable_names(code)

@@ -125,6 +125,8 @@ class CudaProgram(Program):
         """Unless it `reserves` local memory now, a launch does, if it needs more."""
         self._gpu, self._pause, self._reserves = gpu, pause, reserves
         kind = binary.identify(code)
+        if listing := usage.attached_listing(code):
+            code = usage.attach(code, variables.usage_in(listing))
         try:
             with gpu.current() as driver:
                 image = assemble(gpu, binary.ptx_text(code)) if kind == "ptx" else code
@@ -132,6 +134,7 @@ class CudaProgram(Program):
                 with reading():
                     references = variables.references(*cubins)
                     together = {name for each in cubins for name in variables.grid_users(each)}
+                    prompt = {name for each in cubins for name in variables.never_waiting(each)}
                     blocks = dict(pair for each in cubins for pair in modes.required_blocks(each))
                     quietly = sanitizer.watching() and kind != "fatbin"
                     self._outline = sanitizer.outline(image) if quietly else None
@@ -146,6 +149,7 @@ class CudaProgram(Program):
         for entry in self.entries:
             entry.hidden_state = kind == "fatbin" or bool(references)
             entry.cooperative = entry.info.name in together
+            entry.may_wait = entry.info.name not in prompt
             entry.info = replace(entry.info, reqd_workgroup_size=blocks.get(entry.info.name))
 
     def _load(self, driver: Driver, image: bytes, references: list[References]) -> None:
@@ -215,7 +219,7 @@ def assemble(gpu: Gpu, ptx: bytes) -> bytes:
     """A cubin. This can take long, so it is kept apart from loading, which pauses the device."""
     with gpu.current() as driver:
         cubin = _link(driver, ptx)
-    return usage.attach(cubin, found) if (found := variables.report(cubin, ptx)) else cubin
+    return usage.attach(cubin, variables.usage_in(ptx))
 
 
 def _link(driver: Driver, ptx: bytes) -> bytes:

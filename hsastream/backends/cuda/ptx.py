@@ -1,4 +1,4 @@
-"""Reads just enough of PTX to tell which functions a kernel can reach."""
+"""Reads just enough of PTX to tell which functions a kernel can reach, and which poll memory."""
 
 import re
 from collections import Counter
@@ -14,6 +14,11 @@ _HEAD = re.compile(
 _CALL = re.compile(rf"(?<![\w$%.])call(?:\.uni)?\b\s*(?:\([^)]*\)\s*,\s*)?({_NAME})")
 _ALIAS = re.compile(rf"\.alias\s+({_NAME})\s*,\s*({_NAME})")
 _BRACE = re.compile(r"[{}]")
+_LOAD = re.compile(r"(?<![\w$%.])ld(?:_reduce)?(\.[\w.:]+)")
+_FRESH = {"volatile", "relaxed", "acquire", "mmio", "cv"}  # such a load sees others' writes
+# With the register or registers that it writes.
+_RESULT = re.compile(rf"(?<![\w$%.])(atom|mov)(\.[\w.:]+)\s*(\{{[^}}]*\}}|{_NAME})")
+_DECLARATION = re.compile(r"\.reg\b[^;]*")
 _ANY = "*"  # what a call through a pointer calls
 
 
@@ -61,6 +66,29 @@ class Outline:
             found |= new
             waiting += new
         return found
+
+    def polls(self, function: Function) -> bool:
+        """Whether its own code can see a write that the host or another kernel makes meanwhile."""
+        body = self.code[function.head.end() : function.end]
+        loads = (_modifiers(each) for each in _LOAD.findall(body))
+        if any(words & _FRESH and not words & {"shared", "local"} for words in loads):
+            return True
+        fetched = {
+            register
+            for kind, modifiers, result in _RESULT.findall(body)
+            if kind == "atom" and "shared" not in _modifiers(modifiers)
+            for register in re.findall(_NAME, result)
+        }
+        if not fetched:
+            return False
+        # Compilers leave an atomic's result in a register even if nothing reads it.
+        reads = _RESULT.sub(" ", _DECLARATION.sub(" ", body))
+        is_returned = function.head["kind"] == "func" and ".reg" in function.head[0]
+        return is_returned or not fetched.isdisjoint(re.findall(_NAME, reads))
+
+
+def _modifiers(text: str) -> set[str]:
+    return set(re.split(r"[.:]+", text))
 
 
 def _closing(code: str, start: int) -> int:

@@ -61,6 +61,12 @@ def needs(code: bytes) -> dict[str, Rpc]:
     }
 
 
+def printing_functions(outline: ptx.Outline) -> set[str]:
+    """Those that `rewrite` added for printf and assert."""
+    ours = (name for name, rpc in _SERVICES.values() if rpc == Rpc.PRINTS)
+    return {function for name in ours for function in outline.reachable(name)}
+
+
 def rewrite(code: bytes, services: Callable[[], bytes]) -> bytes:
     """`services` gives the PTX of `services_source()`. Code that needs none comes back as it is."""
     if not mentioned(code):

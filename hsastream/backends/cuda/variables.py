@@ -1,6 +1,7 @@
 """Finds a cubin's variables, and which of them its kernels use.
 
 A cubin's kernels share one table of addresses, so only the PTX that it was made from can tell.
+The same report says which kernels synchronise their grid, and which may spin on memory.
 """
 
 import io
@@ -12,9 +13,10 @@ from elftools.elf.sections import SymbolTableSection
 
 from hsastream.abi import usage
 from hsastream.abi.references import References, Variable
-from hsastream.backends.cuda import binary, ptx
+from hsastream.backends.cuda import binary, ptx, rpc
 
 GRID_WORKSPACE = "%envreg1"  # the register in which a cooperative launch passes its barrier
+POLLING = "<polls>"  # what a function that polls memory is said to use
 _NAME = re.compile(r"(?<![\w$%.])[A-Za-z_$%][\w$]*")
 
 
@@ -40,15 +42,19 @@ def _variables(cubin: bytes) -> dict[int, Variable]:
     }
 
 
-def report(cubin: bytes, code: bytes) -> usage.Usage:
-    """What the PTX says that the cubin cannot. It is empty if there is nothing."""
-    return usage_in(code) if GRID_WORKSPACE.encode() in code or binary.has_variables(cubin) else {}
-
-
 def grid_users(cubin: bytes) -> set[str]:
     """The kernels that are known to synchronise their grid."""
+    return _users(usage.attached(cubin), GRID_WORKSPACE)
+
+
+def never_waiting(cubin: bytes) -> set[str]:
+    """The kernels that are known not to wait for the host or for another kernel."""
     uses = usage.attached(cubin)
-    direct = {name for name, used in uses.items() if GRID_WORKSPACE in used}
+    return uses.keys() - _users(uses, POLLING) if POLLING in uses else set()
+
+
+def _users(uses: usage.Usage, what: str) -> set[str]:
+    direct = {name for name, used in uses.items() if what in used}
     return direct | {name for name, used in uses.items() if not direct.isdisjoint(used)}
 
 
@@ -56,11 +62,14 @@ def usage_in(code: bytes) -> usage.Usage:
     """Of PTX, in which every use of a variable spells its name."""
     outline = ptx.Outline(code.decode("latin-1"))
     text, at, declarations = outline.code, 0, []
-    uses: defaultdict[str, set[str]] = defaultdict(set, {GRID_WORKSPACE: set()})
+    uses: defaultdict[str, set[str]] = defaultdict(set, {GRID_WORKSPACE: set(), POLLING: set()})
+    printing = rpc.printing_functions(outline)  # they wait only for the event loop
     for function in outline.functions:
         declarations += text[at : function.head.start()].split(";")
         at = function.end
         uses[function.name].update(_NAME.findall(text, function.head.end(), at))
+        if function.name not in printing and outline.polls(function):
+            uses[function.name].add(POLLING)
         if function.head["kind"] == "entry":
             uses[function.name] |= outline.reachable(function.name)
     for declaration in (*declarations, *text[at:].split(";")):

@@ -395,7 +395,9 @@ static bool fill_op(Table *table, Op *op, PyObject *const *args, PyObject *uses)
         if (!placed) return false;
     }
     add_implicit(table, op);
-    int flags = table->rpc ? HS_HOST_MEMORY : 0;
+    uint32_t flags; /* the image has those that the kernel's code calls for */
+    memcpy(&flags, op->image + offsetof(hs_packet, flags), sizeof flags);
+    if (table->rpc) flags |= HS_HOST_MEMORY;
     for (Py_ssize_t index = 0; index < op->access_count; index++)
         flags |= packet_flags(op->accesses[index].span);
     store(op->image + offsetof(hs_packet, flags), flags, sizeof(uint32_t));

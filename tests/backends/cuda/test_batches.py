@@ -16,7 +16,7 @@ SOURCE = r"""
 #define KERNEL extern "C" __global__ void
 #define LAST (blockIdx.x == gridDim.x - 1 && threadIdx.x == blockDim.x - 1)
 KERNEL hold(const volatile int* open, int until) { while (*open < until) {} }
-// These two take the address of `Words` as a number, which does not keep them out of batches.
+// These two take the address of `Words` as a number, so only their code shows that they wait.
 KERNEL step(long long address, int n) {
     volatile int* words = (volatile int*)address;
     words[1] = n;
@@ -96,6 +96,7 @@ async def backlog(device, stream, module):
 async def test_launches_complete_together_unless_their_futures_are_held(held):
     async with opened() as (device, base), device.open_stream() as other:
         module, words = await device.compile(SOURCE), await Words.make(device)
+        unwrap(module).catalogue.find("step").may_wait = False  # to see inside a batch
         tasks, futures, late = [], [], 0
         async with contextlib.AsyncExitStack() as stack:
             stream = await stack.enter_async_context(device.open_stream())
@@ -115,7 +116,7 @@ async def test_launches_complete_together_unless_their_futures_are_held(held):
         assert late == 0 if held else late >= 20
 
 
-@pytest.mark.parametrize("awaited", ["a host flag", "an unordered buffer"])
+@pytest.mark.parametrize("awaited", ["a host flag", "an unordered buffer", "a plain buffer"])
 async def test_what_needs_an_unheld_launch_finishes_while_a_later_kernel_spins(awaited):
     async with opened() as (device, _), device.open_stream() as other:
         module, words = await device.compile(SOURCE), await Words.make(device)
@@ -123,7 +124,7 @@ async def test_what_needs_an_unheld_launch_finishes_while_a_later_kernel_spins(a
         x, y, z = (device.zeros(1, np.int32) for _ in range(3))
         for buffer in (flag, x, y, z):
             await buffer.download()
-        spin = module["spin"], flag if "host" in awaited else hs.unordered(flag), words.address
+        spin = module["spin"], hs.unordered(flag) if "unordered" in awaited else flag, words.address
         async with contextlib.AsyncExitStack() as stack:
             stream = await stack.enter_async_context(device.open_stream())
             stack.callback(words.view.fill, 1)

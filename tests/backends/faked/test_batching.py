@@ -6,7 +6,7 @@ import anyio
 import numpy as np
 
 from tests import fake_cuda
-from tests.kit import ONE
+from tests.kit import ONE, until
 
 
 async def run_backlog(kit, stream):
@@ -53,3 +53,30 @@ async def test_a_request_with_small_copies_goes_out_as_one_launch(kit, stream):
             if (made := await request(salt))["cuGraphLaunch"] and not made["cuMemcpyAsync"]:
                 break
     assert made["cuGraphLaunch"] + made["cuLaunchKernel"] < 8
+
+
+async def test_a_kernel_that_spins_holds_back_no_earlier_launch(kit, stream):
+    source = """extern "C" __global__ void spin(long long address, const volatile int*) {
+        volatile int* words = (volatile int*)address;
+        for (words[1] = 1; !words[0];) {}
+    }"""
+    spin, x, words = (await kit.device.compile(source))["spin"], await kit.ints(), np.ones(2, "i4")
+    spinning = spin.bind(words.ctypes.data, None, **ONE)  # no argument shows that it may wait
+    storing, nothing = kit["store"].bind(x, 1, 1, **ONE), kit["nothing"].bind(**ONE)
+    for work in spinning, storing, nothing:  # so that each is known to be short
+        await stream.run(work)
+        for _ in range(100):
+            await stream.launch(work)
+        await stream.run(work)
+    words[:] = 0
+    gate = await kit.hold(stream)
+    for work in *[nothing] * 300, *[storing] * 10, spinning:  # the last ones stay in the ring
+        await stream.launch(work)
+    gate.open()
+    try:
+        await until(lambda: words[1])  # so the batches were cut before anybody asked
+        with anyio.fail_after(20):
+            assert await x.download() == [1]
+    finally:
+        words[0] = 1
+        await stream.wait_idle()
