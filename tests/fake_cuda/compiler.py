@@ -8,7 +8,6 @@ from hsastream.abi import usage
 from hsastream.abi.references import References
 from hsastream.backends.base import Compiler, Image
 from hsastream.backends.cpu.compiler import HostCompiler
-from hsastream.backends.cuda.variables import POLLING
 from hsastream.compiler.cache import compile_cached
 from hsastream.compiler.probe import read_probe
 
@@ -26,6 +25,8 @@ class FakeCompiler(Compiler):
 
     def compile(self, source: str, options: Sequence[str]) -> Image:
         """Through the cache, where the same test on `cpu` has usually left the library."""
+        from hsastream.backends.cuda.variables import POLLING  # that import installs the fake
+
         image = compile_cached(self._host, source, options)
         code = image.code[:_MACHINE_AT] + _EM_CUDA + image.code[_MACHINE_AT + len(_EM_CUDA) :]
         # There is no PTX to read, so a kernel polls if it takes a pointer to `volatile`.

@@ -136,6 +136,7 @@ def test_toolkit_headers(compiler, toolkit, header, needs, statement):
 
 def test_a_cut_cubin_never_reaches_the_driver(compiler):
     code = compiler.compile(KERNELS, []).code
+    code = code[: code.rindex(b'{"')]  # without the usage that follows it
     for size in (*range(0, len(code), 257), len(code) - 1):
         with pytest.raises(LoadError):
             binary.identify(code[:size])
