@@ -12,7 +12,7 @@ from hsastream.engine import queues
 from tests import loops
 from tests.kit import ONE, open_kit
 
-pytestmark = loops.each
+pytestmark = pytest.mark.loops("trio", "asyncio")
 
 MANY = 300
 MOST_LEFT = 2 * queues.KEPT_TASKS + 32  # a GPU's window, which grows by the little that has run
