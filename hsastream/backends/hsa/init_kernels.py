@@ -93,7 +93,7 @@ class InitKernelRunner:
             raise LoadError(f"{what} failed: {failure}. {output.last_stderr}".rstrip())
 
     def _make_ring(self, size: int, wake_fd: int, undo: ExitStack) -> object:
-        size = max(_PAGE, 1 << size.bit_length())
+        size = max(_PAGE, 2 << size.bit_length())  # the ring may begin halfway through it
         slab = self._allocator.allocate(size, "kernarg")
         undo.callback(self._allocator.free, slab)
         if not (ring := lib.hs_ring_create(1, slab, size, wake_fd)):

@@ -122,9 +122,14 @@ HS_INLINE volatile absences &notes() {
 __device__ inline __attribute__((noinline, nomerge)) void
 note(unsigned long long named, unsigned long long absent, [[maybe_unused]] site at) {
     volatile absences &noted = notes();
-    /* Nothing clears shared memory, so a note carries a hash of its launch and its block. */
-    unsigned long long owner = (uintptr_t)__builtin_amdgcn_dispatch_ptr();
-    const unsigned long long parts[] = {dispatch_id(), blockIdx.x, blockIdx.y, blockIdx.z};
+    /* Nothing clears shared memory, so a note carries a hash of its launch and its block. A new
+     * queue may repeat the packets' addresses and ids of an old one, but not those of its
+     * arguments.
+     */
+    const unsigned long long *packet = (const unsigned long long *)__builtin_amdgcn_dispatch_ptr();
+    unsigned long long owner = (uintptr_t)packet, arguments = packet[5];
+    const unsigned long long parts[] = {arguments, dispatch_id(), blockIdx.x, blockIdx.y,
+                                        blockIdx.z};
     for (unsigned long long part : parts)
         owner = owner * 0x9e3779b97f4a7c15 + part;
     if (noted.owner != owner) noted.lanes = 0, noted.callers = 0, noted.owner = owner;

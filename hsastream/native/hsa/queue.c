@@ -46,9 +46,18 @@ void hs_hsa_queue_destroy(hs_hsa_queue *queue) {
     free(queue);
 }
 
+/* Each ring begins at another place in its slab, so that warps.h can tell its launches from those
+ * of a ring that had the same addresses. */
+static void stagger_slab(hs_ring *ring) {
+    static _Atomic uint64_t rings;
+    uint64_t start = rings++ * 256 % (ring->slab_size / 2);
+    ring->slab_head = ring->slab_published = ring->slab_tail = start;
+}
+
 void hs_hsa_queue_attach(hs_hsa_queue *queue, uint64_t hardware) {
     adopt(queue, hardware);
     hs_ring *ring = queue->ring;
+    stagger_slab(ring);
     ring->consumer = queue;
     ring->publish = hs_hsa_publish;
     ring->resume = hs_hsa_resume;

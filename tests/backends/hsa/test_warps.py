@@ -153,3 +153,17 @@ async def test_whole_tiles_may_take_different_arms(launch):
     t = np.arange(64)
     expected = np.where(t & 16, (t & -16) + 1, -(t ^ 1))
     assert (await launch(TILES + kernel_of(body)) == expected).all()
+
+
+async def test_a_launch_differs_from_the_same_one_on_a_device_that_was_closed():
+    """Or else a note that the earlier one left in shared memory would trap it."""
+    source = """__global__ void where(unsigned long long* out) {
+        *out = ((const unsigned long long*)__builtin_amdgcn_dispatch_ptr())[5];
+    }"""
+    offsets = set()
+    for _ in range(3):
+        async with hs.open_device(require("hsa")) as device, device.open_stream() as stream:
+            where, out = (await device.compile(source))["where"], device.empty(1, np.uint64)
+            await stream.run(where, out, grid=1, block=1)
+            offsets.add((await out.download()).item() % 4096)
+    assert len(offsets) > 1
