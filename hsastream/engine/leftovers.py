@@ -38,9 +38,10 @@ def _release(engine: Engine) -> None:
         active.remove(backend.info)
         with delaying_exit():
             engine.in_use.clear()
-            engine.resources.pool.close(["device"])
-        # Such a driver would lock everyone out until another device's kernels had ended.
+        # For the rest, such a driver would lock everyone out until another device's kernels ended.
         if backend.releases_when_idle:
+            with delaying_exit():
+                engine.resources.pool.close(["device"])
             _poll(lambda: backend.info not in active)
         with delaying_exit():
             engine.free_all()

@@ -15,16 +15,23 @@ from structlog.testing import capture_logs
 import hsastream as hs
 from hsastream.backends.hsa import program
 from hsastream.backends.hsa.heap import DeviceHeap
+from hsastream.engine import leftovers
 from hsastream.native._launch import unwrap
 from tests import loops, toolchain
 from tests.backends.hsa.harness import PATIENCE
 from tests.backends.hsa.running import run, with_binaries
+from tests.kit import open_kit, until
 
 LIFE = r"""
 __device__ volatile int state;
 __device__ __attribute__((constructor)) void up() { state += 41; printf("up\n"); }
 __device__ __attribute__((destructor)) void down() { printf("down %d\n", state); }
 extern "C" __global__ void step(int *out) { *out = ++state; }
+"""
+LAST_READER = r"""
+__device__ int *kept;
+extern "C" __global__ void keep(int *p) { kept = p; }
+__device__ __attribute__((destructor)) void down() { printf("read %d\n", *kept); }
 """
 COUNTER = """
 __device__ volatile int state;
@@ -144,6 +151,24 @@ async def test_init_and_fini_that_fail(init_traps, init_spins, fini_traps, fini_
     reasons = [event["reason"] for event in events if event["event"] == "fini_failed"]
     assert len(reasons) == 2 and "still running" in reasons[0] and "a trap" in reasons[1]
     assert waiting.cancelled_caught
+
+
+@loops.each
+@with_binaries(reader=partial(toolchain.hip, LAST_READER))
+async def test_fini_finds_the_memory_of_a_device_that_closed_stuck(reader):
+    with capture_logs() as events, redirect_stdout(io.StringIO()) as printed:
+        async with loops.cancel_scope() as scope, open_kit("hsa", grace=0.05) as kit:
+            async with kit.device.open_stream() as stream:
+                module = await kit.device.load(reader)
+                await stream.fill(x := kit.device.empty(2 << 20, np.int32), 42)
+                await stream.run(module["keep"], x, grid=1, block=1)
+                gate = await kit.hold(stream)
+                kit._gates.clear()
+                await gate.reached()
+                scope.cancel()
+        await until(lambda: not leftovers._kept)
+    assert "kernel_stuck" in [event["event"] for event in events]
+    assert printed.getvalue() == "read 42\n"
 
 
 @with_binaries("gfx942", binary=partial(toolchain.hiprtc, HEAP))
