@@ -432,6 +432,11 @@ bool hs_cuda_has_room(hs_cuda_channel *channel) {
     return shown_cost(channel) + 2 * waiting + COSTLIEST + TURN <= HS_MOST_COST;
 }
 
+/* Whether it is no use to wait for the thread: a stopped ring goes on only when our caller says. */
+static bool hands_over_nothing(hs_cuda_channel *channel) {
+    return ended(channel->engine) || channel->ring->stopped;
+}
+
 bool hs_cuda_hand_over(hs_cuda_channel *channel, uint64_t position) {
     if (channel->handed < position && channel->demanded < position) channel->demanded = position;
     hurry(channel->ring, position);
@@ -439,7 +444,7 @@ bool hs_cuda_hand_over(hs_cuda_channel *channel, uint64_t position) {
         uint64_t waited = hs_nanoseconds() - start;
         if (waited < UNYIELDING_NS) continue;
         bool full = shown_cost(channel) + COSTLIEST > HS_MOST_COST;
-        if (full || waited > BRIEF_HANDOVER_NS || ended(channel->engine)) return false;
+        if (full || waited > BRIEF_HANDOVER_NS || hands_over_nothing(channel)) return false;
         rouse(channel->engine);
         sched_yield(); /* the thread may need this core */
     }
@@ -449,7 +454,7 @@ bool hs_cuda_hand_over(hs_cuda_channel *channel, uint64_t position) {
 /* As with our own waits, the work goes first, lest the two streams share a hardware queue. */
 bool hs_cuda_hold(hs_cuda_channel *channel, void *stream, uint64_t position) {
     for (uint64_t start = hs_nanoseconds(); atomic_load(&channel->handed) < position; sched_yield())
-        if (ended(channel->engine) || hs_nanoseconds() - start > HANDOVER_NS) return false;
+        if (hands_over_nothing(channel) || hs_nanoseconds() - start > HANDOVER_NS) return false;
     hs_flight *flight = hs_channel_flight(channel, position);
     uint64_t mark = atomic_load(&flight->mark);
     /* The flight is reused only after that. Its event may then be recorded again, but only later.
