@@ -105,6 +105,6 @@ async def copy_tensors(runtime: Runtime, order: Order, copy: Copy, *given: Any) 
 
 
 def _held_by_host(order: Order, spans: list[Span]) -> list[Task]:
-    """A copy in chunks holds its place until those that were sent have arrived."""
-    tasks = (task for span in spans for task, _ in accesses(span))
+    """A copy in chunks that is given up holds its place until those that were sent arrive."""
+    tasks = (task for span in spans for task, _ in accesses(span) if task.failure)
     return [task for task in tasks if task.order is order and task.state == ON_HOST]

@@ -7,7 +7,8 @@ or else the caller waits for it to end.
 
 from collections.abc import Callable, Iterable
 from itertools import islice
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import outcome
 
@@ -38,6 +39,27 @@ class Streams:
         self.shown: list[int] = []
         self.imported = False  # whether the work must follow the import stream
         self.hidden = False  # whether there is one that only the host can hold back
+
+
+class _Accepted(NamedTuple):
+    """Work that has its place in a stream. A graph may have a Task for each of its parts."""
+
+    last: Task
+    after: int  # the serial of the stream's Task before the first part
+    retract: Callable[[], bool]  # takes it back, unless some of it has started
+
+    def awaited(self) -> Task | None:
+        """The last part that may still touch a tensor. One can fail while an earlier one runs."""
+        last = self.last
+        if last.failure is None:
+            return last
+        started = (
+            task
+            for task in last.order.engine.unfinished()
+            if task.order is last.order and task.state != WAITING
+            if self.after < task.serial <= last.serial
+        )
+        return max(started, key=attrgetter("serial"), default=None)
 
 
 def _failed(span: Span) -> list[Task]:
@@ -163,8 +185,7 @@ class ForeignStreams:
         streams: Streams,
         needs: list[Task] | None,
         count: Counter | None,
-    ) -> tuple[Task, Callable[[], bool]]:
-        """Queues it. The function takes it back, unless some of it has started."""
+    ) -> _Accepted:
         conditions = [*(needs or ()), *self._marks(order, streams)]
         replaced = [
             task
@@ -174,7 +195,7 @@ class ForeignStreams:
             for task, earlier in accesses(span)
             if earlier & WRITES
         ]
-        before = order.accepted
+        before, after = order.accepted, order.last.serial if order.last else 0
         last: Task = order.submit(op, conditions, count, True)
         parts = order.accepted - before
         waiting = [task for task in islice(reversed(order.backlog), parts) if task.state == WAITING]
@@ -191,7 +212,7 @@ class ForeignStreams:
             self._engine.settle()
             return True
 
-        return last, retract
+        return _Accepted(last, after, retract)
 
     def _followed(self, task: Task, streams: Streams) -> bool:
         """Whether all that those libraries do from now on comes after the Task."""
@@ -253,17 +274,22 @@ class ForeignStreams:
                 await self.see_out(task, streams)
             release_tensors(op)
             return task
-        task, retract = self._in_turn(order, op, streams, needs, count)
+        accepted = self._in_turn(order, op, streams, needs, count)
+        task = accepted.last
         if task.failure is None and self._followed(task, streams):
             (release_tensors if streams.shown else pin_tensors)(op)
             return task
         pin_tensors(op)
         try:
-            await self.see_out(task, streams)
+            while (part := accepted.awaited()) and not self._followed(part, streams):
+                await (runtime.wait_finished if part.failure else runtime.wait_resolved)(part)
         except BaseException as error:
-            if not retract() and task.failure is None and not isinstance(error, GeneratorExit):
-                await self.outlast(task, streams)
+            started = None if accepted.retract() else accepted.awaited()
+            if started is not None and not isinstance(error, GeneratorExit):
+                await self.outlast(started, streams)
             raise
+        if task.failure is not None:
+            task.failure.throw()
         return task
 
     async def submit_calls(
@@ -288,7 +314,7 @@ class ForeignStreams:
             raise busy
         self.take_in(op)
         if (task := self._at_once(order, op, streams, needs, count)) is None:
-            task, retract = self._in_turn(order, op, streams, needs, count)
+            task, _, retract = self._in_turn(order, op, streams, needs, count)
             if streams.shown and retract():
                 raise busy
             while task.failure is None and not self._followed(task, streams):

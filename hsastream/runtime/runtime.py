@@ -14,6 +14,7 @@ from hsastream.engine.engine import Engine
 from hsastream.engine.order import Order
 from hsastream.engine.queues import RECALL_SECONDS
 from hsastream.engine.reuse import Tentative
+from hsastream.engine.rpc import Session
 from hsastream.engine.task import QUEUED, Task
 from hsastream.engine.workers import Job
 from hsastream.errors import OutOfMemory, WouldBlock
@@ -176,8 +177,9 @@ class Runtime:
         cancelled = contextlib.suppress(loop.cancelled)  # again, on asyncio: the caller raises one
         with cancelled:
             await loop.wait_finished(task, brief, shield=True)
-        if task.session is not None:  # its kernel may be waiting for a handler
-            task.session.hooks.refuse(task.session)
+        if task.state == QUEUED and task.op.rpc:  # it may wait for a handler, now or later
+            session = task.session or Session(self.engine, task)
+            session.hooks.refuse(session)
         with cancelled:
             await loop.wait_finished(task, self.grace - brief, shield=True)
         if not task.finished():

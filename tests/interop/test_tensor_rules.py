@@ -1,6 +1,7 @@
 """Another library's memory lives by that library's rules, whichever way a tensor comes in."""
 
 import gc
+import threading
 import weakref
 from functools import partial
 
@@ -10,6 +11,7 @@ import pytest
 import structlog
 
 import hsastream as hs
+from hsastream.native._launch import unwrap
 from tests import loops
 from tests.kit import ONE, open_kit, until
 
@@ -262,6 +264,77 @@ async def test_a_cancellation_reaches_the_handler_that_a_kernel_waits_for(kit, i
     assert (stream.statistics().in_flight, calls) == (0, [1])
     with pytest.raises(hs.Discarded, match="was cancelled while its kernel was calling"):
         await stream.wait_idle()
+
+
+@loops.each
+async def test_a_handler_is_not_called_once_the_launch_has_been_cancelled():
+    source = """#include <hsastream/rpc.h>
+        __global__ void ask(int* x, volatile int* gate) {
+            for (gate[1] = 1; !gate[0];) __nanosleep(100000);
+            *x = hs_call(1);
+        }"""
+    async with open_kit("cpu") as kit, anyio.create_task_group() as group:
+        ask, gate, calls = (await kit.device.compile(source))["ask"], kit.gate(), []
+        stream = kit.device.open_stream(handlers={1: lambda: calls.append(1) or 0})
+        x, order = torch.zeros(1, dtype=torch.int32), unwrap(stream)
+
+        async def open_once_refused():
+            await until(lambda: order.last and order.last.session)
+            gate.open()
+
+        group.start_soon(open_once_refused)
+        await cancel_when(lambda: gate._view[1], lambda: stream.launch(ask, x, gate.flags, **ONE))
+        assert (stream.statistics().in_flight, calls) == (0, [])
+        with pytest.raises(hs.Discarded, match="was cancelled while its kernel was calling"):
+            await stream.wait_idle()
+
+
+@loops.each
+@pytest.mark.parametrize("cancelled", [False, True])
+async def test_a_graph_that_fails_halfway_raises_once_its_kernel_has_ended(cancelled):
+    async with open_kit("cpu") as kit:
+        device, gate, x = kit.device, kit.gate(), torch.zeros(1, dtype=torch.int32)
+        five, stream = await device.upload(np.int32([5])), device.open_stream()
+        read = kit["read_behind_gate"].bind(five, x, gate.flags, **ONE)
+        graph, seen = device.graph([read, device.external(lambda _: None, writes=[five])]), []
+
+        async def launch():
+            try:
+                with pytest.raises(hs.Discarded):
+                    await stream.launch(graph)
+            finally:
+                seen.append(int(x))
+
+        async def open_later():
+            await anyio.sleep(0.02)
+            gate.open()
+
+        async with anyio.create_task_group() as outer:
+            async with loops.cancel_scope() as scope, anyio.create_task_group() as group:
+                group.start_soon(launch)
+                await gate.reached()
+                with pytest.raises(ZeroDivisionError):
+                    async with stream:
+                        raise ZeroDivisionError
+                outer.start_soon(open_later)
+                if cancelled:
+                    scope.cancel()
+        assert seen == [5]
+
+
+@loops.each
+async def test_a_cancelled_copy_does_not_wait_for_the_work_before_it():
+    async with open_kit("cpu", grace=0.01) as kit, kit.device.open_stream() as stream:
+        x, go, reached = torch.zeros(1, dtype=torch.int32), threading.Event(), threading.Event()
+        call = kit.device.external(lambda _: reached.set() or go.wait(), writes=[x])
+        async with anyio.create_task_group() as group:
+            group.start_soon(stream.launch, call)
+            await until(reached.is_set)
+            with structlog.testing.capture_logs() as events:
+                copy = partial(stream.copy, np.zeros(1, np.int32), x)
+                await cancel_when(lambda: stream.statistics().backlog, copy)
+            go.set()
+        assert "kernel_stuck" not in [event["event"] for event in events]
 
 
 @loops.each
