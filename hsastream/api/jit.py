@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from sys import modules
 from typing import Any, final
 
 from hsastream.args.geometry import Grid, Size
@@ -12,6 +11,7 @@ from hsastream.direct import tracing
 from hsastream.direct.places import place_of
 from hsastream.direct.sources import Function, Source, key_of, source_of
 from hsastream.errors import ArgumentError
+from hsastream.interop.dynamo import is_tracing
 from hsastream.native._launch import Caller, call_in_c, wrap
 from hsastream.public import Public
 
@@ -58,7 +58,7 @@ class JitKernel(Public[Function], Caller):
           KernelFault: if the call waited for the kernel, and that failed.
         """
         function = self._inner
-        if (torch := modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+        if is_tracing():
             return tracing.trace(function.source.token, function.key, args, grid, block, shared)
         return function.call(args, grid, block, shared)
 
@@ -80,7 +80,7 @@ class JitModule(Public[Source]):
     __slots__ = ()
 
     def __getitem__(self, name: str) -> JitKernel:
-        if (torch := modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+        if is_tracing():
             return tracing.TracedKernel(self._inner.token, name)  # type: ignore[return-value]
         if not isinstance(name, str):
             raise ArgumentError(f"a kernel's name is a str, but got {name!r}")
@@ -94,7 +94,7 @@ class JitModule(Public[Source]):
         self, name: str, *, cooperative: bool | None = None, cluster: Size | None = None
     ) -> JitKernel:
         """The same as ``module[name]``, with how it must be launched, as for `Module.kernel`."""
-        if (torch := modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+        if is_tracing():
             traced = tracing.TracedModule(self._inner.token)
             return traced.kernel(name, cooperative=cooperative, cluster=cluster)  # type: ignore[return-value]
         return self[key_of(name, cooperative, cluster)]
@@ -134,7 +134,7 @@ def jit(
         scale = hs.jit(SOURCE)["scale"]
         scale(x, 3.0, x.numel(), grid=hs.cover(x.numel()))
     """
-    if (torch := modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+    if is_tracing():
         token = tracing.token_of(source, options, instances, language)
         return tracing.TracedModule(token)  # type: ignore[return-value]
     return wrap(JitModule, source_of(make_unit(source, options, instances, language)), None)

@@ -1,12 +1,12 @@
 """Makes kernels of Triton functions."""
 
-from sys import modules
 from typing import Any
 
 from hsastream.api.opening import open_device
 from hsastream.api.triton_kernel import TritonKernel
 from hsastream.args.refusals import describe
 from hsastream.errors import ArgumentError
+from hsastream.interop.dynamo import is_tracing
 from hsastream.native._launch import wrap
 from hsastream.triton_support.arguments import CONSTANTS
 from hsastream.triton_support.function import Function
@@ -45,7 +45,7 @@ def triton(fn: Any, /, **constants: Any) -> TritonKernel:
         call(x, y, out, n, BLOCK=256)
         await stream.launch(hs.triton(add, BLOCK=256), x, y, out, n, grid=triton.cdiv(n, 256))
     """
-    if (torch := modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+    if is_tracing():
         return _Traced(fn, constants)  # type: ignore[return-value]
     attributes = getattr(fn, "__dict__", {})
     function: Function | None = attributes.get("hsastream")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from sys import modules
 from typing import TYPE_CHECKING, Any, final
 
 from hsastream.api.buffer import Buffer
@@ -12,6 +11,7 @@ from hsastream.api.kernel import Bound
 from hsastream.args.geometry import Grid
 from hsastream.args.refusals import as_listed, describe
 from hsastream.errors import ArgumentError
+from hsastream.interop.dynamo import is_tracing
 from hsastream.native._launch import unwrap
 from hsastream.public import Public
 from hsastream.runtime.runtime import Runtime
@@ -44,7 +44,7 @@ class TritonKernel(Public[Launcher]):
         It is queued on the current stream of its tensors' library, from any thread. The first call
         with each kind of arguments blocks while it is compiled, and perhaps tuned.
         """
-        if (torch := modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+        if is_tracing():
             function, constants = self._owner, self._inner.constants
             return lambda *args, **named: function[grid](*args, **named, **constants)
         return partial(self._inner.direct, grid)

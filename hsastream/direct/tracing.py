@@ -4,11 +4,10 @@ Dynamo traces `trace`. The operator takes the call's tensors and numbers in flat
 layout that says how to put them together again: a letter for each value, and tuples in brackets.
 """
 
-import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -19,9 +18,8 @@ from hsastream.compiler.unit import make_unit
 from hsastream.direct.places import torch_place
 from hsastream.direct.sources import by_token, key_of, source_of
 from hsastream.errors import Error
+from hsastream.interop.dynamo import constant, imported_torch, is_tracing
 from hsastream.interop.gradients import bar_gradient, has_history, refuse
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _SCHEMA = (
     "launch(Tensor[] reads, Tensor(a!)[] writes, SymInt[] integers, float[] reals, "
@@ -38,12 +36,6 @@ _TUPLES: dict[str, type[tuple[Any, ...]]] = {"(": tuple, "c": Cover, "e": Exactl
 _registering = threading.Lock()
 _library: Any = None  # the operator lasts as long as this
 _untraced: Any = None
-
-
-def _constant(function: _Function) -> _Function:
-    """As `torch.compiler.assume_constant_result`: dynamo calls it, in place of tracing it."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]  # noqa: SLF001
-    return function
 
 
 def _call(source: str, kernel: str, args: Any, grid: Any, block: Any, shared: Any) -> None:
@@ -91,7 +83,7 @@ def _operator(
 
 def _written(tensor: Any, writer: str) -> None:
     """The backward is traced with the forward, so only an operator in it can raise in its turn."""
-    bar_gradient(tensor, writer, sys.modules["torch"].ops.hsastream.no_gradient.default)
+    bar_gradient(tensor, writer, imported_torch().ops.hsastream.no_gradient.default)
 
 
 def _no_gradient(gradient: Any, writer: str) -> Any:
@@ -107,10 +99,10 @@ def _define_gradient(torch: Any, library: Any) -> None:
     torch.library.register_fake("hsastream::no_gradient", lambda x, _: x.clone(), lib=library)
 
 
-@_constant
+@constant
 def _register() -> bool:
     global _library, _untraced
-    torch = sys.modules["torch"]
+    torch = imported_torch()
     with _registering:
         if _library is None:
             library = torch.library.Library("hsastream", "FRAGMENT")
@@ -131,7 +123,7 @@ def _writes(parameter: Parameter) -> list[bool]:
     return [not isinstance(parameter, Pointer) or parameter.writes]
 
 
-@_constant
+@constant
 def _accesses(source: str, kernel: str, index: int | None, *layouts: str) -> str:
     """A letter for each tensor in these arguments' layouts, which says whether it is written."""
     parameters: Sequence[Parameter] = ()
@@ -151,7 +143,7 @@ def _accesses(source: str, kernel: str, index: int | None, *layouts: str) -> str
 def _flatten(value: Any, tensors: list[Any], integers: list[int], reals: list[float]) -> str:
     if value is None:
         return "N"
-    if isinstance(value, sys.modules["torch"].Tensor):
+    if isinstance(value, imported_torch().Tensor):
         tensors.append(value)
         return _TENSOR
     if isinstance(value, bool):
@@ -190,19 +182,19 @@ def trace(source: str, kernel: str, args: Any, grid: Any, block: Any, shared: An
         layout = layout.replace(_TENSOR, access, 1)
     reads = [tensors[at] for at in range(given) if accesses[at] == _READ]
     writes = [tensors[at] for at in range(given) if accesses[at] == _WRITE]
-    torch = sys.modules["torch"]
+    torch = imported_torch()
     torch.ops.hsastream.launch.default(reads, writes, integers, reals, layout, source, kernel)
     for tensor in writes:  # the operator runs where autograd no longer sees its tensors
         if has_history(tensor):  # later stages see a copy of an input that is a leaf
             torch.ops.hsastream.written.default(tensor, kernel)
 
 
-@_constant
+@constant
 def token_of(source: Any, options: Any, instances: Any, language: Any) -> str:
     return source_of(make_unit(source, options, instances, language)).token
 
 
-@_constant
+@constant
 def _key_of(name: str, cooperative: Any, cluster: Any) -> str:
     return key_of(name, cooperative, cluster)
 
@@ -214,7 +206,7 @@ class TracedKernel:
         self.source, self.name = source, name
 
     def __call__(self, *args: Any, grid: Any = None, block: Any = None, shared: Any = 0) -> None:
-        if sys.modules["torch"].compiler.is_dynamo_compiling():
+        if is_tracing():
             trace(self.source, self.name, args, grid, block, shared)
         else:  # it has outlived the trace
             _call(self.source, self.name, args, grid, block, shared)

@@ -3,10 +3,11 @@
 Its `grad_fn` describes the values that it had before, so the gradient would be silently wrong.
 """
 
-import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NoReturn
+
+from hsastream.interop.dynamo import imported_torch
 
 Backward = Callable[[Any, str], Any]  # takes the gradient, and the name of the writer
 
@@ -20,7 +21,7 @@ def refuse(_gradient: Any, writer: str) -> NoReturn:
 
 @cache
 def _function() -> Any:
-    class Overwritten(sys.modules["torch"].autograd.Function):  # type: ignore[misc]
+    class Overwritten(imported_torch().autograd.Function):  # type: ignore[misc]
         @staticmethod
         def forward(ctx: Any, tensor: Any, writer: str, backward: Backward) -> Any:
             ctx.mark_dirty(tensor)
@@ -37,7 +38,7 @@ def _function() -> Any:
 
 def has_history(tensor: Any) -> bool:
     """Whether a write now would contradict what autograd has recorded. Dynamo can trace this."""
-    tracked = tensor.requires_grad and sys.modules["torch"].is_grad_enabled()
+    tracked = tensor.requires_grad and imported_torch().is_grad_enabled()
     return bool(tracked and not tensor.is_leaf)
 
 

@@ -118,6 +118,19 @@ def test_a_compiled_function_does_the_same(torch, x, compiler):
     assert x.grad.tolist() == [3] * 4
 
 
+def test_dynamo_never_reads_the_table_of_modules(torch, x):
+    """It would fail if another thread imported anything meanwhile."""
+
+    def function(x):
+        y = x * 1
+        double(y)
+        return y
+
+    guards = torch._dynamo.explain(function)(x).out_guards
+    assert guards
+    assert not [guard.name for guard in guards if "modules" in guard.name]
+
+
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # which dynamo reads of its inputs
 def test_a_compiled_function_tells_a_leaf_from_a_view(torch, x):
     @torch.compile(fullgraph=True, backend="aot_eager")
