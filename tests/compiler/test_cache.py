@@ -156,17 +156,17 @@ def test_a_cache_that_has_become_read_only_is_still_read(folder, monkeypatch):
 @pytest.mark.parametrize("name", ["hsa", "cuda"])
 def test_a_process_ends_only_after_a_compile_that_was_cancelled(name):
     script = """
-    import atexit, threading, uuid
-    atexit.register(lambda: print(calls))  # it runs after ours
+    import threading, uuid
     from hsastream.compiler.rtc import RtcCompiler
-    calls, real, entered = [], RtcCompiler._call, threading.Event()
+    real, entered = RtcCompiler._call, threading.Event()
 
     def call(self, name, *arguments):
         if name == "CreateProgram" and armed:
             entered.set()
             threading.main_thread().join()  # it returns once Python has begun to end
         real(self, name, *arguments)
-        calls.append(name) if entered.is_set() and name.endswith("Program") else None
+        if entered.is_set() and name.endswith("Program"):
+            print(name, flush=True)
 
     async def main():
         global armed
@@ -179,4 +179,4 @@ def test_a_process_ends_only_after_a_compile_that_was_cancelled(name):
     armed, RtcCompiler._call = False, call
     trio.run(main)
     """
-    assert run_script(require(name), script).stdout == "['CreateProgram', 'DestroyProgram']\n"
+    assert run_script(require(name), script).stdout == "CreateProgram\nDestroyProgram\n"

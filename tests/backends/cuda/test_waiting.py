@@ -74,7 +74,7 @@ def test_a_triton_kernel_brings_its_ptx(spins):
         tl.atomic_add(x, 1)
         tl.atomic_add(x + tl.arange(0, 128), tl.load(x + 128 + tl.arange(0, 128)))
         if spins:
-            while tl.atomic_cas(x, 0, 1):
+            while tl.atomic_cas(x, 0, 1) != 0:
                 pass
 
     source = triton.compiler.ASTSource(work, {"x": "*i32", "spins": "constexpr"}, {"spins": spins})
