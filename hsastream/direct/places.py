@@ -8,7 +8,7 @@ import numpy as np
 from hsastream.abi import dlpack
 from hsastream.args.structs import leaves
 from hsastream.errors import ArgumentError
-from hsastream.interop.libraries import Place
+from hsastream.interop.libraries import Place, device_of
 from hsastream.interop.tensors import Strided, is_tensor
 from hsastream.native._launch import Span, unwrap
 
@@ -32,7 +32,7 @@ def _place_of(value: Any, kernel: str) -> Place | None:
     if not is_tensor(value):
         return None
     try:
-        kind, number = map(int, value.__dlpack_device__())
+        kind, number = device_of(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"{kernel}: a tensor cannot be shared: {error}") from None
     return HOST if kind in dlpack.HOST_KINDS else (kind, number)

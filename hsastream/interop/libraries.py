@@ -309,6 +309,18 @@ def library_of(tensor: object, place: Place) -> Library:
     return Library(type(tensor), place)
 
 
+def device_of(tensor: Any) -> Place:
+    """As `__dlpack_device__`, but PyTorch's host tensors are on the CPU, pinned or not.
+
+    To tell which, PyTorch asks the GPU's driver. That fails in a `DataLoader`'s forked worker.
+    """
+    torch = sys.modules.get("torch")
+    if torch and isinstance(tensor, torch.Tensor) and tensor.is_cpu:
+        return dlpack.CPU, 0
+    kind, number = map(int, tensor.__dlpack_device__())
+    return kind, number
+
+
 def thread_modes() -> Modes:
     """PyTorch's gradient and autocast modes as they are now, for a call that is made later."""
     if (torch := sys.modules.get("torch")) is None:

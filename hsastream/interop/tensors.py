@@ -8,7 +8,7 @@ import numpy as np
 from hsastream.abi import dlpack
 from hsastream.errors import ArgumentError
 from hsastream.interop.exports import Exports
-from hsastream.interop.libraries import Library, Place, library_of
+from hsastream.interop.libraries import Library, Place, device_of, library_of
 from hsastream.native._launch import Allocation, History, Intake, Span, unwrap, wrap
 from hsastream.public import Public
 from hsastream.runtime.runtime import Runtime
@@ -132,8 +132,7 @@ class Tensors:
 
     def export(self, tensor: Any) -> object:
         """A capsule. If its library hides its stream, the import stream now follows its work."""
-        kind, number = map(int, tensor.__dlpack_device__())
-        self._check_place((kind, number))
+        self._check_place(device_of(tensor))
         library, stream = library_of(tensor, self._place), self._import_stream()
         library.check_values(tensor)
         unordered = stream is not None and library.shows_stream
@@ -170,7 +169,7 @@ class DeviceTensors(Tensors):
 
     def for_copy(self, tensor: Any) -> tuple[Span, Array | None]:
         """Its bytes; and an array on them if it is on the host, and is no buffer of the device."""
-        if int(tensor.__dlpack_device__()[0]) not in dlpack.HOST_KINDS:
+        if device_of(tensor)[0] not in dlpack.HOST_KINDS:
             span = self.adopt(tensor)
             assert span is not None
             return span, None

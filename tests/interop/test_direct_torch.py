@@ -68,8 +68,10 @@ def test_strided(torch, place):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader")
-def test_a_data_loaders_workers(torch):
-    rows = list(scaled(torch.ones(4, 2)))
+def test_a_data_loaders_workers(torch, place, monkeypatch):
+    rows = list(scaled(torch.ones(4, 2, device=place)).cpu())
+    if place == "cpu":  # once the parent has used a GPU, it raises in a worker
+        monkeypatch.setattr(torch.Tensor, "is_pinned", None)
     loader = torch.utils.data.DataLoader(rows, None, num_workers=1, collate_fn=scaled, timeout=60)
     assert [row.tolist() for row in loader] == [[9, 9]] * 4
 
