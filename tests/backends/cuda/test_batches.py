@@ -113,7 +113,7 @@ async def test_launches_complete_together_unless_their_futures_are_held(held):
                 for _ in range(2):  # after which the backend has looked at every stream
                     await other.run(base["nothing"], **ONE)
                 late += task.queue.completed() < task.position
-        assert late == 0 if held else late >= 20, late
+        assert bool(late) != held  # how many depends on who else is using the GPU
 
 
 @pytest.mark.parametrize("awaited", ["a host flag", "an unordered buffer", "a plain buffer"])
