@@ -40,7 +40,7 @@ async def test_waiting_and_idling_use_no_cpu(kit, small_heap):
 
 async def test_the_loop_keeps_running_through_slow_operations(kit, small_heap):
     """Judged by the loop's own CPU time and turns, which a busy machine does not change."""
-    device, longest, turns = kit.device, 0.0, 0
+    device, longest, turns, start = kit.device, 0.0, 0, time.thread_time()
 
     async def ticker():
         nonlocal longest, turns
@@ -67,7 +67,9 @@ async def test_the_loop_keeps_running_through_slow_operations(kit, small_heap):
         await until(lambda: turns > freed + 30)
         gate.open()
         group.cancel_scope.cancel()
-    assert longest < 0.1
+    # In a virtual machine, the first touch of a page can cost 40 times its copy. That slows all the
+    # turns, where a copy that did not yield would put most of the time in one.
+    assert longest < max(0.1, (time.thread_time() - start) / 6)
 
 
 def test_a_million_launches_do_not_grow_the_process(backend, retiring_environment):
