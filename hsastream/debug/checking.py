@@ -16,7 +16,7 @@ from hsastream.engine.above import Observer
 from hsastream.engine.engine import Engine
 from hsastream.engine.history import WRITES
 from hsastream.engine.ops import Kind, with_accesses
-from hsastream.engine.rpc import Session
+from hsastream.engine.rpc import Session, session_of
 from hsastream.engine.task import ON_HOST, WAITING, Task
 from hsastream.errors import ClosedResourceError, DeviceLost, OutOfMemory
 from hsastream.native._launch import Span
@@ -127,7 +127,7 @@ class _Launch:
                 return
         if self.inspection is not None:
             task.op = with_accesses(op, [], self.inspection.image)
-        (task.session or Session(engine, task)).undelivered = 1
+        session_of(engine, task).undelivered = 1
         self._end_wait()
 
     def _find_margins(self) -> list[tuple[Span, Span]]:

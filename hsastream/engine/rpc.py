@@ -82,6 +82,12 @@ class Session:
             self._engine.complete(task)
 
 
+def session_of(engine: Engine, task: Task) -> Session:
+    """It begins now, if the launch has none yet."""
+    session: Session = task.session or Session(engine, task)
+    return session
+
+
 def route(engine: Engine, task: Task | None, request: Request) -> None:
     """Hands a request to its launch, which is the Task in flight at its position."""
     if task is None or task.position != request.position or not task.op.rpc:
@@ -89,7 +95,7 @@ def route(engine: Engine, task: Task | None, request: Request) -> None:
         if isinstance(request, Call):
             request.answer(CALL_FAILED % 2**64)
         return
-    session: Session = task.session or Session(engine, task)
+    session = session_of(engine, task)
     if isinstance(request, Print):
         for observer in engine.observers:
             observer.printed(task, request.text)

@@ -14,7 +14,7 @@ from hsastream.engine.engine import Engine
 from hsastream.engine.order import Order
 from hsastream.engine.queues import RECALL_SECONDS
 from hsastream.engine.reuse import Tentative
-from hsastream.engine.rpc import Session
+from hsastream.engine.rpc import session_of
 from hsastream.engine.task import QUEUED, Task
 from hsastream.engine.workers import Job
 from hsastream.errors import OutOfMemory, WouldBlock
@@ -178,7 +178,7 @@ class Runtime:
         with cancelled:
             await loop.wait_finished(task, brief, shield=True)
         if task.state == QUEUED and task.op.rpc:  # it may wait for a handler, now or later
-            session = task.session or Session(self.engine, task)
+            session = session_of(self.engine, task)
             session.hooks.refuse(session)
         with cancelled:
             await loop.wait_finished(task, self.grace - brief, shield=True)
