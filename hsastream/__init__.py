@@ -34,6 +34,7 @@ from hsastream.errors import (
     KernelFault,
     LoadError,
     OutOfMemory,
+    StillRunning,
     WouldBlock,
 )
 from hsastream.graphs.placeholders import Placeholder, placeholder
@@ -81,6 +82,7 @@ __all__ = [
     "OutOfMemory",
     "Placeholder",
     "Signal",
+    "StillRunning",
     "Stream",
     "StreamStatistics",
     "Strided",

@@ -49,9 +49,17 @@ class DeviceLost(Error):
 
 
 class Discarded(Error):
-    """The work never ran: it, or work that it needed, was dropped.
+    """The work did not finish: it, or work that it needed, was dropped or cut short.
 
     A stream drops its backlog when it closes under cancellation or an exception.
+    """
+
+
+class StillRunning(Error):
+    """Work on a tensor was cancelled, but outlasted the device's `grace` and cannot be stopped.
+
+    It takes the cancellation's place, as the tensor's library would not wait for that work. Leave
+    the tensor alone until ``await stream.wait_idle()`` has returned.
     """
 
 

@@ -53,7 +53,7 @@ class Sanitizer(NamedTuple):
 THREADED = [
     *("api/test_streams", "debug/test_checking", "graphs/test_graphs", "interop/test_external"),
     *(f"engine/test_{name}" for name in ("faults", "random_failures", "random_programs")),
-    *("engine/test_leftovers", "engine/test_recall"),
+    *("engine/test_leftovers", "engine/test_recall", "interop/test_cancelling"),
     *(f"runtime/test_{name}" for name in ("cancellation", "polling", "process", "rpc")),
     *("transfers/test_buffers", "transfers/test_several_devices"),
     *(f"backends/faked/test_{name}" for name in ("batching", "borrowed", "calls", "tensors")),

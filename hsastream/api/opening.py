@@ -33,7 +33,8 @@ async def open_device(
       queues: How many queues its streams share, from 1 to 64. The default is 16 on ``cuda`` and 8
         elsewhere, or fewer if the GPU runs fewer at once.
       grace: The seconds that cancelled work gets to finish when the device closes, or when it uses
-        a tensor. After that it is logged as ``kernel_stuck``, and keeps its memory until it ends.
+        a tensor. After that it is logged as ``kernel_stuck``, and stopped where that can be done.
+        It keeps its memory until it ends.
       check: Whether to look for bugs in kernels, such as overruns and races, and raise them as
         `KernelFault`. It is slow. The default is False, unless ``HSASTREAM_CHECK=1`` is set.
 

@@ -205,6 +205,7 @@ class Stream(Public[StreamOrder]):
         follows it. If it cannot start at once, and always on ``cpu`` and ``hsa``, this waits until
         it has finished, and raises its failure. A cancellation takes such work back unless it has
         started, in which case it waits for the work, but no longer than the device's ``grace``.
+        It then stops the work, or else raises `StillRunning`.
 
         Args:
           kernel: A `Kernel` or a `TritonKernel`; or a `Bound`, a `Graph` or an `External`, which

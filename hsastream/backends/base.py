@@ -101,6 +101,7 @@ class Fault:
     reason: str
     fatal: bool
     uncertain: int = 0  # how many positions after the first uncompleted one may be at fault instead
+    interrupted: bool = False  # whether `Consumer.interrupt` was the only cause
 
 
 class Rpc(IntFlag):
@@ -287,6 +288,13 @@ class Consumer(ABC):
         """Makes another library's stream, in DLPack's terms, wait for a published position.
 
         False if the backend cannot, and the host has to wait.
+        """
+        return False
+
+    def interrupt(self, first: int, last: int) -> bool:
+        """Tries to end the running kernel, if it is at one of these positions, and halt the ring.
+
+        It may take many tries. False if the backend cannot.
         """
         return False
 

@@ -22,10 +22,14 @@ def started(queue: Queue) -> list[Task]:
     return [task for task in queue.tasks() if task.first <= reach]
 
 
-def _investigate(engine: Engine, queues: list[Queue], reason: str) -> KernelFault:
+def _take_last_requests(queues: list[Queue]) -> None:
     for queue in queues:
         if queue.rpc_until > queue.retired:
             queue.take_requests(queue.rpc_until)
+
+
+def _investigate(engine: Engine, queues: list[Queue], reason: str) -> KernelFault:
+    _take_last_requests(queues)
     suspects = [task for queue in queues for task in started(queue)]
     complaints = {
         task: b"".join(task.session.stderr).decode(errors="replace").strip()
@@ -44,8 +48,12 @@ def handle_halt(engine: Engine, queue: Queue) -> None:
     if fault.fatal or culprit is None:
         _lose(engine, _investigate(engine, queues.all, fault.reason), fault.reason)
         return
-    culprit.order.broken = culprit.order.stream is not None
-    failure = engine.new_failure(_investigate(engine, [queue], fault.reason))
+    if fault.interrupted:
+        _take_last_requests([queue])
+        failure = culprit.order.cut_short(blame.describe_running(culprit))
+    else:
+        culprit.order.broken = culprit.order.stream is not None
+        failure = engine.new_failure(_investigate(engine, [queue], fault.reason))
     _cancel(queues, {culprit: failure}, queue, queue.completed() + 1)
     try:
         queue.consumer.restart()

@@ -185,11 +185,17 @@ class Order(_launch.Order):
         task.op = task.needs = None  # type: ignore[assignment]
 
     def _discarded(self, reason: str) -> Failure:
-        return Failure.known(Discarded(reason), self.engine.calls.wake)
+        return Failure.known(Discarded(f"{reason}. {_SPOILED}"), self.engine.calls.wake)
+
+    def cut_short(self, work: object) -> Failure:
+        """For cancelled work that has outlasted the grace. One failure serves all its parts."""
+        if self.failure is not None and not self.failure.raised:
+            return self.failure
+        return self._discarded(f"{work} was cancelled, and stopped after `grace`")
 
     def withdraw(self, task: Task, reason: str) -> None:
         """Gives up a copy that the host was to drive, and leaves the stream as it is."""
-        failure = self._discarded(f"{reason}. {_SPOILED}")
+        failure = self._discarded(reason)
         if task.state == WAITING:
             self._fail_waiting(task, failure)
             self.wake()
@@ -202,7 +208,7 @@ class Order(_launch.Order):
             self.hooks.stop()
         if discard and (self.backlog or self.pending > KEPT_TASKS):
             who = "the device" if self.stream is None else repr(self.stream)
-            failure = self._discarded(f"{who} closed before this could start. {_SPOILED}")
+            failure = self._discarded(f"{who} closed before this could start")
             self._fail_backlog(failure)
             if self.pending > KEPT_TASKS and self._recalled is None:
                 self._recall(failure)

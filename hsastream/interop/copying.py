@@ -97,9 +97,9 @@ async def copy_tensors(runtime: Runtime, order: Order, copy: Copy, *given: Any) 
     except BaseException as error:
         if task is not None and task.state == WAITING:
             order.withdraw(task, "a copy was cancelled before it could start")
-        elif tensors and not isinstance(error, GeneratorExit):
+        elif tensors:
             for running in [task] if task else _held_by_host(order, tensors):
-                await foreign.outlast(running, streams)
+                await foreign.outlast(running, running.serial - 1, streams, error)
         raise
     return task
 

@@ -6,6 +6,7 @@ or else the caller waits for it to end.
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from hsastream.engine.ops import Kind, has_moved, mark_op, parts_of, pin_tensors
 from hsastream.engine.order import Order
 from hsastream.engine.task import FINISHED, QUEUED, WAITING, Task
 from hsastream.errors import ArgumentError, WouldBlock
+from hsastream.interop.cancelling import outlast, parts_until
 from hsastream.interop.exports import Exports
 from hsastream.interop.libraries import library_of
 from hsastream.interop.tensors import DeviceTensors
@@ -50,15 +52,9 @@ class _Accepted(NamedTuple):
 
     def awaited(self) -> Task | None:
         """The last part that may still touch a tensor. One can fail while an earlier one runs."""
-        last = self.last
-        if last.failure is None:
-            return last
-        started = (
-            task
-            for task in last.order.engine.unfinished()
-            if task.order is last.order and task.state != WAITING
-            if self.after < task.serial <= last.serial
-        )
+        if self.last.failure is None:
+            return self.last
+        started = (task for task in parts_until(self.last, self.after) if task.state != WAITING)
         return max(started, key=attrgetter("serial"), default=None)
 
 
@@ -230,10 +226,9 @@ class ForeignStreams:
         if task.failure is not None:
             task.failure.throw()  # the library would go on to read what was not written
 
-    async def outlast(self, task: Task, streams: Streams) -> None:
+    async def outlast(self, last: Task, after: int, streams: Streams, cause: BaseException) -> None:
         """A caller that has been cancelled may use its tensors next, as after any other return."""
-        if not self._followed(task, streams):
-            await self._runtime.outlast(task)
+        await outlast(self._runtime, last, after, partial(self._followed, last, streams), cause)
 
     def _crowding(self, order: Order, op: Op) -> Task | None:
         """Work to wait for, if the driver should not be given any more of this stream's."""
@@ -284,9 +279,8 @@ class ForeignStreams:
             while (part := accepted.awaited()) and not self._followed(part, streams):
                 await (runtime.wait_finished if part.failure else runtime.wait_resolved)(part)
         except BaseException as error:
-            started = None if accepted.retract() else accepted.awaited()
-            if started is not None and not isinstance(error, GeneratorExit):
-                await self.outlast(started, streams)
+            if not accepted.retract() and (started := accepted.awaited()):
+                await self.outlast(started, accepted.after, streams, error)
             raise
         if task.failure is not None:
             task.failure.throw()

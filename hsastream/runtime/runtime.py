@@ -8,17 +8,13 @@ from threading import get_ident
 from typing import Any, TypeVar, cast
 
 from hsastream.backends.base import Memory
-from hsastream.engine.blame import describe_running
 from hsastream.engine.counter import Counter
 from hsastream.engine.engine import Engine
 from hsastream.engine.order import Order
-from hsastream.engine.queues import RECALL_SECONDS
 from hsastream.engine.reuse import Tentative
-from hsastream.engine.rpc import session_of
 from hsastream.engine.task import QUEUED, Task
 from hsastream.engine.workers import Job
 from hsastream.errors import OutOfMemory, WouldBlock
-from hsastream.log import logger
 from hsastream.native._launch import Op, Pacer, Span
 from hsastream.runtime import loops
 from hsastream.runtime.loops import protected
@@ -169,21 +165,6 @@ class Runtime:
             self.engine.queues.reap()
         while not task.finished():
             await loop.park(task)
-
-    @protected
-    async def outlast(self, task: Task) -> None:
-        """Waits for work that has started, though the caller is cancelled, but only for `grace`."""
-        loop, brief = self.caller(), min(RECALL_SECONDS, self.grace)
-        cancelled = contextlib.suppress(loop.cancelled)  # again, on asyncio: the caller raises one
-        with cancelled:
-            await loop.wait_finished(task, brief, shield=True)
-        if task.state == QUEUED and task.op.rpc:  # it may wait for a handler, now or later
-            session = session_of(self.engine, task)
-            session.hooks.refuse(session)
-        with cancelled:
-            await loop.wait_finished(task, self.grace - brief, shield=True)
-        if not task.finished():
-            logger().warning("kernel_stuck", work=describe_running(task), grace=self.grace)
 
     @protected
     async def result(self, job: Job[T]) -> T:

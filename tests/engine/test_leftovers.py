@@ -42,7 +42,9 @@ SCRIPT = """
 
     async def main():
         let_go, freed, name = await close_stuck(HOLD)
-        if name != "hsa":  # which takes the kernel off the GPU
+        if name != "cuda" and HOLD is hold_with_kernel:  # these devices stop their kernels
+            await until(lambda: not leftovers._kept)
+        else:
             await until(looked)
             assert not freed
         if BESIDE:

@@ -173,6 +173,7 @@ print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), y[0])"""
 def test_ctrl_c(ends):
     script = f"""
 import signal, threading
+from hsastream.engine import leftovers
 gate, y = np.zeros(2, np.int32), np.zeros(1, np.int32)
 
 def interrupt():
@@ -190,5 +191,7 @@ try:
     KERNELS["hold"](gate, **ONE)
 except KeyboardInterrupt:
     add(y, y, 5, 1, **ONE)
+while leftovers._kept:  # until the kernel that never ends has been stopped, and its engine freed
+    os.sched_yield()
 print(y)"""
     assert run_script("cpu", IMPORTS + script).stdout == "[5]\n"

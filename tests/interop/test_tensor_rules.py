@@ -338,18 +338,6 @@ async def test_a_cancelled_copy_does_not_wait_for_the_work_before_it():
 
 
 @loops.each
-async def test_work_that_outlasts_the_grace_is_logged_and_goes_on():
-    async with open_kit("cpu", grace=0.01) as kit, kit.device.open_stream("s") as stream:
-        x, out, gate = torch.full((1,), 5, dtype=torch.int32), await kit.ints(), kit.gate()
-        read = partial(stream.launch, kit["read_behind_gate"], x, out, gate.flags, **ONE)
-        with structlog.testing.capture_logs() as events:
-            await cancel_when(lambda: gate._view[1], read)
-        gate.open()
-        assert [event["work"] for event in events] == ["kernel read_behind_gate on <Stream s>"]
-        assert await out.download() == [5]
-
-
-@loops.each
 async def test_a_cancelled_copy_from_another_device_never_writes_the_tensor(kit, stream, ints):
     x, go = ints(value=1), kit.device.signal(1)
     async with hs.open_device("cpu") as other:

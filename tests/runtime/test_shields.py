@@ -55,7 +55,7 @@ async def test_opening_and_closing_keep_a_cancellation_in_its_scope(monkeypatch,
 
 
 @loops.each
-async def test_a_tensor_launch_is_cancelled_at_once_and_only_once():
+async def test_a_tensor_launch_is_cancelled_after_its_work_and_only_once():
     tensor = needs("torch").zeros(1)
     reached, gate = threading.Event(), threading.Event()
 
@@ -64,20 +64,15 @@ async def test_a_tensor_launch_is_cancelled_at_once_and_only_once():
         gate.wait()
         tensor.add_(1)
 
-    async def cancel(scope):
-        await until(reached.is_set)
-        scope.cancel()
-
     async with hs.open_device("cpu") as device, loops.task_group() as group:
         stream = device.open_stream()
         async with loops.cancel_scope() as scope:
-            group.start_soon(cancel, scope)
+            group.start_soon(cancel_and_open, scope, reached, gate)
             await stream.launch(device.external(call, writes=[tensor]))
         before = tensor.item()
-        gate.set()
         await turns()
         await stream.wait_idle()
-        assert scope.cancelled_caught and (before, tensor.item()) == (0, 1)
+        assert scope.cancelled_caught and (before, tensor.item()) == (1, 1)
 
 
 def cancel_all_others():

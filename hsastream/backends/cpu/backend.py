@@ -71,9 +71,13 @@ class HostConsumer(Consumer):
         times = lib.hs_cpu_times(self._queue, position)
         return times[0] / 1e9, times[1] / 1e9
 
+    def interrupt(self, first: int, last: int) -> bool:
+        lib.hs_cpu_interrupt(self._queue, first, last)
+        return True
+
     def fault(self) -> Fault:
         reason = ffi.string(lib.hs_cpu_fault(self._queue)).decode(errors="replace")
-        return Fault(reason, fatal=False)
+        return Fault(reason, fatal=False, interrupted=lib.hs_cpu_interrupted(self._queue))
 
     def restart(self) -> None:
         lib.hs_cpu_restart(self._queue)
@@ -134,9 +138,10 @@ class HostBackend(Backend):
     def close(self, *, stuck: bool) -> None:
         if self._device and stuck:
             lib.hs_cpu_stop(self._device)
+            lib.hs_cpu_end_kernels(self._device)
         elif self._device:
             device, self._device = self._device, ffi.NULL
             lib.hs_cpu_close(device)
 
     def has_stopped(self) -> bool:
-        return not lib.hs_cpu_running(self._device)
+        return bool(lib.hs_cpu_end_kernels(self._device))

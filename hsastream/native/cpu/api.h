@@ -18,14 +18,18 @@ void hs_cpu_free(uint64_t address, uint64_t size, uint64_t guard);
 
 /* Tells the threads to end, which they do between a kernel's groups. */
 void hs_cpu_stop(hs_cpu_device *device);
-/* After hs_cpu_stop: whether a kernel may still be running. */
-bool hs_cpu_running(hs_cpu_device *device);
+/* After hs_cpu_stop: tries for a moment to cut the running groups short. True once none runs. */
+bool hs_cpu_end_kernels(hs_cpu_device *device);
 /* Stops and joins the threads, and frees all. */
 void hs_cpu_close(hs_cpu_device *device);
 
 /* The start and the end of a timed packet, in nanoseconds. */
 const uint64_t *hs_cpu_times(hs_cpu_queue *queue, uint64_t position);
+/* One try at ending the running kernel, if it is at one of these positions. The ring then halts. */
+void hs_cpu_interrupt(hs_cpu_queue *queue, uint64_t first, uint64_t last);
+/* Why the ring is halted. */
 const char *hs_cpu_fault(hs_cpu_queue *queue);
+bool hs_cpu_interrupted(hs_cpu_queue *queue);
 void hs_cpu_restart(hs_cpu_queue *queue);
 /* Before the first launch of a kernel that uses RPC. The mailbox lasts as long as the queue. */
 void hs_cpu_set_mailbox(hs_cpu_queue *queue, uint64_t mailbox);

@@ -120,17 +120,15 @@ static void run_group(hs_member *member) {
     work.sync_grid = sync_grid;
     work.give_way = give_way;
     member->polled = NULL;
-    member->worker.unwanted = NULL; /* an earlier job may have had this address */
-    member->worker.job = job;
     if (!work.detector || take_turn(member)) {
-        if (hs_worker_run(&member->worker, job->kernel, work, member->group, member->group + 1)) {
+        if (hs_worker_run(&member->worker, job, job->kernel, work, member->group,
+                          member->group + 1)) {
             crew->returned = member;
         } else {
             hs_job_fail(job, member->worker.reason);
             announce(&crew->progress);
         }
     }
-    member->worker.job = NULL;
     member->busy = false;
     if (work.detector && !job->failed) pass_turn(member);
     announce(&crew->news);
@@ -194,8 +192,13 @@ static void watch(hs_crew *crew, hs_job *job) {
                       deadline ? &(struct timespec){.tv_nsec = 1000000} : NULL);
         if (!deadline || hs_nanoseconds() < deadline) continue;
         for (hs_member *each = crew->members; each; each = each->next)
-            hs_worker_interrupt(&each->worker, job, job->kernel);
+            hs_worker_interrupt(&each->worker, job, job->kernel, crew->stopping);
     }
+}
+
+void hs_crew_interrupt(hs_crew *crew) {
+    announce(&crew->news);
+    announce(&crew->progress);
 }
 
 bool hs_crew_run(hs_crew *crew, hs_job *job) {

@@ -26,6 +26,8 @@ typedef struct hs_crew {
 void hs_crew_init(hs_crew *crew);
 /* False if a group failed. Once the crew is stopping, the launch may be left out. */
 bool hs_crew_run(hs_crew *crew, hs_job *job);
+/* Another thread may have failed its job, whose groups must then end. */
+void hs_crew_interrupt(hs_crew *crew);
 void hs_crew_stop(hs_crew *crew);
 /* After hs_crew_stop, when no job is running. */
 void hs_crew_join(hs_crew *crew);

@@ -22,14 +22,24 @@ uint32_t hs_job_fibers(const hs_job *job) {
     return job->kernel->uses_fibers ? block[0] * block[1] * block[2] : 0;
 }
 
-void hs_job_fail(hs_job *job, const char *reason) {
-    if (!atomic_exchange(&job->failed, true)) strcpy(job->reason, reason);
+bool hs_job_fail(hs_job *job, const char *reason) {
+    bool first = !atomic_exchange(&job->failed, true);
+    if (first) strcpy(job->reason, reason);
+    return first;
 }
 
 static bool run_groups(hs_worker *worker, hs_job *job, uint64_t first, uint64_t end) {
-    if (hs_worker_run(worker, job->kernel, job->work, first, end)) return true;
+    if (hs_worker_run(worker, job, job->kernel, job->work, first, end)) return true;
     hs_job_fail(job, worker->reason);
     return false;
+}
+
+void hs_pool_interrupt(hs_pool *pool, hs_job *job) {
+    pthread_mutex_lock(&pool->lock);
+    hs_worker_interrupt(job->owner, job, job->kernel, pool->stopping);
+    for (uint32_t i = 0; i < pool->helper_count; i++)
+        hs_worker_interrupt(&pool->helpers[i].worker, job, job->kernel, pool->stopping);
+    pthread_mutex_unlock(&pool->lock);
 }
 
 /* The groups that are still running may be waiting for one that failed, or that will never start.
@@ -38,10 +48,7 @@ static void stop_others(hs_pool *pool, hs_job *job) {
     uint64_t deadline = hs_nanoseconds() + HS_GRACE_NANOSECONDS;
     while (job->running && job->kernel->probe) {
         nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
-        if (hs_nanoseconds() < deadline) continue;
-        hs_worker_interrupt(job->owner, job, job->kernel);
-        for (uint32_t i = 0; i < pool->helper_count; i++)
-            hs_worker_interrupt(&pool->helpers[i].worker, job, job->kernel);
+        if (hs_nanoseconds() >= deadline) hs_pool_interrupt(pool, job);
     }
 }
 
@@ -58,8 +65,6 @@ static uint64_t run_length(const hs_pool *pool, const hs_job *job, uint64_t firs
 static uint64_t run_share(hs_pool *pool, hs_worker *worker, hs_job *job, uint32_t seen) {
     uint64_t ran = 0, first = job->claimed;
     bool failed = false;
-    worker->unwanted = NULL; /* an earlier job may have had this address */
-    worker->job = job;
     job->running++;
     while (first < job->groups && !job->failed && !pool->stopping) {
         if (worker != job->owner && pool->highest > job->priority && pool->offers != seen) break;
@@ -69,7 +74,6 @@ static uint64_t run_share(hs_pool *pool, hs_worker *worker, hs_job *job, uint32_
         ran += count;
         first = job->claimed;
     }
-    worker->job = NULL;
     job->running--;
     if (failed) stop_others(pool, job);
     return ran;
@@ -170,7 +174,8 @@ static bool worth_sharing(uint64_t groups, uint64_t group_nanoseconds) {
 }
 
 /* Runs alone for as long as the launch looks short, judged first by the kernel's last launch. */
-static void run_many(hs_pool *pool, hs_worker *worker, hs_job *job) {
+static void run_many(hs_pool *pool, hs_job *job) {
+    hs_worker *worker = job->owner;
     uint64_t *note = &job->kernel->group_nanoseconds;
     uint64_t pace = __atomic_load_n(note, __ATOMIC_RELAXED), start = hs_nanoseconds(), ran = 0;
     while (ran < job->groups && pace && !worth_sharing(job->groups - ran, pace)) {
@@ -190,25 +195,23 @@ static void run_many(hs_pool *pool, hs_worker *worker, hs_job *job) {
     __atomic_store_n(note, pace, __ATOMIC_RELAXED);
 }
 
-static bool reserve_stacks(hs_worker *worker, hs_job *job) {
-    if (hs_worker_reserve(worker, hs_job_fibers(job), true)) return true;
-    strcpy(job->reason, "no memory for the stacks of a group's work-items");
+static bool reserve_stacks(hs_job *job) {
+    if (hs_worker_reserve(job->owner, hs_job_fibers(job), true)) return true;
+    hs_job_fail(job, "no memory for the stacks of a group's work-items");
     return false;
 }
 
-bool hs_pool_run_alone(hs_pool *pool, hs_worker *worker, hs_job *job) {
-    if (!reserve_stacks(worker, job)) return false;
-    job->owner = worker;
-    run_share(pool, worker, job, 0);
+bool hs_pool_run_alone(hs_pool *pool, hs_job *job) {
+    if (!reserve_stacks(job)) return false;
+    run_share(pool, job->owner, job, 0);
     return !job->failed;
 }
 
-bool hs_pool_run(hs_pool *pool, hs_worker *worker, hs_job *job) {
-    if (pool->cores == 1 && job->groups > 1) return hs_pool_run_alone(pool, worker, job);
-    if (!reserve_stacks(worker, job)) return false;
-    if (job->groups == 1) return run_groups(worker, job, 0, 1);
-    job->owner = worker;
-    run_many(pool, worker, job);
+bool hs_pool_run(hs_pool *pool, hs_job *job) {
+    if (pool->cores == 1 && job->groups > 1) return hs_pool_run_alone(pool, job);
+    if (!reserve_stacks(job)) return false;
+    if (job->groups == 1) return run_groups(job->owner, job, 0, 1);
+    run_many(pool, job);
     return !job->failed;
 }
 

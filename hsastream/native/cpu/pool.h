@@ -18,18 +18,19 @@ typedef struct hs_job {
     hs_cpu_work work;
     uint64_t groups;
     hs_cpu_priority priority;
-    char *reason; /* written by the first to fail */
+    char *reason;     /* written by the first to fail */
+    hs_worker *owner; /* its queue's thread */
 
     struct hs_job *next;
     _Atomic uint64_t claimed;
-    hs_worker *owner;
     _Atomic uint32_t helpers, running; /* the latter counts the owner too */
-    _Atomic bool failed;
+    _Atomic bool failed, interrupted;  /* the latter if that was its first failure */
 } hs_job;
 
 /* How many stacks a thread needs to run one of its groups. */
 uint32_t hs_job_fibers(const hs_job *job);
-void hs_job_fail(hs_job *job, const char *reason);
+/* Whether this is its first failure. */
+bool hs_job_fail(hs_job *job, const char *reason);
 
 typedef struct {
     uint32_t cores;
@@ -47,9 +48,11 @@ void hs_pool_init(hs_pool *pool, uint32_t cores);
 /* Starts the helpers now. They inherit the niceness of the thread that starts them. */
 void hs_pool_start(hs_pool *pool);
 /* False if a group failed. Once the pool is stopping, groups may be left out. */
-bool hs_pool_run(hs_pool *pool, hs_worker *worker, hs_job *job);
+bool hs_pool_run(hs_pool *pool, hs_job *job);
 /* The same, with no helpers. */
-bool hs_pool_run_alone(hs_pool *pool, hs_worker *worker, hs_job *job);
+bool hs_pool_run_alone(hs_pool *pool, hs_job *job);
+/* One try, from any thread, at ending the running groups of a job that has failed. */
+void hs_pool_interrupt(hs_pool *pool, hs_job *job);
 void hs_pool_stop(hs_pool *pool);
 /* After hs_pool_stop, when no job is running. */
 void hs_pool_join(hs_pool *pool);

@@ -34,6 +34,10 @@ struct hs_cpu_queue {
 
     HS_OWN_LINE hs_worker worker;
     char reason[HS_REASON_SIZE];
+    bool interrupted;
+    /* The running launch, which stays in place while another thread visits it. */
+    hs_job *_Atomic job;
+    _Atomic uint32_t visitors;
 };
 
 struct hs_cpu_device {
@@ -100,12 +104,32 @@ static void notify(hs_cpu_queue *queue) {
 }
 
 /* The detector has no locks, so in a checked launch only one thread runs at a time. */
-static bool run_job(hs_cpu_queue *queue, hs_job *job, const hs_packet *packet) {
-    hs_cpu_device *device = queue->device;
+static bool run_groups(hs_cpu_device *device, hs_job *job, const hs_packet *packet) {
     if (packet->reserved & HS_CPU_COOPERATIVE)
-        return hs_crew_run(&device->crews[queue->priority], job);
-    if (job->work.detector) return hs_pool_run_alone(&device->pool, &queue->worker, job);
-    return hs_pool_run(&device->pool, &queue->worker, job);
+        return hs_crew_run(&device->crews[job->priority], job);
+    if (job->work.detector) return hs_pool_run_alone(&device->pool, job);
+    return hs_pool_run(&device->pool, job);
+}
+
+static bool run_job(hs_cpu_queue *queue, hs_job *job, const hs_packet *packet) {
+    atomic_store_explicit(&queue->job, job, memory_order_release);
+    bool succeeded = run_groups(queue->device, job, packet);
+    queue->job = NULL;
+    while (queue->visitors)
+        sched_yield();
+    queue->interrupted = !succeeded && job->interrupted;
+    return succeeded;
+}
+
+void hs_cpu_interrupt(hs_cpu_queue *queue, uint64_t first, uint64_t last) {
+    queue->visitors++;
+    hs_job *job = queue->job;
+    if (job && first <= job->work.position && job->work.position <= last) {
+        if (hs_job_fail(job, "it was interrupted")) job->interrupted = true;
+        hs_pool_interrupt(&queue->device->pool, job);
+        hs_crew_interrupt(&queue->device->crews[job->priority]);
+    }
+    queue->visitors--;
 }
 
 static bool run_checked(hs_cpu_queue *queue, hs_job *job, const hs_packet *packet) {
@@ -128,7 +152,8 @@ static bool dispatch(hs_cpu_queue *queue, const hs_packet *packet) {
                   .work.notify = notify,
                   .groups = 1,
                   .priority = queue->priority,
-                  .reason = queue->reason};
+                  .reason = queue->reason,
+                  .owner = &queue->worker};
     for (int axis = 0; axis < 3; axis++) {
         job.work.block[axis] = packet->group_size[axis];
         job.work.items[axis] = packet->grid_size[axis];
@@ -144,8 +169,9 @@ static bool transfer(hs_cpu_queue *queue, const hs_packet *packet) {
                   .work.kernarg = (const char *)packet,
                   .groups = hs_transfer_pieces(packet),
                   .priority = queue->priority,
-                  .reason = queue->reason};
-    return hs_pool_run(&queue->device->pool, &queue->worker, &job);
+                  .reason = queue->reason,
+                  .owner = &queue->worker};
+    return hs_pool_run(&queue->device->pool, &job);
 }
 
 static bool execute(hs_cpu_queue *queue, const hs_packet *packet) {
@@ -293,7 +319,15 @@ void hs_cpu_stop(hs_cpu_device *device) {
     }
 }
 
-bool hs_cpu_running(hs_cpu_device *device) { return device->running; }
+bool hs_cpu_end_kernels(hs_cpu_device *device) {
+    uint64_t deadline = hs_nanoseconds() + 2 * HS_GRACE_NANOSECONDS;
+    while (device->running && hs_nanoseconds() < deadline) {
+        for (hs_cpu_queue *queue = device->queues; queue; queue = queue->next)
+            hs_cpu_interrupt(queue, 0, HS_NEVER);
+        nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
+    }
+    return !device->running;
+}
 
 void hs_cpu_close(hs_cpu_device *device) {
     hs_cpu_stop(device);
@@ -318,11 +352,14 @@ const uint64_t *hs_cpu_times(hs_cpu_queue *queue, uint64_t position) {
 
 const char *hs_cpu_fault(hs_cpu_queue *queue) { return queue->reason; }
 
+bool hs_cpu_interrupted(hs_cpu_queue *queue) { return queue->interrupted; }
+
 void hs_cpu_set_mailbox(hs_cpu_queue *queue, uint64_t mailbox) {
     queue->mailbox = (hs_mailbox *)mailbox;
 }
 
 void hs_cpu_restart(hs_cpu_queue *queue) {
+    queue->interrupted = false;
     queue->ring->halted = false;
     announce(queue);
 }

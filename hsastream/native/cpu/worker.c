@@ -52,8 +52,8 @@ static void pass_on(int number, siginfo_t *info, void *context) {
 }
 
 static void leave_if_unwanted(hs_worker *worker) {
-    if (!worker->in_kernel || worker->in_rpc || !worker->job || worker->unwanted != worker->job)
-        return;
+    if (!worker->in_kernel || worker->unwanted != worker->job) return;
+    if (worker->in_rpc && !worker->closing) return;
     worker->signal = 0;
     siglongjmp(worker->escape, 1);
 }
@@ -239,12 +239,14 @@ static int find_segment(struct dl_phdr_info *library, size_t size, void *argumen
     return 0;
 }
 
-void hs_worker_interrupt(hs_worker *worker, const void *job, const hs_cpu_kernel *kernel) {
+void hs_worker_interrupt(hs_worker *worker, const void *job, const hs_cpu_kernel *kernel,
+                         bool closing) {
     if (worker->job != job) return;
     segment code = {.inside = (uintptr_t)kernel->run};
     dl_iterate_phdr(find_segment, &code);
     worker->code_start = code.start;
     worker->code_end = code.end;
+    worker->closing = closing;
     worker->unwanted = job;
     /* Python's faulthandler, which may sit above our handlers, leaves this signal alone. */
     pthread_sigqueue(worker->thread, SIGTRAP, (union sigval){.sival_ptr = worker});
@@ -270,8 +272,11 @@ static void describe_signal(hs_worker *worker) {
         snprintf(worker->reason, HS_REASON_SIZE, "%s", meaning);
 }
 
-bool hs_worker_run(hs_worker *worker, const hs_cpu_kernel *kernel, hs_cpu_work work, uint64_t first,
-                   uint64_t end) {
+bool hs_worker_run(hs_worker *worker, const void *job, const hs_cpu_kernel *kernel,
+                   hs_cpu_work work, uint64_t first, uint64_t end) {
+    /* An earlier job may have had this address. */
+    atomic_store_explicit(&worker->unwanted, NULL, memory_order_relaxed);
+    atomic_store_explicit(&worker->job, job, memory_order_release);
     work.stacks = worker->stacks;
     work.fail = fail;
     work.nanoseconds = hs_nanoseconds;
@@ -280,6 +285,7 @@ bool hs_worker_run(hs_worker *worker, const hs_cpu_kernel *kernel, hs_cpu_work w
     /* Saving the signal mask would cost each launch a system call. */
     if (sigsetjmp(worker->escape, 0)) {
         worker->in_kernel = worker->in_rpc = false;
+        worker->job = NULL;
         accept_only_faults();
         if (worker->signal) describe_signal(worker);
         return false;
@@ -287,5 +293,6 @@ bool hs_worker_run(hs_worker *worker, const hs_cpu_kernel *kernel, hs_cpu_work w
     worker->in_kernel = true;
     kernel->run(&work, first, end);
     worker->in_kernel = false;
+    atomic_store_explicit(&worker->job, NULL, memory_order_release);
     return true;
 }

@@ -17,9 +17,10 @@ typedef struct {
 
     sigjmp_buf escape;
     volatile sig_atomic_t in_kernel, in_rpc;
-    /* The launch that the thread shares with others, and one that it has been told to leave. */
+    /* The launch that the thread is running, and one that it has been told to leave. */
     const void *_Atomic job, *_Atomic unwanted;
     _Atomic uintptr_t code_start, code_end; /* of the unwanted launch's module */
+    _Atomic bool closing;                   /* nobody will read its mailbox again */
     /* Why the last hs_worker_run failed. */
     int signal, signal_code;
     uintptr_t address, stack_pointer;
@@ -39,7 +40,8 @@ void hs_worker_join(hs_worker *worker);
 bool hs_worker_reserve(hs_worker *worker, uint32_t count, bool essential);
 /* From another thread: makes the worker's hs_worker_run fail if it is running `job`. That is safe
  * only in the kernel's own code, which holds no lock, so it may take several tries. */
-void hs_worker_interrupt(hs_worker *worker, const void *job, const hs_cpu_kernel *kernel);
+void hs_worker_interrupt(hs_worker *worker, const void *job, const hs_cpu_kernel *kernel,
+                         bool closing);
 /* False after a fault, with `reason` set. */
-bool hs_worker_run(hs_worker *worker, const hs_cpu_kernel *kernel, hs_cpu_work work, uint64_t first,
-                   uint64_t end);
+bool hs_worker_run(hs_worker *worker, const void *job, const hs_cpu_kernel *kernel,
+                   hs_cpu_work work, uint64_t first, uint64_t end);

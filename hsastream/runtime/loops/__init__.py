@@ -1,5 +1,6 @@
 """The event loops that hsastream runs on: trio and asyncio."""
 
+import signal
 from asyncio import AbstractEventLoop, current_task, events
 from collections.abc import Callable
 
@@ -16,6 +17,7 @@ __all__ = [
     "current",
     "home_check",
     "is_cancellation",
+    "is_ctrl_c",
     "protected",
     "running_asyncio_loop",
     "start_thread",
@@ -54,6 +56,12 @@ def is_cancellation(error: BaseException) -> bool:
     """Whether a task that raised it would seem to have been cancelled or closed, on either loop."""
     kinds = (TRIO.cancelled, ASYNCIO.cancelled, GeneratorExit)
     return BaseExceptionGroup("", [error]).subgroup(kinds) is not None
+
+
+def is_ctrl_c(error: BaseException) -> bool:
+    """`asyncio.run` makes a cancellation of Ctrl-C, and only its signal handler knows that."""
+    runner = getattr(getattr(signal.getsignal(signal.SIGINT), "func", None), "__self__", None)
+    return isinstance(error, KeyboardInterrupt) or bool(getattr(runner, "_interrupt_count", 0))
 
 
 def as_failure(error: BaseException, who: object) -> BaseException:

@@ -12,10 +12,10 @@ from trio.testing import wait_all_tasks_blocked
 
 import hsastream as hs
 from hsastream.interop import exports
-from tests import fake_cuda
+from tests import fake_cuda, loops
 from tests.backends.faked.watching import round_trips, still_waiting
 from tests.fake_cuda.tensor import DEFAULT_STREAM, call, create
-from tests.kit import ONE, run_script, until
+from tests.kit import ONE, open_kit, run_script, until
 
 FOUR = {"grid": 1, "block": 4}
 
@@ -149,6 +149,28 @@ async def test_the_host_waits_for_a_library_that_hides_its_stream(kit, stream, l
             early = bool(futures)
             release()
         assert not early and futures[0].done() and x.tolist() == [7] * 4
+
+
+@loops.each
+@pytest.mark.parametrize("shows_stream", [False, True])
+async def test_a_cancelled_launch_raises_unless_its_library_follows(backend, library, shows_stream):
+    async with open_kit(backend, grace=0.01) as kit, kit.device.open_stream() as stream:
+        x, gate = library.tensor([0], shows_stream=shows_stream), kit.gate()
+        five, outcomes = await kit.device.upload(np.int32([5])), []
+
+        async def write():
+            try:
+                await stream.run(kit["read_behind_gate"], five, x, gate.flags, **ONE)
+            except hs.StillRunning:
+                outcomes.append("raised")
+
+        async with loops.task_group() as group:
+            group.start_soon(write)
+            await gate.reached()
+            group.cancel()
+        gate.open()
+        await stream.wait_idle()
+        assert (outcomes, x.tolist()) == ([] if shows_stream else ["raised"], [5])
 
 
 async def test_a_launch_waits_for_a_signal_and_holds_no_stream_meanwhile(kit, stream, library):

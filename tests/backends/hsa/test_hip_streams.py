@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from ctypes import byref, c_int, c_void_p
 from functools import partial
 
+import numpy as np
 import pytest
+import structlog
 import trio
 
 import hsastream as hs
@@ -15,7 +17,7 @@ from hsastream.backends.hsa.visibility import visible_gpus
 from tests.backends.hsa.exchange import ExchangeTensor
 from tests.backends.hsa.hip_tensor import COUNT, ROCM, Tensor
 from tests.backends.hsa.test_external import FILLED, code, let_the_device_run, run
-from tests.kit import open_kit
+from tests.kit import ONE, open_kit
 from tests.vgpu.selftest import hip
 
 __all__ = ["run"]
@@ -73,6 +75,24 @@ async def per_thread():
 
 def test_a_launch_follows_the_callers_per_thread_stream(run):
     run(per_thread)
+
+
+async def outlasting():
+    theirs = ExchangeTensor(code())
+    async with open_kit("hsa", grace=0.01) as kit, kit.device.open_stream() as stream:
+        gate, five = kit.gate(), await kit.device.upload(np.int32([5]))
+        write = partial(stream.launch, kit["read_behind_gate"], five, theirs, gate.flags, **ONE)
+        with pytest.RaisesGroup(hs.StillRunning), structlog.testing.capture_logs():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(write)
+                await gate.reached()
+                nursery.cancel_scope.cancel()
+        gate.open()
+    assert theirs.tolist()[0] == 5
+
+
+def test_a_cancelled_launch_raises_if_its_kernel_outlasts_the_grace(run):
+    run(outlasting)
 
 
 async def null_stream():

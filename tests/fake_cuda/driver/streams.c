@@ -54,7 +54,7 @@ static int run_kernel(hs_worker *worker, const op *op) {
         memcpy(&work.position, arguments + op->size - 8, 8);
     }
     if (kernel->uses_fibers && !hs_worker_reserve(worker, items, true)) return OUT_OF_MEMORY;
-    if (hs_worker_run(worker, kernel, work, 0, groups)) return 0;
+    if (hs_worker_run(worker, kernel, kernel, work, 0, groups)) return 0;
     return worker->signal == SIGSEGV || worker->signal == SIGBUS ? ILLEGAL_ADDRESS : LAUNCH_FAILED;
 }
 

@@ -22,9 +22,10 @@ struct Link {
     }
 };
 
-// A thread that is stopped halfway through a record would block the mailbox.
+// A thread that is stopped halfway through a record would block the mailbox. One that does little
+// but send must be stopped all the same, so it sleeps for no time before each, where it can be.
 struct Sending {
-    Sending() { *work->in_rpc = true, __atomic_signal_fence(__ATOMIC_SEQ_CST); }
+    Sending() { work->sleep(0), *work->in_rpc = true, __atomic_signal_fence(__ATOMIC_SEQ_CST); }
     ~Sending() { __atomic_signal_fence(__ATOMIC_SEQ_CST), *work->in_rpc = false; }
 };
 
