@@ -12,7 +12,7 @@ from hsastream.engine.blame import describe_running
 from hsastream.engine.queues import RECALL_SECONDS
 from hsastream.engine.rpc import session_of
 from hsastream.engine.task import QUEUED, WAITING, Task
-from hsastream.errors import StillRunning
+from hsastream.errors import Discarded, StillRunning
 from hsastream.log import logger
 from hsastream.runtime.loops import is_ctrl_c, protected
 from hsastream.runtime.runtime import Runtime
@@ -42,23 +42,31 @@ async def outlast(
     await _wait(runtime, last, runtime.grace - brief)
     if followed():
         return
+    order, running = last.order, await _stop(runtime, last, after)
+    if is_ctrl_c(cause):
+        if order.failure is not None and isinstance(order.failure.error, Discarded):
+            order.failure.forget()  # or the closing device would raise it, and hide the Ctrl-C
+    elif running:
+        raise StillRunning(
+            f"{describe_running(running[0])} was cancelled {runtime.grace} s ago, but cannot be "
+            "stopped and still uses a tensor: leave that alone until the stream is idle, or give "
+            "open_device a longer grace="
+        )
+
+
+async def _stop(runtime: Runtime, last: Task, after: int) -> list[Task]:
+    """Returns the parts that may still touch a tensor."""
     for part in parts_until(last, after):
         if part.state == WAITING:
             part.order.fail(part, part.order.cut_short("a graph"))
     runtime.engine.settle()
-    if not (running := _on_tensors(last, after)):
-        return
-    work = describe_running(running[0])
-    logger().warning("kernel_stuck", work=work, grace=runtime.grace)
+    if running := _on_tensors(last, after):
+        logger().warning("kernel_stuck", work=describe_running(running[0]), grace=runtime.grace)
     deadline = time.monotonic() + _STOPPING_SECONDS
     while running and _interrupt(running) and time.monotonic() < deadline:
         await _wait(runtime, running[0], _RETRY_SECONDS)
         running = _on_tensors(last, after)
-    if running and not is_ctrl_c(cause):
-        raise StillRunning(
-            f"{work} was cancelled {runtime.grace} s ago, but cannot be stopped and still uses a "
-            "tensor: leave that alone until the stream is idle, or give open_device a longer grace="
-        )
+    return running
 
 
 async def _wait(runtime: Runtime, task: Task, seconds: float) -> None:

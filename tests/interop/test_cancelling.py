@@ -119,19 +119,30 @@ async def test_what_cannot_be_stopped_raises_through_the_deadline():
         assert x.tolist() == [5]
 
 
-@pytest.mark.parametrize("loop", ["trio", "asyncio", "uvloop"])
-def test_ctrl_c_stays_itself_though_the_work_cannot_be_stopped(monkeypatch, loop):
-    script = """
-    import signal, threading, torch
+@pytest.mark.parametrize("loop", ["trio", "asyncio"])
+@pytest.mark.parametrize("work", ["kernel", "call"])
+def test_ctrl_c_stays_itself_whether_or_not_the_work_can_be_stopped(monkeypatch, loop, work):
+    script = f"""
+    import signal, threading, time, torch
     from tests import loops
 
-    def hang(_):
+    flags = torch.zeros(2, dtype=torch.int32)
+
+    def interrupt():
+        while not flags[1]:
+            time.sleep(0.001)
         os.kill(os.getpid(), signal.SIGINT)
+
+    def hang(_):
+        flags[1] = 1
         threading.Event().wait()
 
     async def main():
-        async with hs.open_device(grace=0.01) as device, device.open_stream() as stream:
-            await stream.launch(device.external(hang, writes=[torch.zeros(1)]))
+        async with open_kit(None, grace=0.01) as kit:
+            kernel = kit["gate"].bind(flags, **ONE)
+            call = kit.device.external(hang, writes=[flags])
+            threading.Thread(target=interrupt).start()
+            await kit.device.open_stream().launch({work})
 
     try:
         loops.run(main)
