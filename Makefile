@@ -5,8 +5,9 @@ NEWEST := build/newest-python
 TOOLS  := build/wheel-tools
 DEVICE ?= cpu
 CONDA  ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
-CREATE  = "$(or $(CONDA),$(error this needs micromamba, mamba or conda on the PATH))" \
-          create -y -q --override-channels -c conda-forge -p
+# Environments share a cache of packages, so one is made at a time. `-q` would hide errors.
+CREATE  = flock Makefile "$(or $(CONDA),$(error this needs micromamba, mamba or conda on the PATH))" \
+          > /dev/null create -y --override-channels -c conda-forge -p
 NATIVE := $(wildcard hsastream/native/*/*.[ch])
 OLD_C  := hsastream/native/old_glibc.h
 C_CODE  = $(NATIVE) $(OLD_C) $(shell find hsastream/backends hsastream/compiler tests benchmarks -name '*.[ch]' -o -name '*.hpp')
