@@ -8,6 +8,7 @@ import structlog
 
 import hsastream as hs
 from tests import loops
+from tests.interop.cancelling import cancel_when
 from tests.kit import ONE, open_kit, run_script, until
 
 torch = pytest.importorskip("torch")
@@ -23,13 +24,6 @@ ENDLESS(meet, __syncthreads())
 ENDLESS(meet_all, cooperative_groups::this_grid().sync())
 ENDLESS(talk, printf("."))
 """
-
-
-async def cancel_when(reached, work):
-    async with loops.task_group() as group:
-        group.start_soon(work)
-        await until(reached)
-        group.cancel()
 
 
 @loops.each

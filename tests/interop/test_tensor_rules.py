@@ -13,6 +13,7 @@ import structlog
 import hsastream as hs
 from hsastream.native._launch import unwrap
 from tests import loops
+from tests.interop.cancelling import cancel_when
 from tests.kit import ONE, open_kit, until
 
 torch = pytest.importorskip("torch")
@@ -217,22 +218,6 @@ async def test_a_cancelled_launch_drops_its_conditions_and_its_signal(kit, strea
         await stream.launch(kit["store"], x, 7, 4, **FOUR, after=kit.device.signal(1), signal=done)
     await stream.run(kit["add"], x, 1, 4, **FOUR)
     assert (x.tolist(), done.value) == ([1] * 4, 1)
-
-
-async def cancel_when(reached, work, then=None):
-    """`then` is called once the cancellation has had time to get through, if it could."""
-
-    async def later():
-        await anyio.sleep(0.02)
-        then()
-
-    async with anyio.create_task_group() as outer:
-        async with loops.cancel_scope() as scope, anyio.create_task_group() as group:
-            group.start_soon(work)
-            await until(reached)
-            if then is not None:
-                outer.start_soon(later)
-            scope.cancel()
 
 
 @loops.each
