@@ -92,8 +92,8 @@ async def backlog(device, stream, module):
         gate.view[0] = 1
 
 
-@pytest.mark.parametrize("held", [False, True])
-async def test_launches_complete_together_unless_their_futures_are_held(held):
+async def count_late(held):
+    """How many of a backlog's 40 launches are still incomplete when the next one has begun."""
     async with opened() as (device, base), device.open_stream() as other:
         module, words = await device.compile(SOURCE), await Words.make(device)
         unwrap(module).catalogue.find("step").may_wait = False  # to see inside a batch
@@ -113,7 +113,19 @@ async def test_launches_complete_together_unless_their_futures_are_held(held):
                 for _ in range(2):  # after which the backend has looked at every stream
                     await other.run(base["nothing"], **ONE)
                 late += task.queue.completed() < task.position
-        assert bool(late) != held  # how many depends on who else is using the GPU
+        return late
+
+
+async def test_launches_whose_futures_are_held_complete_one_by_one():
+    assert await count_late(held=True) == 0
+
+
+async def test_launches_whose_futures_are_dropped_complete_together():
+    # Another process's turn on the GPU makes the kernel look too long to join a batch.
+    tries = []
+    while len(tries) < 10 and max(tries, default=0) < 20:
+        tries.append(await count_late(held=False))
+    assert max(tries) >= 20, tries
 
 
 @pytest.mark.parametrize("awaited", ["a host flag", "an unordered buffer", "a plain buffer"])
