@@ -252,7 +252,8 @@ class Stream(Public[StreamOrder]):
                 await order.place(args, order.rehearsal(call, grid, block, shared, uses))
             op = call.prepare(order.engine, args, grid, block, shared, uses)
             if type(op) is Unplanned:
-                op = await op.call.prepare_on(self, op.args, grid, block, shared, uses)
+                after = as_listed(after)
+                op = await op.call.prepare_on(self, op.args, grid, block, shared, uses, after)
             op = runtime.pacer.offer(order, op) if plain else op
         elif named:
             raise _unexpected(named)

@@ -1,6 +1,7 @@
 """What all launches of one Triton function share, and the way from its decorators to a variant."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from hsastream.triton_support.arguments import CONSTANTS, Meta, generalise, map_
 from hsastream.triton_support.choices import Choices, StoredChoice
 from hsastream.triton_support.on_device import DeviceVariants
 from hsastream.triton_support.on_gpu import GpuVariants
+from hsastream.triton_support.readiness import Untried, wait_for_data
 from hsastream.triton_support.source import Source, hashable, is_tuner
 from hsastream.triton_support.unknowns import conceal, reveal
 from hsastream.triton_support.variants import Compilers, Variant, Variants
@@ -49,6 +51,15 @@ class Request:
     streams: Streams = field(default_factory=Streams)  # the tensors' libraries', at the call
     binds: bool = False
     decoys: tuning.Decoys | None = None  # while it is for a trial
+    conditions: list[object] | None = None  # for a launch on a stream: see `wait_for_data`
+
+    def spans(self, values: Iterable[Any]) -> list[Span]:
+        """The memory among these values and in `uses`."""
+        spans = []
+        for value in members((*values, *(self.uses or ()))):
+            with suppress(ArgumentError):  # `resolve` names the parameter
+                spans.append(self.variants.reader.span(value))
+        return list(filter(None, spans))
 
 
 class Function:
@@ -124,7 +135,10 @@ class Function:
             return config
 
         if isinstance(variants, DeviceVariants):
-            return await variants.tunings.get(request.device, key, choose)
+            try:
+                return await variants.tunings.get(request.device, key, choose)
+            except Untried as untried:
+                return untried.config
         assert isinstance(variants, GpuVariants)
         with variants.lock:
             return await choose()
@@ -156,14 +170,15 @@ class Function:
             there = replace(request, device=device, variants=self.variants[unwrap(device).engine])
             return await self._race(there, tuner, configs, meta, depth)
 
-        spans = map(variants.reader.span, members(tuple(meta.values())))
-        variants.gpu.drain(filter(None, spans), f"the tuning of {self.source.name}")
+        variants.gpu.drain(request.spans(meta.values()), f"the tuning of {self.source.name}")
         return variants.on_device(self._open_device, race)
 
     async def _race(
         self, request: Request, tuner: Any, configs: list[Any], meta: Meta, depth: int
     ) -> Any:
         trial = replace(request, decoys=request.decoys or tuning.Decoys())
+        conditions = request.conditions
+        ready = conditions is None or await wait_for_data(request.spans(meta.values()), conditions)
 
         async def make(config: Any) -> tuning.Candidate:
             configured = self._configure(trial, tuner, config, meta)
@@ -172,7 +187,7 @@ class Function:
 
         candidates = await tuning.compile_all(request.device, configs, make)
         trials = tuning.Trials(request.device, request.variants, tuner, request.grid, request.uses)
-        return await trials.fastest(candidates)
+        return await trials.fastest(candidates, ready)
 
 
 def as_tensors(meta: Meta) -> Meta:

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from hsastream.args.refusals import as_listed
@@ -11,7 +10,7 @@ from hsastream.graphs.placeholders import Placeholder
 from hsastream.interop.foreign import ForeignStreams, Streams
 from hsastream.interop.tensors import Strided
 from hsastream.native._launch import Op, launch_on, specialisation, unwrap
-from hsastream.triton_support.arguments import Meta, Mode, is_nested, members, mode_of
+from hsastream.triton_support.arguments import Meta, Mode, is_nested, mode_of
 from hsastream.triton_support.function import Function, PerOwner, Request, as_tensors
 from hsastream.triton_support.on_gpu import complete, gpu_of
 from hsastream.triton_support.source import is_tuner
@@ -222,11 +221,12 @@ class Call:
         return self._prepare(request.variants, variant, meta, grid, None, 0, uses)
 
     async def prepare_on(
-        self, stream: Any, args: Args, grid: Any, block: Any, shared: Any, uses: Any
+        self, stream: Any, args: Args, grid: Any, block: Any, shared: Any, uses: Any, after: Any
     ) -> Op:
         """It waits while it compiles and tunes."""
         unwrap(stream).check_open()
         request = self.request(stream.device, grid, as_listed(uses))
+        request.conditions = [unwrap(stream).last, *map(unwrap, after or ())]
         variant, meta = await self.resolve(request, args, {})
         # The launch follows the streams that are current now, and another task may have set those.
         if _current_streams(request, args).shown != request.streams.shown:
@@ -272,8 +272,4 @@ class Call:
 
 def _current_streams(request: Request, values: Iterable[Any]) -> Streams:
     foreign: ForeignStreams = unwrap(request.device).part(ForeignStreams)
-    spans = []
-    for value in members((*values, *(request.uses or ()))):
-        with suppress(ArgumentError):  # `resolve` names the parameter
-            spans.append(request.variants.reader.span(value))
-    return foreign.current(filter(None, spans))
+    return foreign.current(request.spans(values))

@@ -17,6 +17,7 @@ from hsastream.log import logger
 from hsastream.native._launch import unwrap, wrap
 from hsastream.triton_support.arguments import Meta, map_members
 from hsastream.triton_support.compiled import Slot
+from hsastream.triton_support.readiness import Untried
 from hsastream.triton_support.source import rules_out_config
 from hsastream.triton_support.variants import Variant, Variants
 
@@ -90,7 +91,7 @@ class Trials:
         self._device, self._tuner, self._grid, self._uses = device, tuner, grid, as_listed(uses)
         self._copies: dict[tuple[int, int], tuple[Buffer, Buffer]] = {}  # with their originals
 
-    async def fastest(self, candidates: list[tuple[Any, Candidate]]) -> Any:
+    async def fastest(self, candidates: list[tuple[Any, Candidate]], ready: bool) -> Any:
         if len(candidates) == 1:
             return candidates[0][0]
         name = self._variants.source.name
@@ -100,6 +101,8 @@ class Trials:
                 "trial runs would change your data: pass the function beneath @triton.autotune, "
                 "with one config's values as constants"
             )
+        if not ready:
+            raise Untried(candidates[0][0])
         # Binding checks the arguments before anything is queued.
         checked = [self._bind(*candidate, self._variants.take) for _, candidate in candidates]
         async with self._device.open_stream(

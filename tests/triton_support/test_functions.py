@@ -12,8 +12,10 @@ import trio.testing
 
 import hsastream as hs
 from hsastream.interop.foreign import ForeignStreams
+from hsastream.native._launch import unwrap
 from hsastream.triton_support.ir import find_effects
 from tests import loops
+from tests.kit import until
 
 if os.environ.get("CI") != "true":
     pytest.importorskip("triton", reason="Triton is not installed")
@@ -42,6 +44,11 @@ def put_constant(out, VALUE: tl.constexpr, offset):
 
 def put_global(out):
     tl.store(out, STEP)
+
+
+def hold(flag):
+    while tl.load(flag, volatile=True) == 0:
+        pass
 
 
 def count(total, state, n, ROUNDS: tl.constexpr):
@@ -246,6 +253,83 @@ async def test_an_autotuners_choice_is_kept_on_disk(device, compiler, tunings):
     for entry in tunings.iterdir():
         entry.write_bytes(entry.read_bytes()[:-1] + b"\x07")
     assert [await compiles(tuned_count((2000, 1))) for _ in range(2)] == [2, 1]
+
+
+@pytest.mark.parametrize("memory", ["host", "unordered"])
+@pytest.mark.parametrize("condition", ["signal", "future"])
+async def test_no_trial_reads_what_after_still_holds_back(device, memory, condition):
+    function, ready = tuned_count((0, 2000, 1)), device.signal()
+    total, done = device.zeros(2, np.int32), device.signal()
+    if memory == "host":
+        state = given = device.zeros(1, np.int32, "host")
+        view = np.asarray(state)
+        producer = device.external(lambda _: view.fill(10))
+    else:
+        given = hs.unordered(state := device.zeros(1, np.int32))
+        producer = await hs.triton(triton.jit(put)).bind(device, given, 10, grid=1)
+    async with device.open_stream() as stream, device.open_stream() as other:
+        await (await stream.fill(state, 1))  # on which the kernel would trap
+        future = await other.launch(producer, after=ready, signal=done)
+        after = iter([done if condition == "signal" else future])
+        await stream.launch(hs.triton(function), total, given, 5, grid=1, after=after)
+        ready.set(0)
+        assert [*await total.download(), *await state.download()] == [5, 0, 11]
+        assert not hasattr(function, "best_config")
+
+        await stream.fill(total, 0)
+        await stream.fill(state, 20)
+        await stream.launch(hs.triton(function), total, given, 5, grid=1, after=[done, future])
+    assert function.best_config.kwargs == {"ROUNDS": 1}
+
+
+async def test_tuning_never_waits_for_a_signal(device):
+    function, go = tuned_count((2000, 1)), device.signal()
+    total, state = device.zeros(2, np.int32), device.zeros(1, np.int32)
+    async with device.open_stream() as stream, device.open_stream() as other:
+        await other.launch(hs.triton(triton.jit(put)), total, 100, grid=1, after=go)
+        await other.fill(state, 10)
+        for _ in range(2):
+            await stream.launch(hs.triton(function), total, state, 0, grid=1)
+            await stream.fill(state, 20)
+        go.set(0)
+        assert not hasattr(function, "best_config")
+        await stream.launch(hs.triton(function), total, state, 0, grid=1)
+    assert function.best_config.kwargs == {"ROUNDS": 1}
+    assert [*await total.download(), *await state.download()] == [100, 0, 21]
+
+
+@pytest.mark.parametrize("where", ["the stream", "another stream", "another device"])
+async def test_trials_follow_the_work_that_writes_host_memory_unseen(backend, device, where):
+    function, total = tuned_count((2000, 1)), device.zeros(2, np.int32)
+    view = np.asarray(state := device.zeros(1, np.int32, "host"))
+    view.fill(1)  # on which the kernel would trap
+
+    async def produce():
+        try:
+            await until(lambda: unwrap(future).listeners)
+            view.fill(10)
+        finally:
+            np.asarray(flag).fill(1)
+
+    async with hs.open_device(backend) as second, device.open_stream() as stream:
+        owner = second if where == "another device" else device
+        async with owner.open_stream() as other, trio.open_nursery() as nursery:
+            holder, flag = stream if where == "the stream" else other, owner.zeros(1, "i4", "host")
+            future = await holder.launch(hs.triton(triton.jit(hold)), flag, grid=1)
+            nursery.start_soon(produce)
+            after = None if holder is stream else future
+            await stream.launch(hs.triton(function), total, state, 5, grid=1, after=after)
+    assert function.best_config.kwargs == {"ROUNDS": 1}
+    assert [*await total.download(), *await state.download()] == [5, 0, 11]
+
+
+async def test_after_does_not_put_off_the_tuning_of_plain_buffers(device):
+    function, go = tuned_count((2000, 1)), device.signal()
+    total, state = device.zeros(2, np.int32), device.zeros(1, np.int32)
+    async with device.open_stream() as stream:
+        await stream.launch(hs.triton(function), total, state, 5, grid=1, after=go)
+        go.set(0)
+    assert function.best_config.kwargs == {"ROUNDS": 1}
 
 
 @loops.each
