@@ -75,7 +75,7 @@ def notebook(backend, monkeypatch):
         manager.kernel_spec_manager.kernel_dirs = []  # which leaves this interpreter's own
         env = {**os.environ, "HSASTREAM_DEVICE": backend, "IPYTHONDIR": folder}
         manager.start_kernel(cwd=ROOT, env=env)
-        client = manager.client()
+        client, process = manager.client(), manager.provisioner.process
         try:
             client.start_channels()
             client.wait_for_ready(PATIENCE)
@@ -85,6 +85,7 @@ def notebook(backend, monkeypatch):
         finally:
             client.stop_channels()
             manager.shutdown_kernel(now=True)
+            process.wait(PATIENCE)  # Jupyter gives up after 5 s, which a busy GPU's driver outlasts
 
 
 def test_a_device_lasts_across_cells_and_each_gets_its_own_prints(notebook):
