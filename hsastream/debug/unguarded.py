@@ -17,10 +17,9 @@ def labelled(op: Op) -> Iterator[tuple[Span, bool, str]]:
     pointers = list(op.signature.pointers(op))
     for span, kind in op.accesses:
         writes = bool(kind & WRITES)
-        known = (each for each in pointers if each[0] == span.address and each[2] == writes)
-        if pointer := next(known, None):
-            pointers.remove(pointer)
-            yield span, writes, pointer[1]
+        if known := [each for each in pointers if each[0] == span.address and each[2] == writes]:
+            pointers.remove(known[0])
+            yield span, writes, known[0][1]
         elif span.tensor is None and isinstance(span.allocation.owner, Code):
             yield span, writes, ""
         else:
