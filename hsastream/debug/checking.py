@@ -63,8 +63,7 @@ class _Launch:
         self._task, self.turn = task, self._engine.fence()
         self._file, self._line = _caller()
         self._buffers = list(self._guards.of(span for span, _ in task.op.accesses).values())
-        earlier = (task.previous, *(task.needs or ()), *(task.follows or ()))
-        self._earlier: list[Task] = [each for each in earlier if each is not None]
+        self._earlier = task.predecessors()
         self.inspection: Inspection | None = None
         self._shadows: list[object] = []  # the memory behind each `Reach.written`
         self._reading: Reading | None = None

@@ -92,6 +92,11 @@ class Task(_launch.Task):
         """Whether its outcome is known, and all that it printed has been heard."""
         return self.state == FINISHED or (self.failure is not None and self.session is None)
 
+    def predecessors(self) -> list[Task]:
+        """The Tasks that it comes directly after, on its own stream and on others."""
+        earlier = (self.previous, *(self.needs or ()), *(self.follows or ()))
+        return [each for each in earlier if each is not None]
+
     def listen(self, listener: Listener, *, wake: bool = True) -> None:
         """Calls `listener` after each change, and perhaps at other times, until this finishes.
 

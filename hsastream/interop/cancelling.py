@@ -21,12 +21,17 @@ _STOPPING_SECONDS = 1.0  # for which we try to stop a kernel
 _RETRY_SECONDS = 0.001
 
 
-def parts_until(last: Task, after: int) -> list[Task]:
+def _parts_until(last: Task, after: int) -> list[Task]:
     """The unfinished Tasks of its stream that follow this serial, up to and with the last."""
     tasks = last.order.engine.unfinished()
     return [
         each for each in tasks if each.order is last.order if after < each.serial <= last.serial
     ]
+
+
+def started_parts(last: Task, after: int) -> list[Task]:
+    """As `_parts_until`, without those that are still in the backlog."""
+    return [part for part in _parts_until(last, after) if part.state != WAITING]
 
 
 @protected
@@ -38,7 +43,7 @@ async def outlast(
         return
     brief = min(RECALL_SECONDS, runtime.grace)
     await _wait(runtime, last, brief)
-    _refuse_calls(parts_until(last, after))
+    _refuse_calls(_parts_until(last, after))
     await _wait(runtime, last, runtime.grace - brief)
     if followed():
         return
@@ -56,7 +61,7 @@ async def outlast(
 
 async def _stop(runtime: Runtime, last: Task, after: int) -> list[Task]:
     """Returns the parts that may still touch a tensor."""
-    for part in parts_until(last, after):
+    for part in _parts_until(last, after):
         if part.state == WAITING:
             part.order.fail(part, part.order.cut_short("a graph"))
     runtime.engine.settle()
@@ -77,7 +82,7 @@ async def _wait(runtime: Runtime, task: Task, seconds: float) -> None:
 
 def _on_tensors(last: Task, after: int) -> list[Task]:
     """A launch that has left its ring may have output yet to deliver, but touches nothing."""
-    started = (part for part in parts_until(last, after) if part.state != WAITING)
+    started = started_parts(last, after)
     return [part for part in started if part.op.borrows if part.state == QUEUED or not part.session]
 
 

@@ -21,7 +21,7 @@ from hsastream.engine.ops import Kind, has_moved, mark_op, parts_of, pin_tensors
 from hsastream.engine.order import Order
 from hsastream.engine.task import FINISHED, QUEUED, WAITING, Task
 from hsastream.errors import ArgumentError, WouldBlock
-from hsastream.interop.cancelling import outlast, parts_until
+from hsastream.interop.cancelling import outlast, started_parts
 from hsastream.interop.exports import Exports
 from hsastream.interop.libraries import library_of
 from hsastream.interop.tensors import DeviceTensors
@@ -54,8 +54,7 @@ class _Accepted(NamedTuple):
         """The last part that may still touch a tensor. One can fail while an earlier one runs."""
         if self.last.failure is None:
             return self.last
-        started = (task for task in parts_until(self.last, self.after) if task.state != WAITING)
-        return max(started, key=attrgetter("serial"), default=None)
+        return max(started_parts(self.last, self.after), key=attrgetter("serial"), default=None)
 
 
 def _failed(span: Span) -> list[Task]:
@@ -63,8 +62,7 @@ def _failed(span: Span) -> list[Task]:
 
 
 def _waits_for_the_host(order: Order, op: Op, needs: list[Task] | None) -> bool:
-    plans = (order.plan(part, needs) for part in parts_of(op))
-    earlier = (t for p in plans for t in (p.previous, *(p.needs or ()), *(p.follows or ())) if t)
+    earlier = (t for part in parts_of(op) for t in order.plan(part, needs).predecessors())
     return any(t.state != FINISHED and (t.state != QUEUED or t.settles_on_host) for t in earlier)
 
 

@@ -45,5 +45,5 @@ def _held_by_signal(tasks: Iterable[Task]) -> bool:
             return True
         if task.state == WAITING and task not in seen:
             seen.add(task)
-            unseen += filter(None, (task.previous, *(task.needs or ()), *(task.follows or ())))
+            unseen += task.predecessors()
     return False
